@@ -1,0 +1,51 @@
+"""The errors that tensorwire raises, besides `ValueError` and `TypeError` for bad arguments."""
+
+import builtins
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tensorwire._core import Status
+
+
+class Error(RuntimeError):
+    """The base of tensorwire's errors."""
+
+    __module__ = "tensorwire"
+
+
+class TimeoutError(Error, builtins.TimeoutError):
+    """A call ran out of time. The text says who waited for whom, and what waits unmatched."""
+
+    __module__ = "tensorwire"
+
+
+class ClosedError(Error):
+    """The communicator was closed, or the request was cancelled."""
+
+    __module__ = "tensorwire"
+
+
+class PeerLostError(Error):
+    """The operation needs `rank`, which has exited, closed or stopped answering."""
+
+    __module__ = "tensorwire"
+
+    def __init__(self, message: str, rank: int) -> None:
+        super().__init__(message)
+        self.rank = rank
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self), self.rank), self.__dict__
+
+
+class MismatchError(Error):
+    """A message does not fit its buffer, or members disagree on a collective.
+
+    `status` describes the message, which is still waiting. It is `None` for a collective.
+    """
+
+    __module__ = "tensorwire"
+
+    def __init__(self, message: str, status: "Status | None" = None) -> None:
+        super().__init__(message)
+        self.status = status

@@ -1,0 +1,96 @@
+"""Settings from the environment. Each is declared and documented here, and read when it is used."""
+
+import math
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Setting(Generic[T]):
+    """One environment variable. Unset or blank, it has its default."""
+
+    variable: str
+    default: T
+    parse: Callable[[str], T]
+    meaning: str
+
+    def read(self) -> T:
+        text = os.environ.get(self.variable, "").strip()
+        if not text:
+            return self.default
+        try:
+            return self.parse(text)
+        except ValueError as error:
+            raise ValueError(f"{self.variable}={text!r} is not valid: {error}") from None
+
+
+def switch(text: str) -> bool:
+    if text.lower() in ("1", "on", "true", "yes"):
+        return True
+    if text.lower() in ("0", "off", "false", "no"):
+        return False
+    raise ValueError("expected on or off")
+
+
+def byte_count(text: str) -> int:
+    """Read a size such as `4096`, `64 KiB` or `1.5g`. Every unit is a power of 1,024."""
+    found = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])i?)?b?", text.strip().lower(), re.ASCII)
+    if found is None:
+        raise ValueError("expected a size such as 4096, 64KiB or 1GiB")
+    count = float(found[1]) * 1024 ** " kmgt".index(found[2] or " ")
+    if count >= 2**60:
+        raise ValueError("expected a size below 2**60 bytes")
+    return int(count)
+
+
+def seconds(text: str) -> float:
+    found = re.fullmatch(r"(\d+(?:\.\d*)?|\.\d+)\s*s?", text.lower(), re.ASCII)
+    if found is None or not 0 < float(found[1]) < math.inf:
+        raise ValueError("expected a positive number of seconds")
+    return float(found[1])
+
+
+def one_of(*choices: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text.lower() not in choices:
+            raise ValueError(f"expected one of {', '.join(choices)}")
+        return text.lower()
+
+    return parse
+
+
+TRANSPORT = Setting(
+    "TENSORWIRE_TRANSPORT",
+    "auto",
+    one_of("auto", "tcp"),
+    'What `transport="auto"` means: `tcp` forces TCP without an edit to the program.',
+)
+CROSS_MEMORY = Setting(
+    "TENSORWIRE_CROSS_MEMORY",
+    True,
+    switch,
+    "Whether large messages may be copied straight between processes (cross-memory attach).",
+)
+BUDGET = Setting(
+    "TENSORWIRE_BUDGET",
+    256 << 20,
+    byte_count,
+    "The most that a blocked rank takes in ahead of its receives.",
+)
+RECYCLE_LIMIT = Setting(
+    "TENSORWIRE_RECYCLE_LIMIT",
+    1 << 30,
+    byte_count,
+    "The most freed receive memory that a process keeps for reuse.",
+)
+HOST_TIMEOUT = Setting(
+    "TENSORWIRE_HOST_TIMEOUT",
+    30.0,
+    seconds,
+    "Seconds that a host may stay silent before its ranks count as lost.",
+)
