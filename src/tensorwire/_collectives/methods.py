@@ -1,0 +1,131 @@
+"""The communicator's collectives."""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from tensorwire._collectives import calls, reduction
+from tensorwire._core import DEFAULT, Default, Endpoint, Request, describe
+
+T = TypeVar("T")
+Timeout = float | Default | None
+
+
+class Collectives(Endpoint):
+    """Calls that every member makes, in the same order.
+
+    After an error in one, its arrays are unspecified and this communicator's later collectives
+    raise. Each has a form that starts with `i` and returns a `Request` for the same result.
+    """
+
+    def _perform(self, call: calls.Call, timeout: Timeout = DEFAULT) -> Any:
+        plan, buffers, finish = call
+        return finish(self._run(plan, buffers, timeout))
+
+    def _begin(self, call: calls.Call) -> Request:
+        return self._start(*call)
+
+    def barrier(self, *, timeout: Timeout = DEFAULT) -> None:
+        """Return once every member has called this."""
+        self._perform(calls.barrier(self), timeout)
+
+    def broadcast(self, value: object = None, root: int = 0, *, timeout: Timeout = DEFAULT) -> Any:
+        """Return the root's `value` on every rank. The others' is ignored."""
+        return self._perform(calls.broadcast(self, value, root), timeout)
+
+    def broadcast_into(self, x: T, root: int = 0, *, timeout: Timeout = DEFAULT) -> T:
+        """Fill `x`, an array or a tree of arrays, with the root's. Return it."""
+        self._perform(calls.broadcast_into(self, x, root), timeout)
+        return x
+
+    def gather(self, value: object, root: int = 0, *, timeout: Timeout = DEFAULT) -> Any:
+        """Return the list of every rank's `value` on the root, and `None` on the others."""
+        return self._perform(calls.gather(self, value, root), timeout)
+
+    def all_gather(self, value: object, *, timeout: Timeout = DEFAULT) -> list[Any]:
+        """Return the list of every rank's `value`."""
+        values: list[Any] = self._perform(calls.all_gather(self, value), timeout)
+        return values
+
+    def scatter(
+        self, values: Sequence[Any] | None = None, root: int = 0, *, timeout: Timeout = DEFAULT
+    ) -> Any:
+        """Return the root's `values[r]` on rank r. The others' `values` is ignored."""
+        return self._perform(calls.scatter(self, values, root), timeout)
+
+    def all_to_all(self, values: Sequence[Any], *, timeout: Timeout = DEFAULT) -> list[Any]:
+        """Send `values[r]` to rank r. Return the list of what each rank sent here."""
+        arrived: list[Any] = self._perform(calls.all_to_all(self, values), timeout)
+        return arrived
+
+    def all_reduce(self, x: T, op: str = "sum", *, timeout: Timeout = DEFAULT) -> T:
+        """Combine every rank's `x` in place, to the same bits on all. Return it.
+
+        `op` is sum, prod, min, max, mean (not for integers), and, or or xor.
+        """
+        # Going through `calls` would double the time that a small array spends in Python.
+        self._run(reduction.all_reduce(self.rank, self.size, describe(x, True), op), (x,), timeout)
+        return x
+
+    def reduce(self, x: T, root: int = 0, op: str = "sum", *, timeout: Timeout = DEFAULT) -> T:
+        """Combine every rank's `x` in the root's. The others' is unchanged. Return it."""
+        self._perform(calls.reduce(self, x, root, op), timeout)
+        return x
+
+    def scan(
+        self, x: T, op: str = "sum", exclusive: bool = False, *, timeout: Timeout = DEFAULT
+    ) -> T:
+        """Combine the `x` of ranks 0 to r in rank r's, and return it.
+
+        With `exclusive`, rank r's own is left out and rank 0 gets the op's identity.
+        """
+        self._perform(calls.scan(self, x, op, exclusive), timeout)
+        return x
+
+    def reduce_scatter(self, x: T, op: str = "sum", *, timeout: Timeout = DEFAULT) -> T:
+        """Combine every rank's `x`; return this rank's part of axis 0, as by `np.array_split`."""
+        part: T = self._perform(calls.reduce_scatter(self, x, op), timeout)
+        return part
+
+    def ibarrier(self) -> Request:
+        """Start a `barrier`."""
+        return self._begin(calls.barrier(self))
+
+    def ibroadcast(self, value: object = None, root: int = 0) -> Request:
+        """Start a `broadcast`."""
+        return self._begin(calls.broadcast(self, value, root))
+
+    def ibroadcast_into(self, x: object, root: int = 0) -> Request:
+        """Start a `broadcast_into`."""
+        return self._begin(calls.broadcast_into(self, x, root))
+
+    def igather(self, value: object, root: int = 0) -> Request:
+        """Start a `gather`."""
+        return self._begin(calls.gather(self, value, root))
+
+    def iall_gather(self, value: object) -> Request:
+        """Start an `all_gather`."""
+        return self._begin(calls.all_gather(self, value))
+
+    def iscatter(self, values: Sequence[Any] | None = None, root: int = 0) -> Request:
+        """Start a `scatter`."""
+        return self._begin(calls.scatter(self, values, root))
+
+    def iall_to_all(self, values: Sequence[Any]) -> Request:
+        """Start an `all_to_all`."""
+        return self._begin(calls.all_to_all(self, values))
+
+    def iall_reduce(self, x: object, op: str = "sum") -> Request:
+        """Start an `all_reduce`."""
+        return self._begin(calls.all_reduce(self, x, op))
+
+    def ireduce(self, x: object, root: int = 0, op: str = "sum") -> Request:
+        """Start a `reduce`."""
+        return self._begin(calls.reduce(self, x, root, op))
+
+    def iscan(self, x: object, op: str = "sum", exclusive: bool = False) -> Request:
+        """Start a `scan`."""
+        return self._begin(calls.scan(self, x, op, exclusive))
+
+    def ireduce_scatter(self, x: object, op: str = "sum") -> Request:
+        """Start a `reduce_scatter`."""
+        return self._begin(calls.reduce_scatter(self, x, op))
