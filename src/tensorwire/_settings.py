@@ -55,6 +55,13 @@ def seconds(text: str) -> float:
     return float(found[1])
 
 
+def port_range(text: str) -> range:
+    found = re.fullmatch(r"(\d{1,5})(?:\s*[-:]\s*(\d{1,5}))?", text, re.ASCII)
+    if found is None or not 0 < int(found[1]) <= int(found[2] or found[1]) < 65536:
+        raise ValueError("expected ports from 1 to 65535, such as 50000-50099")
+    return range(int(found[1]), int(found[2] or found[1]) + 1)
+
+
 def one_of(*choices: str) -> Callable[[str], str]:
     def parse(text: str) -> str:
         if text.lower() not in choices:
@@ -93,4 +100,34 @@ HOST_TIMEOUT = Setting(
     30.0,
     seconds,
     "Seconds that a host may stay silent before its ranks count as lost.",
+)
+SECRET = Setting(
+    "TENSORWIRE_SECRET",
+    b"",
+    os.fsencode,
+    "The text that ranks prove to each other. `tensorwire run` makes one if it is not set.",
+)
+STORE = Setting(
+    "TENSORWIRE_STORE",
+    "",
+    str,
+    "The URL of the store that `tw.init` uses when it is given none.",
+)
+INTERFACE = Setting(
+    "TENSORWIRE_INTERFACE",
+    "",
+    str,
+    "The interfaces that other hosts reach a rank on: names, addresses or subnets, with commas.",
+)
+PORTS = Setting(
+    "TENSORWIRE_PORTS",
+    range(0),
+    port_range,
+    "The TCP ports that ranks may listen on while they join, such as `50000-50099`.",
+)
+JOB = Setting(
+    "TENSORWIRE_JOB",
+    "",
+    str,
+    "Set by `tensorwire run` and `tw.spawn`: the id under which their ranks meet on this host.",
 )

@@ -1,0 +1,3 @@
+from tensorwire._cli import main
+
+main()

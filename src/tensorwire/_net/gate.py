@@ -1,0 +1,146 @@
+"""Both sides of a connection prove a secret before either parses anything.
+
+    caller -> gate   "twcall", the door's id, a nonce
+    gate -> caller   "twgate", the door's id, a nonce
+    caller -> gate   HMAC(secret, "twcall" + both greetings + the kind of socket)
+    gate -> caller   HMAC(secret, "twgate" + the same), or zeros for a wrong proof
+
+A door names what is behind a listener, so a proof is good for one listener of one join, and a
+port that now belongs to somebody else is told apart from a wrong secret. This exchange never
+changes: it is how ranks of different versions get far enough to say so.
+"""
+
+import hashlib
+import hmac
+import os
+import resource
+import socket
+import time
+from collections.abc import Awaitable, Callable
+
+from tensorwire._net import sockets
+from tensorwire._net.line import GarbledError, Line
+from tensorwire._net.loop import READ, Loop, Task, ready, sleep
+
+_CALL, _GATE = b"twcall", b"twgate"
+_NONCE_BYTES = 16
+_REFUSAL = bytes(32)
+PATIENCE_S = 10.0
+
+
+class RefusedError(ConnectionError):
+    """The right listener answered, but the two sides do not hold the same secret."""
+
+
+class Door:
+    """Without a secret, a door on a Unix socket opens only to this user's processes."""
+
+    def __init__(self, label: str, secret: bytes) -> None:
+        self._id = hashlib.sha256(label.encode()).digest()[:16]
+        self._secret = secret
+
+    async def call(self, loop: Loop, sock: socket.socket) -> Line:
+        """Authenticate an outgoing connection, which is closed if that fails."""
+        line = Line(loop, sock)
+        try:
+            self._check_user(sock)
+            mine = _CALL + self._id + os.urandom(_NONCE_BYTES)
+            line.write(mine)
+            theirs = await line.read(len(mine))
+            if not theirs.startswith(_GATE + self._id):
+                raise GarbledError("another program or job answers there")
+            line.write(self._proof(_CALL, mine + theirs, sock))
+            proof = await line.read(len(_REFUSAL))
+            if not hmac.compare_digest(proof, self._proof(_GATE, mine + theirs, sock)):
+                raise RefusedError("it holds another secret; TENSORWIRE_SECRET must be the same")
+        except BaseException:
+            line.close()
+            raise
+        return line
+
+    async def answer(self, line: Line) -> None:
+        deadline = time.monotonic() + PATIENCE_S
+        self._check_user(line.socket)
+        mine = _GATE + self._id + os.urandom(_NONCE_BYTES)
+        theirs = await line.read(len(_CALL), deadline)
+        if theirs != _CALL:
+            raise GarbledError("not a greeting")
+        theirs += await line.read(len(mine) - len(_CALL), deadline)
+        line.write(mine)
+        proof = await line.read(len(_REFUSAL), deadline)
+        if not hmac.compare_digest(proof, self._proof(_CALL, theirs + mine, line.socket)):
+            line.write(_REFUSAL)
+            raise RefusedError("wrong proof")
+        line.write(self._proof(_GATE, theirs + mine, line.socket))
+
+    def _proof(self, role: bytes, greetings: bytes, sock: socket.socket) -> bytes:
+        kind = b"unix" if sock.family == socket.AF_UNIX else b"tcp"
+        return hmac.digest(self._secret, role + greetings + kind, "sha256")
+
+    def _check_user(self, sock: socket.socket) -> None:
+        if self._secret or sock.family != socket.AF_UNIX:
+            return
+        if sockets.peer_process(sock)[1] != os.geteuid():
+            raise RefusedError("it belongs to another user, and TENSORWIRE_SECRET is not set")
+
+
+class Gate:
+    """Accepts connections and hands the authenticated ones to `serve`.
+
+    A line is closed when `serve` ends, unless `serve` returns `True` to keep it. Strangers are
+    bounded in number, the oldest making way, so they can neither stall nor crowd out a member.
+    """
+
+    def __init__(self, loop: Loop, door: Door, serve: Callable[[Line], Awaitable[bool]]) -> None:
+        self._loop, self._door, self._serve = loop, door, serve
+        self._listeners: dict[socket.socket, Task] = {}
+        self._strangers: dict[Line, Task] = {}
+        descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self._stranger_limit = max(8, min(1024, descriptors // 4))
+        self.refusals = 0
+
+    def add(self, listener: socket.socket) -> None:
+        self._listeners[listener] = self._loop.spawn(self._accept(listener))
+
+    def close(self) -> None:
+        """Stop listening and drop the strangers. Lines that are being served go on."""
+        while self._listeners:
+            listener, task = self._listeners.popitem()
+            task.cancel()
+            listener.close()
+        while self._strangers:
+            self._drop_oldest()
+
+    def _drop_oldest(self) -> None:
+        line = next(iter(self._strangers))
+        self._strangers.pop(line).cancel()
+        line.close()
+
+    async def _accept(self, listener: socket.socket) -> None:
+        while True:
+            await ready(listener, READ)
+            try:
+                line = Line(self._loop, sockets.accept(listener))
+            except OSError as error:
+                if sockets.out_of_descriptors(error):
+                    if not self._strangers:
+                        await sleep(0.05)
+                        continue
+                    self._drop_oldest()
+                continue
+            self._strangers[line] = self._loop.spawn(self._admit(line))
+            if len(self._strangers) > self._stranger_limit:
+                self._drop_oldest()
+
+    async def _admit(self, line: Line) -> None:
+        keep = False
+        try:
+            await self._door.answer(line)
+            del self._strangers[line]
+            keep = await self._serve(line)
+        except OSError as error:
+            self.refusals += isinstance(error, RefusedError)
+        finally:
+            self._strangers.pop(line, None)
+            if not keep:
+                line.close()

@@ -1,0 +1,33 @@
+"""Lets our launcher tell the rank that failed from those that failed because of it.
+
+A rank that raises closes its communicator first and exits later, so its peers often exit before it.
+"""
+
+import contextlib
+import os
+import socket
+import sys
+
+from tensorwire import _settings
+from tensorwire._errors import PeerLostError
+
+
+def mailbox(job: str) -> str:
+    return f"\0tensorwire-launcher-{job}"
+
+
+def is_peer_loss(error: BaseException | None) -> bool:
+    for _ in range(100):  # Chains of exceptions can be cyclic.
+        if error is None or isinstance(error, PeerLostError):
+            break
+        error = error.__cause__ or error.__context__
+    return isinstance(error, PeerLostError)
+
+
+def excuse_if_peer_was_lost() -> None:
+    """Tell the launcher if the exception now being handled, or ending us, is a lost peer."""
+    job = _settings.JOB.read()
+    if job and is_peer_loss(sys.exception() or getattr(sys, "last_value", None)):
+        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sock:
+            sock.settimeout(1)
+            sock.sendto(os.environb.get(b"RANK", b""), mailbox(job))

@@ -1,0 +1,108 @@
+"""Makes a join's calls to the store on a thread, because a store may block for ever."""
+
+import contextlib
+import queue
+import socket
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Self, TypeVar
+from urllib.parse import quote
+
+from tensorwire._errors import Error
+from tensorwire._net import sockets
+from tensorwire._net.loop import READ, ready, sleep
+from tensorwire.stores._base import DeniedError, Store, UnavailableError
+
+T = TypeVar("T")
+
+REFUSAL_GRACE_S = 3.0
+"""How long a refusal must last to be final. It may come from a job that is on its way out."""
+
+
+class Backoff:
+    """Pauses that grow with the time waited: quick when ranks come together, idle when not."""
+
+    def __init__(self) -> None:
+        self._started = time.monotonic()
+
+    def seconds(self) -> float:
+        return min(0.001 + (time.monotonic() - self._started) / 8, 0.2)
+
+    async def pause(self) -> None:
+        await sleep(self.seconds())
+
+
+class Clerk:
+    """One task at a time uses a clerk. `trouble` says what is wrong with the store, if anything."""
+
+    def __init__(self, store: Store, name: str, *, close_store: bool) -> None:
+        self.trouble = ""
+        self._store, self._close_store = store, close_store
+        self._prefix = f"tensorwire/{quote(name, safe='', errors='surrogatepass')}/"
+        self._denied_since: float | None = None
+        self._calls: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._bell, self._ear = sockets.pair()
+        self._bell_lock = threading.Lock()
+        self._thread = threading.Thread(target=self._work, name="tensorwire-join", daemon=True)
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
+        self._calls.put(None)
+        with self._bell_lock:
+            self._bell.close()
+        self._ear.close()
+        self._thread.join(0.25 if failure else 10)
+
+    async def get(self, key: str) -> bytes | None:
+        """The value, or `None` if it is missing or the store is out of reach for now."""
+        return await self._call(lambda: self._store.get(self._prefix + key))
+
+    async def set(self, key: str, value: bytes) -> bool:
+        await self._call(lambda: self._store.set(self._prefix + key, value))
+        return not self.trouble
+
+    async def _call(self, function: Callable[[], T]) -> T | None:
+        future: Future[T] = Future()
+
+        def call() -> None:
+            try:
+                future.set_result(function())
+            except BaseException as error:
+                future.set_exception(error)
+
+        self._calls.put(call)
+        while not future.done():
+            try:
+                await ready(self._ear, READ, time.monotonic() + 0.25)
+                self._ear.recv(64)
+            except TimeoutError:
+                self.trouble = self.trouble or "a call to the store has not returned"
+        try:
+            result = future.result()
+        except UnavailableError as error:
+            self._note(error)
+            return None
+        self.trouble, self._denied_since = "", None
+        return result
+
+    def _note(self, error: UnavailableError) -> None:
+        self.trouble = str(error)
+        if not isinstance(error, DeniedError):
+            self._denied_since = None
+        elif self._denied_since is None:
+            self._denied_since = time.monotonic()
+        elif time.monotonic() - self._denied_since > REFUSAL_GRACE_S:
+            raise Error(self.trouble) from None
+
+    def _work(self) -> None:
+        while call := self._calls.get():
+            call()
+            with self._bell_lock, contextlib.suppress(OSError):
+                self._bell.send(b".", socket.MSG_NOSIGNAL)
+        if self._close_store:
+            self._store.close()

@@ -1,0 +1,233 @@
+"""Rank 0's side of a join.
+
+    member -> leader   version, rank, size, tcp
+    leader -> member   missing (any number of times), then plan
+    member -> leader   card
+    leader -> member   cards
+    member -> leader   connected
+    leader -> member   go
+
+Until the plan a rank may leave and be replaced. After it, either side may send `failed`.
+"""
+
+import os
+import time
+
+from tensorwire._errors import Error, PeerLostError
+from tensorwire._net.gate import Door, Gate
+from tensorwire._net.line import GarbledError, Line, Message, decode, encode
+from tensorwire._net.loop import Task, sleep
+from tensorwire._net.sockets import describe
+from tensorwire._rendezvous.card import BLANK, CARD_KEY, KNOCK_KEY, Card
+from tensorwire._rendezvous.clerk import Backoff, Clerk
+from tensorwire._rendezvous.interfaces import Interfaces
+from tensorwire._rendezvous.party import (
+    ElsewhereError,
+    Party,
+    Terms,
+    failure_message,
+    name_ranks,
+    network_address,
+    raise_if_failed,
+)
+
+_LINGER_S = 1.0  # How long a failed join stays to tell the ranks that are still on their way.
+_BULLETIN_S = 0.05
+
+
+class Leader(Party):
+    gate: Gate
+
+    def __init__(self, terms: Terms, clerk: Clerk, interfaces: Interfaces) -> None:
+        super().__init__(terms, clerk, interfaces)
+        self.job = self.card.id
+        if not terms.secret:
+            self.card.secret = os.urandom(32).hex()
+        self.gate = Gate(self.loop, Door(self.card.id, self.secret_for(self.card)), self._serve)
+        self._planned = False
+        self._verdict = ""
+        self._told = 0
+        self._wants_tcp: set[int] = set()
+        self._cards: dict[int, Message] = {}
+        self._connected: set[int] = set()
+        self._rival: Task | None = None
+
+    async def meet(self) -> None:
+        await self._gather()
+        self._broadcast(
+            plan=sorted(set(filter(None, map(network_address, self.lines.values())))),
+            tcp=bool(self._wants_tcp),
+        )
+        while len(self._cards) < len(self.lines):
+            await self.changed.wait()
+        self._broadcast(cards=[self._cards[rank] for rank in sorted(self._cards)])
+        while len(self._connected) < len(self.lines):
+            await self.changed.wait()
+        self._broadcast(go=True)
+        for line in self.lines.values():
+            await line.flush()
+
+    def holdup(self) -> str:
+        if self._planned:
+            late = self.lines.keys() - self._connected
+            return self.clerk.trouble or f"{name_ranks(late)} did not connect to the others"
+        notes = [self._verdict or f"missing {self._missing()}", self.clerk.trouble]
+        if self.gate.refusals:
+            notes.append("a caller with another TENSORWIRE_SECRET was turned away")
+        if self.card.network:
+            notes.append(f"rank 0 listened on {', '.join(map(describe, self.card.network))}")
+        return "; ".join(filter(None, notes))
+
+    def abandon(self, error: BaseException) -> None:
+        if self._planned:
+            self._broadcast(**failure_message(error, 0))
+        elif isinstance(error, TimeoutError):  # The members have their own timeouts.
+            self._broadcast(missing=self._missing())
+        elif isinstance(error, Exception):
+            self._broadcast(failed=f"rank 0 could not join: {error}")
+        super().abandon(error)
+
+    async def _gather(self) -> None:
+        self.listen_on_host(self.gate, tcp=True)
+        chores = [self.loop.spawn(self._advertise()), self.loop.spawn(self._report_missing())]
+        while len(self.lines) < self.terms.size - 1 and not self._verdict:
+            await self.changed.wait()
+        if self._verdict:
+            leave = time.monotonic() + _LINGER_S
+            while self._told < self.terms.size - 1 and time.monotonic() < leave:
+                await self.changed.wait(leave - time.monotonic())
+            raise Error(self._verdict)
+        self._planned = True
+        # Before anyone returns: a member's next join must not find this one still open.
+        self.gate.close()
+        for task in filter(None, [*chores, self._rival]):
+            task.cancel()
+        await self.clerk.set(CARD_KEY, BLANK)
+
+    def _missing(self) -> str:
+        return name_ranks(set(range(1, self.terms.size)) - self.lines.keys())
+
+    def _broadcast(self, **message: object) -> None:
+        for line in self.lines.values():
+            line.post(**message)
+
+    async def _report_missing(self) -> None:
+        """Keep the members able to say who is missing, should their time run out first."""
+        while True:
+            await self.changed.wait()
+            reported = None
+            while reported != set(self.lines):
+                await sleep(_BULLETIN_S)
+                reported = set(self.lines)
+                self._broadcast(missing=self._missing())
+
+    async def _advertise(self) -> None:
+        """Keep our card in the store. Each key is set before it is read, so no `get` blocks."""
+        backoff = Backoff()
+        while True:
+            entry = encode(self.card.to_message())
+            published = await self.clerk.set(KNOCK_KEY, BLANK)
+            published = published and await self.clerk.set(CARD_KEY, entry)
+            await sleep(0.005)
+            await backoff.pause()
+            while published and (found := await self.clerk.get(CARD_KEY)) == entry:
+                if not self.card.network and self._answer_knock(await self.clerk.get(KNOCK_KEY)):
+                    break
+                await backoff.pause()
+            else:
+                if published and (rival := Card.from_entry(found)) and rival.id != self.card.id:
+                    if self._rival:
+                        self._rival.cancel()
+                    self._rival = self.loop.spawn(self._challenge(rival))
+
+    def _answer_knock(self, entry: bytes | None) -> bool:
+        """Listen on the network, once a rank on another host has asked for that."""
+        try:
+            knock = decode(entry or BLANK)
+        except GarbledError:
+            return False
+        if knock.get("id") != self.card.id or not isinstance(knock.get("store"), list):
+            return False
+        self.listen_on_network(self.gate, knock["store"])
+        return True
+
+    async def _challenge(self, rival: Card) -> None:
+        """Another card replaced ours. If its owner is alive and of this job, rank 0 is doubled."""
+        try:
+            line = await self.call(rival, self.secret_for(rival))
+        except ElsewhereError:
+            if not self.card.network:  # So that it can call us, when it finds our card.
+                self.listen_on_network(self.gate, [])
+            return
+        except OSError:
+            return
+        try:
+            self.introduce(line)
+            if isinstance(verdict := (await line.receive()).get("failed"), str):
+                self._told += 1
+                self._fail(verdict)
+        except OSError:
+            pass
+        finally:
+            line.close()
+
+    def _fail(self, verdict: str) -> None:
+        self._verdict = self._verdict or verdict
+        self._broadcast(failed=self._verdict)
+        self._told += len(self.lines)
+        self.lines.clear()  # Each is closed by the task that serves it.
+        self.changed.notify()
+
+    def _objection(self, hello: Message) -> str:
+        terms, rank, size = self.terms, hello.get("rank"), hello.get("size")
+        if hello.get("version") != terms.version:
+            return (
+                f"rank {rank} speaks protocol version {hello.get('version')} and rank 0 speaks "
+                f"version {terms.version}: install the same tensorwire for every rank"
+            )
+        if size != terms.size:
+            return f"rank {rank} says the size is {size}, but rank 0 says {terms.size}"
+        if not isinstance(rank, int) or not 0 <= rank < terms.size:
+            raise GarbledError("received a malformed rank")
+        if rank == 0 or rank in self.lines:
+            return f"duplicate rank {rank}: two processes claim it"
+        return ""
+
+    async def _serve(self, line: Line) -> bool:
+        hello = await line.receive()
+        if self._planned:
+            return False
+        if objection := self._verdict or self._objection(hello):
+            self._fail(f"cannot join {self.terms.name!r}: {objection}")
+            line.post(failed=self._verdict)
+            self._told += 1
+            return False
+        rank = hello["rank"]
+        self.lines[rank] = line
+        if hello.get("tcp"):
+            self._wants_tcp.add(rank)
+        line.post(missing=self._missing())
+        self.changed.notify()
+        try:
+            await self._follow(rank, line)
+        except GeneratorExit:
+            return rank in self.lines  # `abandon` has a last word for it.
+        except OSError:
+            if self._planned:
+                raise PeerLostError(f"rank {rank} was lost while joining", rank) from None
+            self.lines.pop(rank, None)
+            self._wants_tcp.discard(rank)
+            return False
+        finally:
+            self.changed.notify()
+        return True
+
+    async def _follow(self, rank: int, line: Line) -> None:
+        message = await line.receive()
+        if not self._planned:
+            raise GarbledError("spoke out of turn")
+        raise_if_failed(message)
+        self._cards[rank] = Card.from_message(message.get("card")).to_message()
+        self.changed.notify()
+        raise_if_failed(await line.receive())
+        self._connected.add(rank)

@@ -1,0 +1,74 @@
+"""What every store offers, and the store that needs nothing else."""
+
+from abc import ABC, abstractmethod
+from typing import Self
+
+from tensorwire._errors import Error
+
+
+class UnavailableError(Error):
+    """The store cannot be reached now. A join keeps trying until its timeout."""
+
+
+class DeniedError(UnavailableError):
+    """Something answers at the store's address but will not serve us. A join soon gives up."""
+
+
+class Store(ABC):
+    """Text keys and `bytes` values. Any thread may use a store."""
+
+    host: str | None = None
+    """Where the store is served. The route to it chooses the interface that a rank uses."""
+
+    def set(self, key: str, value: bytes) -> None:
+        """Store `value`, replacing what `key` held. Readers see one or the other, whole."""
+        if not isinstance(value, bytes | bytearray | memoryview):
+            raise TypeError(f"a store's values are bytes, not {type(value).__name__}")
+        self._set(_checked(key), bytes(value))
+
+    def get(self, key: str) -> bytes | None:
+        """Return what `key` holds, or `None` if it was never set."""
+        return self._get(_checked(key))
+
+    def close(self) -> None:  # noqa: B027  (most stores hold nothing open)
+        """Release connections and stop serving."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @abstractmethod
+    def _set(self, key: str, value: bytes) -> None: ...
+
+    @abstractmethod
+    def _get(self, key: str) -> bytes | None: ...
+
+
+def _checked(key: str) -> str:
+    if not isinstance(key, str):
+        raise TypeError(f"a store's keys are str, not {type(key).__name__}")
+    return key
+
+
+def check_endpoint(host: str, port: int, lowest_port: int = 1) -> None:
+    if not isinstance(host, str) or not isinstance(port, int) or isinstance(port, bool):
+        raise TypeError("a store's host is a str and its port is an int")
+    if not host or not host.isprintable() or " " in host:
+        raise ValueError(f"{host!r} is not a host name or an address")
+    if not lowest_port <= port <= 65535:
+        raise ValueError(f"a store's port runs from {lowest_port} to 65535, not {port}")
+
+
+class MemoryStore(Store):
+    """A store for ranks that are threads of one process."""
+
+    def __init__(self) -> None:
+        self._values: dict[str, bytes] = {}
+
+    def _set(self, key: str, value: bytes) -> None:
+        self._values[key] = value
+
+    def _get(self, key: str) -> bytes | None:
+        return self._values.get(key)

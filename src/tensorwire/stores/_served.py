@@ -1,0 +1,195 @@
+"""Our own store protocol: a server thread, and a client that can become the server.
+
+After the handshake a request is `{"key": k}` or `{"key": k, "value": base64}`, and the reply is
+`{"value": base64 or null}`.
+"""
+
+import base64
+import errno
+import os
+import socket
+import threading
+import time
+from abc import abstractmethod
+
+from tensorwire import _settings
+from tensorwire._errors import Error
+from tensorwire._net import sockets
+from tensorwire._net.dial import dial
+from tensorwire._net.gate import Door, Gate, RefusedError
+from tensorwire._net.line import GarbledError, Line, Message
+from tensorwire._net.loop import READ, DeadlineError, Loop, ready
+from tensorwire._net.sockets import Address
+from tensorwire.stores._base import DeniedError, Store, UnavailableError
+
+ENTRY_LIMIT = 8 << 20
+_KEY_LIMIT = 1 << 16
+_PATIENCE_S = 5.0
+
+
+def _value_of(message: Message) -> bytes | None:
+    if message.get("value") is None:
+        return None
+    try:
+        return base64.b64decode(message["value"], validate=True)
+    except (TypeError, ValueError):
+        raise GarbledError("received a malformed value") from None
+
+
+def _text_of(value: bytes | None) -> str | None:
+    return None if value is None else base64.b64encode(value).decode()
+
+
+class _Server:
+    def __init__(self, listeners: list[socket.socket], door: Door) -> None:
+        self._values: dict[str, bytes] = {}
+        self._stop, self._stopped = sockets.pair()
+        self._loop = Loop()
+        self._gate = Gate(self._loop, door, self._serve)
+        for listener in listeners:
+            self._gate.add(listener)
+        self._thread = threading.Thread(target=self._run, name="tensorwire-store", daemon=True)
+        self._thread.start()
+
+    def exchange(self, key: str, value: bytes | None) -> bytes | None:
+        if value is None:
+            return self._values.get(key)
+        self._values[key] = value
+        return None
+
+    def close(self) -> None:
+        self._stop.close()
+        self._thread.join()
+
+    def _run(self) -> None:
+        with self._stopped:
+            try:
+                self._loop.run(ready(self._stopped, READ))
+            finally:
+                self._gate.close()
+
+    async def _serve(self, line: Line) -> bool:
+        while isinstance((request := await line.receive()).get("key"), str):
+            line.post(value=_text_of(self.exchange(request["key"], _value_of(request))))
+            await line.flush()
+        return False
+
+
+class ServedStore(Store):
+    """A store that one of its users serves.
+
+    With `may_serve`, this one does so whenever nobody else does, so communicators that share an
+    address can come and go in any order.
+    """
+
+    def __init__(self, title: str, *, may_serve: bool, timeout: float = 0.0) -> None:
+        self._title, self._may_serve, self._timeout = title, may_serve, timeout
+        self._secret = _settings.SECRET.read()
+        self._door = Door("store", self._secret)
+        self._closed = False
+        self._reset()
+
+    def _reset(self) -> None:
+        self._pid = os.getpid()
+        self._lock = threading.Lock()
+        self._loop = Loop()
+        self._server: _Server | None = None
+        self._line: Line | None = None
+
+    @abstractmethod
+    def _addresses(self) -> list[Address]: ...
+
+    @abstractmethod
+    def _listen(self) -> list[socket.socket]: ...
+
+    def _set(self, key: str, value: bytes) -> None:
+        if len(value) > ENTRY_LIMIT:
+            raise ValueError(f"{self._title} takes values of up to {ENTRY_LIMIT} bytes")
+        self._exchange(key, value)
+
+    def _get(self, key: str) -> bytes | None:
+        return self._exchange(key, None)
+
+    def close(self) -> None:
+        self._closed = True
+        if self._pid == os.getpid():
+            with self._lock:
+                self._hang_up()
+                if self._server:
+                    self._server.close()
+                    self._server = None
+
+    def _serve(self) -> bool:
+        """Become the server, unless the address is taken."""
+        try:
+            self._server = _Server(self._listen(), self._door)
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:
+                return False
+            if sockets.out_of_descriptors(error):
+                raise
+            raise Error(f"cannot serve {self._title}: {error.strerror}") from None
+        return True
+
+    def _exchange(self, key: str, value: bytes | None) -> bytes | None:
+        if len(key) > _KEY_LIMIT:
+            raise ValueError(f"{self._title} takes keys of up to {_KEY_LIMIT} characters")
+        if self._pid != os.getpid():  # A forked child has lost the sockets and the thread.
+            self._reset()
+        deadline = time.monotonic() + self._timeout
+        while True:
+            try:
+                with self._lock:
+                    return self._try_exchange(key, value)
+            except UnavailableError as error:
+                if isinstance(error, DeniedError) or time.monotonic() >= deadline:
+                    raise
+            time.sleep(0.02)
+
+    def _try_exchange(self, key: str, value: bytes | None) -> bytes | None:
+        if self._closed:
+            raise Error(f"{self._title} is closed")
+        taken = self._may_serve and not (self._server or self._line or self._serve())
+        if self._server:
+            return self._server.exchange(key, value)
+        try:
+            return self._loop.run(self._ask(key, value), time.monotonic() + _PATIENCE_S)
+        except (OSError, DeadlineError) as error:
+            if sockets.out_of_descriptors(error):
+                raise
+            reason = str(error) or "no answer"
+            if isinstance(error, RefusedError):
+                raise DeniedError(f"{self._title} refused us ({reason})") from None
+            if taken:
+                raise DeniedError(
+                    f"cannot serve {self._title}: the address is already in use ({reason})"
+                ) from None
+            raise UnavailableError(f"{self._title} does not answer ({reason})") from None
+
+    async def _ask(self, key: str, value: bytes | None) -> bytes | None:
+        try:
+            self._line = self._line or await dial(self._loop, self._door, self._addresses())
+            self._line.post(key=key, value=_text_of(value))
+            return _value_of(await self._line.receive())
+        except BaseException:
+            self._hang_up()  # Its late reply would answer the next request.
+            raise
+
+    def _hang_up(self) -> None:
+        if self._line:
+            self._line.close()
+            self._line = None
+
+
+class LocalStore(ServedStore):
+    """The store of a job on one host. It has no port and no file, only an abstract Unix name."""
+
+    def __init__(self, name: str, *, may_serve: bool) -> None:
+        super().__init__("the job's store", may_serve=may_serve)
+        self._name = name
+
+    def _addresses(self) -> list[Address]:
+        return [self._name]
+
+    def _listen(self) -> list[socket.socket]:
+        return [sockets.listen(self._name)]
