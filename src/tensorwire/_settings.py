@@ -131,3 +131,9 @@ JOB = Setting(
     str,
     "Set by `tensorwire run` and `tw.spawn`: the id under which their ranks meet on this host.",
 )
+TORCH_LENIENT = Setting(
+    "TENSORWIRE_TORCH_LENIENT",
+    False,
+    switch,
+    "Whether the torch backend accepts a shorter or retyped message, as gloo does.",
+)

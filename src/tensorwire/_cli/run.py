@@ -11,6 +11,7 @@ PARSING = {"allow_interspersed_args": False}
 """Whatever follows the program is the program's, even if it looks like one of our options."""
 
 _RANK_LIMIT = 4096
+_REPLACE_GLOO_FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "torch", "_startup")
 
 
 def run(
@@ -43,6 +44,9 @@ def run(
         int | None,
         typer.Option(min=1, max=65535, help="MASTER_PORT for torch. By default, a free port."),
     ] = None,
+    replace_gloo: Annotated[
+        bool, typer.Option("--replace-gloo", help="Serve torch's gloo groups with tensorwire.")
+    ] = False,
 ) -> None:
     """Start a script as the ranks of a job on this host.
 
@@ -53,6 +57,9 @@ def run(
     if not grace >= 0:
         raise typer.BadParameter("expected a number of seconds", param_hint="--grace")
     environment = {"MASTER_PORT": str(master_port)} if master_port else {}
+    if replace_gloo:
+        paths = [_REPLACE_GLOO_FOLDER, os.environ.get("PYTHONPATH")]
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     status = run_job(
         _command(program, module, no_python, label),
         ranks,

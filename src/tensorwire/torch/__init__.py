@@ -1,0 +1,12 @@
+"""Importing this registers the `torch.distributed` backend "tensorwire".
+
+    import tensorwire.torch
+    dist.init_process_group("tensorwire")
+
+It is not one of torch's autoloaded extensions, because registering any backend changes how torch
+sets up other groups. Only programs that ask for it should see that.
+"""
+
+from tensorwire.torch import _backend
+
+_backend.register()

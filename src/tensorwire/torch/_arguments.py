@@ -1,0 +1,102 @@
+"""Torch's ways of passing tensors and options, brought to one form."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed import ReduceOp
+
+_OPS = {
+    ReduceOp.SUM: "sum",
+    ReduceOp.AVG: "mean",
+    ReduceOp.PRODUCT: "prod",
+    ReduceOp.MIN: "min",
+    ReduceOp.MAX: "max",
+    ReduceOp.BAND: "and",
+    ReduceOp.BOR: "or",
+    ReduceOp.BXOR: "xor",
+}
+
+
+def plain(tensor: Tensor) -> Tensor:
+    """The tensor that holds the data. Torch hands a Python backend its wrappers unopened."""
+    if type(tensor) is Tensor:
+        return tensor
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"expected a tensor, not {type(tensor).__name__}")
+    if hasattr(tensor, "trigger_wait"):  # the pending result of a functional collective
+        return plain(tensor.trigger_wait())
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ and not _has_data(tensor):
+        advice = ": pass its to_local()" if hasattr(tensor, "to_local") else ""
+        raise TypeError(f"a {type(tensor).__name__} has no data of its own to transfer{advice}")
+    return tensor
+
+
+def _has_data(tensor: Tensor) -> bool:
+    try:
+        return tensor.numel() == 0 or tensor.untyped_storage().data_ptr() != 0
+    except RuntimeError:
+        return False
+
+
+def only(tensors: Tensor | Sequence[Tensor]) -> Tensor:
+    """The tensor in a list of one, or a bare one."""
+    if isinstance(tensors, Tensor):
+        return plain(tensors)
+    if len(tensors) != 1:
+        raise ValueError(f"tensorwire takes one tensor from each rank, not {len(tensors)}")
+    return plain(tensors[0])
+
+
+def one_for_each(tensors: Sequence[Any]) -> list[Tensor]:
+    """A list with a tensor for each rank, which may come inside a list of one."""
+    if len(tensors) == 1 and not isinstance(tensors[0], Tensor):
+        tensors = tensors[0]
+    return [plain(tensor) for tensor in tensors]
+
+
+def seconds(timeout: timedelta | float | None) -> float | None:
+    """Torch passes zero or less when no timeout was given."""
+    if isinstance(timeout, timedelta):
+        timeout = timeout.total_seconds()
+    return timeout if timeout is not None and timeout > 0 else None
+
+
+class Options(NamedTuple):
+    op: str
+    root: int
+    timeout: float | None
+    blocking: bool
+
+
+def read_options(*given: Any, **named: Any) -> Options:
+    """Read an options object, or the root, op and timeout that torch's shorter forms take."""
+    op, root, timeout, blocking = ReduceOp.SUM, 0, None, False
+    for argument in (*given, *named.values()):
+        if isinstance(argument, ReduceOp.RedOpType | ReduceOp):
+            op = argument  # type: ignore[assignment]
+        elif isinstance(argument, int):
+            root = argument
+        elif isinstance(argument, timedelta):
+            timeout = argument
+        elif argument is not None:
+            op, root = getattr(argument, "reduceOp", op), getattr(argument, "rootRank", root)
+            timeout, blocking = argument.timeout, not getattr(argument, "asyncOp", True)
+    kind = getattr(op, "op", op)
+    if kind not in _OPS:
+        raise ValueError(f"tensorwire does not support ReduceOp.{kind.name}")
+    return Options(_OPS[kind], root, seconds(timeout), blocking)
+
+
+def split_counts(tensor: Tensor, rows: Sequence[int], size: int) -> list[int]:
+    """The elements in each part when axis 0 is cut into `rows`, or else evenly."""
+    length = tensor.shape[0] if tensor.ndim else 1
+    if not rows:
+        if length % size:
+            raise ValueError(f"axis 0 has {length} rows, which {size} ranks cannot share evenly")
+        rows = [length // size] * size
+    if len(rows) != size or sum(rows) != length:
+        raise ValueError(f"split sizes {list(rows)} do not share {length} rows among {size} ranks")
+    return [int(count) * torch.Size(tensor.shape[1:]).numel() for count in rows]

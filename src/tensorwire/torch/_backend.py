@@ -1,0 +1,47 @@
+"""Registration with torch, and the making of each group."""
+
+import sys
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+import tensorwire as tw
+from tensorwire.torch import _kernels, _mixed, _patches
+from tensorwire.torch._group import NAME, Group
+
+
+def register() -> None:
+    # Unlike `is_available`, counting devices leaves a later fork able to use CUDA.
+    devices = ["cpu", "cuda"] if torch.cuda.device_count() else ["cpu"]
+    dist.Backend.register_backend(NAME, _create_group, extended_api=True, devices=devices)
+    _patches.apply()
+
+
+def _create_group(options: Any, backend_options: Any) -> Group:
+    # torch drops every other backend of a group once one is written in Python, and tells that one
+    # nothing of them. They can only be found among its caller's variables.
+    caller = sys._getframe(1).f_locals
+    config = caller.get("backend_config")
+    backends = config.get_device_backend_map() if config else {"cpu": NAME}
+    ours = [device for device, backend in backends.items() if backend == NAME]
+    for device in {"cpu", "cuda"}.intersection(ours):
+        _kernels.register(device)
+    if len(ours) == len(backends):
+        return Group(_join(options), options, ours)
+    others = _mixed.other_groups(caller["pg"], backends, options, backend_options)
+    return _mixed.MixedGroup(_join(options), options, ours, others)
+
+
+def _join(options: Any) -> tw.Communicator:
+    world = dist.group.WORLD
+    name = f"torch-{options.group_id}"
+    if isinstance(world, Group) and options.global_ranks_in_group:
+        return world._comm.group(options.global_ranks_in_group, name)
+    return tw.init(
+        options.group_rank,
+        options.group_size,
+        options.store,
+        name=name,
+        timeout=options.timeout.total_seconds(),
+    )

@@ -1,0 +1,180 @@
+"""`ProcessGroup`'s collectives, translated to ours.
+
+After its tensors each takes torch's options object, or else a root, an op and a timeout.
+"""
+
+# mypy: disable-error-code="override, assignment"
+from collections.abc import Sequence
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from tensorwire._collectives import calls
+from tensorwire._collectives.calls import Call, Split
+from tensorwire._communicator import Communicator
+from tensorwire.torch import _sparse
+from tensorwire.torch._arguments import (
+    Options,
+    one_for_each,
+    only,
+    plain,
+    read_options,
+    split_counts,
+)
+from tensorwire.torch._dynamo import opaque
+from tensorwire.torch._profiling import profiled
+from tensorwire.torch._work import Collective, Finished
+
+Tensors = Tensor | Sequence[Tensor]
+
+
+@opaque
+class CollectiveMethods(dist.ProcessGroup):
+    _comm: Communicator
+    _timeout: float
+
+    def _launch(
+        self, name: str, batch: list[Call], results: list[Tensor], options: Options
+    ) -> dist.Work:
+        timeout = options.timeout or self._timeout
+        with profiled(name):
+            if batch and not options.blocking:
+                # They run in order and a failure fails the rest, so the last stands for all.
+                *_, last = [self._comm._begin(call) for call in batch]
+                return Collective(last, results, timeout)
+            for call in batch:
+                self._comm._perform(call, timeout)
+            return Finished(results)
+
+    def barrier(self, *args: Any, **kwargs: Any) -> dist.Work:
+        options = read_options(*args, **kwargs)
+        return self._launch("barrier", [calls.barrier(self._comm)], [], options)
+
+    def broadcast(self, tensors: Tensors, *args: Any, **kwargs: Any) -> dist.Work:
+        x, options = only(tensors), read_options(*args, **kwargs)
+        call = calls.broadcast_into(self._comm, x, options.root)
+        return self._launch("broadcast", [call], [x], options)
+
+    def allreduce(self, tensors: Tensors, *args: Any, **kwargs: Any) -> dist.Work:
+        x, options = only(tensors), read_options(*args, **kwargs)
+        if not x.is_sparse:
+            call = calls.all_reduce(self._comm, x, options.op)
+            return self._launch("all_reduce", [call], [x], options)
+        call = _sparse.all_reduce(self._comm, x, options.op)
+        work = self._launch("sparse_all_reduce", [call], [x], options)
+        work.get_future()  # so that the sum is written even if nobody waits for it
+        return work
+
+    def allreduce_coalesced(self, tensors: list[Tensor], *args: Any, **kwargs: Any) -> dist.Work:
+        xs, options = [plain(x) for x in tensors], read_options(*args, **kwargs)
+        batch = [calls.all_reduce(self._comm, x, options.op) for x in xs]
+        return self._launch("all_reduce", batch, xs, options)
+
+    def reduce(self, tensors: Tensors, *args: Any, **kwargs: Any) -> dist.Work:
+        x, options = only(tensors), read_options(*args, **kwargs)
+        call = calls.reduce(self._comm, x, options.root, options.op)
+        return self._launch("reduce", [call], [x], options)
+
+    def gather(self, outputs: list[Any], inputs: Tensors, *args: Any, **kwargs: Any) -> dist.Work:
+        outs, options = one_for_each(outputs), read_options(*args, **kwargs)
+        call = calls.gather_into(self._comm, outs, only(inputs), options.root)
+        return self._launch("gather", [call], outs, options)
+
+    def scatter(self, outputs: Tensors, inputs: list[Any], *args: Any, **kwargs: Any) -> dist.Work:
+        out, options = only(outputs), read_options(*args, **kwargs)
+        call = calls.scatter_into(self._comm, out, one_for_each(inputs), options.root)
+        return self._launch("scatter", [call], [out], options)
+
+    def allgather(
+        self, outputs: list[Any], inputs: Tensors, *args: Any, **kwargs: Any
+    ) -> dist.Work:
+        outs = one_for_each(outputs)
+        call = calls.all_gather_into(self._comm, outs, only(inputs))
+        return self._launch("all_gather", [call], outs, read_options(*args, **kwargs))
+
+    def allgather_coalesced(
+        self, outputs: list[list[Tensor]], inputs: list[Tensor], *args: Any, **kwargs: Any
+    ) -> dist.Work:
+        """`outputs[r][i]` gets rank r's `inputs[i]`."""
+        if any(len(of_rank) != len(inputs) for of_rank in outputs):
+            raise ValueError(
+                f"each output list must have {len(inputs)} tensors, one for each input"
+            )
+        outs = [[plain(out) for out in of_rank] for of_rank in outputs]
+        batch = [
+            calls.all_gather_into(self._comm, [of_rank[i] for of_rank in outs], plain(x))
+            for i, x in enumerate(inputs)
+        ]
+        results = [out for of_rank in outs for out in of_rank]
+        return self._launch("all_gather", batch, results, read_options(*args, **kwargs))
+
+    def all_gather_single(
+        self, output: Tensor, input: Tensor, *args: Any, **kwargs: Any
+    ) -> dist.Work:
+        return self.all_gather_single_coalesced([output], [input], *args, **kwargs)
+
+    def all_gather_single_coalesced(
+        self, outputs: list[Tensor], inputs: list[Tensor], *args: Any, **kwargs: Any
+    ) -> dist.Work:
+        outs = [plain(out) for out in outputs]
+        batch = [
+            calls.all_gather_into(self._comm, Split(out), plain(x))
+            for out, x in zip(outs, inputs, strict=True)
+        ]
+        return self._launch("all_gather", batch, outs, read_options(*args, **kwargs))
+
+    def reduce_scatter(
+        self, outputs: Tensors, inputs: list[Any], *args: Any, **kwargs: Any
+    ) -> dist.Work:
+        out, options = only(outputs), read_options(*args, **kwargs)
+        call = calls.reduce_scatter_into(self._comm, out, one_for_each(inputs), options.op)
+        return self._launch("reduce_scatter", [call], [out], options)
+
+    def reduce_scatter_single(
+        self, output: Tensor, input: Tensor, *args: Any, **kwargs: Any
+    ) -> dist.Work:
+        return self.reduce_scatter_single_coalesced([output], [input], *args, **kwargs)
+
+    def reduce_scatter_single_coalesced(
+        self, outputs: list[Tensor], inputs: list[Tensor], *args: Any, **kwargs: Any
+    ) -> dist.Work:
+        outs, options = [plain(out) for out in outputs], read_options(*args, **kwargs)
+        batch = [
+            calls.reduce_scatter_into(self._comm, out, Split(plain(x)), options.op)
+            for out, x in zip(outs, inputs, strict=True)
+        ]
+        return self._launch("reduce_scatter", batch, outs, options)
+
+    def alltoall(
+        self, outputs: list[Tensor], inputs: list[Tensor], *args: Any, **kwargs: Any
+    ) -> dist.Work:
+        outs = one_for_each(outputs)
+        call = calls.all_to_all_into(self._comm, outs, one_for_each(inputs))
+        return self._launch("all_to_all", [call], outs, read_options(*args, **kwargs))
+
+    def all_to_all_single(
+        self,
+        output: Tensor,
+        input: Tensor,
+        output_split_sizes: list[int],
+        input_split_sizes: list[int],
+        *args: Any,
+        **kwargs: Any,
+    ) -> dist.Work:
+        out, x, size = plain(output), plain(input), self._comm.size
+        if out.data_ptr() == x.data_ptr():
+            x = x.clone()  # a part could arrive before the one in its place has left
+        call = calls.all_to_all_into(
+            self._comm,
+            Split(out, split_counts(out, output_split_sizes, size)),
+            Split(x, split_counts(x, input_split_sizes, size)),
+        )
+        return self._launch("all_to_all", [call], [out], read_options(*args, **kwargs))
+
+    # The names that torch used before 2.13.
+    _allgather_base = all_gather_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    _reduce_scatter_base = reduce_scatter_single
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    alltoall_base = all_to_all_single

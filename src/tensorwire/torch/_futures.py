@@ -1,0 +1,91 @@
+"""Torch futures for requests, which is how DDP and its hooks wait."""
+
+import math
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from torch.futures import Future
+
+from tensorwire._completion import call_when_done
+from tensorwire._core import Request
+
+T = TypeVar("T")
+_thread = threading.local()
+
+
+def after(request: Request | None, outcome: Callable[[], T]) -> Future[T]:
+    """A future for what `outcome` returns or raises, once `request` is done or else at once."""
+    trigger: Future[Any] = Future()
+    # `set_exception` stores the error as a value, which DDP reads as tensors and crashes on.
+    future = trigger.then(lambda _: outcome())
+
+    def pull() -> None:
+        _thread.runs_callbacks = True
+        trigger.set_result(None)
+
+    if request is None or request.done():
+        trigger.set_result(None)
+    else:
+        call_when_done(request, pull)
+    return future
+
+
+def after_collective(
+    request: Request, outcome: Callable[[], T], timeout: float, expire: Callable[[], None]
+) -> Future[T]:
+    """The same, but `expire` is called if the request is still running after `timeout` seconds."""
+    if getattr(_thread, "runs_callbacks", False):
+        # Hooks such as PowerSGD wait for a future inside another's callback. That occupies the
+        # thread that would complete it, so `outcome` does the waiting now.
+        return after(None, outcome)
+    future = after(request, outcome)
+    if not future.done():
+        _watchdog.watch(expire, timeout)
+        future.add_done_callback(lambda _: _watchdog.forget(expire))
+    return future
+
+
+class _Watchdog:
+    """Nothing can time out or interrupt a wait for a future, so its request must be stopped."""
+
+    def __init__(self) -> None:
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        self._changed = threading.Condition()
+        self._deadlines: dict[Callable[[], None], float] = {}
+        self._next_look = math.inf
+        self._started = False
+
+    def watch(self, expire: Callable[[], None], timeout: float) -> None:
+        with self._changed:
+            self._deadlines[expire] = deadline = time.monotonic() + timeout
+            if not self._started:
+                self._started = True
+                threading.Thread(target=self._run, name="tensorwire-timeouts", daemon=True).start()
+            if deadline < self._next_look:
+                self._changed.notify()
+
+    def forget(self, expire: Callable[[], None]) -> None:
+        with self._changed:
+            self._deadlines.pop(expire, None)
+
+    def _run(self) -> None:
+        while True:
+            self._next_overdue()()
+
+    def _next_overdue(self) -> Callable[[], None]:
+        with self._changed:
+            while (now := time.monotonic()) < min(self._deadlines.values(), default=math.inf):
+                self._next_look = min([*self._deadlines.values(), now + 3600])
+                self._changed.wait(self._next_look - now)
+            overdue = min(self._deadlines, key=self._deadlines.__getitem__)
+            del self._deadlines[overdue]
+            return overdue
+
+
+_watchdog = _Watchdog()

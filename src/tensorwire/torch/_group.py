@@ -1,0 +1,114 @@
+"""The process group: its identity, its lifetime, and sends and receives."""
+
+# mypy: disable-error-code="override"
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd import profiler
+
+from tensorwire import _settings
+from tensorwire._communicator import Communicator
+from tensorwire._core import ANY, Fit
+from tensorwire.torch._arguments import only, seconds
+from tensorwire.torch._collective_methods import CollectiveMethods
+from tensorwire.torch._dynamo import opaque
+from tensorwire.torch._monitored_barrier import MonitoredBarrier
+from tensorwire.torch._profiling import profiled
+from tensorwire.torch._work import Transfer
+
+NAME = "tensorwire"
+
+
+@opaque
+class Group(CollectiveMethods):
+    # Torch asks these of what `_get_backend` returns.
+    supports_coalescing = supports_splitting = supports_time_estimate = False
+
+    def __init__(self, comm: Communicator, options: Any, devices: list[str]) -> None:
+        super().__init__(comm.rank, comm.size)  # type: ignore[call-arg, arg-type]
+        comm._set_fit(Fit.AT_MOST if _settings.TORCH_LENIENT.read() else Fit.SAME_COUNT, True)
+        self._comm = comm
+        self._rank, self._size = comm.rank, comm.size
+        self._timeout = options.timeout.total_seconds()
+        self._store: dist.Store = options.store
+        self._devices = devices
+        self._name: str = options.group_id
+        self._description = ""
+        self._monitor = MonitoredBarrier(comm)
+
+    # A small message spends most of its time in Python, so the usual case is tested for first.
+
+    def send(self, tensors: list[Tensor], dstRank: int, tag: int) -> dist.Work:
+        if len(tensors) == 1 and type(tensors[0]) is Tensor and not profiler._is_profiler_enabled:
+            return Transfer(self._comm.isend(tensors[0], dstRank, tag), tensors, self._timeout)
+        with profiled("send"):
+            return Transfer(self._comm.isend(only(tensors), dstRank, tag), tensors, self._timeout)
+
+    def recv(self, tensors: list[Tensor], srcRank: Any, tag: int) -> dist.Work:
+        receive = self._comm.irecv_into
+        if len(tensors) == 1 and type(tensors[0]) is Tensor and not profiler._is_profiler_enabled:
+            return Transfer(receive(tensors[0], srcRank, tag), tensors, self._timeout)
+        with profiled("recv"):
+            return Transfer(receive(only(tensors), srcRank, tag), tensors, self._timeout)
+
+    def recv_anysource(self, tensors: list[Tensor], tag: int) -> dist.Work:
+        return self.recv(tensors, ANY, tag)
+
+    def monitored_barrier(
+        self, timeout: timedelta | None = None, wait_all_ranks: bool = False
+    ) -> None:
+        """Every missing rank is named, since asking about the rest then takes no time."""
+        with profiled("monitored_barrier"):
+            self._monitor.pass_through(seconds(timeout) or self._timeout, self._timeout)
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._timeout = timeout.total_seconds()
+
+    def shutdown(self) -> None:
+        self._monitor.close()
+        self._comm.close()
+
+    def abort(self) -> None:
+        self._monitor.close()
+        self._comm.close()
+
+    # The base class would look for what follows in a C++ backend, and there is none.
+
+    def rank(self) -> int:
+        return self._rank
+
+    def size(self) -> int:
+        return self._size
+
+    def getBackendName(self) -> str:
+        return NAME
+
+    def get_group_store(self) -> dist.Store:
+        return self._store
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def _set_group_name(self, name: str) -> None:
+        self._name = name
+
+    def _set_group_desc(self, desc: str) -> None:
+        self._description = desc
+
+    group_name = property(getGroupName)
+    group_desc = property(getGroupDesc)
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return [torch.device(device) for device in self._devices]
+
+    def _get_backend(self, device: torch.device) -> Any:
+        if device.type not in self._devices:
+            raise RuntimeError(f"No backend type associated with device type {device.type}")
+        return self

@@ -1,0 +1,50 @@
+"""Two functions of `torch.distributed` that pass over a Python backend by its name or its type.
+
+Each replacement leaves every group that is not ours to the original.
+"""
+
+import functools
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+from tensorwire.torch._group import Group
+from tensorwire.torch._mixed import MixedGroup
+
+
+def apply() -> None:
+    for replacement in (_monitored_barrier, _batch_isend_irecv):
+        setattr(dist, replacement.__name__, replacement)
+
+
+@functools.wraps(c10d.monitored_barrier)
+def _monitored_barrier(
+    group: dist.ProcessGroup | None = None,
+    timeout: timedelta | None = None,
+    wait_all_ranks: bool = False,
+) -> None:
+    """The original refuses every backend but gloo."""
+    chosen = dist.group.WORLD if group is None else group
+    if isinstance(chosen, Group):
+        chosen.monitored_barrier(timeout, wait_all_ranks)
+    else:
+        c10d.monitored_barrier(group, timeout, wait_all_ranks)
+
+
+@functools.wraps(c10d.batch_isend_irecv)
+def _batch_isend_irecv(p2p_op_list: list[dist.P2POp]) -> Any:
+    """The original coalesces only in a C++ group, and NCCL can deadlock unless it does."""
+    first = p2p_op_list[0] if isinstance(p2p_op_list, list) and p2p_op_list else None
+    if isinstance(first, dist.P2POp) and isinstance(first.group, MixedGroup):
+        device = first.tensor.device
+        if device.type in first.group._others and _coalesces(first.group._get_backend(device)):
+            with c10d._coalescing_manager(first.group, device, async_ops=True) as coalesced:
+                c10d.batch_isend_irecv(p2p_op_list)
+            return coalesced.works
+    return c10d.batch_isend_irecv(p2p_op_list)
+
+
+def _coalesces(backend: object) -> bool:
+    return bool(getattr(backend, "supports_coalescing", False))

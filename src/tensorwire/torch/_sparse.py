@@ -1,0 +1,37 @@
+"""The sum of sparse tensors, which DDP needs for sparse embeddings."""
+
+import threading
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tensorwire._collectives import calls
+from tensorwire._core import Endpoint
+from tensorwire._errors import MismatchError
+
+
+def all_reduce(comm: Endpoint, tensor: Tensor, op: str) -> calls.Call:
+    """Every rank gets every other's entries and adds them up in rank order."""
+    if op != "sum":
+        raise ValueError(f"sparse tensors can only be summed, not reduced by {op}")
+    mine = tensor.detach().coalesce()
+    kind = f"{tensor.dtype}{list(tensor.shape)} with {tensor.sparse_dim()} sparse dimensions"
+    plan, buffers, _ = calls.all_gather(comm, (kind, mine.indices(), mine.values()))
+    lock, written = threading.Lock(), False
+
+    def add_up(arrived: list[Any]) -> None:
+        nonlocal written
+        kinds, indices, values = zip(*arrived, strict=True)
+        if len(set(kinds)) > 1:
+            raise MismatchError(f"the ranks' sparse tensors differ: {'; '.join(kinds)}")
+        total = torch.sparse_coo_tensor(
+            torch.cat(indices, 1), torch.cat(values), tensor.shape, check_invariants=True
+        )
+        # The caller and the thread that completes futures may both get here.
+        with lock, torch.no_grad():
+            if not written:
+                tensor.copy_(total.coalesce())
+            written = True
+
+    return plan, buffers, add_up

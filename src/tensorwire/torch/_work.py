@@ -1,0 +1,142 @@
+"""`dist.Work` on top of requests."""
+
+from contextlib import suppress
+from datetime import timedelta
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd import profiler
+from torch.futures import Future
+
+from tensorwire import _settings
+from tensorwire._core import Request
+from tensorwire._errors import Error, MismatchError
+from tensorwire.torch import _futures
+from tensorwire.torch._arguments import seconds
+from tensorwire.torch._dynamo import opaque
+from tensorwire.torch._profiling import profiled
+
+_init_work = dist.Work.__init__
+
+
+@opaque
+class Transfer(dist.Work):
+    """A send or a receive."""
+
+    _future: Future[list[Tensor]] | None = None
+
+    def __init__(self, request: Request, tensors: list[Tensor], timeout: float) -> None:
+        _init_work(self)
+        self._request = request
+        self._tensors = tensors
+        self._timeout = timeout
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        """`dist.recv` is `irecv` and then `wait()`, so that form acts as a blocking call does.
+
+        It withdraws the operation on Ctrl-C or the group's timeout. With a timeout of its own it
+        only stops waiting.
+        """
+        try:
+            if timeout is None and not profiler._is_profiler_enabled:
+                self._request._wait_or_withdraw(self._timeout)
+            else:
+                self._wait_in_full(seconds(timeout))
+        except MismatchError as error:
+            raise _with_advice(error) from None
+        return True
+
+    def _wait_in_full(self, timeout: float | None) -> None:
+        with profiled("wait"):
+            if timeout is None:
+                self._request._wait_or_withdraw(self._timeout)
+            else:
+                self._request.wait(timeout)
+
+    def is_completed(self) -> bool:
+        return self._request.done()
+
+    def exception(self) -> Exception | None:
+        try:
+            if self._request.done():
+                self.wait()
+        except Error as error:
+            return error
+        return None
+
+    def is_success(self) -> bool:
+        return self.exception() is None
+
+    def result(self) -> list[Tensor]:
+        self.wait()
+        return self._tensors
+
+    def _source_rank(self) -> int:
+        self.wait()
+        status = self._request.status
+        if status is None:
+            raise RuntimeError("a collective has no source rank")
+        return status.source
+
+    source_rank = _source_rank
+
+    def get_future(self) -> Future[list[Tensor]]:
+        if self._future is None:
+            self._future = self._new_future()
+        return self._future
+
+    def _new_future(self) -> Future[list[Tensor]]:
+        return _futures.after(self._request, self.result)
+
+
+def _with_advice(error: MismatchError) -> MismatchError:
+    if _settings.TORCH_LENIENT.read():
+        return error
+    return MismatchError(
+        f"{error}\nTo accept a shorter or retyped message as gloo does, "
+        f"set {_settings.TORCH_LENIENT.variable}=1.",
+        error.status,
+    )
+
+
+@opaque
+class Collective(Transfer):
+    """A collective under way."""
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        self._wait_in_full(seconds(timeout))
+        return True
+
+    def is_completed(self) -> bool:
+        if not self._request.done():
+            return False
+        self.exception()  # a sparse sum is written to its tensor when it is first asked for
+        return True
+
+    def _new_future(self) -> Future[list[Tensor]]:
+        return _futures.after_collective(self._request, self.result, self._timeout, self._expire)
+
+    def _expire(self) -> None:
+        with suppress(Error):
+            self._request._wait_or_withdraw(0)
+
+
+@opaque
+class Finished(dist.Work):
+    """A call that was over before it returned."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        _init_work(self)
+        self._tensors = tensors
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return True
+
+    def is_completed(self) -> bool:
+        return True
+
+    def result(self) -> list[Tensor]:
+        return self._tensors
+
+    def get_future(self) -> Future[list[Tensor]]:
+        return _futures.after(None, self.result)
