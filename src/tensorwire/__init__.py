@@ -1,4 +1,34 @@
-from tensorwire import stores
-from tensorwire._launch import spawn
+"""Send and receive tensors between processes and hosts.
 
-__all__ = ["spawn", "stores"]
+with tensorwire.init() as comm:  # tensorwire run -n 2 app.py
+    if comm.rank == 0:
+        comm.send({"step": 7, "acts": numpy.ones((8, 512), "f4")}, 1)
+    else:
+        batch = comm.recv(0)
+"""
+
+from tensorwire import stores
+from tensorwire._arrays import empty
+from tensorwire._communicator import Communicator, init
+from tensorwire._core import Request, Status, wait_all, wait_any
+from tensorwire._errors import ClosedError, Error, MismatchError, PeerLostError, TimeoutError
+from tensorwire._launch import spawn
+from tensorwire._sentinels import ANY
+
+__all__ = [
+    "ANY",
+    "ClosedError",
+    "Communicator",
+    "Error",
+    "MismatchError",
+    "PeerLostError",
+    "Request",
+    "Status",
+    "TimeoutError",
+    "empty",
+    "init",
+    "spawn",
+    "stores",
+    "wait_all",
+    "wait_any",
+]

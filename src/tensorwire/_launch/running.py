@@ -32,6 +32,7 @@ def run_job(
     nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     passed_on = {*ENDING, *RELAYED} - ({signal.SIGHUP} if nohup else set())
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    processes.adopt_orphans()  # In case the supervisor is killed.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, HANDLED)
     if not (pid := os.fork()):
         status = 1
@@ -59,6 +60,7 @@ def run_job(
         signal.signal(number, handler)
     status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     if status < 0:
+        processes.end_descendants()
         _say(f"the ranks' supervisor {processes.describe_status(status)}")
     return processes.shell_status(status)
 

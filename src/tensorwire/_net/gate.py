@@ -87,11 +87,11 @@ class Door:
 class Gate:
     """Accepts connections and hands the authenticated ones to `serve`.
 
-    A line is closed when `serve` ends, unless `serve` returns `True` to keep it. Strangers are
+    A line is closed when `serve` ends, unless it has been marked as `kept`. Strangers are
     bounded in number, the oldest making way, so they can neither stall nor crowd out a member.
     """
 
-    def __init__(self, loop: Loop, door: Door, serve: Callable[[Line], Awaitable[bool]]) -> None:
+    def __init__(self, loop: Loop, door: Door, serve: Callable[[Line], Awaitable[None]]) -> None:
         self._loop, self._door, self._serve = loop, door, serve
         self._listeners: dict[socket.socket, Task] = {}
         self._strangers: dict[Line, Task] = {}
@@ -133,14 +133,13 @@ class Gate:
                 self._drop_oldest()
 
     async def _admit(self, line: Line) -> None:
-        keep = False
         try:
             await self._door.answer(line)
             del self._strangers[line]
-            keep = await self._serve(line)
+            await self._serve(line)
         except OSError as error:
             self.refusals += isinstance(error, RefusedError)
         finally:
             self._strangers.pop(line, None)
-            if not keep:
+            if not line.kept:
                 line.close()

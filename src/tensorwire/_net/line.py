@@ -35,6 +35,8 @@ class Line:
 
     def __init__(self, loop: Loop, sock: socket.socket) -> None:
         self.socket = sock
+        self.kept = False
+        """Set by whoever takes the line over from the gate that accepted it."""
         self._loop = loop
         self._outbox = bytearray()
         self._flusher: Task | None = None

@@ -90,20 +90,21 @@ def _meet(
     started: float,
     timeout: float | None,
 ) -> Mesh:
-    with Clerk(store, terms.name, close_store=owned) as clerk:
-        party: Party = (Member if terms.rank else Leader)(terms, clerk, interfaces)
-        try:
+    clerk = Clerk(store, terms.name, close_store=owned)
+    party: Party = (Member if terms.rank else Leader)(terms, clerk, interfaces)
+    try:
+        with clerk:
             party.loop.run(party.meet(), math.inf if timeout is None else started + timeout)
-        except DeadlineError:
-            error = _errors.TimeoutError(
-                f"rank {terms.rank} of {terms.size} timed out after {timeout:g} s joining "
-                f"{terms.name!r}: {party.holdup()}"
-            )
-            party.abandon(error)
-            raise error from None
-        except BaseException as error:
-            party.abandon(error)
-            raise
+    except DeadlineError:
+        error = _errors.TimeoutError(
+            f"rank {terms.rank} of {terms.size} timed out after {timeout:g} s joining "
+            f"{terms.name!r}: {party.holdup()}"
+        )
+        party.abandon(error)
+        raise error from None
+    except BaseException as error:
+        party.abandon(error)
+        raise
     for line in party.lines.values():
         line.socket.setblocking(True)
     sockets = {peer: line.socket for peer, line in sorted(party.lines.items())}

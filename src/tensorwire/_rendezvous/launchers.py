@@ -46,7 +46,8 @@ def _identity_variables() -> tuple[str, str] | None:
         ("PMI_RANK", "PMI_SIZE"),
     ]
     if _in_slurm_step():
-        pairs += [("SLURM_PROCID", "SLURM_NTASKS"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")]
+        tasks = "SLURM_STEP_NUM_TASKS" if _text("SLURM_STEP_NUM_TASKS") else "SLURM_NTASKS"
+        pairs.append(("SLURM_PROCID", tasks))
     complete = (pair for pair in pairs if all(map(_text, pair)))
     partial = (pair for pair in pairs if any(map(_text, pair)))
     return next(complete, None) or next(partial, None)

@@ -1,6 +1,6 @@
 """Rank 0's side of a join.
 
-    member -> leader   version, rank, size, tcp
+    member -> leader   version, id, rank, size, tcp
     leader -> member   missing (any number of times), then plan
     member -> leader   card
     leader -> member   cards
@@ -10,8 +10,10 @@
 Until the plan a rank may leave and be replaced. After it, either side may send `failed`.
 """
 
+import contextlib
 import os
 import time
+from collections.abc import Sized
 
 from tensorwire._errors import Error, PeerLostError
 from tensorwire._net.gate import Door, Gate
@@ -46,26 +48,31 @@ class Leader(Party):
         self.gate = Gate(self.loop, Door(self.card.id, self.secret_for(self.card)), self._serve)
         self._planned = False
         self._verdict = ""
-        self._told = 0
-        self._wants_tcp: set[int] = set()
+        self._callers: set[str] = set()
+        self._failure: Error | None = None
+        self._wants_tcp: dict[int, bool] = {}  # For every rank that has called.
         self._cards: dict[int, Message] = {}
         self._connected: set[int] = set()
-        self._rival: Task | None = None
+        self._challenges: dict[str, Task] = {}
 
     async def meet(self) -> None:
         await self._gather()
         self._broadcast(
             plan=sorted(set(filter(None, map(network_address, self.lines.values())))),
-            tcp=bool(self._wants_tcp),
+            tcp=any(self._wants_tcp.values()),
         )
-        while len(self._cards) < len(self.lines):
-            await self.changed.wait()
+        await self._hear_from_all(self._cards)
         self._broadcast(cards=[self._cards[rank] for rank in sorted(self._cards)])
-        while len(self._connected) < len(self.lines):
-            await self.changed.wait()
+        await self._hear_from_all(self._connected)
         self._broadcast(go=True)
         for line in self.lines.values():
             await line.flush()
+
+    async def _hear_from_all(self, heard: Sized) -> None:
+        while len(heard) < len(self.lines):
+            if self._failure:
+                raise self._failure
+            await self.changed.wait()
 
     def holdup(self) -> str:
         if self._planned:
@@ -80,7 +87,8 @@ class Leader(Party):
 
     def abandon(self, error: BaseException) -> None:
         if self._planned:
-            self._broadcast(**failure_message(error, 0))
+            if len(self._connected) < len(self.lines):  # After "go", the core reads what we send.
+                self._broadcast(**failure_message(error, 0))
         elif isinstance(error, TimeoutError):  # The members have their own timeouts.
             self._broadcast(missing=self._missing())
         elif isinstance(error, Exception):
@@ -94,18 +102,21 @@ class Leader(Party):
             await self.changed.wait()
         if self._verdict:
             leave = time.monotonic() + _LINGER_S
-            while self._told < self.terms.size - 1 and time.monotonic() < leave:
+            while len(self._callers) < self.terms.size - 1 and time.monotonic() < leave:
                 await self.changed.wait(leave - time.monotonic())
             raise Error(self._verdict)
         self._planned = True
         # Before anyone returns: a member's next join must not find this one still open.
         self.gate.close()
-        for task in filter(None, [*chores, self._rival]):
+        for task in [*chores, *self._challenges.values()]:
             task.cancel()
         await self.clerk.set(CARD_KEY, BLANK)
 
     def _missing(self) -> str:
-        return name_ranks(set(range(1, self.terms.size)) - self.lines.keys())
+        unseen = set(range(1, self.terms.size)) - self._wants_tcp.keys()
+        gone = self._wants_tcp.keys() - self.lines.keys()
+        notes = [name_ranks(unseen)] if unseen else []
+        return ", and ".join(notes + [f"{name_ranks(gone)} (came and left)"] * bool(gone))
 
     def _broadcast(self, **message: object) -> None:
         for line in self.lines.values():
@@ -135,10 +146,9 @@ class Leader(Party):
                     break
                 await backoff.pause()
             else:
-                if published and (rival := Card.from_entry(found)) and rival.id != self.card.id:
-                    if self._rival:
-                        self._rival.cancel()
-                    self._rival = self.loop.spawn(self._challenge(rival))
+                rival = Card.from_entry(found) if published else None
+                if rival and rival.id != self.card.id and rival.id not in self._challenges:
+                    self._challenges[rival.id] = self.loop.spawn(self._challenge(rival))
 
     def _answer_knock(self, entry: bytes | None) -> bool:
         """Listen on the network, once a rank on another host has asked for that."""
@@ -154,28 +164,23 @@ class Leader(Party):
     async def _challenge(self, rival: Card) -> None:
         """Another card replaced ours. If its owner is alive and of this job, rank 0 is doubled."""
         try:
-            line = await self.call(rival, self.secret_for(rival))
+            with contextlib.closing(await self.call(rival, self.secret_for(rival))) as line:
+                self.introduce(line)
+                if isinstance(verdict := (await line.receive()).get("failed"), str):
+                    self._callers.add(rival.id)
+                    self._fail(verdict)
         except ElsewhereError:
-            if not self.card.network:  # So that it can call us, when it finds our card.
+            if not (self.card.network or self._verdict):  # It can then call us instead.
                 self.listen_on_network(self.gate, [])
-            return
-        except OSError:
-            return
-        try:
-            self.introduce(line)
-            if isinstance(verdict := (await line.receive()).get("failed"), str):
-                self._told += 1
-                self._fail(verdict)
         except OSError:
             pass
-        finally:
-            line.close()
+        del self._challenges[rival.id]
 
     def _fail(self, verdict: str) -> None:
         self._verdict = self._verdict or verdict
         self._broadcast(failed=self._verdict)
-        self._told += len(self.lines)
-        self.lines.clear()  # Each is closed by the task that serves it.
+        while self.lines:
+            self.lines.popitem()[1].kept = False
         self.changed.notify()
 
     def _objection(self, hello: Message) -> str:
@@ -193,34 +198,32 @@ class Leader(Party):
             return f"duplicate rank {rank}: two processes claim it"
         return ""
 
-    async def _serve(self, line: Line) -> bool:
+    async def _serve(self, line: Line) -> None:
         hello = await line.receive()
         if self._planned:
-            return False
+            return
+        self._callers.add(str(hello.get("id")))
         if objection := self._verdict or self._objection(hello):
             self._fail(f"cannot join {self.terms.name!r}: {objection}")
             line.post(failed=self._verdict)
-            self._told += 1
-            return False
+            return
         rank = hello["rank"]
-        self.lines[rank] = line
-        if hello.get("tcp"):
-            self._wants_tcp.add(rank)
+        self.lines[rank], line.kept = line, True
+        self._wants_tcp[rank] = bool(hello.get("tcp"))
         line.post(missing=self._missing())
         self.changed.notify()
         try:
             await self._follow(rank, line)
-        except GeneratorExit:
-            return rank in self.lines  # `abandon` has a last word for it.
+        except Error as error:
+            self._failure = self._failure or error
         except OSError:
             if self._planned:
-                raise PeerLostError(f"rank {rank} was lost while joining", rank) from None
-            self.lines.pop(rank, None)
-            self._wants_tcp.discard(rank)
-            return False
-        finally:
-            self.changed.notify()
-        return True
+                lost = PeerLostError(f"rank {rank} was lost while joining", rank)
+                self._failure = self._failure or lost
+            else:
+                self.lines.pop(rank, None)
+                line.kept = False
+        self.changed.notify()
 
     async def _follow(self, rank: int, line: Line) -> None:
         message = await line.receive()

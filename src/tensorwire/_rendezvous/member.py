@@ -26,7 +26,7 @@ class Member(Party):
     def __init__(self, terms: Terms, clerk: Clerk, interfaces: Interfaces) -> None:
         super().__init__(terms, clerk, interfaces)
         self._secret = b""
-        self._planned = False
+        self._planned = self._connected = False
         self._missing = ""
         self._problems: dict[int, str] = {}
         self._refused_since: dict[str, float] = {}
@@ -47,7 +47,7 @@ class Member(Party):
             cards = await self._expect("cards")
             self.loop.spawn(self._connect(list(map(Card.from_message, cards))))
             await self._expect("go")
-        except TimeoutError:
+        except Error:  # Our TimeoutError is an OSError too.
             raise
         except OSError:
             raise PeerLostError("rank 0 was lost while joining", 0) from None
@@ -60,12 +60,12 @@ class Member(Party):
             reasons = [self._problems[rank] for rank in sorted(late) if rank in self._problems]
             return "; ".join([f"no connection with {name_ranks(late)}", *reasons[:3]])
         if self._missing:
-            return f"missing {self._missing}" + ("" if self.lines else ", and rank 0 has left")
+            return f"missing {self._missing}" + ("" if self.lines else "; rank 0 came and left")
         reason = self.clerk.trouble or self._problems.get(0, "it has no entry in the store")
         return f"missing rank 0: {reason}"
 
     def abandon(self, error: BaseException) -> None:
-        if self._planned:
+        if self._planned and not self._connected:  # After that, the core may read what we send.
             self.lines[0].post(**failure_message(error, self.terms.rank))
         super().abandon(error)
 
@@ -85,6 +85,8 @@ class Member(Party):
                     raise_if_failed(message)
                     self._missing = str(message.get("missing"))
                 return message
+            except Error:
+                raise
             except OSError:  # Rank 0 gave up or died. Another may take its place.
                 self.lines.pop(0).close()
 
@@ -145,6 +147,7 @@ class Member(Party):
             self.gate.close()
         for line in self.lines.values():
             await line.flush()
+        self._connected = True
         self.lines[0].post(connected=True)
 
     async def _call_member(self, rank: int, card: Card) -> None:
@@ -152,10 +155,8 @@ class Member(Party):
         self.lines[rank].post(rank=self.terms.rank)
         self.changed.notify()
 
-    async def _serve(self, line: Line) -> bool:
+    async def _serve(self, line: Line) -> None:
         rank = (await line.receive()).get("rank")
-        if rank not in range(self.terms.rank + 1, self.terms.size) or rank in self.lines:
-            return False
-        self.lines[int(rank)] = line
-        self.changed.notify()
-        return True
+        if isinstance(rank, int) and self.terms.rank < rank < self.terms.size:
+            line.kept = self.lines.setdefault(rank, line) is line
+            self.changed.notify()

@@ -59,7 +59,10 @@ class Party(ABC):
 
     def introduce(self, line: Line) -> None:
         terms = self.terms
-        line.post(version=terms.version, rank=terms.rank, size=terms.size, tcp=self.card.tcp_only)
+        card = self.card
+        line.post(
+            version=terms.version, id=card.id, rank=terms.rank, size=terms.size, tcp=card.tcp_only
+        )
 
     def listen_on_host(self, gate: Gate, *, tcp: bool) -> None:
         gate.add(sockets.listen(self.card.unix_name))

@@ -68,11 +68,10 @@ class _Server:
             finally:
                 self._gate.close()
 
-    async def _serve(self, line: Line) -> bool:
+    async def _serve(self, line: Line) -> None:
         while isinstance((request := await line.receive()).get("key"), str):
             line.post(value=_text_of(self.exchange(request["key"], _value_of(request))))
             await line.flush()
-        return False
 
 
 class ServedStore(Store):

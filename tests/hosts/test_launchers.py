@@ -1,0 +1,137 @@
+"""Jobs under the real torchrun, mpirun and srun, across two test hosts."""
+
+import json
+import shutil
+import subprocess
+import sys
+import textwrap
+
+import pytest
+from support import exchange
+from support.children import DEADLINE, wait_until
+from support.hosts import SECRET
+
+PROGRAM = [sys.executable, exchange.__file__]
+TWO_BY_TWO = ["host0", "host0", "host1", "host1"]
+CAPTURE = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "text": True}
+
+
+def need(*programs):
+    paths = [shutil.which(name) or shutil.which(name, path="/usr/sbin") for name in programs]
+    if not all(paths):
+        pytest.skip(f"needs {', '.join(programs)}")
+    return paths
+
+
+def check(launchers, placement):
+    lines = []
+    for launcher in launchers:
+        lines += launcher.communicate(timeout=DEADLINE)[0].splitlines()
+        assert launcher.returncode == 0
+    reports = [json.loads(line[7:]) for line in lines if line.startswith("report ")]
+    reports.sort(key=lambda report: report["rank"])
+    assert [report["host"] for report in reports] == placement
+    assert [report["via"] for report in reports] == exchange.transports_for(placement)
+
+
+def test_torchrun_on_two_nodes_needs_no_setting(network):
+    pytest.importorskip("torch")
+    hosts = network(2).hosts
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=2"]
+    torchrun += ["--master-addr=host0", "--master-port=29500"]
+    agents = [
+        host.popen([*torchrun, f"--node-rank={node}", exchange.__file__], **CAPTURE)
+        for node, host in enumerate(hosts)
+    ]
+    check(agents, TWO_BY_TWO)
+
+
+@pytest.fixture(params=["openmpi", "mpich"])
+def mpirun(request, network, tmp_path):
+    """Starts mpirun on host0, with a stand-in for ssh that enters the other test host."""
+    [program] = need(f"mpirun.{request.param}")
+    hosts = network(2).hosts
+    shell = tmp_path / "enter-host"
+    cases = "\n".join(f"{host.name}) enter='{' '.join(host.prefix)}';;" for host in hosts)
+    shell.write_text(
+        '#!/bin/sh\nwhile [ "${1#-}" != "$1" ]; do shift; done\n'
+        f'case $1 in\n{cases}\nesac\nshift\nexec $enter sh -c "$*"\n'
+    )
+    shell.chmod(0o755)
+
+    def start(slots, variables):
+        if request.param == "openmpi":
+            options = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
+            options += ["--mca", "plm_rsh_agent", shell, "--mca", "rtc", "^hwloc", "--host", slots]
+            options += [word for name in variables for word in ("-x", name)]
+        else:
+            options = ["-launcher", "ssh", "-launcher-exec", shell, "-hosts", slots]
+        count = sum(int(slot.split(":")[1]) for slot in slots.split(","))
+        env = variables | {"TMPDIR": tmp_path}
+        return hosts[0].popen([program, *options, "-n", count, *PROGRAM], env, **CAPTURE)
+
+    return start
+
+
+def test_mpirun_on_one_host_needs_no_setting_and_jobs_stay_apart(mpirun):
+    for job in [mpirun("host0:2", {}) for _ in range(2)]:
+        check([job], ["host0"] * 2)
+
+
+def test_mpirun_on_two_hosts(mpirun):
+    variables = {"TENSORWIRE_STORE": "tcp://host0:29400", "TENSORWIRE_SECRET": SECRET}
+    check([mpirun("host0:2,host1:2", variables)], TWO_BY_TWO)
+
+
+def start_slurm(hosts, folder):
+    """Start a cluster on `hosts`, and return the environment for its commands."""
+    munged, slurmctld, slurmd = need("munged", "slurmctld", "slurmd")
+    (folder / "key").write_bytes(bytes(range(64)))
+    (folder / "key").chmod(0o600)
+    (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
+    socket = folder / "munge"
+    (folder / "slurm.conf").write_text(
+        textwrap.dedent(f"""\
+            ClusterName=test
+            SlurmctldHost=host0
+            SlurmUser=root
+            AuthInfo=socket={socket}
+            StateSaveLocation={folder}
+            SlurmdSpoolDir={folder}/spool-%n
+            SlurmctldPidFile={folder}/slurmctld.pid
+            SlurmdPidFile={folder}/slurmd-%n.pid
+            ProctrackType=proctrack/linuxproc
+            TaskPlugin=task/none
+            MpiDefault=none
+            MailProg=/bin/true
+            SlurmdParameters=config_overrides
+            SchedulerParameters=batch_sched_delay=0
+            ReturnToService=2
+            NodeName=host[0-1] CPUs=2
+            PartitionName=all Nodes=ALL Default=YES State=UP
+        """)
+    )
+    env = {"SLURM_CONF": folder / "slurm.conf"}
+    files = [f"--{kind}-file={folder / kind}" for kind in ("key", "pid", "seed", "log")]
+    hosts[0].popen([munged, "--foreground", "--force", f"--socket={socket}", *files])
+    wait_until(socket.exists)
+    hosts[0].popen([slurmctld, "-D"], env)
+    wait_until(lambda: ":6817" in hosts[0].shell("ss -Hltn"))
+    for host in hosts:
+        host.popen([slurmd, "-D", "-N", host.name], env)
+    sinfo = f"SLURM_CONF={env['SLURM_CONF']} sinfo --noheader --format='%D %T'"
+    wait_until(lambda: hosts[0].shell(sinfo) == "2 idle\n")
+    return env
+
+
+def test_slurm(network, tmp_path):
+    srun, sbatch = need("srun", "sbatch")
+    hosts = network(2).hosts
+    env = start_slurm(hosts, tmp_path)
+    check([hosts[0].popen([srun, "-w", "host1", "-n2", *PROGRAM], env, **CAPTURE)], ["host1"] * 2)
+    secret = env | {"TENSORWIRE_SECRET": SECRET}
+    check([hosts[0].popen([srun, "-N2", "-n4", *PROGRAM], secret, **CAPTURE)], TWO_BY_TWO)
+    output = tmp_path / "batch.out"
+    hosts[0].popen([sbatch, "-n2", "-o", output, "--wrap", " ".join(PROGRAM)], env)
+    wait_until(lambda: output.exists() and output.read_text())
+    assert '"via": ["self"]' in output.read_text()  # Without srun, the script is alone.

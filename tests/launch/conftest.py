@@ -1,0 +1,1 @@
+from support.isolation import no_launcher  # noqa: F401
