@@ -31,62 +31,62 @@ constexpr std::array<std::string_view, 8> op_names = {"sum",  "prod", "min", "ma
 
 template <class Part>
 struct Complex {
-    Part real, imag;
+  Part real, imag;
 };
 
 // The type of a complex number's parts; any other number is its own only part.
 template <class T>
 struct PartOf {
-    using Type = T;
+  using Type = T;
 };
 template <class Part>
 struct PartOf<Complex<Part>> {
-    using Type = Part;
+  using Type = Part;
 };
 template <class T>
 constexpr bool is_complex = !std::is_same_v<T, typename PartOf<T>::Type>;
 
 template <class T>
 T load(const char* data, size_t index) {
-    T value;
-    std::memcpy(&value, data + (index * sizeof(T)), sizeof(T));
-    return value;
+  T value;
+  std::memcpy(&value, data + (index * sizeof(T)), sizeof(T));
+  return value;
 }
 
 template <class T>
 void store(char* data, size_t index, T value) {
-    if constexpr (is_complex<T>) {
-        store(data, 2 * index, value.real);
-        store(data, (2 * index) + 1, value.imag);
-    } else {
-        // x87 numbers fill 10 of their 16 bytes. The rest must not differ from rank to rank.
-        constexpr bool padded = sizeof(T) > 10 && std::numeric_limits<T>::digits == 64;
-        if constexpr (padded) std::memset(data + (index * sizeof(T)), 0, sizeof(T));
-        std::memcpy(data + (index * sizeof(T)), &value, padded ? 10 : sizeof(T));
-    }
+  if constexpr (is_complex<T>) {
+    store(data, 2 * index, value.real);
+    store(data, (2 * index) + 1, value.imag);
+  } else {
+    // x87 numbers fill 10 of their 16 bytes. The rest must not differ from rank to rank.
+    constexpr bool padded = sizeof(T) > 10 && std::numeric_limits<T>::digits == 64;
+    if constexpr (padded) std::memset(data + (index * sizeof(T)), 0, sizeof(T));
+    std::memcpy(data + (index * sizeof(T)), &value, padded ? 10 : sizeof(T));
+  }
 }
 
 template <Op O, class T>
 T apply(T a, T b) {
-    if constexpr (is_complex<T> && O == Op::sum) {
-        return {a.real + b.real, a.imag + b.imag};
-    } else if constexpr (is_complex<T>) {
-        return {(a.real * b.real) - (a.imag * b.imag), (a.real * b.imag) + (a.imag * b.real)};
-    } else if constexpr (O == Op::min || O == Op::max) {
-        const T chosen = O == Op::min ? (a < b ? a : b) : (a > b ? a : b);
-        return a != a ? a : chosen;  // NOLINT(misc-redundant-expression): a NaN always wins
-    } else if constexpr (std::is_floating_point_v<T>) {
-        return O == Op::sum ? a + b : a * b;
-    } else {
-        // Unsigned, because signed overflow is undefined.
-        using Wrapping = std::common_type_t<std::make_unsigned_t<T>, unsigned>;
-        const Wrapping x = static_cast<std::make_unsigned_t<T>>(a);
-        const Wrapping y = static_cast<std::make_unsigned_t<T>>(b);
-        if constexpr (O == Op::sum) return static_cast<T>(x + y);
-        if constexpr (O == Op::prod) return static_cast<T>(x * y);
-        if constexpr (O == Op::bit_and) return static_cast<T>(x & y);
-        return static_cast<T>(O == Op::bit_or ? x | y : x ^ y);
-    }
+  if constexpr (is_complex<T> && O == Op::sum) {
+    return {a.real + b.real, a.imag + b.imag};
+  } else if constexpr (is_complex<T>) {
+    return {(a.real * b.real) - (a.imag * b.imag), (a.real * b.imag) + (a.imag * b.real)};
+  } else if constexpr (O == Op::min || O == Op::max) {
+    const T chosen = O == Op::min ? (a < b ? a : b) : (a > b ? a : b);
+    return a != a ? a : chosen;  // NOLINT(misc-redundant-expression): a NaN always wins
+  } else if constexpr (std::is_floating_point_v<T>) {
+    return O == Op::sum ? a + b : a * b;
+  } else {
+    // Unsigned, because signed overflow is undefined.
+    using Wrapping = std::common_type_t<std::make_unsigned_t<T>, unsigned>;
+    const Wrapping x = static_cast<std::make_unsigned_t<T>>(a);
+    const Wrapping y = static_cast<std::make_unsigned_t<T>>(b);
+    if constexpr (O == Op::sum) return static_cast<T>(x + y);
+    if constexpr (O == Op::prod) return static_cast<T>(x * y);
+    if constexpr (O == Op::bit_and) return static_cast<T>(x & y);
+    return static_cast<T>(O == Op::bit_or ? x | y : x ^ y);
+  }
 }
 
 template <Op O, class T>
@@ -94,31 +94,31 @@ void combine_loop(char* out, const char* left, const char* right, size_t count) 
 #ifndef __clang__
 #pragma GCC ivdep
 #endif
-    for (size_t i = 0; i < count; ++i) {
-        store(out, i, apply<O>(load<T>(left, i), load<T>(right, i)));
-    }
+  for (size_t i = 0; i < count; ++i) {
+    store(out, i, apply<O>(load<T>(left, i), load<T>(right, i)));
+  }
 }
 
 template <class T>
 void divide_loop(char* data, size_t count, int divisor) {
-    using Part = PartOf<T>::Type;
-    for (size_t i = 0; i < count * (is_complex<T> ? 2 : 1); ++i) {
-        store(data, i, load<Part>(data, i) / static_cast<Part>(divisor));
-    }
+  using Part = PartOf<T>::Type;
+  for (size_t i = 0; i < count * (is_complex<T> ? 2 : 1); ++i) {
+    store(data, i, load<Part>(data, i) / static_cast<Part>(divisor));
+  }
 }
 
 template <class Format>
 void widen_loop(char* __restrict to, const char* __restrict from, size_t count) {
-    for (size_t i = 0; i < count; ++i) {
-        store(to, i, Format::widen(load<typename Format::Stored>(from, i)));
-    }
+  for (size_t i = 0; i < count; ++i) {
+    store(to, i, Format::widen(load<typename Format::Stored>(from, i)));
+  }
 }
 
 template <class Format>
 void narrow_loop(char* __restrict to, const char* __restrict from, size_t count) {
-    for (size_t i = 0; i < count; ++i) {
-        store(to, i, Format::narrow(load<typename Format::Wide>(from, i)));
-    }
+  for (size_t i = 0; i < count; ++i) {
+    store(to, i, Format::narrow(load<typename Format::Wide>(from, i)));
+  }
 }
 
 #ifdef __x86_64__
@@ -126,98 +126,97 @@ bool has_avx2() { return __builtin_cpu_supports("avx2") && __builtin_cpu_support
 
 template <auto Loop, class... Args>
 [[gnu::target("avx2,f16c"), gnu::flatten]] void with_avx2(Args... args) {
-    Loop(args...);
+  Loop(args...);
 }
 
 template <>
 [[gnu::target("avx2,f16c")]] void with_avx2<widen_loop<formats::Float16>>(char* to,
                                                                           const char* from,
                                                                           size_t count) {
-    for (; count >= 8; count -= 8, to += 32, from += 16) {
-        const __m256 wide =
-            _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
-        _mm256_storeu_ps(reinterpret_cast<float*>(to), wide);
-    }
-    for (size_t i = 0; i < count; ++i) store(to, i, _cvtsh_ss(load<std::uint16_t>(from, i)));
+  for (; count >= 8; count -= 8, to += 32, from += 16) {
+    const __m256 wide = _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
+    _mm256_storeu_ps(reinterpret_cast<float*>(to), wide);
+  }
+  for (size_t i = 0; i < count; ++i) store(to, i, _cvtsh_ss(load<std::uint16_t>(from, i)));
 }
 
 template <>
 [[gnu::target("avx2,f16c")]] void with_avx2<narrow_loop<formats::Float16>>(char* to,
                                                                            const char* from,
                                                                            size_t count) {
-    for (; count >= 8; count -= 8, to += 16, from += 32) {
-        const __m256 wide = _mm256_loadu_ps(reinterpret_cast<const float*>(from));
-        _mm_storeu_si128(reinterpret_cast<__m128i*>(to),
-                         _mm256_cvtps_ph(wide, _MM_FROUND_TO_NEAREST_INT));
-    }
-    for (size_t i = 0; i < count; ++i) {
-        store<std::uint16_t>(to, i, _cvtss_sh(load<float>(from, i), _MM_FROUND_TO_NEAREST_INT));
-    }
+  for (; count >= 8; count -= 8, to += 16, from += 32) {
+    const __m256 wide = _mm256_loadu_ps(reinterpret_cast<const float*>(from));
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(to),
+                     _mm256_cvtps_ph(wide, _MM_FROUND_TO_NEAREST_INT));
+  }
+  for (size_t i = 0; i < count; ++i) {
+    store<std::uint16_t>(to, i, _cvtss_sh(load<float>(from, i), _MM_FROUND_TO_NEAREST_INT));
+  }
 }
 #endif
 
 template <auto Loop, class... Args>
 [[gnu::noinline]] void fastest(Args... args) {
 #ifdef __x86_64__
-    if (has_avx2()) {
-        with_avx2<Loop>(args...);
-        return;
-    }
+  if (has_avx2()) {
+    with_avx2<Loop>(args...);
+    return;
+  }
 #endif
-    Loop(args...);
+  Loop(args...);
 }
 
 // The kernels for a type that the processor computes in.
 template <class T>
 struct Native {
-    using Value = T;
-    static constexpr size_t itemsize = sizeof(T);
+  using Value = T;
+  static constexpr size_t itemsize = sizeof(T);
 
-    template <Op O>
-    static void combine(char* out, const char* left, const char* right, size_t count) {
-        fastest<combine_loop<O, T>>(out, left, right, count);
-    }
-    static void divide(char* data, size_t count, int divisor) {
-        fastest<divide_loop<T>>(data, count, divisor);
-    }
+  template <Op O>
+  static void combine(char* out, const char* left, const char* right, size_t count) {
+    fastest<combine_loop<O, T>>(out, left, right, count);
+  }
+  static void divide(char* data, size_t count, int divisor) {
+    fastest<divide_loop<T>>(data, count, divisor);
+  }
 };
 
 // The kernels for a narrow format, or a complex pair of it: they widen a block at a time.
 template <class Format, class T = Format::Wide>
 struct Widened {
-    using Value = T;
-    static constexpr size_t parts = is_complex<T> ? 2 : 1;
-    static constexpr size_t itemsize = parts * sizeof(typename Format::Stored);
-    using Block = std::array<char, 1024>;
-    static constexpr size_t block_count = sizeof(Block) / sizeof(T);
+  using Value = T;
+  static constexpr size_t parts = is_complex<T> ? 2 : 1;
+  static constexpr size_t itemsize = parts * sizeof(typename Format::Stored);
+  using Block = std::array<char, 1024>;
+  static constexpr size_t block_count = sizeof(Block) / sizeof(T);
 
-    template <Op O>
-    static void combine(char* out, const char* left, const char* right, size_t count) {
-        alignas(64) Block a;
-        alignas(64) Block b;
-        for (size_t done = 0; done < count; done += block_count) {
-            const size_t n = std::min(block_count, count - done);
-            fastest<widen_loop<Format>>(a.data(), left + (done * itemsize), n * parts);
-            fastest<widen_loop<Format>>(b.data(), right + (done * itemsize), n * parts);
-            Native<T>::template combine<O>(a.data(), a.data(), b.data(), n);
-            narrow(out + (done * itemsize), a, n);
-        }
+  template <Op O>
+  static void combine(char* out, const char* left, const char* right, size_t count) {
+    alignas(64) Block a;
+    alignas(64) Block b;
+    for (size_t done = 0; done < count; done += block_count) {
+      const size_t n = std::min(block_count, count - done);
+      fastest<widen_loop<Format>>(a.data(), left + (done * itemsize), n * parts);
+      fastest<widen_loop<Format>>(b.data(), right + (done * itemsize), n * parts);
+      Native<T>::template combine<O>(a.data(), a.data(), b.data(), n);
+      narrow(out + (done * itemsize), a, n);
     }
+  }
 
-    static void divide(char* data, size_t count, int divisor) {
-        alignas(64) Block a;
-        for (size_t done = 0; done < count; done += block_count) {
-            const size_t n = std::min(block_count, count - done);
-            const char* from = data + (done * itemsize);
-            fastest<widen_loop<Format>>(a.data(), from, n * parts);
-            Native<T>::divide(a.data(), n, divisor);
-            narrow(data + (done * itemsize), a, n);
-        }
+  static void divide(char* data, size_t count, int divisor) {
+    alignas(64) Block a;
+    for (size_t done = 0; done < count; done += block_count) {
+      const size_t n = std::min(block_count, count - done);
+      const char* from = data + (done * itemsize);
+      fastest<widen_loop<Format>>(a.data(), from, n * parts);
+      Native<T>::divide(a.data(), n, divisor);
+      narrow(data + (done * itemsize), a, n);
     }
+  }
 
-    static void narrow(char* to, const Block& from, size_t count) {
-        fastest<narrow_loop<Format>>(to, from.data(), count * parts);
-    }
+  static void narrow(char* to, const Block& from, size_t count) {
+    fastest<narrow_loop<Format>>(to, from.data(), count * parts);
+  }
 };
 
 template <class Kernels, Op O>
@@ -226,26 +225,26 @@ constexpr Reducer reducer = {Kernels::itemsize, Kernels::template combine<O>, nu
 // `combine` is null where the op has no meaning for the type.
 template <class Kernels>
 Reducer choose(Op op) {
-    using T = Kernels::Value;
-    if (op == Op::sum) return reducer<Kernels, Op::sum>;
-    if (op == Op::prod) return reducer<Kernels, Op::prod>;
-    if constexpr (!is_complex<T>) {
-        if (op == Op::min) return reducer<Kernels, Op::min>;
-        if (op == Op::max) return reducer<Kernels, Op::max>;
-    }
-    if constexpr (std::is_integral_v<T>) {
-        if (op == Op::bit_and) return reducer<Kernels, Op::bit_and>;
-        if (op == Op::bit_or) return reducer<Kernels, Op::bit_or>;
-        if (op == Op::bit_xor) return reducer<Kernels, Op::bit_xor>;
-    } else if (op == Op::mean) {
-        return {Kernels::itemsize, Kernels::template combine<Op::sum>, Kernels::divide};
-    }
-    return {};
+  using T = Kernels::Value;
+  if (op == Op::sum) return reducer<Kernels, Op::sum>;
+  if (op == Op::prod) return reducer<Kernels, Op::prod>;
+  if constexpr (!is_complex<T>) {
+    if (op == Op::min) return reducer<Kernels, Op::min>;
+    if (op == Op::max) return reducer<Kernels, Op::max>;
+  }
+  if constexpr (std::is_integral_v<T>) {
+    if (op == Op::bit_and) return reducer<Kernels, Op::bit_and>;
+    if (op == Op::bit_or) return reducer<Kernels, Op::bit_or>;
+    if (op == Op::bit_xor) return reducer<Kernels, Op::bit_xor>;
+  } else if (op == Op::mean) {
+    return {Kernels::itemsize, Kernels::template combine<Op::sum>, Kernels::divide};
+  }
+  return {};
 }
 
 struct Dtype {
-    std::string_view name;
-    Reducer (*choose)(Op);
+  std::string_view name;
+  Reducer (*choose)(Op);
 };
 
 constexpr auto dtypes = std::to_array<Dtype>({
@@ -291,18 +290,18 @@ constexpr auto dtypes = std::to_array<Dtype>({
 }  // namespace
 
 Reducer find_reducer(std::string_view dtype, std::string_view op) {
-    const auto* const name = std::find(op_names.begin(), op_names.end(), op);
-    if (name == op_names.end()) {
-        throw std::invalid_argument("op must be sum, prod, min, max, mean, and, or or xor, not '" +
-                                    std::string(op) + "'");
-    }
-    for (const Dtype& entry : dtypes) {
-        if (entry.name != dtype) continue;
-        const Reducer found = entry.choose(static_cast<Op>(name - op_names.begin()));
-        if (found.combine != nullptr) return found;
-    }
-    throw std::invalid_argument("op '" + std::string(op) + "' is not defined for dtype " +
-                                std::string(dtype));
+  const auto* const name = std::find(op_names.begin(), op_names.end(), op);
+  if (name == op_names.end()) {
+    throw std::invalid_argument("op must be sum, prod, min, max, mean, and, or or xor, not '" +
+                                std::string(op) + "'");
+  }
+  for (const Dtype& entry : dtypes) {
+    if (entry.name != dtype) continue;
+    const Reducer found = entry.choose(static_cast<Op>(name - op_names.begin()));
+    if (found.combine != nullptr) return found;
+  }
+  throw std::invalid_argument("op '" + std::string(op) + "' is not defined for dtype " +
+                              std::string(dtype));
 }
 
 }  // namespace tw

@@ -1,0 +1,99 @@
+// Making the array that a receive returns.
+#include "binding/arrays.hpp"
+#include "binding/numpy.hpp"
+
+namespace tw {
+namespace {
+
+using Fill = std::function<void(char*)>;
+
+constexpr const char* kMemoryCapsule = "tensorwire.memory";
+
+nb::object capsule_of(std::shared_ptr<Memory> memory) {
+  auto held = std::make_unique<std::shared_ptr<Memory>>(std::move(memory));
+  nb::object capsule = checked(PyCapsule_New(held.get(), kMemoryCapsule, [](PyObject* self) {
+    delete static_cast<std::shared_ptr<Memory>*>(PyCapsule_GetPointer(self, kMemoryCapsule));
+  }));
+  (void)held.release();  // NOLINT(bugprone-unused-return-value): the capsule has it now
+  return capsule;
+}
+
+nb::object build_numpy(uint8_t code, std::span<const int64_t> shape, std::shared_ptr<Memory> memory,
+                       char* data, const Fill& fill) {
+  PyArray_Descr* dtype = numpy_dtype(code);
+  Py_INCREF(dtype);
+  nb::object object = checked(PyArray_NewFromDescr(
+      &PyArray_Type, dtype, static_cast<int>(shape.size()), shape.data(), nullptr,
+      memory ? data : nullptr, memory ? NPY_ARRAY_CARRAY : 0, nullptr));
+  auto* array = reinterpret_cast<PyArrayObject*>(object.ptr());
+  if (!memory) {
+    fill(PyArray_BYTES(array));
+  } else if (PyArray_SetBaseObject(array, capsule_of(std::move(memory)).release().ptr()) != 0) {
+    throw nb::python_error();
+  }
+  return object;
+}
+
+// What a tensor holds on to. Torch may delete it on any thread, without the GIL.
+struct TensorMemory {
+  static constexpr std::align_val_t kAlignment{64};
+
+  dlpack::Managed managed{};
+  SmallVector<int64_t, 6> shape;
+  SmallVector<int64_t, 6> strides;
+  std::shared_ptr<Memory> large;
+  void* small = nullptr;
+
+  ~TensorMemory() { operator delete(small, kAlignment); }
+};
+
+nb::object build_torch(const dlpack::ExchangeApi& torch, const Node& node,
+                       std::shared_ptr<Memory> memory, char* data, const Fill& fill) {
+  auto held = std::make_unique<TensorMemory>();
+  if (!memory) {
+    held->small = operator new(node.nbytes, TensorMemory::kAlignment);
+    data = static_cast<char*>(held->small);
+    fill(data);
+  }
+  held->large = std::move(memory);
+  held->shape = node.shape;
+  held->strides = node.shape;
+  uint64_t stride = 1;
+  for (size_t axis = node.shape.size(); axis-- > 0;) {
+    held->strides[axis] = static_cast<int64_t>(stride);
+    stride *= std::max<uint64_t>(node.shape[axis], 1);
+  }
+  held->managed = {
+      .version = {1, 0},
+      .context = held.get(),
+      .deleter = [](dlpack::Managed* self) { delete static_cast<TensorMemory*>(self->context); },
+      .flags = 0,
+      .tensor = {data, dlpack::kCpu, 0, static_cast<int32_t>(node.shape.size()),
+                 kDtypes[node.dtype.code].dlpack_code,
+                 static_cast<uint8_t>(node.dtype.itemsize * 8), 1, held->shape.data(),
+                 held->strides.data(), 0}};
+  void* tensor = nullptr;
+  if (torch.import_managed(&held.release()->managed, &tensor) != 0) throw nb::python_error();
+  return nb::steal(as_object(tensor));
+}
+
+}  // namespace
+
+nb::object build_array(const Node& node, std::shared_ptr<Memory> memory, char* data,
+                       const Fill& fill) {
+  if (node.dtype.code != 0 && node.library == Library::kNumpy) {
+    return build_numpy(node.dtype.code, node.shape, std::move(memory), data, fill);
+  }
+  if (node.dtype.code != 0 && node.library == Library::kTorch) {
+    const TorchApi* torch = torch_api(true);
+    if (torch != nullptr && torch->exchange != nullptr) {
+      return build_torch(*torch->exchange, node, std::move(memory), data, fill);
+    }
+  }
+  const auto nbytes = static_cast<int64_t>(node.nbytes);
+  const nb::object raw = build_numpy(kUint8.code, {&nbytes, 1}, std::move(memory), data, fill);
+  return from_python(kArraysModule, "build")(raw, static_cast<int>(node.library),
+                                             name_of(node.dtype), shape_of(node.shape));
+}
+
+}  // namespace tw

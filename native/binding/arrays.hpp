@@ -1,0 +1,43 @@
+// Arrays in and out. NumPy arrays and torch tensors of common dtypes are handled here; all others
+// go through `tensorwire._arrays`.
+#pragma once
+
+#include <memory>
+
+#include "binding/python.hpp"
+#include "data/description.hpp"
+#include "data/memory.hpp"
+
+namespace tw {
+
+struct ArrayView {
+  char* data = nullptr;
+  Library library = Library::kNumpy;
+  Dtype dtype;
+  std::span<const int64_t> shape;
+  const int64_t* strides = nullptr;  // null if it is contiguous
+  int64_t stride_bytes = 1;          // the unit of `strides`
+  bool writable = true;
+  nb::object owner;      // keeps all of the above alive
+  nb::object versioned;  // the tensor whose version a receive must bump, if any
+};
+
+void load_numpy();
+
+bool is_numpy_scalar(PyObject* object);
+// The common cases, without running any Python. False if this is not one of them.
+bool view_quickly(PyObject* object, ArrayView& view);
+// Any array. False if the object is none; raises for one that cannot travel.
+bool view_array(PyObject* object, bool for_writing, ArrayView& view);
+
+// Marks a tensor as changed in place, so that autograd refuses a stale saved value.
+void bump_version(PyObject* tensor);
+
+// An array on `memory`, or if that is null on new memory that `fill` then writes.
+nb::object build_array(const Node& node, std::shared_ptr<Memory> memory, char* data,
+                       const std::function<void(char*)>& fill);
+
+nb::object shape_of(std::span<const int64_t> shape);
+nb::object name_of(const Dtype& dtype);
+
+}  // namespace tw

@@ -1,0 +1,52 @@
+// Turning a Python value into a description and a layout, without copying its leaves.
+#pragma once
+
+#include "binding/python.hpp"
+#include "data/value.hpp"
+
+namespace tw {
+
+enum class Access : uint8_t { kRead, kWrite, kGiveAway };
+
+// Keeps a captured value's leaves alive while an operation uses their memory.
+class Hold {
+ public:
+  Hold() = default;
+  Hold(const Hold&) = delete;
+  Hold& operator=(const Hold&) = delete;
+  ~Hold() { release(); }
+
+  // Raises TypeError or ValueError, naming the path to what cannot travel. May be called again,
+  // for another value of the same operation.
+  void capture(PyObject* object, Access access, Value& value);
+
+  // The operation had its effect: written tensors get a new version, and gifts are gone.
+  void confirm() {
+    if (!written_.empty() || !gifts_.empty()) confirm_slowly();
+  }
+  // Drops the leaves, and takes back gifts that were not confirmed.
+  void release() {
+    if (!gifts_.empty()) take_gifts_back();
+    written_.clear();
+    while (!leaves_.empty()) Py_DECREF(leaves_.pop_back());
+  }
+  // For memory that a peer may still write to.
+  void keep_for_ever() { leaves_.clear(); }
+
+ private:
+  friend class Capture;
+  struct Gift {
+    std::shared_ptr<Pages> pages;
+    const char* lowest;
+    const char* highest;
+  };
+
+  void confirm_slowly();
+  void take_gifts_back();
+
+  SmallVector<PyObject*, 1> leaves_;   // strong references
+  SmallVector<PyObject*, 1> written_;  // kept alive by the leaves
+  std::vector<Gift> gifts_;
+};
+
+}  // namespace tw

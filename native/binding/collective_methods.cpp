@@ -1,0 +1,122 @@
+// Building plans, and running them.
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+
+#include "binding/decode.hpp"
+#include "binding/request.hpp"
+#include "binding/waiting.hpp"
+
+namespace tw {
+namespace {
+
+// A plan outlives its Python object if the cache drops that while it runs.
+struct PlanHandle {
+  std::shared_ptr<const Plan> plan;
+};
+
+PlanStep step_of(nb::handle items) {
+  PlanStep step{nb::cast<Action>(items[0]), nb::cast<int>(items[1]), {}};
+  for (size_t index = 2; index < nb::len(items); ++index) {
+    const nb::object span = items[index];
+    step.slices.at(index - 2) = {nb::cast<int>(span[0]), nb::cast<size_t>(span[1]),
+                                 nb::cast<size_t>(span[2]), nb::cast<size_t>(span[3])};
+  }
+  return step;
+}
+
+void build_plan(PlanHandle* self, std::string call, std::string roles, nb::handle phase_list,
+                size_t scratch_bytes, const std::string& dtype, const std::string& op) {
+  std::vector<Phase> phases;
+  for (const nb::handle phase : phase_list) {
+    phases.push_back({.repeats = nb::cast<size_t>(phase[0]), .steps = {}});
+    for (const nb::handle step : nb::object(phase[1])) phases.back().steps.push_back(step_of(step));
+  }
+  new (self) PlanHandle{std::make_shared<const Plan>(
+      std::move(call), std::move(roles), std::move(phases), scratch_bytes,
+      op.empty() ? Reducer{} : find_reducer(dtype, op))};
+}
+
+void prepare(Endpoint& self, CollectiveCall& call, Hold& hold, PyObject* plan_object,
+             PyObject* buffers) {
+  Collective& collective = call.collective;
+  collective.group = &self.group();
+  collective.address.context = self.group().context + 1;
+  collective.plan = nb::cast<PlanHandle&>(nb::handle(plan_object)).plan;
+  const Plan& plan = *collective.plan;
+  const auto fresh = static_cast<size_t>(std::ranges::count(plan.roles, 'n'));
+  const size_t given = plan.roles.size() - fresh;
+  if (!PyTuple_Check(buffers) || static_cast<size_t>(PyTuple_GET_SIZE(buffers)) != given ||
+      static_cast<size_t>(plan.highest_peer) >= self.group().members.size()) {
+    raise(PyExc_ValueError, "the plan does not fit these buffers or this communicator");
+  }
+  if (fresh > 0) collective.arrived.resize(plan.roles.size());
+  if (given > 1) call.more_values = std::vector<Value>(given - 1);
+  size_t taken = 0;
+  for (size_t index = 0; index < plan.roles.size(); ++index) {
+    Value* value = nullptr;
+    if (plan.roles[index] != 'n') {
+      value = taken == 0 ? &collective.value : &call.more_values[taken - 1];
+      hold.capture(PyTuple_GET_ITEM(buffers, taken++),
+                   plan.roles[index] == 'w' ? Access::kWrite : Access::kRead, *value);
+      if (value->layout.nbytes() < plan.needed_bytes[index]) {
+        raise(PyExc_ValueError, "a buffer is too small for " + *plan.call);
+      }
+    }
+    collective.buffers.push_back(value);
+  }
+}
+
+nb::object run(Endpoint& self, const Call& arguments) {
+  const auto [plan, buffers, timeout] =
+      bind(arguments, {"_run", 2, 3}, {"plan", "buffers", "timeout"});
+  const int64_t timeout_ns = timeout_ns_of(timeout, self.state.timeout_ns);
+  Hold hold;
+  CollectiveCall call;
+  prepare(self, call, hold, plan, buffers);
+  run_blocking(self, call.collective, hold, timeout_ns);
+  return call.new_values();
+}
+
+nb::object start(Endpoint& self, const Call& arguments) {
+  const auto [plan, buffers, finish] =
+      bind(arguments, {"_start", 3, 3}, {"plan", "buffers", "finish"});
+  nb::object request = Request::create(self, Operation::Kind::kCollective);
+  Request::State& state = Request::from(request.ptr())->state;
+  state.call = std::make_unique<CollectiveCall>();
+  state.call->finish = nb::borrow(finish);
+  prepare(self, *state.call, state.hold, plan, buffers);
+  return started(std::move(request));
+}
+
+}  // namespace
+
+nb::object CollectiveCall::new_values() const {
+  nb::list values;
+  for (size_t index = 0; index < collective.arrived.size(); ++index) {
+    if (collective.plan->roles[index] != 'n') continue;
+    const std::unique_ptr<Message>& message = collective.arrived[index];
+    values.append(message ? decode(*message) : nb::none());
+  }
+  return values;
+}
+
+std::vector<PyMethodDef> collective_methods() {
+  return {define<run>("_run"), define<start>("_start")};
+}
+
+void add_plan_type(nb::module_& module) {
+  nb::enum_<Action>(module, "Action")
+      .value("SEND", Action::kSend)
+      .value("RECV", Action::kReceive)
+      .value("SEND_VALUE", Action::kSendValue)
+      .value("RECV_VALUE", Action::kReceiveValue)
+      .value("WAIT", Action::kWait)
+      .value("COPY", Action::kCopy)
+      .value("REDUCE", Action::kReduce)
+      .value("DIVIDE", Action::kDivide);
+  nb::class_<PlanHandle>(module, "Plan")
+      .def("__init__", build_plan, nb::arg("call"), nb::arg("roles"), nb::arg("phases"),
+           nb::arg("scratch_bytes") = 0, nb::arg("dtype") = "", nb::arg("op") = "");
+}
+
+}  // namespace tw

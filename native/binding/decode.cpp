@@ -1,0 +1,85 @@
+#include "binding/decode.hpp"
+
+#include "binding/arrays.hpp"
+
+namespace tw {
+namespace {
+
+class Decoder {
+ public:
+  explicit Decoder(const Message& message)
+      : reader_(view(message.description)), storage_(message.storage) {}
+
+  nb::object value() {
+    const Node node = read_node(reader_);
+    switch (node.type) {
+      case NodeType::kArray: return array(node);
+      case NodeType::kNone: return nb::none();
+      case NodeType::kFalse: return nb::borrow(Py_False);
+      case NodeType::kTrue: return nb::borrow(Py_True);
+      case NodeType::kInt: return checked(PyLong_FromLongLong(Reader(node.text).get<int64_t>()));
+      case NodeType::kFloat: return checked(PyFloat_FromDouble(Reader(node.text).get<double>()));
+      case NodeType::kBigInt:
+        return checked(PyLong_FromString(std::string(node.text).c_str(), nullptr, 16));
+      case NodeType::kKeyStr: return str(node.text);
+      case NodeType::kKeyBytes: return bytes(node.text);
+      case NodeType::kStr: return str(leaf(node));
+      case NodeType::kBytes: return bytes(leaf(node));
+      case NodeType::kList:
+      case NodeType::kTuple: return sequence(node);
+      case NodeType::kDict: return dict(node);
+    }
+    return {};
+  }
+
+ private:
+  static nb::object str(ByteView text) {
+    return checked(
+        PyUnicode_DecodeUTF8(text.data(), static_cast<Py_ssize_t>(text.size()), "surrogatepass"));
+  }
+  static nb::object bytes(ByteView text) {
+    return checked(PyBytes_FromStringAndSize(text.data(), static_cast<Py_ssize_t>(text.size())));
+  }
+
+  // In storage every leaf is one run.
+  ByteView leaf(const Node& node) {
+    if (node.nbytes == 0) return "";
+    const char* data = storage_.layout().run_at(offset_, node.nbytes);
+    offset_ += node.nbytes;
+    return {data, node.nbytes};
+  }
+
+  nb::object array(const Node& node) {
+    std::shared_ptr<Memory> memory = storage_.owner_of(offset_, node.nbytes);
+    const ByteView data = leaf(node);
+    return build_array(node, std::move(memory), const_cast<char*>(data.data()),
+                       [&data](char* to) { copy_bytes(to, data.data(), data.size()); });
+  }
+
+  nb::object sequence(const Node& node) {
+    nb::object list = checked(PyList_New(0));
+    for (size_t index = 0; index < node.count; ++index) {
+      if (PyList_Append(list.ptr(), value().ptr()) != 0) throw nb::python_error();
+    }
+    return node.type == NodeType::kList ? list : checked(PyList_AsTuple(list.ptr()));
+  }
+
+  nb::object dict(const Node& node) {
+    nb::object dict = checked(PyDict_New());
+    for (size_t index = 0; index < node.count; ++index) {
+      const nb::object key = value();
+      if (PyDict_SetItem(dict.ptr(), key.ptr(), value().ptr()) != 0) throw nb::python_error();
+    }
+    return dict;
+  }
+
+  Reader reader_;
+  const Storage& storage_;
+  size_t offset_ = 0;
+};
+
+}  // namespace
+
+nb::object decode(const Message& message) { return Decoder(message).value(); }
+
+}  // namespace tw

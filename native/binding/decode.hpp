@@ -1,0 +1,12 @@
+#pragma once
+
+#include "binding/python.hpp"
+#include "protocol/message.hpp"
+
+namespace tw {
+
+// The Python value of a stored message. Large arrays share the message's memory; if this fails,
+// the message is still whole.
+nb::object decode(const Message& message);
+
+}  // namespace tw

@@ -1,0 +1,124 @@
+// The life of an endpoint: joining a group, and closing.
+#include "binding/endpoint.hpp"
+
+#include <nanobind/stl/vector.h>
+
+#include "binding/request.hpp"
+#include "binding/waiting.hpp"
+
+namespace tw {
+namespace {
+
+Endpoint::State& state_of(PyObject* self) { return reinterpret_cast<Endpoint*>(self)->state; }
+
+PyObject* create(PyTypeObject* type, PyObject* /*arguments*/, PyObject* /*keywords*/) {
+  PyObject* self = type->tp_alloc(type, 0);
+  if (self != nullptr) std::construct_at(&state_of(self));
+  return self;
+}
+
+nb::object join(Endpoint::State& state, nb::handle arguments) {
+  if (state.engine || nb::len(arguments) != 5 || !nb::isinstance<Engine>(arguments[0])) {
+    raise(PyExc_TypeError, "a communicator comes from tw.init() or comm.group()");
+  }
+  std::shared_ptr<Engine> engine = nb::cast<Engine&>(arguments[0]).shared_from_this();
+  const auto context = nb::cast<uint64_t>(arguments[1]);
+  const auto members = nb::cast<std::vector<int>>(arguments[2]);
+  const auto own = std::ranges::find(members, engine->rank());
+  const auto is_rank = [&](int member) { return member >= 0 && member < engine->size(); };
+  if (engine->is_forked() || context % 2 != 0 || own == members.end() ||
+      !std::ranges::all_of(members, is_rank)) {
+    raise(PyExc_ValueError, "this rank cannot join such a group");
+  }
+  state.rank = static_cast<int>(own - members.begin());
+  state.timeout_ns = timeout_ns_of(nb::object(arguments[3]).ptr(), kNever);
+  state.is_world = nb::cast<bool>(arguments[4]);
+  state.group =
+      engine->with_protocol([&](Protocol& protocol) { return protocol.join(context, members); });
+  state.engine = std::move(engine);
+  return nb::none();
+}
+
+int init(PyObject* self, PyObject* arguments, PyObject* /*keywords*/) {
+  const nb::object none = nb::steal(guarded([&] { return join(state_of(self), arguments); }));
+  return none ? 0 : -1;
+}
+
+// Requests keep their endpoint alive, so a group that is dropped has nothing left to wait for.
+void dealloc(PyObject* self) {
+  Endpoint::State& state = state_of(self);
+  if (state.engine && !state.is_world && !state.engine->is_forked()) {
+    state.engine->end_close(state.group.get());
+  }
+  std::destroy_at(&state);
+  free_instance(self);
+}
+
+nb::object close(Endpoint& self, const Call& call) {
+  const auto [timeout] = bind(call, {"_close", 1, 1}, {"timeout"});
+  Engine& engine = self.engine();
+  Group* group = self.state.is_world ? nullptr : &self.group();
+  Blocked blocked(engine, timeout_ns_of(timeout, self.state.timeout_ns));
+  engine.with_protocol([&](Protocol& protocol) { protocol.begin_close(group); });
+  blocked.until([&] { return engine.is_drained(group); }, true);
+  const Engine::Undelivered undelivered = without_gil([&] { return engine.end_close(group); });
+  reap(engine);
+  blocked.pass_on_interrupt();
+  nb::list sends;
+  for (const Address& send : undelivered.sends) sends.append(nb::make_tuple(send.peer, send.tag));
+  return nb::make_tuple(sends, undelivered.unflushed_peers);
+}
+
+nb::object stop_receiving(Endpoint& self, const Call& /*call*/) {
+  Group* group = self.state.is_world ? nullptr : &self.group();
+  self.engine().with_protocol([&](Protocol& protocol) {
+    protocol.begin_close(group);
+    protocol.try_leave(group);
+  });
+  return nb::none();
+}
+
+nb::object membership(Endpoint& self, const Call& /*call*/) {
+  return nb::make_tuple(self.group().context, self.group().members);
+}
+
+nb::object set_fit(Endpoint& self, const Call& call) {
+  const auto [rule, discard] = bind(call, {"_set_fit", 2, 2}, {"rule", "discard_misfits"});
+  self.state.fit = nb::cast<Fit>(nb::handle(rule));
+  self.state.discards_misfits = nb::cast<bool>(nb::handle(discard));
+  return nb::none();
+}
+
+nb::object is_closed(Endpoint& self, const Call& /*call*/) {
+  return nb::bool_(self.engine().with_protocol(
+      [&](Protocol&) { return self.group().state != Group::State::kOpen; }));
+}
+
+PyObject* rank(PyObject* self, void* /*closure*/) { return PyLong_FromLong(state_of(self).rank); }
+
+PyObject* size(PyObject* self, void* /*closure*/) {
+  return PyLong_FromSize_t(state_of(self).group ? state_of(self).group->members.size() : 0);
+}
+
+PyGetSetDef attributes[] = {
+    {"rank", rank, nullptr, "This member's number, from 0.", nullptr},
+    {"size", size, nullptr, "The number of members, lost ones included.", nullptr},
+    {},
+};
+
+}  // namespace
+
+void add_endpoint_type(nb::module_& module) {
+  static std::vector<PyMethodDef> methods{
+      define<close>("_close"), define<set_fit>("_set_fit"), define<is_closed>("_is_closed"),
+      define<stop_receiving>("_stop_receiving"), define<membership>("_membership")};
+  for (const auto& more : {message_methods(), collective_methods(), inspection_methods()}) {
+    methods.insert(methods.end(), more.begin(), more.end());
+  }
+  methods.emplace_back();
+  add_type(module, "tensorwire._core.Endpoint", sizeof(Endpoint), Py_TPFLAGS_BASETYPE,
+           {slot(Py_tp_new, create), slot(Py_tp_init, init), slot(Py_tp_dealloc, dealloc),
+            slot(Py_tp_methods, methods.data()), slot(Py_tp_getset, attributes)});
+}
+
+}  // namespace tw

@@ -1,0 +1,57 @@
+// The native base of `Communicator`: one group of one engine.
+#pragma once
+
+#include "binding/arguments.hpp"
+#include "engine/engine.hpp"
+
+namespace tw {
+
+struct Endpoint {
+  struct State {
+    std::shared_ptr<Engine> engine;
+    std::shared_ptr<Group> group;
+    int rank = 0;  // in the group
+    bool is_world = false;
+    int64_t timeout_ns = kNever;
+    Fit fit = Fit::kExact;
+    bool discards_misfits = false;
+  };
+
+  PyObject base;
+  State state;
+
+  // Raises unless the engine can be used in this process.
+  static Endpoint& usable(PyObject* self) {
+    auto& endpoint = *reinterpret_cast<Endpoint*>(self);
+    if (!endpoint.state.engine || endpoint.state.engine->is_forked()) [[unlikely]] {
+      raise(from_python("tensorwire._explain", "forked")());
+    }
+    return endpoint;
+  }
+  PyObject* object() { return &base; }
+  Engine& engine() const { return *state.engine; }
+  Group& group() const { return *state.group; }
+};
+
+// A method of Endpoint, as CPython calls it.
+template <nb::object (*kMethod)(Endpoint&, const Call&)>
+PyObject* endpoint_method(PyObject* self, PyObject* const* arguments, Py_ssize_t positional,
+                          PyObject* keywords) {
+  return guarded(
+      [&] { return kMethod(Endpoint::usable(self), {arguments, positional, keywords}); });
+}
+
+template <nb::object (*kMethod)(Endpoint&, const Call&)>
+PyMethodDef define(const char* name, const char* doc = nullptr) {
+  return {name, as_method(endpoint_method<kMethod>), METH_FASTCALL | METH_KEYWORDS, doc};
+}
+
+// The methods, by the file that has them.
+std::vector<PyMethodDef> message_methods();
+std::vector<PyMethodDef> collective_methods();
+std::vector<PyMethodDef> inspection_methods();
+
+void add_endpoint_type(nb::module_& module);
+void add_plan_type(nb::module_& module);
+
+}  // namespace tw

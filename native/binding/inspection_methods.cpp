@@ -1,0 +1,125 @@
+// What a rank is doing, for error messages, statistics and traces. Ranks are ranks in the world.
+// Each method copies what it needs under the lock, and makes Python objects afterwards.
+#include "binding/request.hpp"
+#include "data/description.hpp"
+
+namespace tw {
+namespace {
+
+constexpr size_t kMostListed = 1000;
+
+struct Row {
+  int kind;
+  Address address;
+  size_t nbytes;
+  std::string text;
+  bool flag;
+};
+
+nb::object listing(const std::vector<Row>& rows, size_t total) {
+  nb::list list;
+  for (const Row& row : rows) {
+    list.append(nb::make_tuple(row.kind, row.address.context, row.address.peer, row.address.tag,
+                               row.nbytes, to_str(row.text), row.flag));
+  }
+  return nb::make_tuple(list, total);
+}
+
+nb::object pending(Endpoint& self, const Call& /*call*/) {
+  std::vector<Row> rows;
+  const size_t total = self.engine().with_protocol([&](Protocol& protocol) {
+    std::vector<Operation*> all = protocol.ledger.pending();
+    std::ranges::stable_partition(all, [](const Operation* one) { return !one->detached; });
+    for (const Operation* one : std::span(all).first(std::min(all.size(), kMostListed))) {
+      std::string text;
+      if (one->kind == Operation::Kind::kCollective) {
+        text = *static_cast<const Collective*>(one)->plan->call;
+      } else if (!one->allocates()) {
+        text = summarize(view(one->value.description));
+      }
+      rows.push_back({static_cast<int>(one->kind), one->address, one->value.layout.nbytes(), text,
+                      one->detached});
+    }
+    return all.size();
+  });
+  return listing(rows, total);
+}
+
+nb::object unmatched(Endpoint& self, const Call& /*call*/) {
+  std::vector<Row> rows;
+  const size_t total = self.engine().with_protocol([&](Protocol& protocol) {
+    const std::vector<Message*> all = protocol.inbox.waiting();
+    for (const Message* one : std::span(all).first(std::min(all.size(), kMostListed))) {
+      rows.push_back({static_cast<int>(Operation::Kind::kSend), one->address, one->nbytes,
+                      summarize(view(one->description)), one->stage == Message::Stage::kStored});
+    }
+    return all.size();
+  });
+  return listing(rows, total);
+}
+
+nb::object traffic(Endpoint& self, const Call& /*call*/) {
+  const auto [peers, budget_used] = self.engine().with_protocol([](Protocol& protocol) {
+    return std::pair(protocol.roster.peers, protocol.inbox.budget_used());
+  });
+  nb::list list;
+  for (const Peer& peer : peers) {
+    nb::dict counters;
+    counters["messages_sent"] = peer.traffic.messages_sent;
+    counters["bytes_sent"] = peer.traffic.bytes_sent;
+    counters["messages_received"] = peer.traffic.messages_received;
+    counters["bytes_received"] = peer.traffic.bytes_received;
+    counters["taken_in"] = peer.traffic.taken_in;
+    counters["streamed"] = peer.traffic.streamed;
+    counters["copied_directly"] = peer.traffic.copied_directly;
+    counters["copied_from_view"] = peer.traffic.copied_from_view;
+    counters["handed_off"] = peer.traffic.handed_off;
+    list.append(counters);
+  }
+  return nb::make_tuple(list, budget_used);
+}
+
+// In this one, ranks are the group's.
+nb::object lost(Endpoint& self, const Call& /*call*/) {
+  self.engine().catch_up();
+  const Group& group = self.group();
+  std::vector<std::pair<size_t, std::string>> gone;
+  self.engine().with_protocol([&](Protocol& protocol) {
+    for (size_t rank = 0; rank < group.members.size(); ++rank) {
+      const int member = group.members[rank];
+      if (protocol.roster.is_gone(group, member)) {
+        gone.emplace_back(rank, protocol.roster.why_gone(member));
+      }
+    }
+  });
+  reap(self.engine());
+  nb::dict reasons;
+  for (const auto& [rank, reason] : gone) reasons[nb::int_(rank)] = to_str(reason);
+  return reasons;
+}
+
+nb::object trace(Endpoint& self, const Call& call) {
+  const auto [on] = bind(call, {"_trace", 1, 1}, {"on"});
+  const auto [events, dropped] =
+      self.engine().with_protocol([keep = on == Py_True](Protocol& protocol) {
+        Ledger& ledger = protocol.ledger;
+        ledger.trace_clock = keep ? now_ns : nullptr;
+        return std::pair(std::exchange(ledger.events, {}), std::exchange(ledger.dropped_events, 0));
+      });
+  nb::list list;
+  for (const Event& event : events) {
+    list.append(nb::make_tuple(static_cast<int>(event.kind), static_cast<int>(event.outcome),
+                               event.address.context, event.address.peer, event.address.tag,
+                               event.nbytes, event.started_ns, event.finished_ns));
+  }
+  return nb::make_tuple(list, dropped);
+}
+
+}  // namespace
+
+std::vector<PyMethodDef> inspection_methods() {
+  return {define<pending>("_pending"), define<unmatched>("_unmatched"), define<traffic>("_traffic"),
+          define<lost>("_lost"), define<trace>("_trace")};
+}
+
+}  // namespace tw

@@ -1,0 +1,231 @@
+// Sending and receiving.
+#include "binding/decode.hpp"
+#include "binding/request.hpp"
+#include "binding/status.hpp"
+#include "binding/waiting.hpp"
+
+namespace tw {
+namespace {
+
+using Kind = Operation::Kind;
+
+Address destination(const Endpoint& self, PyObject* dst, PyObject* tag) {
+  const int peer = destination_of(dst, self.group());
+  return {.context = self.group().context, .tag = tag_of(tag, false), .peer = peer};
+}
+
+Address source(const Endpoint& self, PyObject* src, PyObject* tag) {
+  const int peer = source_of(src, self.group());
+  return {.context = self.group().context, .tag = tag_of(tag, true), .peer = peer};
+}
+
+void prepare_send(Endpoint& self, Operation& send, Hold& hold, PyObject* value, Address to,
+                  PyObject* copy) {
+  const int copies = copy == nullptr ? 1 : PyObject_IsTrue(copy);
+  if (copies < 0) throw nb::python_error();
+  send.group = &self.group();
+  send.address = to;
+  send.gives_away = copies == 0;
+  hold.capture(value, send.gives_away ? Access::kGiveAway : Access::kRead, send.value);
+}
+
+void prepare_receive(Endpoint& self, Operation& receive, Address from) {
+  receive.group = &self.group();
+  receive.address = from;
+  receive.fit = self.state.fit;
+  receive.discards_misfit = self.state.discards_misfits;
+}
+
+// A value that cannot reach the caller goes back to waiting, so that it is not lost.
+void put_back(Endpoint& self, Operation& receive) {
+  if (!receive.message) return;
+  self.engine().with_protocol(
+      [&](Protocol& protocol) { protocol.inbox.put_back(std::move(receive.message)); });
+}
+
+// Python would raise a pending interrupt just after the return, and drop the value.
+nb::object take_value(Endpoint& self, Operation& receive) {
+  try {
+    nb::object value = decode(*receive.message);
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+    return value;
+  } catch (const nb::python_error& error) {
+    // A value that can never be built here would block its tag for good.
+    if (!error.matches(PyExc_TypeError) && !error.matches(PyExc_ValueError))
+      put_back(self, receive);
+    throw;
+  } catch (const std::bad_alloc&) {
+    put_back(self, receive);
+    throw;
+  }
+}
+
+// A blocking receive that allocates. `operations` is it alone, or it and then a send.
+nb::object finish_receive(Endpoint& self, std::span<Operation* const> operations, Hold& sent,
+                          int64_t timeout_ns) {
+  Operation& receive = *operations.front();
+  const auto all_finished = [&] { return std::ranges::all_of(operations, &Operation::finished); };
+  std::optional<Blocked> blocked;
+  if (!self.engine().start_and_spin(receive) || !all_finished()) {
+    blocked.emplace(self.engine(), timeout_ns).until_finished(operations);
+  }
+  if (operations.size() > 1) settle(*operations.back(), sent);
+  // kCancelled only says that the other one failed.
+  const auto failed = std::ranges::find_if(operations, [](const Operation* one) {
+    return one->outcome != Outcome::kDone && one->outcome != Outcome::kCancelled;
+  });
+  if (failed != operations.end() || (blocked && blocked->was_interrupted())) {
+    put_back(self, receive);
+    if (blocked) blocked->pass_on_interrupt();
+    raise_failure(self, **failed, timeout_ns);
+  }
+  reap(self.engine());
+  return take_value(self, receive);
+}
+
+nb::object send(Endpoint& self, const Call& call) {
+  const auto [value, dst, tag, timeout, copy] =
+      bind(call, {"send", 2, 3}, {"value", "dst", "tag", "timeout", "copy"});
+  const int64_t timeout_ns = timeout_ns_of(timeout, self.state.timeout_ns);
+  Hold hold;
+  Operation send(Kind::kSend);
+  prepare_send(self, send, hold, value, destination(self, dst, tag), copy);
+  if (self.engine().try_buffer(self.group(), send.address, send.value)) {
+    hold.confirm();
+    reap(self.engine());
+  } else {
+    run_blocking(self, send, hold, timeout_ns);
+  }
+  return nb::none();
+}
+
+nb::object recv_into(Endpoint& self, const Call& call) {
+  const auto [out, src, tag, timeout] =
+      bind(call, {"recv_into", 1, 3}, {"out", "src", "tag", "timeout"});
+  const int64_t timeout_ns = timeout_ns_of(timeout, self.state.timeout_ns);
+  Hold hold;
+  Operation receive(Kind::kReceive);
+  prepare_receive(self, receive, source(self, src, tag));
+  hold.capture(out, Access::kWrite, receive.value);
+  run_blocking(self, receive, hold, timeout_ns);
+  return status_of(receive);
+}
+
+template <bool kWithStatus>
+nb::object recv(Endpoint& self, const Call& call) {
+  const auto [src, tag, timeout] =
+      bind(call, {kWithStatus ? "recv_from" : "recv", 0, 2}, {"src", "tag", "timeout"});
+  const int64_t timeout_ns = timeout_ns_of(timeout, self.state.timeout_ns);
+  Hold nothing;
+  Operation receive(Kind::kReceive);
+  prepare_receive(self, receive, source(self, src, tag));
+  Operation* only = &receive;
+  nb::object value = finish_receive(self, {&only, 1}, nothing, timeout_ns);
+  if constexpr (kWithStatus) return nb::make_tuple(value, status_of(receive));
+  return value;
+}
+
+nb::object sendrecv(Endpoint& self, const Call& call) {
+  const auto [value, dst, src, tag, timeout, copy] =
+      bind(call, {"sendrecv", 3, 4}, {"value", "dst", "src", "tag", "timeout", "copy"});
+  const int64_t timeout_ns = timeout_ns_of(timeout, self.state.timeout_ns);
+  Hold hold;
+  Operation send(Kind::kSend);
+  Operation receive(Kind::kReceive);
+  prepare_receive(self, receive, source(self, src, tag));
+  prepare_send(self, send, hold, value, destination(self, dst, tag), copy);
+  self.engine().start(send);
+  const std::array<Operation*, 2> both{&receive, &send};
+  return finish_receive(self, both, hold, timeout_ns);
+}
+
+nb::object probe(Endpoint& self, const Call& call) {
+  const auto [src, tag, timeout] = bind(call, {"probe", 0, 2}, {"src", "tag", "timeout"});
+  const int64_t timeout_ns = timeout == nullptr ? 0 : timeout_ns_of(timeout, self.state.timeout_ns);
+  // Never started: it only carries what was found, or why nothing can be.
+  Operation look(Kind::kReceive);
+  prepare_receive(self, look, source(self, src, tag));
+  const auto is_over = [&] {
+    look.outcome = self.engine().locked_protocol().inbox.probe(look);
+    return look.finished();
+  };
+  Blocked blocked(self.engine(), timeout_ns);
+  blocked.until(is_over);
+  blocked.pass_on_interrupt();
+  reap(self.engine());
+  if (look.outcome == Outcome::kDone) return status_of(look);
+  // Only a probe that would wait needs the rank.
+  if (!look.finished() || (look.outcome == Outcome::kPeerLost && timeout_ns == 0))
+    return nb::none();
+  raise_failure(self, look, timeout_ns);
+}
+
+nb::object isend(Endpoint& self, const Call& call) {
+  const auto [value, dst, tag, copy] = bind(call, {"isend", 2, 3}, {"value", "dst", "tag", "copy"});
+  nb::object request = Request::create(self, Kind::kSend);
+  Request::State& state = Request::from(request.ptr())->state;
+  Operation& send = state.transfer;
+  prepare_send(self, send, state.hold, value, destination(self, dst, tag), copy);
+  if (!self.engine().try_buffer(self.group(), send.address, send.value)) {
+    return started(std::move(request));
+  }
+  send.outcome.store(Outcome::kDone, std::memory_order_relaxed);
+  send.value.shared.clear();
+  state.hold.confirm();
+  state.hold.release();
+  reap(self.engine());
+  return request;
+}
+
+nb::object irecv(Endpoint& self, const Call& call) {
+  const auto [src, tag] = bind(call, {"irecv", 0, 2}, {"src", "tag"});
+  nb::object request = Request::create(self, Kind::kReceive);
+  prepare_receive(self, Request::from(request.ptr())->state.transfer, source(self, src, tag));
+  return started(std::move(request));
+}
+
+nb::object irecv_into(Endpoint& self, const Call& call) {
+  const auto [out, src, tag] = bind(call, {"irecv_into", 1, 3}, {"out", "src", "tag"});
+  nb::object request = Request::create(self, Kind::kReceive);
+  Request::State& state = Request::from(request.ptr())->state;
+  prepare_receive(self, state.transfer, source(self, src, tag));
+  state.hold.capture(out, Access::kWrite, state.transfer.value);
+  return started(std::move(request));
+}
+
+}  // namespace
+
+std::vector<PyMethodDef> message_methods() {
+  return {
+      define<send>("send",
+                   "send($self, value, dst, tag=0, *, timeout=..., copy=True)\n--\n\n"
+                   "Send a value, and return once it may be changed again.\n\n"
+                   "With copy=False it is given away, and arrays from `empty` are not copied."),
+      define<recv<false>>("recv",
+                          "recv($self, src=..., tag=0, *, timeout=...)\n--\n\n"
+                          "Receive a value, newly allocated. The source is ANY by default."),
+      define<recv<true>>("recv_from",
+                         "recv_from($self, src=..., tag=0, *, timeout=...)\n--\n\n"
+                         "Like `recv`, but return (value, Status)."),
+      define<recv_into>("recv_into",
+                        "recv_into($self, out, src=..., tag=0, *, timeout=...)\n--\n\n"
+                        "Fill an array or a tree of arrays, and return the Status.\n\n"
+                        "A message that does not fit raises MismatchError, and stays."),
+      define<sendrecv>("sendrecv",
+                       "sendrecv($self, value, dst, src, tag=0, *, timeout=..., copy=True)\n--\n\n"
+                       "Send and receive at once. If it raises, it may already have sent."),
+      define<probe>("probe",
+                    "probe($self, src=..., tag=0, *, timeout=0)\n--\n\n"
+                    "Return the Status of a waiting message, which stays; else None."),
+      define<isend>("isend",
+                    "isend($self, value, dst, tag=0, *, copy=True)\n--\n\n"
+                    "Start a `send`, and return its Request."),
+      define<irecv>("irecv",
+                    "irecv($self, src=..., tag=0)\n--\n\nStart a `recv`, and return its Request."),
+      define<irecv_into>("irecv_into",
+                         "irecv_into($self, out, src=..., tag=0)\n--\n\n"
+                         "Start a `recv_into`, and return its Request."),
+  };
+}
+
+}  // namespace tw

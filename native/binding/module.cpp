@@ -1,0 +1,109 @@
+// The module, and the parts of it that are not on the path of a message. `_core.pyi` documents it.
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "binding/arrays.hpp"
+#include "binding/request.hpp"
+#include "binding/status.hpp"
+#include "data/recycler.hpp"
+#include "link/shm_link.hpp"
+#include "link/tcp_link.hpp"
+
+namespace tw {
+namespace {
+
+void add_sentinels(nb::module_& module) {
+  const nb::module_ sentinels = nb::module_::import_("tensorwire._sentinels");
+  any_sentinel = nb::object(sentinels.attr("ANY")).release().ptr();
+  default_sentinel = nb::object(sentinels.attr("DEFAULT")).release().ptr();
+  module.attr("DEFAULT") = nb::handle(default_sentinel);
+  module.attr("Default") = sentinels.attr("Default");
+}
+
+void attach_shm(Engine& engine, int peer, int socket, int memory, int doorbell, int pid) {
+  engine.attach(peer, std::make_unique<ShmLink>(
+                          ShmLink::Setup{engine.rank(), peer, Descriptor(socket),
+                                         Descriptor(memory), Descriptor(doorbell), pid}));
+}
+
+void attach_tcp(Engine& engine, int peer, int socket, double host_timeout) {
+  engine.attach(peer, std::make_unique<TcpLink>(peer, Descriptor(socket),
+                                                timeout_ns_of(nb::float_(host_timeout).ptr(), 0)));
+}
+
+void add_engine(nb::module_& module) {
+  nb::class_<Engine>(module, "Engine")
+      .def(nb::new_([](int rank, int size, size_t budget_bytes, size_t recycle_limit_bytes) {
+        return std::make_shared<Engine>(rank, size,
+                                        Engine::Options{budget_bytes, recycle_limit_bytes});
+      }))
+      .def_prop_ro("doorbell", &Engine::doorbell_fd)
+      .def_prop_ro("forked", &Engine::is_forked)
+      .def("attach_shm", attach_shm)
+      .def("attach_tcp", attach_tcp)
+      .def("start", &Engine::start_helper);
+  nb::class_<Notifier>(module, "Notifier")
+      .def(nb::new_([] { return std::make_shared<Notifier>(); }))
+      .def("fileno", &Notifier::fd)
+      .def("take", &Notifier::take);
+  nb::enum_<Fit>(module, "Fit")
+      .value("EXACT", Fit::kExact)
+      .value("SAME_COUNT", Fit::kSameCount)
+      .value("AT_MOST", Fit::kAtMost);
+
+  module.def("create_link_memory",
+             [](size_t ring_bytes) { return ShmLink::create_memory(ring_bytes).release(); });
+  module.def("can_reach", [](int pid, uintptr_t address, const nb::bytes& expected) {
+    return ShmLink::can_reach(pid, address, {expected.c_str(), expected.size()});
+  });
+  module.def("copy_routine", copy_routine);
+  module.def("recycled_bytes", [] { return Recycler::instance().kept_bytes(); });
+}
+
+nb::object describe(nb::handle array, bool writable) {
+  ArrayView view;
+  if (!view_array(array.ptr(), writable, view)) {
+    raise(PyExc_TypeError, std::string("expected an array, not ") + Py_TYPE(array.ptr())->tp_name);
+  }
+  if (writable && !view.writable) raise(PyExc_ValueError, "the array is read-only");
+  return nb::make_tuple(name_of(view.dtype), shape_of(view.shape), view.dtype.itemsize);
+}
+
+nb::object shared_array(int library, std::string_view dtype, size_t itemsize,
+                        const std::vector<int64_t>& shape, size_t nbytes) {
+  Node node;
+  node.type = NodeType::kArray;
+  node.library = static_cast<Library>(library);
+  node.dtype = Dtype::named(dtype, itemsize);
+  node.shape.assign(shape);
+  node.nbytes = nbytes;
+  const std::shared_ptr<Pages> pages = Pages::create(nbytes);
+  return build_array(node, pages, pages->data(), {});
+}
+
+}  // namespace
+}  // namespace tw
+
+NB_MODULE(_core, module) {
+  using namespace tw;  // NOLINT(google-build-using-namespace)
+  // A communicator may be left to daemon threads and forked children.
+  nb::set_leak_warnings(false);
+  nb::register_exception_translator([](const std::exception_ptr& thrown, void* /*payload*/) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const std::system_error&) {
+      translate_exception();
+    }
+  });
+  load_numpy();
+  add_sentinels(module);
+  add_engine(module);
+  add_status_type(module);
+  add_request_type(module);
+  add_wait_functions(module);
+  add_endpoint_type(module);
+  add_plan_type(module);
+  module.def("describe", describe, nb::arg("x").none(), nb::arg("writable") = false);
+  module.def("shared_array", shared_array);
+}

@@ -1,0 +1,35 @@
+// NumPy's C API, whose table `load_numpy` fills.
+#pragma once
+
+#include "binding/python.hpp"
+
+#define NPY_NO_DEPRECATED_API NPY_1_7_API_VERSION
+#define PY_ARRAY_UNIQUE_SYMBOL tensorwire_numpy_api
+#ifndef TENSORWIRE_LOADS_NUMPY
+#define NO_IMPORT_ARRAY
+#endif
+#include <numpy/arrayobject.h>
+
+#include "binding/dlpack.hpp"
+#include "data/dtypes.hpp"
+
+namespace tw {
+
+inline constexpr const char* kArraysModule = "tensorwire._arrays";
+
+// NumPy's dtype for a known code, kept for ever.
+PyArray_Descr* numpy_dtype(uint8_t code);
+
+struct TorchApi {
+  PyObject* tensor_type;
+  PyObject* parameter_type;
+  PyObject* is_conj;
+  PyObject* is_neg;
+  PyObject* increment_version;
+  const dlpack::ExchangeApi* exchange;  // null in older versions
+};
+
+// Null if torch is not imported yet, or with `import_it` if it is not installed.
+const TorchApi* torch_api(bool import_it);
+
+}  // namespace tw

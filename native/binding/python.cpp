@@ -1,0 +1,64 @@
+#include "binding/python.hpp"
+
+#include <unistd.h>
+
+#include <cstring>
+#include <system_error>
+#include <vector>
+
+namespace tw {
+
+void raise(PyObject* type, const std::string& message) {
+  PyErr_SetObject(type, to_str(message).ptr());
+  throw nb::python_error();
+}
+
+void raise(nb::handle exception) {
+  PyErr_SetObject(exception.type().ptr(), exception.ptr());
+  throw nb::python_error();
+}
+
+void translate_exception() {
+  try {
+    throw;
+  } catch (nb::python_error& error) {
+    error.restore();
+  } catch (const std::bad_alloc&) {
+    PyErr_NoMemory();
+  } catch (const std::system_error& error) {
+    errno = error.code().value();
+    PyErr_SetFromErrno(PyExc_OSError);
+  } catch (const std::invalid_argument& error) {
+    PyErr_SetString(PyExc_ValueError, error.what());
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_RuntimeError, error.what());
+  }
+}
+
+void take_gil_back(PyThreadState* state) {
+  try {
+    PyEval_RestoreThread(state);
+  } catch (...) {
+    // CPython ends the thread by unwinding it, which would run our destructors without the GIL.
+    for (;;) pause();
+  }
+}
+
+std::string repr_of(nb::handle object) {
+  constexpr size_t kLongest = 80;
+  const std::string text = nb::repr(object).c_str();
+  return text.size() <= kLongest ? text : text.substr(0, kLongest) + "...";
+}
+
+PyTypeObject* add_type(nb::module_& module, const char* name, size_t size, unsigned long flags,
+                       std::initializer_list<PyType_Slot> slots) {
+  std::vector<PyType_Slot> ended(slots);
+  ended.push_back({0, nullptr});
+  PyType_Spec spec{name, static_cast<int>(size), 0,
+                   static_cast<unsigned>(Py_TPFLAGS_DEFAULT | flags), ended.data()};
+  nb::object type = checked(PyType_FromSpec(&spec));
+  module.attr(std::strrchr(name, '.') + 1) = type;
+  return reinterpret_cast<PyTypeObject*>(type.release().ptr());
+}
+
+}  // namespace tw

@@ -1,0 +1,84 @@
+// What all of the binding shares: errors, the GIL, and the Python modules that it calls into.
+// Everything in the binding runs with the GIL unless it says otherwise.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <string>
+#include <string_view>
+
+namespace tw {
+
+namespace nb = nanobind;
+
+// Takes a new reference from the C API, where null means that an exception is set.
+inline nb::object checked(PyObject* result) {
+  if (result == nullptr) throw nb::python_error();
+  return nb::steal(result);
+}
+
+[[noreturn]] void raise(PyObject* type, const std::string& message);
+[[noreturn]] void raise(nb::handle exception);
+
+// Sets the Python exception for the C++ one being handled.
+void translate_exception();
+
+// The boundary of each function that CPython calls directly.
+template <class Body>
+PyObject* guarded(Body body) {
+  try {
+    return body().release().ptr();
+  } catch (const std::exception&) {
+    translate_exception();
+    return nullptr;
+  }
+}
+
+// A thread that returns while the interpreter is exiting never gets the GIL back.
+void take_gil_back(PyThreadState* state);
+
+template <class Body>
+auto without_gil(Body body) {
+  struct Released {
+    PyThreadState* state = PyEval_SaveThread();
+    ~Released() { take_gil_back(state); }
+  } released;
+  return body();
+}
+
+// An attribute of one of the package's own modules.
+inline nb::object from_python(const char* module, const char* name) {
+  return nb::module_::import_(module).attr(name);
+}
+
+inline nb::object to_str(std::string_view text) {
+  return checked(
+      PyUnicode_DecodeUTF8(text.data(), static_cast<Py_ssize_t>(text.size()), "replace"));
+}
+
+std::string repr_of(nb::handle object);
+
+inline PyObject* as_object(void* object) { return static_cast<PyObject*>(object); }
+
+template <class Function>
+PyCFunction as_method(Function* function) {
+  return reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));
+}
+
+template <class Pointer>
+PyType_Slot slot(int which, Pointer* pointer) {
+  return {which, const_cast<void*>(reinterpret_cast<const void*>(pointer))};
+}
+
+// Creates a type, adds it to the module and keeps it for ever.
+PyTypeObject* add_type(nb::module_& module, const char* name, size_t size, unsigned long flags,
+                       std::initializer_list<PyType_Slot> slots);
+
+// Frees an instance of such a type, whose C++ members are already destroyed.
+inline void free_instance(PyObject* self) {
+  PyTypeObject* type = Py_TYPE(self);
+  type->tp_free(self);
+  Py_DECREF(type);
+}
+
+}  // namespace tw

@@ -1,0 +1,230 @@
+#include "binding/request.hpp"
+
+#include <nanobind/stl/shared_ptr.h>
+#include <structmember.h>
+
+#include "binding/decode.hpp"
+#include "binding/status.hpp"
+#include "binding/waiting.hpp"
+
+namespace tw {
+namespace {
+
+using Kind = Operation::Kind;
+
+PyTypeObject* request_type = nullptr;
+
+void dealloc(PyObject* self) {
+  auto& request = *reinterpret_cast<Request*>(self);
+  if (request.weak_references != nullptr) PyObject_ClearWeakRefs(self);
+  std::destroy_at(&request.state);
+  free_instance(self);
+}
+
+// Lets go of the user's arrays.
+void retire(Request& request) {
+  const nb::object own_reference = nb::steal(&request.base);
+  settle(request.operation(), request.state.hold);
+  request.state.hold.release();
+  request.state.transfer.value.shared.clear();
+  if (request.state.call) {
+    request.state.call->collective.value.shared.clear();
+    request.state.call->more_values.clear();
+  }
+}
+
+nb::object done(Request& request, const Call& call) {
+  bind_slowly(call, {"done", 0, 0}, {}, {});
+  Engine& engine = request.endpoint().engine();
+  if (!request.operation().finished()) engine.glance();
+  const bool finished = request.operation().finished();
+  reap(engine);
+  return nb::bool_(finished);
+}
+
+nb::object wait(Request& request, const Call& call) {
+  const auto [timeout] = bind(call, {"wait", 0, 1}, {"timeout"});
+  Endpoint& endpoint = request.endpoint();
+  const int64_t timeout_ns = timeout_ns_of(timeout, endpoint.state.timeout_ns);
+  const Operation& operation = request.operation();
+  const auto finished = [&] { return operation.finished(); };
+  if (!finished() && !endpoint.engine().spin(finished)) {
+    Blocked blocked(endpoint.engine(), timeout_ns);
+    const bool in_time = blocked.until(finished);
+    blocked.pass_on_interrupt();
+    if (!in_time) raise_still_pending(endpoint, operation, timeout_ns, 0);
+  }
+  reap(endpoint.engine());
+  return request.result();
+}
+
+nb::object wait_or_withdraw(Request& request, const Call& call) {
+  const auto [timeout] = bind(call, {"_wait_or_withdraw", 0, 1}, {"timeout"});
+  Endpoint& endpoint = request.endpoint();
+  const int64_t timeout_ns = timeout_ns_of(timeout, endpoint.state.timeout_ns);
+  Operation* operation = &request.operation();
+  const auto finished = [&] { return operation->finished(); };
+  if (!finished() && !endpoint.engine().spin(finished)) {
+    Blocked blocked(endpoint.engine(), timeout_ns);
+    blocked.until_finished({&operation, 1});
+    reap(endpoint.engine());
+    blocked.pass_on_interrupt();
+    if (operation->outcome != Outcome::kDone) raise_failure(endpoint, *operation, timeout_ns);
+  }
+  reap(endpoint.engine());
+  return request.result();
+}
+
+nb::object cancel(Request& request, const Call& call) {
+  bind_slowly(call, {"cancel", 0, 0}, {}, {});
+  Operation& operation = request.operation();
+  Engine& engine = request.endpoint().engine();
+  // The other members count on a collective.
+  const bool withdrawn =
+      operation.kind != Kind::kCollective && engine.with_protocol([&](Protocol& protocol) {
+        if (operation.finished()) return false;
+        protocol.withdraw(operation, Outcome::kCancelled);
+        return operation.finished();
+      });
+  reap(engine);
+  return nb::bool_(withdrawn);
+}
+
+nb::object failed(Request& request, const Call& /*call*/) {
+  return nb::bool_(request.operation().finished() && request.operation().outcome != Outcome::kDone);
+}
+
+nb::object watch(Request& request, const Call& call) {
+  const auto [notifier, token] = bind(call, {"_watch", 2, 2}, {"notifier", "token"});
+  request.endpoint().engine().watch(request.operation(),
+                                    nb::cast<Notifier&>(nb::handle(notifier)).shared_from_this(),
+                                    nb::cast<uint64_t>(nb::handle(token)));
+  return nb::none();
+}
+
+nb::object unwatch(Request& request, const Call& call) {
+  const auto [token] = bind(call, {"_unwatch", 1, 1}, {"token"});
+  request.endpoint().engine().unwatch(request.operation(), nb::cast<uint64_t>(nb::handle(token)));
+  return nb::none();
+}
+
+template <nb::object (*kMethod)(Request&, const Call&)>
+PyObject* method(PyObject* self, PyObject* const* arguments, Py_ssize_t positional,
+                 PyObject* keywords) {
+  return guarded([&] {
+    auto& request = *reinterpret_cast<Request*>(self);
+    Endpoint::usable(request.state.endpoint.ptr());
+    return kMethod(request, {arguments, positional, keywords});
+  });
+}
+
+PyObject* status(PyObject* self, void* /*closure*/) {
+  return guarded([&]() -> nb::object {
+    auto& request = *reinterpret_cast<Request*>(self);
+    const Operation& operation = request.operation();
+    const Outcome outcome = operation.outcome;
+    if (operation.kind == Kind::kSend && outcome == Outcome::kDone) {
+      return make_status(request.endpoint().state.rank, operation.address.tag,
+                         operation.value.layout.nbytes(), view(operation.value.description));
+    }
+    const bool met = outcome == Outcome::kDone || outcome == Outcome::kMismatch;
+    return operation.kind == Kind::kReceive && met ? status_of(operation) : nb::none();
+  });
+}
+
+PyObject* awaited(PyObject* self) {
+  return guarded(
+      [&] { return from_python("tensorwire._completion", "awaiting")(nb::handle(self)); });
+}
+
+constexpr int kFast = METH_FASTCALL | METH_KEYWORDS;
+
+PyMethodDef methods[] = {
+    {"done", as_method(method<done>), kFast,
+     "done($self)\n--\n\nWhether it has finished, failed or been cancelled."},
+    {"wait", as_method(method<wait>), kFast,
+     "wait($self, timeout=...)\n--\n\n"
+     "Return what the blocking call would. A timeout or Ctrl-C only stops the waiting."},
+    {"cancel", as_method(method<cancel>), kFast,
+     "cancel($self)\n--\n\nWithdraw it, if it has not committed. True if this call did so."},
+    {"_wait_or_withdraw", as_method(method<wait_or_withdraw>), kFast, nullptr},
+    {"_failed", as_method(method<failed>), kFast, nullptr},
+    {"_watch", as_method(method<watch>), kFast, nullptr},
+    {"_unwatch", as_method(method<unwatch>), kFast, nullptr},
+    {"__class_getitem__", Py_GenericAlias, METH_O | METH_CLASS, nullptr},
+    {},
+};
+
+PyGetSetDef attributes[] = {
+    {"status", status, nullptr, "The Status of its message once it is done; else None.", nullptr},
+    {},
+};
+
+PyMemberDef members[] = {
+    {"__weaklistoffset__", T_PYSSIZET, sizeof(PyObject), READONLY, nullptr},
+    {},
+};
+
+}  // namespace
+
+nb::object Request::create(Endpoint& endpoint, Kind kind) {
+  Request* request = PyObject_New(Request, request_type);
+  nb::object object = checked(as_object(request));
+  request->weak_references = nullptr;
+  std::construct_at(&request->state, kind);
+  request->state.endpoint = nb::borrow(endpoint.object());
+  return object;
+}
+
+Request* Request::from(PyObject* object) {
+  return Py_TYPE(object) == request_type ? reinterpret_cast<Request*>(object) : nullptr;
+}
+
+nb::object started(nb::object object) {
+  Request& request = *Request::from(object.ptr());
+  Operation& operation = request.operation();
+  operation.detached = true;
+  operation.owner = &request;
+  object.inc_ref();  // until `retire`
+  request.endpoint().engine().start(operation);
+  reap(request.endpoint().engine());
+  if (operation.outcome == Outcome::kClosed) request.result();
+  return object;
+}
+
+nb::object Request::result() {
+  Operation& finished = operation();
+  if (finished.outcome != Outcome::kDone) raise_failure(endpoint(), finished, 0);
+  if (finished.kind == Kind::kSend) return nb::none();
+  if (finished.kind == Kind::kReceive && !finished.allocates()) return status_of(finished);
+  if (state.result) return state.result;
+  // Making the result may let another thread in to do the same, so nothing is freed meanwhile.
+  ++state.decoders;
+  const auto stop_decoding = [](State* self) { --self->decoders; };
+  std::unique_ptr<State, decltype(stop_decoding)> decoding(&state, stop_decoding);
+  nb::object made =
+      state.call ? state.call->finish(state.call->new_values()) : decode(*finished.message);
+  if (!state.result) state.result = std::move(made);
+  decoding.reset();
+  if (state.decoders == 0) {
+    finished.message.reset();
+    if (state.call) state.call->collective.arrived.clear();
+  }
+  return state.result;
+}
+
+void reap_slowly(Engine& engine) {
+  SmallVector<Operation*, 64> finished;
+  engine.take_finished(finished);
+  for (const Operation* operation : finished) retire(*static_cast<Request*>(operation->owner));
+}
+
+void add_request_type(nb::module_& module) {
+  request_type = add_type(
+      module, "tensorwire._core.Request", sizeof(Request), Py_TPFLAGS_DISALLOW_INSTANTIATION,
+      {slot(Py_tp_doc, "A call that runs by itself. Leave its arrays alone until it is done."),
+       slot(Py_tp_dealloc, dealloc), slot(Py_tp_methods, methods), slot(Py_tp_getset, attributes),
+       slot(Py_tp_members, members), slot(Py_am_await, awaited)});
+}
+
+}  // namespace tw

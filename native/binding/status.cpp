@@ -1,0 +1,130 @@
+#include "binding/status.hpp"
+
+#include "binding/arrays.hpp"
+#include "protocol/roster.hpp"
+
+namespace tw {
+namespace {
+
+// Every `recv_into` makes one, so the shape and dtype are worked out only when asked for.
+struct Status {
+  PyObject base;
+  int source;
+  int64_t tag;
+  size_t nbytes;
+  Bytes array;  // the description, if it is of one array
+};
+
+PyTypeObject* status_type = nullptr;
+
+Status& self_of(PyObject* self) { return *reinterpret_cast<Status*>(self); }
+
+void dealloc(PyObject* self) {
+  std::destroy_at(&self_of(self).array);
+  free_instance(self);
+}
+
+template <class Get>
+nb::object of_array(const Status& status, Get get) {
+  if (status.array.empty()) return nb::none();
+  Reader reader(view(status.array));
+  return get(read_node(reader));
+}
+
+nb::object source(const Status& status) { return nb::int_(status.source); }
+nb::object tag(const Status& status) { return nb::int_(status.tag); }
+nb::object nbytes(const Status& status) { return nb::int_(status.nbytes); }
+nb::object shape(const Status& status) {
+  return of_array(status, [](const Node& node) { return shape_of(node.shape); });
+}
+nb::object dtype(const Status& status) {
+  return of_array(status, [](const Node& node) {
+    return from_python("tensorwire._arrays", "dtype_of")(static_cast<int>(node.library),
+                                                         name_of(node.dtype));
+  });
+}
+nb::object text(const Status& status) {
+  return nb::str("Status(source={}, tag={}, nbytes={}, shape={}, dtype={})")
+      .format(source(status), tag(status), nbytes(status), shape(status), dtype(status));
+}
+nb::object fields(const Status& status) {
+  return nb::make_tuple(source(status), tag(status), nbytes(status),
+                        nb::bytes(status.array.data(), status.array.size()));
+}
+nb::object reduce(const Status& status) {
+  return nb::make_tuple(from_python("tensorwire._core", "Status"), fields(status));
+}
+
+template <nb::object (*kGet)(const Status&), class... Unused>
+PyObject* get(PyObject* self, Unused... /*unused*/) {
+  return guarded([&] { return kGet(self_of(self)); });
+}
+
+PyObject* compare(PyObject* self, PyObject* other, int operation) {
+  if (Py_TYPE(other) != status_type || (operation != Py_EQ && operation != Py_NE)) {
+    Py_RETURN_NOTIMPLEMENTED;
+  }
+  return guarded([&] {
+    return checked(
+        PyObject_RichCompare(fields(self_of(self)).ptr(), fields(self_of(other)).ptr(), operation));
+  });
+}
+
+Py_hash_t hash(PyObject* self) {
+  const Status& status = self_of(self);
+  return static_cast<Py_hash_t>((static_cast<size_t>(status.tag) * 31 + status.nbytes) >> 1);
+}
+
+// Only for unpickling, so that a status can be returned from `spawn`.
+PyObject* create(PyTypeObject* /*type*/, PyObject* arguments, PyObject* /*keywords*/) {
+  int source = 0;
+  long long tag = 0;
+  Py_ssize_t nbytes = 0;
+  PyObject* array = nullptr;
+  if (PyArg_ParseTuple(arguments, "iLnS", &source, &tag, &nbytes, &array) == 0) return nullptr;
+  return guarded([&] {
+    return make_status(source, tag, static_cast<size_t>(nbytes),
+                       {PyBytes_AS_STRING(array), static_cast<size_t>(PyBytes_GET_SIZE(array))});
+  });
+}
+
+PyGetSetDef attributes[] = {
+    {"source", get<source, void*>, nullptr, "The sender's rank.", nullptr},
+    {"tag", get<tag, void*>, nullptr, "The message's tag.", nullptr},
+    {"nbytes", get<nbytes, void*>, nullptr, "The size of its arrays, strings and bytes.", nullptr},
+    {"shape", get<shape, void*>, nullptr, "For one array, its shape; else None.", nullptr},
+    {"dtype", get<dtype, void*>, nullptr, "For one array, its dtype; else None.", nullptr},
+    {},
+};
+
+PyMethodDef methods[] = {{"__reduce__", get<reduce, PyObject*>, METH_NOARGS, nullptr}, {}};
+
+}  // namespace
+
+void add_status_type(nb::module_& module) {
+  status_type = add_type(
+      module, "tensorwire._core.Status", sizeof(Status), 0,
+      {slot(Py_tp_doc, "Who sent a message, and what it is."), slot(Py_tp_new, create),
+       slot(Py_tp_dealloc, dealloc), slot(Py_tp_repr, get<text>), slot(Py_tp_richcompare, compare),
+       slot(Py_tp_hash, hash), slot(Py_tp_getset, attributes), slot(Py_tp_methods, methods)});
+}
+
+nb::object make_status(int source, int64_t tag, size_t nbytes, ByteView description) {
+  Status* status = PyObject_New(Status, status_type);
+  nb::object object = checked(as_object(status));
+  status->source = source;
+  status->tag = tag;
+  status->nbytes = nbytes;
+  std::construct_at(&status->array);
+  if (!description.empty() && static_cast<NodeType>(description[0]) == NodeType::kArray) {
+    status->array.assign(description);
+  }
+  return object;
+}
+
+nb::object status_of(const Operation& receive) {
+  return make_status(receive.group->rank_of[static_cast<size_t>(receive.matched.peer)],
+                     receive.matched.tag, receive.matched_bytes, view(receive.matched_description));
+}
+
+}  // namespace tw

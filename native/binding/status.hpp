@@ -1,0 +1,15 @@
+#pragma once
+
+#include "binding/python.hpp"
+#include "protocol/operation.hpp"
+
+namespace tw {
+
+void add_status_type(nb::module_& module);
+
+// `source` is a rank in the group.
+nb::object make_status(int source, int64_t tag, size_t nbytes, ByteView description);
+// Of the message that a receive met.
+nb::object status_of(const Operation& receive);
+
+}  // namespace tw

@@ -1,0 +1,111 @@
+#include "binding/waiting.hpp"
+
+#include "binding/request.hpp"
+#include "binding/status.hpp"
+
+namespace tw {
+namespace {
+
+// A signal may be delivered to another thread, which leaves this one asleep.
+constexpr int64_t kSignalPeriod = 50 * kMillisecond;
+
+nb::object explain(Endpoint& endpoint, const Operation& operation, Outcome outcome,
+                   int64_t timeout_ns, size_t others) {
+  const Group& group = *operation.group;
+  const auto in_group = [&](int rank) {
+    return rank == kAny ? kAny : group.rank_of[static_cast<size_t>(rank)];
+  };
+  const bool ended = outcome != Outcome::kPending;
+  const bool collective = operation.kind == Operation::Kind::kCollective;
+  const bool met = !collective && (outcome == Outcome::kMismatch || outcome == Outcome::kNoMemory);
+  const nb::object failure = from_python("tensorwire._explain", "Failure")(
+      static_cast<int>(outcome), static_cast<int>(operation.kind),
+      collective ? kAny : in_group(operation.address.peer), operation.address.tag,
+      ended ? in_group(operation.matched.peer) : kAny,
+      to_str(ended ? operation.detail
+                   : (collective ? *static_cast<const Collective&>(operation).plan->call : "")),
+      met ? status_of(operation) : nb::none(), operation.discards_misfit,
+      static_cast<double>(timeout_ns) / kSecond, others);
+  return failure.attr("exception")(nb::handle(endpoint.object()));
+}
+
+}  // namespace
+
+Blocked::Blocked(Engine& engine, int64_t timeout_ns)
+    : engine_(engine), deadline_(timeout_ns == kNever ? kNever : wait_.since + timeout_ns) {}
+
+void Blocked::check_signals() {
+  if (PyErr_CheckSignals() == 0) return;
+  nb::python_error error;
+  if (!interrupt_) interrupt_.emplace(std::move(error));
+}
+
+void Blocked::pass_on_interrupt() {
+  if (interrupt_) throw std::move(*interrupt_);
+}
+
+bool Blocked::until(Condition is_over, bool polls) {
+  wait_.polls = polls;
+  for (int64_t now = wait_.since; now < deadline_ && !interrupt_; now = now_ns()) {
+    const int64_t slice_end = std::min(deadline_, now + kSignalPeriod);
+    if (without_gil([&] { return engine_.wait(is_over, wait_, slice_end); })) return true;
+    check_signals();
+  }
+  if (interrupt_) return false;
+  engine_.catch_up();
+  return engine_.with_protocol([&](Protocol&) { return is_over(); });
+}
+
+void Blocked::until_finished(std::span<Operation* const> operations) {
+  const auto all_finished = [&] { return std::ranges::all_of(operations, &Operation::finished); };
+  const auto any_failed = [&] {
+    return std::ranges::any_of(operations, [](const Operation* one) {
+      return one->finished() && one->outcome != Outcome::kDone;
+    });
+  };
+  const bool in_time = until([&] { return all_finished() || any_failed(); });
+  if (in_time && all_finished()) return;
+  Outcome outcome = in_time ? Outcome::kCancelled : Outcome::kTimedOut;
+  if (interrupt_) outcome = Outcome::kInterrupted;
+  for (;;) {
+    // Again and again, since a receive returns to waiting if its sender withdraws.
+    engine_.with_protocol([&](Protocol& protocol) {
+      for (Operation* operation : operations) protocol.withdraw(*operation, outcome);
+    });
+    if (without_gil([&] { return engine_.wait(all_finished, wait_, now_ns() + kSignalPeriod); })) {
+      return;
+    }
+    check_signals();
+  }
+}
+
+void settle(const Operation& operation, Hold& hold) {
+  const bool wrote = operation.kind == Operation::Kind::kCollective || operation.wrote_partly;
+  if (operation.outcome == Outcome::kDone || wrote) hold.confirm();
+  if (operation.peer_may_write) hold.keep_for_ever();
+}
+
+void run_blocking(Endpoint& self, Operation& operation, Hold& hold, int64_t timeout_ns) {
+  if (self.engine().start_and_spin(operation)) {
+    settle(operation, hold);
+  } else {
+    Blocked blocked(self.engine(), timeout_ns);
+    Operation* only = &operation;
+    blocked.until_finished({&only, 1});
+    settle(operation, hold);
+    blocked.pass_on_interrupt();
+  }
+  reap(self.engine());
+  if (operation.outcome != Outcome::kDone) raise_failure(self, operation, timeout_ns);
+}
+
+void raise_failure(Endpoint& endpoint, const Operation& operation, int64_t timeout_ns) {
+  raise(explain(endpoint, operation, operation.outcome, timeout_ns, 0));
+}
+
+void raise_still_pending(Endpoint& endpoint, const Operation& operation, int64_t timeout_ns,
+                         size_t others) {
+  raise(explain(endpoint, operation, Outcome::kPending, timeout_ns, others));
+}
+
+}  // namespace tw

@@ -1,0 +1,48 @@
+// Blocking a Python thread: the GIL, signals, timeouts, and the exception that a failure becomes.
+#pragma once
+
+#include <optional>
+
+#include "binding/capture.hpp"
+#include "binding/endpoint.hpp"
+
+namespace tw {
+
+// One blocked call.
+class Blocked {
+ public:
+  Blocked(Engine& engine, int64_t timeout_ns);
+
+  // Waits until the condition holds (true), the time is up, or a signal handler raises.
+  bool until(Condition is_over, bool polls = false);
+  // Waits for operations as a blocking call does: at the timeout, or when a signal handler raises,
+  // they are withdrawn, and those that have committed are waited for. One
+  // failure withdraws the others too. All have finished when this returns.
+  void until_finished(std::span<Operation* const> operations);
+
+  // Runs signal handlers now.
+  void check_signals();
+  bool was_interrupted() const { return interrupt_.has_value(); }
+  // Raises what a signal handler raised, if one did.
+  void pass_on_interrupt();
+
+ private:
+  Engine& engine_;
+  Wait wait_;
+  int64_t deadline_;
+  std::optional<nb::python_error> interrupt_;
+};
+
+// Tells `hold` what became of its operation, which has finished.
+void settle(const Operation& operation, Hold& hold);
+
+// The whole of a blocking call on the caller's memory. Raises unless it succeeds.
+void run_blocking(Endpoint& self, Operation& operation, Hold& hold, int64_t timeout_ns);
+
+// Raises the exception for a finished operation that did not succeed.
+[[noreturn]] void raise_failure(Endpoint& endpoint, const Operation& operation, int64_t timeout_ns);
+// Raises TimeoutError for a wait on an operation that goes on.
+[[noreturn]] void raise_still_pending(Endpoint& endpoint, const Operation& operation,
+                                      int64_t timeout_ns, size_t others);
+
+}  // namespace tw

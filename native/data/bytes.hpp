@@ -1,0 +1,85 @@
+// Writing and reading the little-endian bytes that ranks exchange. A reader never leaves its input.
+#pragma once
+
+#include <bit>
+#include <cstdint>
+#include <stdexcept>
+#include <string_view>
+
+#include "data/small_vector.hpp"
+
+namespace tw {
+
+static_assert(std::endian::native == std::endian::little);
+
+using Bytes = SmallVector<char, 40>;
+using ByteView = std::string_view;
+
+// A peer sent something that no correct peer sends.
+struct Malformed : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+inline void require(bool condition, const char* fault) {
+  if (!condition) [[unlikely]] {
+    throw Malformed(fault);
+  }
+}
+
+inline ByteView view(const Bytes& bytes) { return {bytes.data(), bytes.size()}; }
+
+template <class T>
+ByteView bytes_of(const T& value) {
+  static_assert(std::is_trivially_copyable_v<T>);
+  return {reinterpret_cast<const char*>(&value), sizeof value};
+}
+
+template <class T>
+void put(Bytes& out, const T& value) {
+  std::memcpy(out.extend(sizeof value), &value, sizeof value);
+}
+
+// Seven bits a byte, lowest first.
+inline void put_count(Bytes& out, uint64_t count) {
+  for (; count >= 0x80; count >>= 7) out.push_back(static_cast<char>(count | 0x80));
+  out.push_back(static_cast<char>(count));
+}
+
+inline void put_text(Bytes& out, ByteView text) {
+  put_count(out, text.size());
+  out.append(text.data(), text.size());
+}
+
+class Reader {
+ public:
+  explicit Reader(ByteView input) : rest_(input) {}
+
+  ByteView rest() const { return rest_; }
+  ByteView take(size_t nbytes) {
+    require(nbytes <= rest_.size(), "a field runs past the end");
+    const ByteView taken(rest_.data(), nbytes);
+    rest_.remove_prefix(nbytes);
+    return taken;
+  }
+  template <class T>
+  T get() {
+    T value;
+    std::memcpy(&value, take(sizeof value).data(), sizeof value);
+    return value;
+  }
+  uint64_t count() {
+    uint64_t value = 0;
+    for (int shift = 0;; shift += 7) {
+      require(shift < 63, "a count is too large");
+      const auto byte = get<uint8_t>();
+      value |= uint64_t{byte & 0x7fU} << shift;
+      if (byte < 0x80) return value;
+    }
+  }
+  ByteView text() { return take(count()); }
+
+ private:
+  ByteView rest_;
+};
+
+}  // namespace tw

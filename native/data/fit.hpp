@@ -1,0 +1,26 @@
+// Whether a message may be written into a buffer. Nothing is written until all of it is checked.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "data/value.hpp"
+
+namespace tw {
+
+// The looser rules serve the adapters, and hold for single arrays only.
+enum class Fit : uint8_t {
+  kExact,      // the same dtype and shape, or a flat array on either side
+  kSameCount,  // the same dtype and count, or uint8 on either side and as many bytes
+  kAtMost,     // any array with no more bytes than the buffer
+};
+
+struct Fitting {
+  std::string misfit;                 // names both sides; empty if the message fits
+  std::unique_ptr<Layout> reordered;  // the buffer's leaves in the message's order, if that differs
+};
+
+// `sent` must have passed `check_description`.
+Fitting fit(Fit rule, ByteView sent, const Value& buffer);
+
+}  // namespace tw

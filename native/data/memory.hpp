@@ -1,0 +1,23 @@
+#pragma once
+
+#include "os/mapping.hpp"
+
+namespace tw {
+
+// Memory that a received array keeps alive. Any thread may drop the last reference.
+class Memory {
+ public:
+  Memory(const Memory&) = delete;
+  Memory& operator=(const Memory&) = delete;
+  virtual ~Memory() = default;
+
+  char* data() const { return mapping_.data(); }
+  size_t size() const { return mapping_.size(); }
+
+ protected:
+  explicit Memory(Mapping mapping) : mapping_(std::move(mapping)) {}
+
+  Mapping mapping_;
+};
+
+}  // namespace tw

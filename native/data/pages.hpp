@@ -1,0 +1,51 @@
+// Memory that other ranks on the host can map: what `tw.empty` returns, and what a hand-off brings.
+// The kernel frees it when the last process drops its mapping and descriptor, or dies.
+// One process-wide mutex guards the list of all pages and what was given away from each.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <mutex>
+
+#include "data/memory.hpp"
+
+namespace tw {
+
+class Pages final : public Memory {
+ public:
+  // These throw std::bad_alloc or std::system_error.
+  static std::shared_ptr<Pages> create(size_t nbytes);
+  static std::shared_ptr<Pages> adopt(Descriptor memory);
+  // For reading a peer's pages only: it keeps no descriptor, and `containing` does not find it.
+  static std::shared_ptr<Pages> view(const Descriptor& memory);
+  ~Pages() override;
+
+  // Whether this process has any, which spares most sends the search.
+  static bool any() { return count_.load(std::memory_order_relaxed) > 0; }
+  static std::shared_ptr<Pages> containing(const char* address);
+  static std::mutex& mutex();  // held across a fork
+
+  // Never reused within a process.
+  uint64_t id() const { return id_; }
+  // -1 if there was no descriptor to spare. Such pages are copied like any other memory.
+  int fd() const { return memory_.get(); }
+
+  // Ranges are addresses, [lowest, highest).
+  void give_away(const char* lowest, const char* highest);
+  void take_back(const char* lowest, const char* highest);
+  bool was_given_away(const char* lowest, const char* highest) const;
+
+ private:
+  Pages(Mapping mapping, Descriptor memory);
+  static std::shared_ptr<Pages> enlist(Mapping mapping, Descriptor memory);
+
+  static inline std::atomic<size_t> count_ = 0;
+
+  Descriptor memory_;
+  uint64_t id_ = 0;
+  std::multimap<const char*, const char*> given_;
+};
+
+}  // namespace tw

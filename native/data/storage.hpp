@@ -1,0 +1,37 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "data/bytes.hpp"
+#include "data/layout.hpp"
+#include "data/memory.hpp"
+
+namespace tw {
+
+// Memory for a payload that has no buffer of the user's to go to. Each large leaf has a block to
+// itself, which its array will take over; small leaves are packed together and copied out.
+class Storage {
+ public:
+  static constexpr size_t kLargeLeafBytes = size_t{32} << 10;
+
+  bool allocated() const { return allocated_; }
+  // `description` must have passed `check_description`. Throws std::bad_alloc.
+  void allocate(ByteView description, size_t nbytes);
+  void release();
+
+  const Layout& layout() const { return layout_; }
+  // The memory that holds just this leaf, or null if the leaf is packed.
+  std::shared_ptr<Memory> owner_of(size_t offset, size_t nbytes) const;
+  // Puts memory that already holds a large leaf in the place of its block.
+  void replace(size_t offset, std::shared_ptr<Memory> owner, char* data);
+
+ private:
+  Layout layout_;
+  std::vector<std::shared_ptr<Memory>> owners_;  // by region; empty if all is packed
+  Bytes packed_;
+  std::shared_ptr<Memory> packed_block_;
+  bool allocated_ = false;
+};
+
+}  // namespace tw

@@ -1,0 +1,148 @@
+#include "data/strides.hpp"
+
+#include <algorithm>
+#include <cstring>
+
+#include "os/copy.hpp"
+
+namespace tw {
+namespace {
+
+// `rows` rows of `columns` runs. The flat side holds them one after another.
+struct Grid {
+  char* strided;
+  char* flat;
+  int64_t rows, row_step;
+  int64_t columns, column_step;
+  size_t run_bytes;
+};
+
+// A fixed `kRun` lets the compiler turn each copy into one move; 0 stands for any other size.
+template <bool kGather, size_t kRun>
+void move_runs(char* strided, int64_t step, char* flat, int64_t count, size_t run_bytes) {
+#pragma GCC unroll 4
+  for (int64_t index = 0; index < count; ++index) {
+    char* to = kGather ? flat : strided;
+    const char* from = kGather ? strided : flat;
+    if constexpr (kRun == 0) {
+      copy_bytes(to, from, run_bytes);
+    } else {
+      std::memcpy(to, from, kRun);
+    }
+    strided += step;
+    flat += kRun == 0 ? run_bytes : kRun;
+  }
+}
+
+template <bool kGather, size_t kRun>
+void move_grid(const Grid& grid) {
+  // In a transposed array the next row lies in the same cache lines, so take few columns at a time.
+  const bool transposed = grid.rows > 1 && std::abs(grid.row_step) < std::abs(grid.column_step);
+  const int64_t width = transposed ? 8 : grid.columns;
+  const auto run = static_cast<int64_t>(grid.run_bytes);
+  const int64_t height = transposed ? std::max<int64_t>(256 / run, 1) : grid.rows;
+  for (int64_t top = 0; top < grid.rows; top += height) {
+    for (int64_t column = 0; column < grid.columns; column += width) {
+      const int64_t count = std::min(width, grid.columns - column);
+      for (int64_t row = top; row < std::min(top + height, grid.rows); ++row) {
+        move_runs<kGather, kRun>(grid.strided + row * grid.row_step + column * grid.column_step,
+                                 grid.column_step, grid.flat + (row * grid.columns + column) * run,
+                                 count, grid.run_bytes);
+      }
+    }
+  }
+}
+
+template <bool kGather>
+void move_grid(const Grid& grid) {
+  switch (grid.run_bytes) {
+    case 1: return move_grid<kGather, 1>(grid);
+    case 2: return move_grid<kGather, 2>(grid);
+    case 4: return move_grid<kGather, 4>(grid);
+    case 8: return move_grid<kGather, 8>(grid);
+    case 16: return move_grid<kGather, 16>(grid);
+    default: return move_grid<kGather, 0>(grid);
+  }
+}
+
+}  // namespace
+
+Strides::Strides(std::span<const int64_t> shape, std::span<const int64_t> steps, size_t itemsize)
+    : run_bytes_(itemsize) {
+  for (size_t axis = shape.size(); axis-- > 0;) {
+    if (shape[axis] == 1) continue;
+    Axis* inner = axes_.empty() ? nullptr : axes_.end() - 1;
+    if (inner == nullptr && steps[axis] == static_cast<int64_t>(run_bytes_)) {
+      run_bytes_ *= static_cast<size_t>(shape[axis]);
+    } else if (inner != nullptr && steps[axis] == inner->extent * inner->step) {
+      inner->extent *= shape[axis];
+    } else {
+      axes_.push_back({.extent = shape[axis], .step = steps[axis]});
+    }
+  }
+}
+
+bool Strides::may_overlap_itself() const {
+  auto sorted = axes_;
+  std::ranges::sort(sorted, {}, [](const Axis& axis) { return std::abs(axis.step); });
+  auto covered = static_cast<int64_t>(run_bytes_);
+  for (const Axis& axis : sorted) {
+    if (std::abs(axis.step) < covered) return true;
+    covered += std::abs(axis.step) * (axis.extent - 1);
+  }
+  return false;
+}
+
+int64_t Strides::lowest() const {
+  int64_t reach = 0;
+  for (const Axis& axis : axes_) reach += std::min<int64_t>(axis.step, 0) * (axis.extent - 1);
+  return reach;
+}
+
+int64_t Strides::highest() const {
+  auto reach = static_cast<int64_t>(run_bytes_);
+  for (const Axis& axis : axes_) reach += std::max<int64_t>(axis.step, 0) * (axis.extent - 1);
+  return reach;
+}
+
+template <bool kGather>
+void Strides::walk(char* first, size_t offset, char* flat, size_t nbytes) const {
+  const Axis columns = axes_[0];
+  const Axis rows = axes_.size() > 1 ? axes_[1] : Axis{.extent = 1, .step = 0};
+  while (nbytes > 0) {
+    const size_t within = offset % run_bytes_;
+    const auto run = static_cast<int64_t>(offset / run_bytes_);
+    char* strided = first + within;
+    int64_t rest = run;
+    for (const Axis& axis : axes_) {
+      strided += rest % axis.extent * axis.step;
+      rest /= axis.extent;
+    }
+    Grid grid{strided, flat, 1, rows.step, 1, columns.step, run_bytes_};
+    const auto whole_runs = static_cast<int64_t>(nbytes / run_bytes_);
+    if (within > 0 || whole_runs == 0) {
+      grid.run_bytes = std::min(run_bytes_ - within, nbytes);
+    } else {
+      grid.columns = std::min(columns.extent - run % columns.extent, whole_runs);
+      if (grid.columns == columns.extent) {
+        const int64_t row = run / columns.extent % rows.extent;
+        grid.rows = std::min(rows.extent - row, whole_runs / columns.extent);
+      }
+    }
+    move_grid<kGather>(grid);
+    const size_t moved = static_cast<size_t>(grid.rows * grid.columns) * grid.run_bytes;
+    offset += moved;
+    flat += moved;
+    nbytes -= moved;
+  }
+}
+
+void Strides::gather(const char* first, size_t offset, char* to, size_t nbytes) const {
+  walk<true>(const_cast<char*>(first), offset, to, nbytes);
+}
+
+void Strides::scatter(char* first, size_t offset, const char* from, size_t nbytes) const {
+  walk<false>(first, offset, const_cast<char*>(from), nbytes);
+}
+
+}  // namespace tw

@@ -1,0 +1,303 @@
+#include "engine/engine.hpp"
+
+#include <fcntl.h>
+
+#include "data/recycler.hpp"
+#include "link/shm_link.hpp"
+
+namespace tw {
+namespace {
+
+// A waiter polls holding the GIL, then without it, then yields its core between polls, then sleeps.
+constexpr int64_t kSpinWithGil = 2 * kMicrosecond;
+constexpr int64_t kSpinWithoutYield = 30 * kMicrosecond;
+constexpr int64_t kImpatientSpin = 60 * kMicrosecond;
+constexpr int64_t kPatientSpin = kMillisecond;
+
+constexpr int64_t kBlockedBeforeTakeIn = kMillisecond;
+constexpr size_t kSelfRingBytes = size_t{128} << 10;
+constexpr int kTurnsToEmptyARing = 1 << 15;
+
+}  // namespace
+
+Engine::Engine(int rank, int size, Options options)
+    : protocol_(rank, size, options.budget_bytes), links_(protocol_) {
+  protocol_.ledger.on_watched = [this](Operation& operation) { notify_watchers(operation); };
+  links_.attach(rank, std::make_unique<ShmLink>(ShmLink::Setup{
+                          .rank = rank,
+                          .peer = rank,
+                          .socket = {},
+                          .memory = ShmLink::create_memory(kSelfRingBytes),
+                          .doorbell = {fcntl(doorbell_fd(), F_DUPFD_CLOEXEC, 0), "dup"},
+                          .pid = 0}));
+  Recycler::instance().attach(options.recycle_limit_bytes);
+  guard_against_fork();
+}
+
+Engine::~Engine() {
+  end_close(nullptr);
+  end_fork_guard();
+}
+
+void Engine::attach(int peer, std::unique_ptr<SocketLink> link) {
+  const Visit visit(*this);
+  links_.attach(peer, std::move(link));
+}
+
+bool Engine::progress() {
+  const bool polled = links_.poll();
+  return protocol_.advance() || polled;
+}
+
+bool Engine::is_busy() {
+  return protocol_.ledger.any_pending() || protocol_.inbox.fetcher().is_fetching() ||
+         links_.has_backlog();
+}
+
+bool Engine::try_buffer(Group& group, const Address& to, const Value& value) {
+  const std::scoped_lock lock(lock_);
+  const bool buffered = protocol_.try_buffer(group, to, value);
+  if (buffered && to.peer != rank() && !protocol_.roster[to.peer].link->has_backlog()) [[likely]] {
+    return true;
+  }
+  if (to.peer == rank()) links_.poll_peer(rank(), kTurnsToEmptyARing);
+  if (buffered) leave();
+  return buffered;
+}
+
+void Engine::begin(Operation& operation) {
+  const int peer = operation.address.peer;
+  const bool sends = operation.kind == Operation::Kind::kSend;
+  // The credit may be back already, unread.
+  if (sends && protocol_.roster[peer].link != nullptr &&
+      protocol_.outbox.lacks_credit(peer, operation.value)) {
+    links_.poll_peer(peer, 64);
+  }
+  protocol_.start(operation);
+  // What a rank sends to itself has arrived when the call returns.
+  if (sends && peer == rank()) links_.poll_peer(peer, kTurnsToEmptyARing);
+}
+
+void Engine::start(Operation& operation) {
+  const Visit visit(*this);
+  begin(operation);
+}
+
+void Engine::count_wait() {
+  waits_.store(waits_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
+  links_.disarm();
+}
+
+template <class IsOver>
+bool Engine::spin_locked(IsOver is_over) {
+  if (is_over()) return true;
+  count_wait();
+  const unsigned polls_per_look = crowded_ || links_.has_remote() ? 1 : 8;
+  int64_t give_up_at = 0;
+  for (unsigned polls = 1;; ++polls) {
+    const bool moved = progress();
+    if (moved && is_over()) return true;
+    if (!moved && crowded_) return false;
+    if (polls % polls_per_look != 0 && !protocol_.has_work()) continue;
+    const int64_t now = now_ns();
+    if (give_up_at == 0) give_up_at = now + kSpinWithGil;
+    if (now >= give_up_at) return false;
+  }
+}
+
+bool Engine::start_and_spin(Operation& operation) {
+  const Visit visit(*this);
+  begin(operation);
+  return spin_locked([&] { return operation.finished(); });
+}
+
+bool Engine::spin(Condition is_over) {
+  const Visit visit(*this);
+  return spin_locked(is_over);
+}
+
+bool Engine::wait(Condition is_over, Wait& wait, int64_t until) {
+  const Visit visit(*this);
+  count_wait();
+  waiters_.store(waiters_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
+  bool over = is_over();
+  while (!over && !stopped_) {
+    const bool moved = progress();
+    over = is_over();
+    if (over) break;
+    const int64_t now = now_ns();
+    if (now >= until) break;
+    const int64_t chores_due = do_chores(now, wait.since);
+    announce_changes();
+    if (moved) {
+      wait.idle_since = now;
+      lock_.let_others_in();
+    } else {
+      idle(wait, now, std::min(until, chores_due));
+    }
+  }
+  waiters_.store(waiters_.load(std::memory_order_relaxed) - 1, std::memory_order_relaxed);
+  return over || is_over();
+}
+
+// Returns when to call again at the latest.
+int64_t Engine::do_chores(int64_t now, int64_t blocked_since) {
+  int64_t due = protocol_.collectives.is_running() ? protocol_.collectives.watch(now) : kNever;
+  if (blocked_since == kNever || !protocol_.inbox.can_take_in()) return due;
+  if (now < blocked_since + kBlockedBeforeTakeIn) {
+    return std::min(due, blocked_since + kBlockedBeforeTakeIn);
+  }
+  due = std::min(due, protocol_.inbox.take_in(now));
+  return protocol_.inbox.fetcher().has_work() ? now : due;
+}
+
+void Engine::check_sockets(int64_t now) {
+  if (now - sockets_checked_ns_ < kMillisecond) return;
+  sockets_checked_ns_ = now;
+  links_.check_sockets();
+}
+
+void Engine::idle(Wait& wait, int64_t now, int64_t wake_at) {
+  const int64_t idle_ns = now - wait.idle_since;
+  if (!crowded_ && idle_ns < kSpinWithoutYield) {
+    lock_.let_others_in();
+  } else if (idle_ns < (patient_ ? kPatientSpin : kImpatientSpin) ||
+             wake_at - now < kMillisecond / 2) {
+    lock_.unlock();
+    sched_yield();
+    lock_.lock();
+  } else {
+    if (wait.polls) wake_at = std::min(wake_at, now + std::max(kMillisecond, idle_ns / 8));
+    sleep(Sleeper::kWaiter, wake_at - now);
+    patient_ = now_ns() - wait.idle_since < 2 * kPatientSpin;
+  }
+}
+
+void Engine::sleep(Sleeper who, int64_t duration_ns) {
+  if (sleeper_ != Sleeper::kNobody) {
+    if (sleeper_ == Sleeper::kHelper) kick();
+    ++followers_;
+    cover_for_sleeper();
+    followers_wake_.wait_for(lock_, std::chrono::nanoseconds(std::min(duration_ns, kSecond)));
+    --followers_;
+    return;
+  }
+  if ((who == Sleeper::kHelper && !is_busy()) || links_.arm()) {
+    links_.prepare_to_block();
+    sleeper_ = who;
+    Poller::Events room;
+    lock_.unlock();
+    const std::span<epoll_event> events = links_.block(room, duration_ns);
+    lock_.lock();
+    sleeper_ = Sleeper::kNobody;
+    kicked_ = false;
+    links_.handle(events, true);
+    // A waiter goes on driving, and wakes the others when it has something for them or leaves.
+    if (who == Sleeper::kHelper && followers_ > 0) followers_wake_.notify_all();
+  }
+  links_.disarm();
+}
+
+void Engine::kick() {
+  if (!std::exchange(kicked_, true)) links_.doorbell().ring();
+}
+
+void Engine::announce_changes() {
+  const uint64_t changes = protocol_.ledger.changes();
+  if (std::exchange(announced_changes_, changes) == changes) return;
+  if (sleeper_ == Sleeper::kWaiter) kick();
+  if (followers_ > 0) followers_wake_.notify_all();
+}
+
+// This thread stops polling, and may have disarmed the links or made work since the other slept.
+void Engine::cover_for_sleeper() {
+  if (kicked_ || (sleeper_ == Sleeper::kHelper && !is_busy())) return;
+  if (protocol_.has_work() || links_.has_backlog() || (!links_.is_armed() && !links_.arm())) kick();
+}
+
+void Engine::leave() {
+  if (waiters_.load(std::memory_order_relaxed) > 0) {
+    announce_changes();
+    if (sleeper_ == Sleeper::kNobody && followers_ > 0) followers_wake_.notify_one();
+  } else if (stopped_) {
+    if (sleeper_ == Sleeper::kNobody && !helper_.joinable()) links_.close_descriptors();
+    return;
+  } else if (sleeper_ == Sleeper::kNobody && is_busy()) {
+    left_work_.store(true, std::memory_order_relaxed);
+    if (!std::exchange(helper_attentive_, true)) nap_.ring();
+  }
+  if (sleeper_ != Sleeper::kNobody) cover_for_sleeper();
+}
+
+void Engine::glance() {
+  const Visit visit(*this);
+  check_sockets(now_ns());
+  for (int turns = 0; turns < 16 && links_.poll(); ++turns) {
+  }
+  protocol_.advance();
+}
+
+void Engine::catch_up() {
+  constexpr int64_t kLongest = 5 * kMillisecond;  // a stream may never let up
+  const Visit visit(*this);
+  const int64_t began = now_ns();
+  links_.check_sockets();
+  for (int turns = 1; links_.poll(); ++turns) {
+    if (turns % 256 == 0 && now_ns() - began > kLongest) break;
+  }
+  protocol_.advance();
+}
+
+void Engine::watch(Operation& operation, std::shared_ptr<Notifier> notifier, uint64_t token) {
+  const Visit visit(*this);
+  if (operation.finished()) return notifier->post(token);
+  operation.watched = true;
+  watches_.emplace(&operation, Watch{.notifier = std::move(notifier), .token = token});
+  helper_wanted_now_ = true;
+  if (sleeper_ == Sleeper::kNobody) {
+    nap_.ring();
+  } else if (protocol_.inbox.can_take_in()) {
+    kick();
+  }
+}
+
+void Engine::unwatch(Operation& operation, uint64_t token) {
+  const Visit visit(*this);
+  const auto [first, last] = watches_.equal_range(&operation);
+  const auto found =
+      std::find_if(first, last, [&](const auto& watch) { return watch.second.token == token; });
+  if (found != last) watches_.erase(found);
+}
+
+void Engine::notify_watchers(Operation& operation) {
+  const auto [first, last] = watches_.equal_range(&operation);
+  for (auto watch = first; watch != last; ++watch)
+    watch->second.notifier->post(watch->second.token);
+  watches_.erase(first, last);
+}
+
+bool Engine::is_drained(Group* group) {
+  return protocol_.try_leave(group) && protocol_.is_settled(group) &&
+         (group != nullptr || links_.finish_writing());
+}
+
+Engine::Undelivered Engine::end_close(Group* group) {
+  Undelivered undelivered;
+  {
+    const Visit visit(*this);
+    if (stopped_) return undelivered;
+    protocol_.begin_close(group);
+    if (group == nullptr) undelivered.unflushed_peers = links_.unflushed();
+    undelivered.sends = protocol_.end_close(group);
+    if (group != nullptr) return undelivered;
+    stopped_ = true;
+    links_.destroy_links();
+    links_.doorbell().ring();
+    followers_wake_.notify_all();
+  }
+  stop_helper();
+  Recycler::instance().detach();
+  return undelivered;
+}
+
+}  // namespace tw

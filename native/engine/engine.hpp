@@ -1,0 +1,180 @@
+// Runs the protocol over real links, for any number of threads. One lock guards everything here
+// unless it is atomic, and is never held while waiting for the GIL.
+//
+// The caller drives: a thread that waits polls the links itself, and sleeps only when nothing has
+// moved for a while. One thread at a time sleeps on the links; others that wait sleep behind it.
+// A helper thread takes over when no call has waited lately. Whoever leaves the engine sees to it
+// that those who remain will wake for what they need (`leave`).
+#pragma once
+
+#include <condition_variable>
+#include <thread>
+
+#include "engine/fair_lock.hpp"
+#include "engine/link_set.hpp"
+#include "engine/notifier.hpp"
+
+namespace tw {
+
+// One blocked call, over however many slices it is waited in.
+struct Wait {
+  int64_t since = now_ns();
+  int64_t idle_since = since;
+  bool polls = false;  // nothing announces its condition, so it looks again and again
+};
+
+// A reference to a callable that says, under the lock, whether a wait is over.
+class Condition {
+ public:
+  template <class Callable>
+  Condition(const Callable& callable)  // NOLINT(google-explicit-constructor)
+      : callable_(&callable),
+        call_([](const void* target) { return (*static_cast<const Callable*>(target))(); }) {}
+  bool operator()() const { return call_(callable_); }
+
+ private:
+  const void* callable_;
+  bool (*call_)(const void*);
+};
+
+class Engine : public std::enable_shared_from_this<Engine> {
+ public:
+  struct Options {
+    size_t budget_bytes;
+    size_t recycle_limit_bytes;
+  };
+  struct Undelivered {
+    std::vector<Address> sends;
+    std::vector<int> unflushed_peers;
+  };
+
+  Engine(int rank, int size, Options options);
+  ~Engine();
+
+  // Setting up: attach a link for every other rank, then start.
+  int doorbell_fd() const { return links_.doorbell().fd(); }
+  void attach(int peer, std::unique_ptr<SocketLink> link);
+  // `crowded` says that the host has more ranks than cores.
+  void start_helper(bool crowded);
+
+  int rank() const { return protocol_.roster.rank; }
+  int size() const { return static_cast<int>(protocol_.roster.peers.size()); }
+  // In a forked child nothing else may be called.
+  bool is_forked() const { return forked_; }
+
+  // Runs `action(protocol)` under the lock.
+  template <class Action>
+  decltype(auto) with_protocol(Action action) {
+    const Visit visit(*this);
+    return action(protocol_);
+  }
+
+  bool try_buffer(Group& group, const Address& to, const Value& value);
+  void start(Operation& operation);
+  // Starts it and polls for a moment, without a system call where all is local.
+  bool start_and_spin(Operation& operation);
+  bool spin(Condition is_over);
+  // False if `until` came first. Call without the GIL.
+  bool wait(Condition is_over, Wait& wait, int64_t until);
+  // Polls once, or until everything that has arrived is read.
+  void glance();
+  void catch_up();
+
+  // For a Condition, which runs under the lock.
+  const Ledger& ledger() const { return protocol_.ledger; }
+  Protocol& locked_protocol() { return protocol_; }
+
+  bool has_finished() const { return protocol_.ledger.has_finished(); }
+  void take_finished(SmallVector<Operation*, 64>& out) {
+    const std::scoped_lock lock(lock_);
+    protocol_.ledger.take_finished(out);
+  }
+  // Posts `token` when the operation finishes. The helper drives it meanwhile.
+  void watch(Operation& operation, std::shared_ptr<Notifier> notifier, uint64_t token);
+  void unwatch(Operation& operation, uint64_t token);
+
+  // Closing a group, or with null the engine: `Protocol::begin_close`, wait for `is_drained`, and
+  // `end_close` whether or not that came about.
+  bool is_drained(Group* group);
+  Undelivered end_close(Group* group);
+
+ private:
+  enum class Sleeper : uint8_t { kNobody, kWaiter, kHelper };
+  struct Watch {
+    std::shared_ptr<Notifier> notifier;
+    uint64_t token;
+  };
+
+  // Holds the lock for one call from outside.
+  class Visit {
+   public:
+    explicit Visit(Engine& engine) : engine_(engine) { engine_.lock_.lock(); }
+    Visit(const Visit&) = delete;
+    Visit& operator=(const Visit&) = delete;
+    ~Visit() {
+      engine_.leave();
+      engine_.lock_.unlock();
+    }
+
+   private:
+    Engine& engine_;
+  };
+
+  // engine.cpp
+  bool progress();
+  bool is_busy();
+  void begin(Operation& operation);
+  void count_wait();
+  template <class IsOver>
+  bool spin_locked(IsOver is_over);
+  int64_t do_chores(int64_t now, int64_t blocked_since);
+  void check_sockets(int64_t now);
+  void idle(Wait& wait, int64_t now, int64_t wake_at);
+  void sleep(Sleeper who, int64_t duration_ns);
+  void kick();
+  void announce_changes();
+  void cover_for_sleeper();
+  void leave();
+  void notify_watchers(Operation& operation);
+
+  // helper.cpp
+  void run_helper();
+  void keep_house(int64_t now);
+  void nap_while_callers_drive();
+  void stop_helper();
+
+  // fork.cpp
+  void guard_against_fork();
+  void end_fork_guard();
+  static void before_fork();
+  static void after_fork_in_parent();
+  static void after_fork_in_child();
+
+  FairLock lock_;
+  Protocol protocol_;
+  LinkSet links_;
+  bool crowded_ = false;
+  bool stopped_ = false;
+  bool forked_ = false;
+
+  std::atomic<uint64_t> waits_ = 0;  // ever begun; read by the helper while it naps
+  std::atomic<int> waiters_ = 0;
+  int followers_ = 0;
+  Sleeper sleeper_ = Sleeper::kNobody;
+  bool kicked_ = false;
+  uint64_t announced_changes_ = 0;
+  std::condition_variable_any followers_wake_;
+  bool patient_ = true;  // the last long wait ended soon enough that spinning would have paid
+  int64_t sockets_checked_ns_ = 0;
+
+  std::thread helper_;
+  Doorbell nap_;
+  std::atomic<bool> left_work_ = false;  // a call returned with work pending
+  std::atomic<bool> helper_wanted_now_ = false;
+  bool helper_attentive_ = false;  // it is taking short naps
+  uint64_t waits_seen_by_helper_ = 0;
+  int64_t house_kept_ns_ = 0;
+  std::unordered_multimap<Operation*, Watch> watches_;
+};
+
+}  // namespace tw

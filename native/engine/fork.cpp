@@ -1,0 +1,66 @@
+// A forked child, such as a DataLoader worker, inherits the sockets and would hide its parent's
+// death. So it closes them, and leaves its copies of the engines alone for good.
+#include <pthread.h>
+
+#include "data/pages.hpp"
+#include "data/recycler.hpp"
+#include "engine/engine.hpp"
+
+namespace tw {
+namespace {
+
+struct Engines {
+  std::mutex mutex;
+  std::vector<Engine*> live;
+  std::vector<std::shared_ptr<Engine>> inherited;  // their threads and mappings are not here
+};
+
+Engines& engines() {
+  static auto* const kEngines = new Engines;
+  return *kEngines;
+}
+
+}  // namespace
+
+void Engine::guard_against_fork() {
+  static std::once_flag registered;
+  std::call_once(registered,
+                 [] { pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child); });
+  const std::scoped_lock lock(engines().mutex);
+  engines().live.push_back(this);
+}
+
+void Engine::end_fork_guard() {
+  const std::scoped_lock lock(engines().mutex);
+  std::erase(engines().live, this);
+}
+
+void Engine::before_fork() {
+  engines().mutex.lock();
+  for (Engine* engine : engines().live) engine->lock_.lock();
+  Pages::mutex().lock();
+  Recycler::instance().mutex().lock();
+}
+
+void Engine::after_fork_in_parent() {
+  Recycler::instance().mutex().unlock();
+  Pages::mutex().unlock();
+  for (Engine* engine : engines().live) engine->lock_.unlock();
+  engines().mutex.unlock();
+}
+
+void Engine::after_fork_in_child() {
+  Recycler::instance().mutex().unlock();
+  Pages::mutex().unlock();
+  for (Engine* engine : std::exchange(engines().live, {})) {
+    engine->forked_ = true;
+    engine->links_.close_descriptors();
+    engine->nap_.close();
+    if (!engine->stopped_) Recycler::instance().detach();
+    engine->lock_.unlock_after_fork();
+    engines().inherited.push_back(engine->weak_from_this().lock());
+  }
+  engines().mutex.unlock();
+}
+
+}  // namespace tw

@@ -1,0 +1,160 @@
+#include "engine/link_set.hpp"
+
+namespace tw {
+namespace {
+
+constexpr int kDoorbellKey = -1;
+
+}  // namespace
+
+LinkSet::LinkSet(Protocol& protocol) : protocol_(protocol), entries_(protocol.roster.peers.size()) {
+  poller_.add(doorbell_.fd(), EPOLLIN, kDoorbellKey);
+}
+
+void LinkSet::attach(int peer, std::unique_ptr<SocketLink> link) {
+  if (link->socket() >= 0) poller_.add(link->socket(), link->wanted_events(), peer);
+  (link->neighbor() != nullptr ? local_ : remote_).push_back(peer);
+  protocol_.roster[peer].link = link.get();
+  entry(peer).events = link->wanted_events();
+  entry(peer).link = std::move(link);
+}
+
+void LinkSet::end(int peer, const std::string& because, bool peer_has_stopped) {
+  protocol_.lose(peer, because, peer_has_stopped);
+  poller_.remove(entry(peer).link->socket());
+  entry(peer).link.reset();
+  std::erase(local_, peer);
+  std::erase(remote_, peer);
+}
+
+// Whatever goes wrong on a link costs that peer and nothing else.
+template <class Action>
+bool LinkSet::guarded(int peer, Action action) {
+  try {
+    return action(*entry(peer).link);
+  } catch (const LinkEnded& ended) {
+    end(peer, ended.what(), true);
+  } catch (const Malformed& fault) {
+    end(peer, std::string("it broke the protocol: ") + fault.what(), false);
+  } catch (const std::bad_alloc&) {
+    end(peer, "there was no memory for what it sent", false);
+  }
+  return true;
+}
+
+bool LinkSet::turn(int peer) {
+  return guarded(peer, [this](SocketLink& link) { return link.poll(protocol_); });
+}
+
+bool LinkSet::poll() {
+  bool moved = false;
+  // Start with another link after each delivery, so that no sender is always served first.
+  for (size_t turns = local_.size(), index = first_turn_; turns > 0; --turns, ++index) {
+    if (index >= local_.size()) index = 0;
+    if (turn(local_[index])) {
+      moved = true;
+      first_turn_ = index + 1;
+    }
+  }
+  if (remote_.size() == 1) {
+    moved |= turn(remote_[0]);
+  } else if (!remote_.empty()) {
+    prepare_to_block();
+    Poller::Events events;
+    for (const epoll_event& event : block(events, 0)) {
+      const int peer = event.data.fd;
+      if (peer == kDoorbellKey || !entry(peer).link) continue;
+      entry(peer).link->on_events(event.events);
+      moved |= turn(peer);
+    }
+  }
+  const int starved = protocol_.inbox.take_starved_peer();
+  if (starved != kAny && entry(starved).link) [[unlikely]] {
+    end(starved, "there was no memory for what it sent", false);
+  }
+  return moved;
+}
+
+void LinkSet::poll_peer(int peer, int most_turns) {
+  while (most_turns-- > 0 && entry(peer).link && turn(peer)) {
+  }
+}
+
+void LinkSet::handle(std::span<epoll_event> events, bool was_blocked) {
+  for (const epoll_event& event : events) {
+    const int peer = event.data.fd;
+    if (peer == kDoorbellKey) {
+      // Only the thread that slept may clear it, or another's wake-up could be swallowed.
+      if (was_blocked) doorbell_.clear();
+    } else if (entry(peer).link) {
+      entry(peer).link->on_events(event.events);
+    }
+  }
+}
+
+void LinkSet::check_sockets() {
+  Poller::Events events;
+  handle(block(events, 0), false);
+}
+
+void LinkSet::check_hosts(int64_t now) {
+  for (const int peer : std::vector(remote_)) {
+    guarded(peer, [now](SocketLink& link) {
+      link.check_host(now);
+      return false;
+    });
+  }
+}
+
+bool LinkSet::has_backlog() const {
+  return std::ranges::any_of(entries_,
+                             [](const Entry& one) { return one.link && one.link->has_backlog(); });
+}
+
+bool LinkSet::arm() {
+  armed_ = true;
+  bool quiet = true;
+  for (const int peer : local_) quiet &= entry(peer).link->arm();
+  return quiet;
+}
+
+void LinkSet::disarm() {
+  if (!std::exchange(armed_, false)) return;
+  for (const int peer : local_) entry(peer).link->disarm();
+}
+
+void LinkSet::prepare_to_block() {
+  for (const int peer : remote_) {
+    Entry& one = entry(peer);
+    const uint32_t wanted = one.link->wanted_events();
+    if (std::exchange(one.events, wanted) != wanted)
+      poller_.change(one.link->socket(), wanted, peer);
+  }
+}
+
+bool LinkSet::finish_writing() { return unflushed().empty(); }
+
+std::vector<int> LinkSet::unflushed() {
+  std::vector<int> peers;
+  for (int peer = 0; peer < static_cast<int>(entries_.size()); ++peer) {
+    const auto& link = entry(peer).link;
+    if (link && !link->finish_writing() && !protocol_.roster[peer].gone()) peers.push_back(peer);
+  }
+  return peers;
+}
+
+void LinkSet::destroy_links() {
+  for (Entry& one : entries_) one.link.reset();
+  local_.clear();
+  remote_.clear();
+}
+
+void LinkSet::close_descriptors() {
+  for (const Entry& one : entries_) {
+    if (one.link) one.link->close_descriptors();
+  }
+  poller_.close();
+  doorbell_.close();
+}
+
+}  // namespace tw

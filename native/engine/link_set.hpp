@@ -1,0 +1,71 @@
+// A rank's links: polling them, sleeping on them, and turning their end into a lost peer.
+// The engine's lock guards all but `block`.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "link/socket_link.hpp"
+#include "os/poller.hpp"
+#include "protocol/protocol.hpp"
+
+namespace tw {
+
+class LinkSet {
+ public:
+  explicit LinkSet(Protocol& protocol);
+
+  void attach(int peer, std::unique_ptr<SocketLink> link);
+  const Doorbell& doorbell() const { return doorbell_; }
+
+  // Gives each link one turn, and says whether anything moved.
+  bool poll();
+  // Reads a little of what has arrived from one peer.
+  void poll_peer(int peer, int most_turns);
+  // Notices the deaths that polling a ring does not show.
+  void check_sockets();
+  void check_hosts(int64_t now);
+  bool has_backlog() const;
+  bool has_remote() const { return !remote_.empty(); }
+
+  // Asks peers to ring the doorbell. False if there is already something to do.
+  bool arm();
+  void disarm();
+  bool is_armed() const { return armed_; }
+  // Sleeping: `prepare_to_block`, then `block` without the lock, then `handle`.
+  void prepare_to_block();
+  std::span<epoll_event> block(Poller::Events& events, int64_t duration_ns) const {
+    return poller_.wait(events, duration_ns);
+  }
+  void handle(std::span<epoll_event> events, bool was_blocked);
+
+  // True once everything written has reached its peer.
+  bool finish_writing();
+  // The peers for which that is not so.
+  std::vector<int> unflushed();
+  void destroy_links();
+  void close_descriptors();
+
+ private:
+  struct Entry {
+    std::unique_ptr<SocketLink> link;
+    uint32_t events = 0;
+  };
+
+  Entry& entry(int peer) { return entries_[static_cast<size_t>(peer)]; }
+  template <class Action>
+  bool guarded(int peer, Action action);
+  bool turn(int peer);
+  void end(int peer, const std::string& because, bool peer_has_stopped);
+
+  Protocol& protocol_;
+  Poller poller_;
+  Doorbell doorbell_;
+  std::vector<Entry> entries_;
+  std::vector<int> local_;
+  std::vector<int> remote_;
+  size_t first_turn_ = 0;
+  bool armed_ = false;
+};
+
+}  // namespace tw

@@ -1,0 +1,76 @@
+// A link carries two things to one peer, in the order written: frames, which arrive whole, and the
+// data of numbered streams, which goes straight to where the sink says. It knows nothing of tags.
+// The engine's lock guards every link.
+#pragma once
+
+#include <stdexcept>
+
+#include "data/bytes.hpp"
+#include "data/layout.hpp"
+#include "link/neighbor.hpp"
+
+namespace tw {
+
+inline constexpr size_t kMaxFrameBytes = size_t{257} << 20;
+
+// The link has ended, and all that came before the end was delivered.
+struct LinkEnded : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+// The parts of one frame, which the link joins.
+struct Frame {
+  ByteView head;
+  ByteView body{};
+  const Layout* payload = nullptr;
+
+  size_t size() const {
+    return head.size() + body.size() + (payload != nullptr ? payload->nbytes() : 0);
+  }
+  void write_to(char* out) const {
+    out += head.copy(out, head.size());
+    out += body.copy(out, body.size());
+    if (payload != nullptr) payload->gather(0, out, payload->nbytes());
+  }
+};
+
+struct Landing {
+  const Layout* layout;
+  size_t offset;
+};
+
+class LinkSink {
+ public:
+  virtual ~LinkSink() = default;
+  virtual void on_frame(int peer, ByteView frame) = 0;
+  // Where the next `nbytes` of a stream go. The link reports each part that it has put there.
+  virtual Landing landing(int peer, uint32_t stream, size_t nbytes) = 0;
+  virtual void on_landed(int peer, uint32_t stream, size_t nbytes) = 0;
+};
+
+class Link {
+ public:
+  virtual ~Link() = default;
+
+  // The largest payload that is worth sending without asking first.
+  virtual size_t eager_limit() const = 0;
+  // What a peer on this host offers besides; null for any other.
+  virtual Neighbor* neighbor() { return nullptr; }
+
+  // These two never refuse: what does not fit now is copied to a backlog.
+  virtual void write(const Frame& frame) = 0;
+  virtual void write_with_data(const Frame& frame, uint32_t stream, const Layout& data) = 0;
+  // Takes a piece of `data` from `offset` on and returns its size, which is 0 if there is no room.
+  virtual size_t write_piece(uint32_t stream, const Layout& data, size_t offset) = 0;
+  // Whether the link has still to read a piece of `data` that it took.
+  virtual bool borrows(const Layout& /*data*/) const { return false; }
+  // Wakes the peer even if it is waiting for nothing.
+  virtual void nudge() {}
+
+  // Moves a little in each direction without blocking, and says whether anything moved.
+  // Throws LinkEnded, or Malformed.
+  virtual bool poll(LinkSink& sink) = 0;
+  virtual bool has_backlog() const = 0;
+};
+
+}  // namespace tw

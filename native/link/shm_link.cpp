@@ -1,0 +1,239 @@
+#include "link/shm_link.hpp"
+
+#include <sys/mman.h>
+#include <sys/uio.h>
+
+#include <array>
+
+namespace tw {
+namespace {
+
+constexpr size_t kSlots = 4080;  // with the words before them, a whole number of pages
+constexpr size_t kEagerLimit = size_t{32} << 10;
+
+// Why a sleeping rank wants its doorbell rung.
+constexpr uint32_t kForFrames = 1;
+constexpr uint32_t kForRoom = 2;
+
+RecordHeader record(RecordHeader::Kind kind, size_t nbytes, uint32_t stream = 0) {
+  return {.nbytes = static_cast<uint32_t>(nbytes), .kind = kind, .stream = stream};
+}
+
+}  // namespace
+
+// The memory holds the lower rank's side, the higher rank's, and then the ring that each writes.
+struct ShmLink::Side {
+  alignas(2 * kCacheLine) std::atomic<uint32_t> asleep;
+  RingProgress progress;  // of the ring that this side writes
+  std::array<OfferSlot, kSlots> slots;
+};
+
+Descriptor ShmLink::create_memory(size_t ring_bytes) {
+  return create_shared_memory("tensorwire-link", 2 * (sizeof(Side) + ring_bytes));
+}
+
+bool ShmLink::can_reach(pid_t pid, uintptr_t address, ByteView expected) {
+  std::string found(expected.size(), '\0');
+  const iovec ours{.iov_base = found.data(), .iov_len = found.size()};
+  const iovec theirs{.iov_base = reinterpret_cast<void*>(address), .iov_len = found.size()};
+  return pid > 0 && process_vm_readv(pid, &ours, 1, &theirs, 1, 0) > 0 && found == expected;
+}
+
+ShmLink::ShmLink(Setup setup)
+    : SocketLink(std::move(setup.socket)),
+      peer_(setup.peer),
+      takes_front_(setup.rank <= setup.peer),
+      mapping_(Mapping::shared(setup.memory)),
+      ours_(side(takes_front_)),
+      theirs_(side(setup.peer <= setup.rank)),
+      writer_(records(takes_front_), ring_bytes(), &ours_.progress),
+      reader_(records(setup.peer <= setup.rank), ring_bytes(), &theirs_.progress),
+      doorbell_(std::move(setup.doorbell)),
+      pid_(setup.pid) {
+  require(mapping_.size() > 2 * sizeof(Side) && std::has_single_bit(ring_bytes()) &&
+              ring_bytes() >= 4096,
+          "a link's memory has the wrong size");
+  madvise(mapping_.data(), mapping_.size(), MADV_DONTFORK);
+}
+
+ShmLink::Side& ShmLink::side(bool first) const {
+  return reinterpret_cast<Side*>(mapping_.data())[first ? 0 : 1];
+}
+
+size_t ShmLink::ring_bytes() const { return mapping_.size() / 2 - sizeof(Side); }
+
+char* ShmLink::records(bool first) const {
+  return mapping_.data() + 2 * sizeof(Side) + (first ? 0 : ring_bytes());
+}
+
+std::span<OfferSlot> ShmLink::our_slots() { return ours_.slots; }
+std::span<OfferSlot> ShmLink::their_slots() { return theirs_.slots; }
+
+size_t ShmLink::eager_limit() const { return kEagerLimit; }
+
+// Small pieces let the reader start early; large ones cost less per byte.
+size_t ShmLink::piece_bytes(const Layout& data) const {
+  const size_t wanted = std::bit_floor(std::max<size_t>(data.nbytes() / 8, 8192));
+  return std::min(wanted, writer_.max_record_bytes());
+}
+
+char* ShmLink::reserve(RecordHeader header) {
+  char* body = writer_.reserve(header);
+  wants_room_ = body == nullptr;
+  return body;
+}
+
+template <class Fill>
+void ShmLink::put(RecordHeader header, Fill fill) {
+  if (backlog_.empty()) {
+    if (char* body = reserve(header)) {
+      fill(body);
+      writer_.publish(header);
+      return;
+    }
+    nudge();  // the peer may be far from any call, and only its helper can make room
+  }
+  backlog_.push_back({.header = header, .body = std::string(header.nbytes, '\0')});
+  fill(backlog_.back().body.data());
+}
+
+void ShmLink::put_frame(const Frame& frame) {
+  const size_t size = frame.size();
+  const size_t most = writer_.max_record_bytes();
+  if (size <= most) {
+    put(record(RecordHeader::kFrame, size), [&](char* body) { frame.write_to(body); });
+    return;
+  }
+  std::string joined(size, '\0');
+  frame.write_to(joined.data());
+  for (size_t offset = 0; offset < size; offset += most) {
+    const size_t part = std::min(most, size - offset);
+    put(record(offset + part < size ? RecordHeader::kFramePart : RecordHeader::kFrame, part),
+        [&](char* body) { joined.copy(body, part, offset); });
+  }
+}
+
+void ShmLink::write(const Frame& frame) {
+  put_frame(frame);
+  wake_if(kForFrames);
+  writer_.prepare();
+}
+
+void ShmLink::write_with_data(const Frame& frame, uint32_t stream, const Layout& data) {
+  put_frame(frame);
+  const size_t most = piece_bytes(data);
+  for (size_t offset = 0; offset < data.nbytes(); offset += most) {
+    const size_t piece = std::min(most, data.nbytes() - offset);
+    put(record(RecordHeader::kData, piece, stream),
+        [&](char* body) { data.gather(offset, body, piece); });
+  }
+  wake_if(kForFrames);
+}
+
+size_t ShmLink::write_piece(uint32_t stream, const Layout& data, size_t offset) {
+  const size_t piece = std::min(piece_bytes(data), data.nbytes() - offset);
+  const RecordHeader header = record(RecordHeader::kData, piece, stream);
+  char* body = backlog_.empty() ? reserve(header) : nullptr;
+  if (body == nullptr) return 0;
+  data.gather(offset, body, piece);
+  writer_.publish(header);
+  wake_if(kForFrames);
+  return piece;
+}
+
+bool ShmLink::flush() {
+  bool moved = false;
+  for (; !backlog_.empty(); backlog_.pop_front()) {
+    const Postponed& next = backlog_.front();
+    char* body = reserve(next.header);
+    if (body == nullptr) break;
+    copy_bytes(body, next.body.data(), next.body.size());
+    writer_.publish(next.header);
+    moved = true;
+  }
+  if (moved) wake_if(kForFrames);
+  if (moved && !backlog_.empty()) nudge();
+  return moved;
+}
+
+void ShmLink::wake_if(uint32_t reason) {
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+  if ((theirs_.asleep.load(std::memory_order_relaxed) & reason) != 0) [[unlikely]] {
+    if (theirs_.asleep.exchange(0) != 0) doorbell_.ring();
+  }
+}
+
+bool ShmLink::arm() {
+  ours_.asleep.store(wants_room_ ? kForFrames | kForRoom : kForFrames, std::memory_order_relaxed);
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+  return reader_.empty() && !hung_up_ && !(wants_room_ && writer_.room_grew());
+}
+
+void ShmLink::disarm() { ours_.asleep.store(0, std::memory_order_relaxed); }
+
+bool ShmLink::poll(LinkSink& sink) {
+  const bool flushed = !backlog_.empty() && flush();
+  const std::optional<RecordHeader> header = reader_.peek();
+  if (!header) {
+    if (hung_up_) throw LinkEnded("its process ended");
+    return flushed;
+  }
+  deliver(*header, sink);
+  if (reader_.consume(*header)) wake_if(kForRoom);
+  return true;
+}
+
+void ShmLink::deliver(RecordHeader header, LinkSink& sink) {
+  const ByteView body = reader_.body(header);
+  if (header.kind == RecordHeader::kFrame && partial_frame_.empty()) {
+    sink.on_frame(peer_, body);
+  } else if (header.kind == RecordHeader::kData) {
+    const Landing landing = sink.landing(peer_, header.stream, body.size());
+    landing.layout->scatter(landing.offset, body.data(), body.size());
+    sink.on_landed(peer_, header.stream, body.size());
+  } else {
+    require(partial_frame_.size() + body.size() <= kMaxFrameBytes, "a frame is too large");
+    partial_frame_ += body;
+    if (header.kind == RecordHeader::kFrame) {
+      sink.on_frame(peer_, std::exchange(partial_frame_, {}));
+    }
+  }
+}
+
+// A process id is reused only long after its owner's death, so a recent look is good enough.
+bool ShmLink::peer_is_alive() {
+  const int64_t now = now_ns();
+  if (!hung_up_ && now - seen_alive_ns_ > kMillisecond) {
+    pollfd wanted{.fd = socket(), .events = POLLRDHUP, .revents = 0};
+    hung_up_ = ::poll(&wanted, 1, 0) > 0;
+    seen_alive_ns_ = now;
+  }
+  return !hung_up_;
+}
+
+bool ShmLink::copy(Direction direction, const Layout& ours, const Layout& theirs, size_t offset,
+                   size_t nbytes) {
+  const auto call = direction == Direction::kPull ? process_vm_readv : process_vm_writev;
+  std::array<iovec, 128> local;
+  std::array<iovec, 128> remote;
+  while (nbytes > 0) {
+    if (!can_copy() || !peer_is_alive()) return false;
+    const Layout::Listed here = ours.list(offset, nbytes, local);
+    const Layout::Listed there = theirs.list(offset, here.nbytes, remote);
+    const ssize_t copied = call(pid_, local.data(), here.count, remote.data(), there.count, 0);
+    if (copied <= 0) {
+      if (errno == EPERM || errno == ENOSYS || errno == EACCES) pid_ = 0;
+      return false;
+    }
+    offset += static_cast<size_t>(copied);
+    nbytes -= static_cast<size_t>(copied);
+  }
+  return direction == Direction::kPush || peer_is_alive();
+}
+
+void ShmLink::close_descriptors() {
+  SocketLink::close_descriptors();
+  doorbell_.close();
+}
+
+}  // namespace tw

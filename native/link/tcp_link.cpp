@@ -1,0 +1,248 @@
+#include "link/tcp_link.hpp"
+
+#include <linux/sockios.h>
+#include <linux/tcp.h>
+#include <netinet/in.h>
+#include <sys/epoll.h>
+#include <sys/ioctl.h>
+#include <sys/socket.h>
+
+#include <array>
+#include <string>
+
+#include "os/clock.hpp"
+
+namespace tw {
+namespace {
+
+constexpr size_t kEagerLimit = size_t{128} << 10;
+// A frame waits for at most one piece and what the kernel holds unsent, however large a message is.
+constexpr size_t kPieceBytes = size_t{512} << 10;
+constexpr int kUnsentBytes = 512 << 10;
+constexpr size_t kInputBytes = size_t{16} << 10;
+constexpr size_t kIdleOutputBytes = size_t{64} << 10;
+constexpr int kRtoMaxMs = 44;  // TCP_RTO_MAX_MS, since Linux 6.15
+
+void set_option(int socket, int level, int option, int value) {
+  setsockopt(socket, level, option, &value, sizeof value);
+}
+
+bool would_block() { return errno == EAGAIN || errno == EINTR; }
+
+}  // namespace
+
+TcpLink::TcpLink(int peer, Descriptor socket, int64_t host_timeout_ns)
+    : SocketLink(std::move(socket)), peer_(peer), host_timeout_ns_(host_timeout_ns) {
+  const int fd = socket_.get();
+  set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
+  set_option(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, kUnsentBytes);
+  // The peer's kernel answers these probes even while its process is stopped. The count is the
+  // largest allowed, because `check_host` is the judge.
+  const auto probe_s =
+      static_cast<int>(std::clamp<int64_t>(host_timeout_ns / kSecond / 30, 1, 30000));
+  set_option(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
+  set_option(fd, IPPROTO_TCP, TCP_KEEPIDLE, probe_s);
+  set_option(fd, IPPROTO_TCP, TCP_KEEPINTVL, probe_s);
+  set_option(fd, IPPROTO_TCP, TCP_KEEPCNT, 127);
+  set_option(fd, IPPROTO_TCP, kRtoMaxMs, std::min(3 * probe_s, 120) * 1000);
+}
+
+size_t TcpLink::eager_limit() const { return kEagerLimit; }
+
+uint32_t TcpLink::wanted_events() const {
+  return has_backlog() && writable_ ? EPOLLIN | EPOLLOUT : EPOLLIN;
+}
+
+char* TcpLink::queue(Header header, size_t room) {
+  const size_t start = output_.size();
+  output_.resize(start + sizeof header + room);
+  std::memcpy(&output_[start], &header, sizeof header);
+  return output_.data() + start + sizeof header;
+}
+
+void TcpLink::queue_data(uint32_t stream, const Layout& data, size_t offset, size_t nbytes) {
+  const Header header{.nbytes = static_cast<uint32_t>(nbytes), .stream = stream};
+  // The kernel is slow over many short runs.
+  if (loan_.data == nullptr && data.contiguous() && data.nbytes() / data.regions().size() >= 2048) {
+    queue(header, 0);
+    loan_ = {.data = &data, .offset = offset, .nbytes = nbytes, .position = output_.size()};
+  } else {
+    data.gather(offset, queue(header, nbytes), nbytes);
+  }
+}
+
+void TcpLink::write(const Frame& frame) {
+  const bool was_full = has_backlog();
+  frame.write_to(queue({.nbytes = static_cast<uint32_t>(frame.size()), .stream = 0}, frame.size()));
+  if (!was_full) flush();
+}
+
+void TcpLink::write_with_data(const Frame& frame, uint32_t stream, const Layout& data) {
+  frame.write_to(queue({.nbytes = static_cast<uint32_t>(frame.size()), .stream = 0}, frame.size()));
+  queue_data(stream, data, 0, data.nbytes());
+  flush();
+  if (!borrows(data)) return;
+  const Loan rest = std::exchange(loan_, {});
+  output_.resize(rest.position + rest.nbytes);
+  data.gather(rest.offset, &output_[rest.position], rest.nbytes);
+}
+
+size_t TcpLink::write_piece(uint32_t stream, const Layout& data, size_t offset) {
+  if (has_backlog()) return 0;
+  const size_t piece = std::min(kPieceBytes, data.nbytes() - offset);
+  queue_data(stream, data, offset, piece);
+  flush();
+  return piece;
+}
+
+bool TcpLink::flush() {
+  if (!writable_) return false;
+  std::array<iovec, 128> parts;
+  const size_t own_end = loan_.data != nullptr ? loan_.position : output_.size();
+  parts[0] = {.iov_base = output_.data() + sent_, .iov_len = own_end - sent_};
+  ssize_t sent = 0;
+  if (loan_.data == nullptr) {
+    sent = send(socket(), parts[0].iov_base, parts[0].iov_len, MSG_DONTWAIT | MSG_NOSIGNAL);
+  } else {
+    msghdr message{};
+    message.msg_iov = parts.data();
+    message.msg_iovlen =
+        1 + loan_.data->list(loan_.offset, loan_.nbytes, std::span(parts).subspan(1)).count;
+    sent = sendmsg(socket(), &message, MSG_DONTWAIT | MSG_NOSIGNAL);
+  }
+  if (sent < 0 && !would_block()) {
+    writable_ = false;
+    shutdown(socket(), SHUT_RD);  // the input now ends after what has already arrived
+  }
+  if (sent <= 0) return false;
+  count_sent(static_cast<size_t>(sent));
+  return true;
+}
+
+void TcpLink::count_sent(size_t nbytes) {
+  if (loan_.data != nullptr) {
+    const size_t lent = nbytes - std::min(nbytes, loan_.position - sent_);
+    loan_.offset += lent;
+    loan_.nbytes -= lent;
+    if (loan_.nbytes == 0) loan_ = {};
+    nbytes -= lent;
+  }
+  sent_ += nbytes;
+  if (sent_ < output_.size() - sent_) return;
+  output_.erase(output_.begin(), output_.begin() + static_cast<ptrdiff_t>(sent_));
+  if (loan_.data != nullptr) loan_.position -= sent_;
+  sent_ = 0;
+}
+
+bool TcpLink::poll(LinkSink& sink) {
+  const bool wrote = has_backlog() && flush();
+  return read(sink) || wrote;
+}
+
+size_t TcpLink::receive(std::span<iovec> places) {
+  msghdr message{};
+  message.msg_iov = places.data();
+  message.msg_iovlen = places.size();
+  const ssize_t got = places.size() == 1
+                          ? recv(socket(), places[0].iov_base, places[0].iov_len, MSG_DONTWAIT)
+                          : recvmsg(socket(), &message, MSG_DONTWAIT);
+  if (got > 0) return static_cast<size_t>(got);
+  if (got == 0 || errno == ECONNRESET) throw LinkEnded("its connection was closed");
+  if (would_block()) return 0;
+  throw LinkEnded("its connection failed: " + std::generic_category().message(errno));
+}
+
+bool TcpLink::read(LinkSink& sink) {
+  if (input_.empty()) input_.resize(kInputBytes);
+  if (arriving_.nbytes > 0) {
+    const Landing landing = sink.landing(peer_, arriving_.stream, arriving_.nbytes);
+    if (landing.layout->contiguous()) return read_into_place(sink, landing);
+  }
+  iovec room{.iov_base = &input_[input_bytes_], .iov_len = input_.size() - input_bytes_};
+  const size_t got = receive({&room, 1});
+  if (got == 0) return false;
+  input_bytes_ += got;
+  parse(sink);
+  return true;
+}
+
+bool TcpLink::read_into_place(LinkSink& sink, const Landing& landing) {
+  std::array<iovec, 128> places;
+  Layout::Listed listed = landing.layout->list(landing.offset, arriving_.nbytes,
+                                               std::span(places).first(places.size() - 1));
+  // Taking the next header along lets the next piece go straight to its place too.
+  if (listed.nbytes == arriving_.nbytes) {
+    places[listed.count++] = {.iov_base = input_.data(), .iov_len = sizeof(Header)};
+  }
+  const size_t got = receive(std::span(places).first(listed.count));
+  if (got == 0) return false;
+  const size_t landed = std::min(got, listed.nbytes);
+  input_bytes_ = got - landed;
+  arriving_.nbytes -= static_cast<uint32_t>(landed);
+  sink.on_landed(peer_, arriving_.stream, landed);
+  parse(sink);
+  return true;
+}
+
+void TcpLink::parse(LinkSink& sink) {
+  ByteView rest(input_.data(), input_bytes_);
+  size_t needed = kInputBytes;
+  while (!rest.empty()) {
+    if (arriving_.nbytes > 0) {
+      const size_t part = std::min<size_t>(arriving_.nbytes, rest.size());
+      const Landing landing = sink.landing(peer_, arriving_.stream, part);
+      landing.layout->scatter(landing.offset, rest.data(), part);
+      rest.remove_prefix(part);
+      arriving_.nbytes -= static_cast<uint32_t>(part);
+      sink.on_landed(peer_, arriving_.stream, part);
+      continue;
+    }
+    if (rest.size() < sizeof(Header)) break;
+    Reader record(rest);
+    const auto header = record.get<Header>();
+    require(header.nbytes <= kMaxFrameBytes, "a frame is too large");
+    if (header.stream != 0) {
+      arriving_ = header;
+    } else if (header.nbytes <= record.rest().size()) {
+      sink.on_frame(peer_, record.take(header.nbytes));
+    } else {
+      needed = std::max(needed, sizeof header + header.nbytes);
+      break;
+    }
+    rest = record.rest();
+  }
+  if (rest.data() != input_.data()) std::memmove(input_.data(), rest.data(), rest.size());
+  input_bytes_ = rest.size();
+  if (input_.size() != needed) {
+    input_.resize(needed);
+    input_.shrink_to_fit();
+  }
+}
+
+// Any segment shows that the host is there: data, an acknowledgement or its own keepalive probe.
+void TcpLink::check_host(int64_t now) {
+  if (!has_backlog() && output_.capacity() > kIdleOutputBytes) output_.shrink_to_fit();
+  tcp_info info{};
+  socklen_t size = sizeof info;
+  if (getsockopt(socket(), IPPROTO_TCP, TCP_INFO, &info, &size) != 0) return;
+  // A kernel that does not count segments leaves the verdict to its keepalive.
+  if (info.tcpi_segs_in == 0 || info.tcpi_segs_in != segments_heard_) {
+    segments_heard_ = info.tcpi_segs_in;
+    heard_ns_ = now;
+  }
+  // Probes are a second or more apart, so a shorter silence means nothing.
+  if (now - heard_ns_ > std::max(host_timeout_ns_, 2 * kSecond)) {
+    throw LinkEnded("its host has not answered for " + std::to_string((now - heard_ns_) / kSecond) +
+                    " s");
+  }
+}
+
+bool TcpLink::finish_writing() {
+  if (writable_ && has_backlog()) return false;
+  if (std::exchange(writable_, false)) shutdown(socket(), SHUT_WR);
+  // Closing with unread input resets the connection, which drops what is not yet acknowledged.
+  int unacknowledged = 0;
+  return ioctl(socket(), SIOCOUTQ, &unacknowledged) != 0 || unacknowledged <= 1;  // the FIN counts
+}
+
+}  // namespace tw

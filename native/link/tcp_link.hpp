@@ -1,0 +1,65 @@
+// A link over one TCP connection. Each record is a header and a body: a frame, or stream data.
+// Stream data is written from the sender's memory and read into the receiver's.
+#pragma once
+
+#include <vector>
+
+#include "link/socket_link.hpp"
+
+namespace tw {
+
+class TcpLink final : public SocketLink {
+ public:
+  TcpLink(int peer, Descriptor socket, int64_t host_timeout_ns);
+
+  size_t eager_limit() const override;
+  void write(const Frame& frame) override;
+  void write_with_data(const Frame& frame, uint32_t stream, const Layout& data) override;
+  size_t write_piece(uint32_t stream, const Layout& data, size_t offset) override;
+  bool borrows(const Layout& data) const override { return loan_.data == &data; }
+  bool poll(LinkSink& sink) override;
+  bool has_backlog() const override { return sent_ < output_.size() || loan_.data != nullptr; }
+
+  uint32_t wanted_events() const override;
+  void check_host(int64_t now) override;
+  bool finish_writing() override;
+
+ private:
+  struct Header {
+    uint32_t nbytes;
+    uint32_t stream;  // 0 for a frame
+  };
+  // Bytes of the caller's that belong in the output at `position`.
+  struct Loan {
+    const Layout* data = nullptr;
+    size_t offset = 0;
+    size_t nbytes = 0;
+    size_t position = 0;
+  };
+
+  char* queue(Header header, size_t room);
+  void queue_data(uint32_t stream, const Layout& data, size_t offset, size_t nbytes);
+  bool flush();
+  void count_sent(size_t nbytes);
+
+  bool read(LinkSink& sink);
+  bool read_into_place(LinkSink& sink, const Landing& landing);
+  size_t receive(std::span<iovec> places);
+  void parse(LinkSink& sink);
+
+  int peer_;
+  int64_t host_timeout_ns_;
+  int64_t heard_ns_ = 0;
+  uint32_t segments_heard_ = 0;
+
+  std::vector<char> output_;
+  size_t sent_ = 0;
+  Loan loan_;
+  bool writable_ = true;  // false after an error or a shutdown; the input tells the rest
+
+  std::vector<char> input_;
+  size_t input_bytes_ = 0;
+  Header arriving_{};  // what is left of a record of stream data
+};
+
+}  // namespace tw

@@ -1,0 +1,59 @@
+#include "os/mapping.hpp"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+
+#include <cstdint>
+#include <new>
+
+namespace tw {
+namespace {
+
+constexpr size_t kHugePage = size_t{2} << 20;
+
+char* map(size_t nbytes, int flags, int fd) {
+  void* data = mmap(nullptr, nbytes, PROT_READ | PROT_WRITE, flags, fd, 0);
+  if (data == MAP_FAILED) {
+    if (errno == ENOMEM) throw std::bad_alloc();
+    throw_errno("mmap");
+  }
+  return static_cast<char*>(data);
+}
+
+}  // namespace
+
+Descriptor create_shared_memory(const char* label, size_t nbytes) {
+  Descriptor memory(memfd_create(label, MFD_CLOEXEC | MFD_ALLOW_SEALING), "memfd_create");
+  if (ftruncate(memory.get(), static_cast<off_t>(nbytes)) != 0) throw_errno("ftruncate");
+  if (fcntl(memory.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW) != 0) throw_errno("fcntl");
+  return memory;
+}
+
+Mapping::~Mapping() {
+  if (data_ != nullptr) munmap(data_, size_);
+}
+
+Mapping Mapping::anonymous(size_t nbytes) {
+  constexpr int kFlags = MAP_PRIVATE | MAP_ANONYMOUS;
+  if (nbytes < kHugePage) return {map(nbytes, kFlags, -1), nbytes};
+  const auto page = static_cast<size_t>(getpagesize());
+  nbytes = (nbytes + page - 1) / page * page;
+  char* loose = map(nbytes + kHugePage, kFlags, -1);
+  const size_t lead = -reinterpret_cast<uintptr_t>(loose) % kHugePage;
+  if (lead > 0) munmap(loose, lead);
+  munmap(loose + lead + nbytes, kHugePage - lead);
+  madvise(loose + lead, nbytes, MADV_HUGEPAGE);
+  return {loose + lead, nbytes};
+}
+
+Mapping Mapping::shared(const Descriptor& memory) {
+  struct stat status{};
+  if (fstat(memory.get(), &status) != 0) throw_errno("fstat");
+  const auto nbytes = static_cast<size_t>(status.st_size);
+  char* data = map(nbytes, MAP_SHARED, memory.get());
+  if (nbytes >= kHugePage) madvise(data, nbytes, MADV_HUGEPAGE);
+  return {data, nbytes};
+}
+
+}  // namespace tw

@@ -1,0 +1,40 @@
+// Point-to-point messages: what collectives are built on.
+#pragma once
+
+#include "protocol/inbox.hpp"
+#include "protocol/outbox.hpp"
+
+namespace tw {
+
+struct Exchange {
+  Exchange(int rank, int size, size_t budget_bytes)
+      : roster(rank, size), outbox(roster, ledger), inbox(roster, ledger, budget_bytes) {}
+
+  // Starts a send or a receive, which may finish at once.
+  void start(Operation& operation) {
+    ledger.begin(operation);
+    const int peer = operation.address.peer;
+    if (operation.kind == Operation::Kind::kReceive) {
+      inbox.post(operation);
+    } else if (roster.is_gone(*operation.group, peer)) {
+      operation.matched.peer = peer;
+      operation.detail = roster.why_gone(peer);
+      ledger.finish(operation, Outcome::kPeerLost);
+    } else {
+      outbox.start(operation);
+    }
+  }
+
+  // Finishes a pending send or receive with `outcome`, unless it has committed.
+  bool withdraw(Operation& operation, Outcome outcome) {
+    return operation.kind == Operation::Kind::kReceive ? inbox.withdraw(operation, outcome)
+                                                       : outbox.withdraw(operation, outcome);
+  }
+
+  Roster roster;
+  Ledger ledger;
+  Outbox outbox;
+  Inbox inbox;
+};
+
+}  // namespace tw

@@ -1,0 +1,312 @@
+#include "protocol/fetcher.hpp"
+
+#include <algorithm>
+
+#include "protocol/spans.hpp"
+
+namespace tw {
+namespace {
+
+constexpr size_t kPieceBytes = size_t{512} << 10;
+constexpr size_t kMinSharedCopyBytes = size_t{32} << 10;  // less is not worth splitting
+constexpr size_t kMaxViews = 1024;                        // of one peer's pages
+
+// An even number of equal pieces, so that both sides finish together.
+size_t direct_piece_bytes(size_t nbytes) {
+  if (nbytes < kMinSharedCopyBytes) return nbytes;
+  const size_t pieces = 2 * ((nbytes + 2 * kPieceBytes - 1) / (2 * kPieceBytes));
+  return ((nbytes + pieces - 1) / pieces + 63) / 64 * 64;
+}
+
+bool all_shared(const Message& message) {
+  size_t covered = 0;
+  for (const SharedSpan& span : message.fetch->shared) {
+    if (span.offset != covered) return false;
+    covered += span.nbytes;
+  }
+  return covered == message.nbytes;
+}
+
+char* address_in(const Pages& pages, const SharedSpan& span) {
+  require(span.nbytes <= pages.size() && span.pages_offset <= pages.size() - span.nbytes,
+          "a leaf lies outside its pages");
+  return pages.data() + span.pages_offset;
+}
+
+}  // namespace
+
+Fetcher::Fetcher(Roster& roster, std::function<void(Message&)> on_landed)
+    : roster_(roster), on_landed_(std::move(on_landed)), sources_(roster.peers.size()) {}
+
+void Fetcher::track(Message& message) {
+  require(source(message.address.peer).tracked.emplace(message.fetch->id, &message).second,
+          "a transfer's id is in use");
+}
+
+void Fetcher::untrack(Message& message) {
+  if (message.fetch && find(message.address.peer, message.fetch->id) == &message) {
+    source(message.address.peer).tracked.erase(message.fetch->id);
+  }
+}
+
+Message* Fetcher::find(int peer, uint32_t id) {
+  const auto found = source(peer).tracked.find(id);
+  return found == source(peer).tracked.end() ? nullptr : found->second;
+}
+
+Message& Fetcher::moving(int peer, uint32_t id) {
+  Message* message = find(peer, id);
+  require(message != nullptr && message->stage == Message::Stage::kMoving,
+          "a frame is about no transfer under way");
+  return *message;
+}
+
+OfferSlot& Fetcher::slot_of(const Message& message) {
+  return roster_[message.address.peer].link->neighbor()->their_slots()[message.fetch->slot];
+}
+
+void Fetcher::ask(Message& message, Route route, ByteView body) {
+  message.fetch->route = route;
+  roster_[message.address.peer].tell(FrameType::kGo, message.fetch->id,
+                                     static_cast<uint64_t>(route), body);
+}
+
+void Fetcher::fall_back(Message& message) {
+  message.fetch->landed = 0;
+  ask(message, Route::kStream);
+}
+
+void Fetcher::start_copying(Message& message) {
+  message.fetch->copying = true;
+  copying_.push_back(&message);
+}
+
+void Fetcher::start(Message& message, const Layout& target) {
+  Fetch& fetch = *message.fetch;
+  message.stage = Message::Stage::kMoving;
+  ++under_way_;
+  fetch.target = &target;
+  fetch.expected = message.nbytes;
+  if (message.nbytes == 0) {
+    fetch.route = fetch.slot == kNoSlot ? Route::kLocal : Route::kView;
+    return start_copying(message);
+  }
+  if (fetch.slot == kNoSlot) return;  // its stream is coming already
+  if (fetch.given_away && !fetch.shared.empty() && !message.into_buffer) {
+    ask(message, Route::kHandOff);
+  } else if (all_shared(message)) {
+    if (!start_from_views(message)) ask(message, Route::kView);
+  } else if (fetch.remote.nbytes() > 0 && suits_direct_copy(target) &&
+             roster_[message.address.peer].link->neighbor()->can_copy() &&
+             !target.regions_overlap()) {  // leaves that alias are written in order
+    start_direct(message);
+  } else {
+    ask(message, Route::kStream);
+  }
+}
+
+void Fetcher::copy_stored(Message& message, const Layout& target) {
+  message.stage = Message::Stage::kMoving;
+  ++under_way_;
+  message.fetch = std::make_unique<Fetch>();
+  Fetch& fetch = *message.fetch;
+  fetch.route = Route::kLocal;
+  fetch.target = &target;
+  fetch.expected = message.nbytes;
+  fetch.local.add_slice(message.storage.layout(), 0, message.nbytes);
+  start_copying(message);
+}
+
+void Fetcher::start_direct(Message& message) {
+  Fetch& fetch = *message.fetch;
+  fetch.route = Route::kDirect;
+  fetch.touched_target = true;
+  fetch.piece_bytes = direct_piece_bytes(message.nbytes);
+  fetch.pieces_unaccounted =
+      static_cast<uint32_t>((message.nbytes + fetch.piece_bytes - 1) / fetch.piece_bytes);
+  slot_of(message).deal(fetch.pieces_unaccounted);
+  if (fetch.pieces_unaccounted > 1) {
+    Bytes body;
+    put(body, static_cast<uint32_t>(fetch.piece_bytes));
+    put_spans(body, *fetch.target);
+    ask(message, Route::kDirect, view(body));
+  }
+  start_copying(message);
+}
+
+bool Fetcher::start_from_views(Message& message) {
+  Fetch& fetch = *message.fetch;
+  const auto& views = source(message.address.peer).views;
+  const auto is_mapped = [&](const SharedSpan& span) { return views.contains(span.pages_id); };
+  if (!std::ranges::all_of(fetch.shared, is_mapped)) return false;
+  for (const SharedSpan& span : fetch.shared) {
+    const std::shared_ptr<Pages>& pages = views.at(span.pages_id);
+    fetch.local.add(address_in(*pages, span), span.nbytes);
+    fetch.views.push_back(pages);
+  }
+  fetch.route = Route::kView;
+  start_copying(message);
+  return true;
+}
+
+void Fetcher::on_pages(int peer, uint32_t id, size_t count) {
+  Message& message = moving(peer, id);
+  Fetch& fetch = *message.fetch;
+  const bool keeps = fetch.route == Route::kHandOff;
+  require((keeps || fetch.route == Route::kView) && !fetch.copying, "pages came unasked");
+  std::vector<Descriptor> fds;
+  if (count > 0) fds = roster_[peer].link->neighbor()->take();
+  std::map<uint64_t, std::shared_ptr<Pages>> pages;
+  try {
+    for (const SharedSpan& span : fetch.shared) {
+      if (pages.contains(span.pages_id)) continue;
+      if (pages.size() == fds.size()) return fall_back(message);
+      Descriptor fd = std::move(fds[pages.size()]);
+      pages.emplace(span.pages_id, keeps ? Pages::adopt(std::move(fd)) : Pages::view(fd));
+    }
+  } catch (const std::exception&) {  // no address space or mappings to spare
+    return fall_back(message);
+  }
+  if (keeps) return keep_pages(message, pages);
+  auto& views = source(peer).views;
+  while (views.size() > kMaxViews) views.erase(views.begin());
+  views.merge(pages);
+  start_from_views(message);
+}
+
+void Fetcher::keep_pages(Message& message,
+                         const std::map<uint64_t, std::shared_ptr<Pages>>& pages) {
+  Fetch& fetch = *message.fetch;
+  size_t rest_from = 0;
+  for (const SharedSpan& span : fetch.shared) {
+    require(span.offset >= rest_from && message.storage.owner_of(span.offset, span.nbytes),
+            "pages were given for what is not a large leaf");
+    const std::shared_ptr<Pages>& owner = pages.at(span.pages_id);
+    message.storage.replace(span.offset, owner, address_in(*owner, span));
+    fetch.local.add_slice(message.storage.layout(), rest_from, span.offset - rest_from);
+    rest_from = span.offset + span.nbytes;
+  }
+  fetch.local.add_slice(message.storage.layout(), rest_from, message.nbytes - rest_from);
+  fetch.target = &fetch.local;
+  fetch.expected = fetch.local.nbytes();
+  if (fetch.expected > 0) return ask(message, Route::kRest);
+  roster_[message.address.peer].tell(FrameType::kDone, fetch.id, 0);
+  land(message);
+}
+
+Landing Fetcher::landing(int peer, uint32_t id, size_t nbytes) {
+  Fetch& fetch = *moving(peer, id).fetch;
+  require((fetch.route == Route::kStream || fetch.route == Route::kRest) &&
+              nbytes <= fetch.expected - fetch.landed,
+          "a stream has more data than was asked for");
+  fetch.touched_target = true;
+  return {.layout = fetch.target, .offset = fetch.landed};
+}
+
+void Fetcher::on_data(int peer, uint32_t id, size_t nbytes) {
+  Message& message = moving(peer, id);
+  message.fetch->landed += nbytes;
+  if (message.fetch->landed == message.fetch->expected) land(message);
+}
+
+void Fetcher::on_pushed(int peer, uint32_t id, bool worked) {
+  Message& message = moving(peer, id);
+  Fetch& fetch = *message.fetch;
+  fetch.pieces_unaccounted = 0;
+  if (fetch.route == Route::kStream) return;  // our own pull failed first
+  require(fetch.route == Route::kDirect, "a push came unasked");
+  if (!worked) {
+    fetch.route = Route::kStream;
+    if (std::exchange(fetch.copying, false)) std::erase(copying_, &message);
+  } else if (!fetch.copying) {
+    land(message);
+  }
+}
+
+// These two return whether there is more for this side to copy.
+bool Fetcher::pull_piece(Message& message) {
+  Fetch& fetch = *message.fetch;
+  const Peer& peer = roster_[message.address.peer];
+  Neighbor& neighbor = *peer.link->neighbor();
+  OfferSlot& slot = slot_of(message);
+  if (const auto piece = slot.take_piece(neighbor.takes_front())) {
+    const size_t offset = *piece * fetch.piece_bytes;
+    --fetch.pieces_unaccounted;
+    if (offset >= message.nbytes ||
+        !neighbor.copy(Direction::kPull, *fetch.target, fetch.remote, offset,
+                       std::min(fetch.piece_bytes, message.nbytes - offset)) ||
+        !slot.is_claimed(fetch.id)) {
+      fetch.pieces_unaccounted -= slot.take_all_pieces();
+      fall_back(message);
+      return false;
+    }
+    if (slot.has_pieces()) return true;
+  }
+  peer.tell(FrameType::kDone, fetch.id, 0);
+  return false;
+}
+
+bool Fetcher::copy_piece(Message& message) {
+  Fetch& fetch = *message.fetch;
+  const size_t piece = std::min(kPieceBytes, fetch.expected - fetch.landed);
+  fetch.touched_target = true;
+  copy_between(*fetch.target, fetch.landed, fetch.local, fetch.landed, piece);
+  fetch.landed += piece;
+  if (fetch.landed < fetch.expected) return true;
+  if (fetch.route == Route::kLocal) return false;
+  if (message.nbytes == 0 || slot_of(message).is_claimed(fetch.id)) {
+    roster_[message.address.peer].tell(FrameType::kDone, fetch.id, 0);
+  } else {
+    fall_back(message);  // the sender gave up, so the end of its link is on the way
+  }
+  return false;
+}
+
+bool Fetcher::advance() {
+  if (copying_.empty()) return false;
+  Message& message = *copying_.front();
+  Fetch& fetch = *message.fetch;
+  const bool more = fetch.route == Route::kDirect ? pull_piece(message) : copy_piece(message);
+  copying_.pop_front();
+  if (more) {
+    copying_.push_back(&message);
+    return true;
+  }
+  fetch.copying = false;
+  if (fetch.route != Route::kStream && fetch.pieces_unaccounted == 0) land(message);
+  return true;
+}
+
+void Fetcher::land(Message& message) {
+  Traffic& traffic = roster_[message.address.peer].traffic;
+  switch (message.fetch->route) {
+    case Route::kStream: ++traffic.streamed; break;
+    case Route::kDirect: ++traffic.copied_directly; break;
+    case Route::kView: traffic.copied_from_view += message.nbytes > 0 ? 1 : 0; break;
+    case Route::kHandOff:
+    case Route::kRest: ++traffic.handed_off; break;
+    case Route::kLocal: break;
+  }
+  --under_way_;
+  untrack(message);
+  message.fetch.reset();
+  on_landed_(message);
+}
+
+std::vector<Message*> Fetcher::lose(int peer) {
+  std::vector<Message*> broken;
+  for (const auto& [id, message] : source(peer).tracked) {
+    Fetch& fetch = *message->fetch;
+    if (fetch.copying && fetch.route == Route::kDirect && fetch.pieces_unaccounted > 0) {
+      fetch.pieces_unaccounted -= slot_of(*message).take_all_pieces();
+    }
+    if (message->stage == Message::Stage::kMoving) --under_way_;
+    broken.push_back(message);
+  }
+  std::erase_if(copying_, [&](Message* one) { return find(peer, one->fetch->id) == one; });
+  source(peer) = {};
+  std::ranges::sort(broken, {}, &Message::sequence);
+  return broken;
+}
+
+}  // namespace tw

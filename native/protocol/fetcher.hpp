@@ -1,0 +1,73 @@
+// Brings the payload of a committed message to its target, by the best route that works. Whenever
+// a faster route fails, the whole payload is streamed instead.
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <map>
+#include <unordered_map>
+
+#include "data/pages.hpp"
+#include "protocol/message.hpp"
+#include "protocol/roster.hpp"
+
+namespace tw {
+
+class Fetcher {
+ public:
+  // `on_landed` is called when a payload is whole, never from inside `start` or `copy_stored`.
+  Fetcher(Roster& roster, std::function<void(Message&)> on_landed);
+
+  // A message is tracked from its envelope until its payload has landed or it is dropped.
+  void track(Message& message);
+  void untrack(Message& message);
+  Message* find(int peer, uint32_t id);
+  OfferSlot& slot_of(const Message& message);
+
+  void start(Message& message, const Layout& target);
+  void copy_stored(Message& message, const Layout& target);
+
+  Landing landing(int peer, uint32_t id, size_t nbytes);
+  void on_data(int peer, uint32_t id, size_t nbytes);
+  void on_pushed(int peer, uint32_t id, bool worked);
+  void on_pages(int peer, uint32_t id, size_t count);
+  void on_forget(int peer, uint64_t pages_id) { source(peer).views.erase(pages_id); }
+
+  // Copies one piece.
+  bool advance();
+  bool has_work() const { return !copying_.empty(); }
+  bool is_fetching() const { return under_way_ > 0; }
+
+  // Stops all fetching from a peer, and returns the messages that will never be whole.
+  std::vector<Message*> lose(int peer);
+  // After `lose`: whether the peer, if it still lives, may be writing to the message's target.
+  static bool peer_may_write(const Message& message) {
+    return message.fetch->pieces_unaccounted > 0;
+  }
+
+ private:
+  struct Source {
+    std::unordered_map<uint32_t, Message*> tracked;
+    std::map<uint64_t, std::shared_ptr<Pages>> views;  // by the peer's id for them
+  };
+
+  Source& source(int peer) { return sources_[static_cast<size_t>(peer)]; }
+  Message& moving(int peer, uint32_t id);
+  void ask(Message& message, Route route, ByteView body = {});
+  void fall_back(Message& message);
+  void start_copying(Message& message);
+  void start_direct(Message& message);
+  bool start_from_views(Message& message);
+  void keep_pages(Message& message, const std::map<uint64_t, std::shared_ptr<Pages>>& pages);
+  bool pull_piece(Message& message);
+  bool copy_piece(Message& message);
+  void land(Message& message);
+
+  Roster& roster_;
+  std::function<void(Message&)> on_landed_;
+  std::vector<Source> sources_;
+  std::deque<Message*> copying_;
+  size_t under_way_ = 0;
+};
+
+}  // namespace tw

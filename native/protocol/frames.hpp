@@ -1,0 +1,82 @@
+// What ranks say to each other. A change here needs a new PROTOCOL_VERSION in `_rendezvous`.
+#pragma once
+
+#include <cstdint>
+
+namespace tw {
+
+enum class FrameType : uint32_t {
+  // From the sender. The first three start with an Envelope, and share one ordered link.
+  kMessage = 1,  // description, payload
+  kStart,        // Transfer, description; the payload follows as a stream
+  kOffer,        // Transfer, Spans, SharedSpans, description; the payload waits for kGo or a claim
+  kWithdraw,     // an offer is void
+  kAccept,       // an offer without a slot stands, and its payload follows
+  kPushed,       // the sender's part of a direct copy is over; `number` is 1 if it worked
+  kPages,        // `number` descriptors were passed
+  kForget,       // the pages with id `number` are gone from the sender
+  // From the receiver.
+  kGo,      // `number` is a Route; for kDirect, a piece size and Spans follow
+  kDone,    // the receiver has no more use for the sender's memory
+  kCredit,  // `number` more bytes may be sent unasked
+  // About the group whose context is `number`.
+  kLeave,  // the rank has closed it, or with kAllGroups its whole communicator
+  kCheck,  // Verdict, call: "I am waiting for you in this collective"
+  kAbort,  // Verdict, reason: that collective and all later ones fail
+};
+
+// How the payload of an offer travels.
+enum class Route : uint8_t {
+  kStream,   // through the link
+  kDirect,   // by cross-memory attach, each side copying a part
+  kView,     // the receiver maps the sender's shared pages and copies from them
+  kHandOff,  // the receiver maps them and keeps them
+  kRest,     // after a hand-off: the other leaves, through the link
+  kLocal,    // never sent: from memory that is already here
+};
+
+inline constexpr uint64_t kAllGroups = 1;  // odd, so no group's context
+inline constexpr uint32_t kNoSlot = UINT32_MAX;
+
+struct Envelope {
+  FrameType type;
+  uint32_t description_bytes;
+  uint64_t context;
+  int64_t tag;
+};
+
+struct Transfer {
+  uint64_t nbytes;
+  uint32_t id;
+  uint32_t slot;
+  uint32_t spans;
+  uint16_t shared_spans;
+  uint16_t given_away;
+};
+
+struct Span {
+  uint64_t address;
+  uint64_t nbytes;
+};
+
+struct SharedSpan {
+  uint64_t offset;  // in the payload
+  uint64_t nbytes;
+  uint64_t pages_id;
+  uint64_t pages_offset;
+};
+
+// The head of every other frame.
+struct Control {
+  FrameType type;
+  uint32_t id;  // of the transfer
+  uint64_t number;
+};
+
+struct Verdict {
+  uint64_t collective;
+  int32_t rank;  // in the world
+  uint32_t outcome;
+};
+
+}  // namespace tw

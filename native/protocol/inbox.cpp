@@ -1,0 +1,433 @@
+#include "protocol/inbox.hpp"
+
+#include "data/description.hpp"
+#include "os/clock.hpp"
+#include "protocol/spans.hpp"
+
+namespace tw {
+namespace {
+
+using Stage = Message::Stage;
+
+// Up to here a stored message is copied out in one go, and an offer is taken in without delay.
+constexpr size_t kSmallBytes = size_t{128} << 10;
+// A large offer often meets its receive a moment later, and taking it in would cost a copy.
+constexpr int64_t kTakeInDelay = 300 * kMicrosecond;
+
+size_t cost_of(const Message& message) {
+  return holding_cost(message.description.size(), message.nbytes);
+}
+
+void note_match(Operation& receive, const Address& from, ByteView description, size_t nbytes) {
+  receive.matched = from;
+  receive.matched_bytes = nbytes;
+  receive.matched_description.assign(description);
+}
+
+bool try_allocate(Message& message) {
+  try {
+    if (!message.storage.allocated()) {
+      message.storage.allocate(view(message.description), message.nbytes);
+    }
+    return true;
+  } catch (const std::bad_alloc&) {
+    return false;
+  }
+}
+
+// A receive that discards a misfit takes it as one that allocates would.
+bool fills_buffer(const Operation& receive) {
+  return !receive.allocates() && receive.detail.empty();
+}
+
+}  // namespace
+
+Inbox::Inbox(Roster& roster, Ledger& ledger, size_t budget_bytes)
+    : roster_(roster),
+      ledger_(ledger),
+      allowance_(roster, budget_bytes),
+      fetcher_(roster, [this](Message& message) { on_landed(message); }),
+      provisional_(roster.peers.size()) {}
+
+Inbox::~Inbox() {
+  for (const Message* message : matcher_.waiting()) delete message;
+}
+
+void Inbox::post(Operation& receive) {
+  while (Message* message = matcher_.first_message(receive.address)) {
+    if (pair(receive, *message) != Pairing::kMessageGone) return;
+  }
+  matcher_.add(receive);
+  if (roster_.departures > 0) fail_if_hopeless(receive);
+}
+
+bool Inbox::withdraw(Operation& receive, Outcome outcome) {
+  if (!matcher_.remove(receive)) return false;
+  ledger_.finish(receive, outcome);
+  return true;
+}
+
+// If so, it also notes whom to blame.
+bool Inbox::is_hopeless(Operation& receive) const {
+  const Group& group = *receive.group;
+  int lost = receive.address.peer;
+  if (lost != kAny) {
+    if (!roster_.is_gone(group, lost)) return false;
+  } else {
+    if (group.members.size() == 1 || !roster_.all_others_gone(group)) return false;
+    lost = std::ranges::max(group.members, {}, [&](int member) {
+      return std::pair(member != roster_.rank, roster_[member].gone_order);
+    });
+  }
+  receive.matched.peer = lost;
+  receive.detail = roster_.why_gone(lost);
+  return true;
+}
+
+void Inbox::fail_if_hopeless(Operation& receive) {
+  if (Matcher::is_posted(receive) && is_hopeless(receive)) withdraw(receive, Outcome::kPeerLost);
+}
+
+Outcome Inbox::probe(Operation& look) {
+  if (look.group->state != Group::State::kOpen) return Outcome::kClosed;
+  while (Message* message = matcher_.first_message(look.address)) {
+    if (!is_withdrawn(*message)) {
+      note_match(look, message->address, view(message->description), message->nbytes);
+      return Outcome::kDone;
+    }
+    drop(*message);
+  }
+  return is_hopeless(look) ? Outcome::kPeerLost : Outcome::kPending;
+}
+
+void Inbox::put_back(std::unique_ptr<Message> message) {
+  Traffic& traffic = roster_[message->address.peer].traffic;
+  --traffic.messages_received;
+  traffic.bytes_received -= message->nbytes;
+  arrive(*message.release());
+}
+
+void Inbox::count_received(int peer, size_t nbytes) {
+  ++roster_[peer].traffic.messages_received;
+  roster_[peer].traffic.bytes_received += nbytes;
+}
+
+// The usual case: a small message, and a buffer of just its description waiting for it.
+bool Inbox::deliver_inline(const Address& from, ByteView description, ByteView payload) {
+  Operation* receive = matcher_.first_receive(from);
+  if (receive == nullptr || description != view(receive->value.description) ||
+      receive->allocates() || payload.size() != receive->value.layout.nbytes() ||
+      !provisional(from.peer).empty()) {
+    return false;
+  }
+  receive->value.layout.scatter(0, payload.data(), payload.size());
+  matcher_.remove(*receive);
+  note_match(*receive, from, description, payload.size());
+  count_received(from.peer, payload.size());
+  ledger_.finish(*receive, Outcome::kDone);
+  allowance_.refund(from.peer, holding_cost(description.size(), payload.size()));
+  return true;
+}
+
+void Inbox::on_envelope(int peer, ByteView frame) {
+  Reader reader(frame);
+  const auto envelope = reader.get<Envelope>();
+  require(envelope.tag >= 0, "a tag is negative");
+  const Address from{.context = envelope.context, .tag = envelope.tag, .peer = peer};
+  const bool whole = envelope.type == FrameType::kMessage;
+  ByteView description;
+  if (whole) {
+    description = reader.take(envelope.description_bytes);
+    if (deliver_inline(from, description, reader.rest())) return;
+  }
+
+  auto message = std::make_unique<Message>();
+  message->address = from;
+  message->sequence = ++arrivals_;
+  message->nbytes = reader.rest().size();
+  if (!whole) {
+    read_transfer(reader, *message, envelope.type == FrameType::kOffer);
+    description = reader.take(envelope.description_bytes);
+  }
+  message->description.assign(description);
+  check_description(view(message->description), message->nbytes);
+  if (message->stage != Stage::kOffered) allowance_.hold_on_credit(*message);
+  if (whole) {
+    message->storage.allocate(view(message->description), message->nbytes);
+    message->storage.layout().scatter(0, reader.rest().data(), message->nbytes);
+  } else {
+    fetcher_.track(*message);
+  }
+  arrive(*message.release());
+}
+
+void Inbox::read_transfer(Reader& reader, Message& message, bool offered) {
+  const auto transfer = reader.get<Transfer>();
+  Neighbor* neighbor = roster_[message.address.peer].link->neighbor();
+  require(transfer.slot == kNoSlot ||
+              (offered && neighbor != nullptr && transfer.slot < neighbor->their_slots().size()),
+          "an offer has no such slot");
+  require(transfer.id != 0, "a transfer has no id");
+  message.stage = offered ? Stage::kOffered : Stage::kCommitted;
+  message.nbytes = transfer.nbytes;
+  message.fetch = std::make_unique<Fetch>();
+  Fetch& fetch = *message.fetch;
+  fetch.id = transfer.id;
+  fetch.slot = transfer.slot;
+  fetch.given_away = transfer.given_away != 0;
+  if (transfer.spans > 0) {
+    read_spans(reader.take(transfer.spans * sizeof(Span)), transfer.nbytes, fetch.remote);
+  }
+  for (size_t index = 0; index < transfer.shared_spans; ++index) {
+    fetch.shared.push_back(reader.get<SharedSpan>());
+    require(fetch.shared.back().nbytes <= transfer.nbytes, "a leaf exceeds its payload");
+  }
+}
+
+void Inbox::arrive(Message& message) {
+  while (Operation* receive = matcher_.first_receive(message.address)) {
+    if (pair(*receive, message) != Pairing::kReceiveFailed) return;
+  }
+  if (roster_.has_left(message.address.context)) {
+    if (message.stage == Stage::kOffered || message.stage == Stage::kStored) return drop(message);
+    message.unwanted = true;
+  } else {
+    matcher_.add(message);
+    ledger_.note_change();
+    if (message.stage == Stage::kOffered) offers_.emplace(cost_of(message), &message);
+  }
+  keep_moving(message);
+}
+
+bool Inbox::is_withdrawn(const Message& message) {
+  return message.stage == Stage::kOffered && message.fetch->slot != kNoSlot &&
+         !fetcher_.slot_of(message).is_offered(message.fetch->id);
+}
+
+// Claims an offer or asks for it. False if it turns out to be withdrawn.
+bool Inbox::commit(Message& message) {
+  if (message.stage != Stage::kOffered) return true;
+  const Fetch& fetch = *message.fetch;
+  if (fetch.slot != kNoSlot && !fetcher_.slot_of(message).claim(fetch.id)) return false;
+  offers_.erase({cost_of(message), &message});
+  message.stage = fetch.slot != kNoSlot ? Stage::kCommitted : Stage::kAsked;
+  if (message.stage == Stage::kAsked) {
+    roster_[message.address.peer].tell(FrameType::kGo, fetch.id,
+                                       static_cast<uint64_t>(Route::kStream));
+  }
+  return true;
+}
+
+Inbox::Pairing Inbox::pair(Operation& receive, Message& message) {
+  Fitting fitting;
+  if (!receive.allocates()) fitting = fit(receive.fit, view(message.description), receive.value);
+  const bool refused = !fitting.misfit.empty() && !receive.discards_misfit;
+  const bool needs_storage = receive.allocates() || !fitting.misfit.empty();
+  const bool fails = refused || (needs_storage && !try_allocate(message));
+  if (fails ? is_withdrawn(message) : !commit(message)) {
+    drop(message);
+    return Pairing::kMessageGone;
+  }
+  matcher_.remove(receive);
+  note_match(receive, message.address, view(message.description), message.nbytes);
+  receive.detail = std::move(fitting.misfit);
+  if (fails) {
+    ledger_.finish(receive, refused ? Outcome::kMismatch : Outcome::kNoMemory);
+    return Pairing::kReceiveFailed;
+  }
+  matcher_.remove(message);
+  receive.reordered = std::move(fitting.reordered);
+  message.receive = &receive;
+  if (message.stage == Stage::kAsked || follows_provisional(message.address)) {
+    message.provisional = true;
+    provisional(message.address.peer).push_back(&message);
+    keep_moving(message);
+  } else {
+    deliver(message);
+  }
+  return Pairing::kPaired;
+}
+
+bool Inbox::follows_provisional(const Address& from) {
+  constexpr size_t kWorthSearching = 32;  // past that, assume that it does
+  const std::deque<Message*>& earlier = provisional(from.peer);
+  return earlier.size() > kWorthSearching || std::ranges::any_of(earlier, [&](const Message* one) {
+           return one->receive->address.accepts(from);
+         });
+}
+
+void Inbox::on_accept(int peer, uint32_t id) {
+  Message* message = fetcher_.find(peer, id);
+  require(message != nullptr && message->stage == Stage::kAsked, "an answer came unasked");
+  message->stage = Stage::kCommitted;
+  confirm(peer);
+  keep_moving(*message);
+}
+
+void Inbox::confirm(int peer) {
+  std::deque<Message*>& pairings = provisional(peer);
+  while (!pairings.empty() && pairings.front()->stage != Stage::kAsked) {
+    Message& message = *pairings.front();
+    pairings.pop_front();
+    message.provisional = false;
+    deliver(message);
+  }
+}
+
+void Inbox::on_withdraw(int peer, uint32_t id) {
+  Message* message = fetcher_.find(peer, id);
+  if (message == nullptr) return;
+  require(message->stage == Stage::kOffered || message->stage == Stage::kAsked,
+          "a committed send was withdrawn");
+  if (message->provisional) {
+    undo_from({&message, 1}, peer);
+  } else {
+    drop(*message);
+  }
+}
+
+// Drops these messages, frees their receives and all paired provisionally after them, and matches
+// again as though the dropped ones had never come.
+void Inbox::undo_from(std::span<Message*> void_messages, int peer) {
+  for (Message* message : void_messages) message->is_void = true;
+  std::deque<Message*>& pairings = provisional(peer);
+  const auto first = std::ranges::find_if(pairings, &Message::is_void);
+  std::vector<Message*> again(first, pairings.end());
+  pairings.erase(first, pairings.end());
+  for (Message* message : void_messages) {
+    if (message->receive != nullptr && !message->provisional) again.push_back(message);
+  }
+  std::vector<Operation*> receives;
+  for (Message* message : again) {
+    message->provisional = false;
+    receives.push_back(std::exchange(message->receive, nullptr));
+    receives.back()->detail.clear();
+    receives.back()->reordered.reset();
+  }
+  std::erase_if(again, [](const Message* message) { return message->is_void; });
+  for (Message* message : void_messages) drop(*message);
+
+  std::ranges::sort(receives, {}, &Operation::sequence);
+  if (again.empty()) {
+    for (Operation* receive : receives) post(*receive);
+    return;
+  }
+  for (Message* message : matcher_.waiting()) {
+    unlist(*message);
+    again.push_back(message);
+  }
+  std::ranges::sort(again, {}, &Message::sequence);
+  for (Operation* receive : receives) matcher_.add(*receive);
+  for (Message* message : again) arrive(*message);
+  for (Operation* receive : ledger_.pending()) {
+    if (receive->kind == Operation::Kind::kReceive) fail_if_hopeless(*receive);
+  }
+}
+
+// The pairing is final.
+void Inbox::deliver(Message& message) {
+  const Operation& receive = *message.receive;
+  if (!fills_buffer(receive)) {
+    return message.stage == Stage::kStored ? complete(message) : keep_moving(message);
+  }
+  if (message.stage == Stage::kMoving) return;  // to storage; we are back when it has landed
+  message.into_buffer = true;
+  if (message.stage == Stage::kCommitted) {
+    message.storage.release();
+    fetcher_.start(message, receive.buffer());
+  } else if (message.nbytes > kSmallBytes) {
+    fetcher_.copy_stored(message, receive.buffer());
+  } else {
+    copy_between(receive.buffer(), 0, message.storage.layout(), 0, message.nbytes);
+    complete(message);
+  }
+}
+
+// A committed payload that has no buffer to go to goes to storage.
+void Inbox::keep_moving(Message& message) {
+  if (message.stage != Stage::kCommitted) return;
+  if (!try_allocate(message)) {
+    starved_peer_ = message.address.peer;
+    return;
+  }
+  fetcher_.start(message, message.storage.layout());
+}
+
+void Inbox::on_landed(Message& message) {
+  message.stage = Stage::kStored;
+  if (message.unwanted) {
+    drop(message);
+  } else if (message.into_buffer) {
+    complete(message);
+  } else if (message.receive != nullptr && !message.provisional) {
+    deliver(message);
+  }
+}
+
+void Inbox::complete(Message& message) {
+  std::unique_ptr<Message> owned(&message);
+  Operation& receive = *std::exchange(message.receive, nullptr);
+  count_received(message.address.peer, message.nbytes);
+  allowance_.release(message);
+  if (receive.allocates()) receive.message = std::move(owned);
+  ledger_.finish(receive, receive.detail.empty() ? Outcome::kDone : Outcome::kMismatch);
+}
+
+int64_t Inbox::take_in(int64_t now) {
+  allowance_.cover();
+  int64_t due = kNever;
+  for (auto offer = offers_.begin(); offer != offers_.end() && allowance_.affords(offer->first);) {
+    const auto [cost, message] = *offer++;
+    if (message->noticed_ns == 0) message->noticed_ns = now;
+    if (message->nbytes > kSmallBytes && now < message->noticed_ns + kTakeInDelay) {
+      due = std::min(due, message->noticed_ns + kTakeInDelay);
+    } else if (!try_allocate(*message)) {
+      offers_.erase({cost, message});  // it waits for its receive
+    } else if (!commit(*message)) {
+      drop(*message);
+    } else {
+      allowance_.hold_on_budget(*message, cost);
+      ++roster_[message->address.peer].traffic.taken_in;
+      keep_moving(*message);
+    }
+  }
+  return due;
+}
+
+void Inbox::unlist(Message& message) {
+  matcher_.remove(message);
+  if (message.stage == Stage::kOffered) offers_.erase({cost_of(message), &message});
+}
+
+void Inbox::drop(Message& message) {
+  unlist(message);
+  fetcher_.untrack(message);
+  allowance_.release(message);
+  if (!message.peer_may_write) delete &message;
+}
+
+void Inbox::lose(int peer, Outcome outcome, bool peer_has_stopped) {
+  std::vector<Message*> broken = fetcher_.lose(peer);
+  for (Message* message : broken) {
+    message->peer_may_write = !peer_has_stopped && Fetcher::peer_may_write(*message);
+    Operation* receive = message->receive;
+    // A receive whose buffer is untouched goes back to waiting: another message may serve it.
+    if (receive == nullptr || !message->into_buffer || !message->fetch->touched_target) continue;
+    message->receive = nullptr;
+    receive->wrote_partly = true;
+    receive->peer_may_write = message->peer_may_write;
+    receive->detail = roster_.why_gone(peer) + "; the buffer may be partly written";
+    ledger_.finish(*receive, outcome);
+  }
+  undo_from(broken, peer);
+}
+
+void Inbox::drop_unwanted() {
+  for (Message* message : matcher_.waiting()) {
+    if (!roster_.has_left(message->address.context)) continue;
+    unlist(*message);
+    arrive(*message);
+  }
+}
+
+}  // namespace tw

@@ -1,0 +1,94 @@
+// The receiving side: pairs messages with receives, and owns each message until it is delivered.
+//
+// No posted receive ever accepts a waiting message. Receives are not advertised before they match,
+// so one that is still posted can be withdrawn without a word to anyone.
+//
+// An offer without a slot (TCP) may be withdrawn until its sender reads our kGo, so its pairing is
+// provisional. So is any later pairing from that sender that would come out differently if it were
+// undone. Provisional pairings are confirmed in order, or undone and made again.
+#pragma once
+
+#include <deque>
+#include <set>
+
+#include "protocol/allowance.hpp"
+#include "protocol/fetcher.hpp"
+#include "protocol/ledger.hpp"
+#include "protocol/matcher.hpp"
+
+namespace tw {
+
+class Inbox {
+ public:
+  Inbox(Roster& roster, Ledger& ledger, size_t budget_bytes);
+  Inbox(const Inbox&) = delete;
+  Inbox& operator=(const Inbox&) = delete;
+  ~Inbox();
+
+  void post(Operation& receive);
+  // False if the receive has committed.
+  bool withdraw(Operation& receive, Outcome outcome);
+  // What would become of a receive, which is not started, if it took nothing.
+  Outcome probe(Operation& look);
+  // Undoes a receive that allocated, whose caller could not take the value.
+  void put_back(std::unique_ptr<Message> message);
+
+  void on_envelope(int peer, ByteView frame);
+  void on_withdraw(int peer, uint32_t id);
+  void on_accept(int peer, uint32_t id);
+
+  // For a blocked rank. Returns when to call again, or kNever.
+  int64_t take_in(int64_t now);
+  bool can_take_in() const {
+    return (!offers_.empty() && allowance_.affords(offers_.begin()->first)) ||
+           allowance_.can_cover();
+  }
+
+  // Fails a posted receive if no rank is left that could satisfy it.
+  void fail_if_hopeless(Operation& receive);
+  // `peer_has_stopped` says that it can no longer write to our memory.
+  void lose(int peer, Outcome outcome, bool peer_has_stopped);
+  // Drops what waits for groups that this rank has left.
+  void drop_unwanted();
+
+  // A peer whose committed payload found no memory, so that its link cannot go on; else kAny.
+  int take_starved_peer() { return std::exchange(starved_peer_, kAny); }
+
+  Fetcher& fetcher() { return fetcher_; }
+  std::vector<Message*> waiting() const { return matcher_.waiting(); }
+  size_t budget_used() const { return allowance_.budget_used(); }
+
+ private:
+  enum class Pairing : uint8_t { kPaired, kMessageGone, kReceiveFailed };
+
+  std::deque<Message*>& provisional(int peer) { return provisional_[static_cast<size_t>(peer)]; }
+  bool deliver_inline(const Address& from, ByteView description, ByteView payload);
+  void read_transfer(Reader& reader, Message& message, bool offered);
+  void arrive(Message& message);
+  Pairing pair(Operation& receive, Message& message);
+  bool is_hopeless(Operation& receive) const;
+  bool commit(Message& message);
+  bool is_withdrawn(const Message& message);
+  bool follows_provisional(const Address& from);
+  void confirm(int peer);
+  void undo_from(std::span<Message*> void_messages, int peer);
+  void deliver(Message& message);
+  void keep_moving(Message& message);
+  void on_landed(Message& message);
+  void complete(Message& message);
+  void count_received(int peer, size_t nbytes);
+  void unlist(Message& message);
+  void drop(Message& message);
+
+  Roster& roster_;
+  Ledger& ledger_;
+  Matcher matcher_;
+  Allowance allowance_;
+  Fetcher fetcher_;
+  std::vector<std::deque<Message*>> provisional_;
+  std::set<std::pair<size_t, Message*>> offers_;  // unmatched and not taken in, cheapest first
+  uint64_t arrivals_ = 0;
+  int starved_peer_ = kAny;
+};
+
+}  // namespace tw

@@ -1,0 +1,97 @@
+// Every operation begins and finishes here.
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "protocol/operation.hpp"
+#include "protocol/roster.hpp"
+
+namespace tw {
+
+// One finished operation, for a trace.
+struct Event {
+  Operation::Kind kind;
+  Outcome outcome;
+  Address address;
+  size_t nbytes;
+  int64_t started_ns;
+  int64_t finished_ns;
+};
+
+class Ledger {
+ public:
+  static constexpr size_t kMaxEvents = size_t{1} << 20;
+
+  void begin(Operation& operation) {
+    operation.sequence = ++begun_;
+    if (trace_clock != nullptr) operation.started_ns = trace_clock();
+    pending_.insert(operation, Operation::kPendingHook);
+    ++operation.group->pending;
+  }
+
+  // The owner may free the operation as soon as this returns.
+  void finish(Operation& operation, Outcome outcome) {
+    pending_.remove(operation, Operation::kPendingHook);
+    --operation.group->pending;
+    operation.finish_order = ++finishes_;
+    if (outcome != Outcome::kDone) ++failures_;
+    if (trace_clock != nullptr) {
+      const bool met = operation.kind == Operation::Kind::kReceive && outcome == Outcome::kDone;
+      record(operation.kind, outcome, met ? operation.matched : operation.address,
+             met ? operation.matched_bytes : operation.value.layout.nbytes(), operation.started_ns);
+    }
+    if (operation.detached) {
+      finished_.push_back(&operation);
+      has_finished_.store(true, std::memory_order_relaxed);
+    }
+    operation.outcome.store(outcome, std::memory_order_release);
+    if (operation.watched) on_watched(operation);
+  }
+
+  bool any_pending() const { return pending_.front() != nullptr; }
+  std::vector<Operation*> pending() const {
+    std::vector<Operation*> all;
+    pending_.for_each(Operation::kPendingHook, [&](Operation& one) { all.push_back(&one); });
+    return all;
+  }
+  uint64_t finishes() const { return finishes_; }
+  uint64_t failures() const { return failures_; }
+  // Grows with every finish, and whatever else may end a wait: a message waits, a rank goes.
+  uint64_t changes() const { return finishes_ + other_changes_; }
+  void note_change() { ++other_changes_; }
+
+  // Detached operations that have finished. The first of these needs no lock.
+  bool has_finished() const { return has_finished_.load(std::memory_order_relaxed); }
+  void take_finished(SmallVector<Operation*, 64>& out) {
+    out.assign(finished_);
+    finished_.clear();
+    has_finished_.store(false, std::memory_order_relaxed);
+  }
+
+  void record(Operation::Kind kind, Outcome outcome, const Address& address, size_t nbytes,
+              int64_t started_ns) {
+    const int64_t now = trace_clock();
+    if (events.size() == kMaxEvents) {
+      ++dropped_events;
+    } else {
+      events.push_back({kind, outcome, address, nbytes, started_ns != 0 ? started_ns : now, now});
+    }
+  }
+
+  std::function<void(Operation&)> on_watched;
+  int64_t (*trace_clock)() = nullptr;  // null unless tracing
+  std::vector<Event> events;
+  uint64_t dropped_events = 0;
+
+ private:
+  Chain<Operation> pending_;
+  std::vector<Operation*> finished_;
+  std::atomic<bool> has_finished_ = false;
+  uint64_t begun_ = 0;
+  uint64_t finishes_ = 0;
+  uint64_t failures_ = 0;
+  uint64_t other_changes_ = 0;
+};
+
+}  // namespace tw

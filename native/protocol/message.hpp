@@ -1,0 +1,70 @@
+#pragma once
+
+#include <array>
+#include <memory>
+#include <vector>
+
+#include "data/storage.hpp"
+#include "protocol/frames.hpp"
+#include "protocol/queue_table.hpp"
+
+namespace tw {
+
+struct Operation;
+
+// The progress of a payload that did not come with its envelope.
+struct Fetch {
+  uint32_t id = 0;
+  uint32_t slot = kNoSlot;
+  bool given_away = false;
+  Layout remote;  // the payload in the sender, if it allows a direct copy
+  std::vector<SharedSpan> shared;
+
+  Route route = Route::kStream;
+  const Layout* target = nullptr;
+  size_t expected = 0;
+  size_t landed = 0;
+  bool touched_target = false;
+
+  Layout local;  // the source of a copy from views, or the target of kRest
+  std::vector<std::shared_ptr<Memory>> views;
+
+  size_t piece_bytes = 0;
+  uint32_t pieces_unaccounted = 0;  // of a direct copy: not known to be over
+  bool copying = false;             // this side has copying left to do
+};
+
+// A message at its receiver, from the arrival of its envelope until it is delivered.
+struct Message {
+  enum class Stage : uint8_t {
+    kOffered,    // the sender may still withdraw it
+    kAsked,      // likewise, until it reads our kGo
+    kCommitted,  // it is coming, and has no target yet
+    kMoving,
+    kStored,
+  };
+
+  Address address;
+  uint64_t sequence = 0;  // of arrival
+  Stage stage = Stage::kStored;
+  size_t nbytes = 0;
+  Bytes description;
+  Storage storage;
+  std::unique_ptr<Fetch> fetch;
+
+  Operation* receive = nullptr;
+  bool provisional = false;  // its pairing with `receive` may yet be undone
+  bool into_buffer = false;  // it is moving to the receive's buffer, not to storage
+  bool unwanted = false;     // its group was closed while it was moving
+  bool is_void = false;      // withdrawn, or its sender was lost
+  bool peer_may_write = false;
+
+  size_t credit_cost = 0;
+  size_t budget_cost = 0;
+  int64_t noticed_ns = 0;
+  std::array<Hook<Message>, 4> hooks;
+
+  bool is_waiting() const { return hooks[0].next != nullptr; }
+};
+
+}  // namespace tw

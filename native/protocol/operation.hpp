@@ -1,0 +1,71 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <memory>
+#include <string>
+
+#include "data/fit.hpp"
+#include "data/value.hpp"
+#include "protocol/message.hpp"
+
+namespace tw {
+
+struct Group;
+
+enum class Outcome : uint8_t {
+  kPending,
+  kDone,
+  kMismatch,
+  kPeerLost,
+  kTimedOut,
+  kInterrupted,
+  kCancelled,
+  kClosed,
+  kNoMemory,
+};
+
+// A send, a receive or a collective. Its owner keeps it in place, and keeps the memory that it
+// points to alive, until `outcome` is set. Until then the engine's lock guards it.
+struct Operation {
+  enum class Kind : uint8_t { kSend, kReceive, kCollective };
+  enum HookIndex : int { kPostedHook, kPendingHook };
+
+  explicit Operation(Kind kind) : kind(kind) {}
+
+  bool finished() const { return outcome.load(std::memory_order_acquire) != Outcome::kPending; }
+  bool allocates() const { return value.description.empty(); }
+  const Layout& buffer() const { return reordered ? *reordered : value.layout; }
+
+  // What is asked.
+  Kind kind;
+  Fit fit = Fit::kExact;
+  bool discards_misfit = false;
+  bool gives_away = false;
+  bool detached = false;  // no call is blocked on it; it goes to the ledger's `finished`
+  bool watched = false;
+  void* owner = nullptr;  // of a detached one, for whoever takes it from the ledger
+  Group* group = nullptr;
+  Address address;
+  Value value;  // empty for a receive that allocates
+
+  // While it runs.
+  uint64_t sequence = 0;
+  int64_t started_ns = 0;  // only when tracing
+  uint32_t transfer_id = 0;
+  std::unique_ptr<Layout> reordered;
+  std::array<Hook<Operation>, 2> hooks;
+
+  // How it ended.
+  std::atomic<Outcome> outcome = Outcome::kPending;
+  bool wrote_partly = false;
+  bool peer_may_write = false;  // its memory must never be freed
+  uint64_t finish_order = 0;
+  Address matched;  // the message that a receive met, or in `peer` the rank that was lost
+  size_t matched_bytes = 0;
+  Bytes matched_description;
+  std::unique_ptr<Message> message;  // of a receive that allocates
+  std::string detail;
+};
+
+}  // namespace tw

@@ -1,0 +1,85 @@
+// The sending side. A small message with credit is written at once. Any other is offered: only its
+// envelope goes, and the send commits when the receiver claims the offer or asks for it.
+#pragma once
+
+#include <deque>
+#include <unordered_map>
+
+#include "protocol/ledger.hpp"
+
+namespace tw {
+
+class Outbox {
+ public:
+  Outbox(Roster& roster, Ledger& ledger);
+
+  // True if the message is on its way and `value` is free again. The peer must not be gone.
+  bool try_buffer(const Address& to, const Value& value);
+  // Whether only a lack of credit stands in the way of `try_buffer`.
+  bool lacks_credit(int peer, const Value& value) const;
+  void start(Operation& send);
+  // False if the send has committed.
+  bool withdraw(Operation& send, Outcome outcome);
+
+  void on_go(int peer, const Control& head, ByteView body);
+  void on_done(int peer, uint32_t id);
+  void on_credit(int peer, uint64_t nbytes);
+
+  // Moves one piece to each peer that is due one.
+  bool advance();
+  bool has_work() const { return moving_ > 0; }
+  // Ends every send to a peer whose link has ended.
+  void lose(int peer, Outcome outcome);
+  // Lets peers drop their views of pages that this process has freed.
+  void recall_freed_pages();
+
+ private:
+  struct Outgoing {
+    Operation* send = nullptr;
+    uint32_t slot = kNoSlot;
+    bool committed = false;
+    bool moving = false;          // it is in its peer's queue
+    Route route = Route::kLocal;  // kLocal until this side has something to move
+    Layout other;  // the receiver's buffer (kDirect), or the leaves not handed off (kRest)
+    size_t sent = 0;
+    size_t piece_bytes = 0;
+    bool pushed_any = false;
+    bool receiver_done = false;
+  };
+  struct Destination {
+    size_t credit = 0;
+    std::deque<Outgoing*> moving;
+    std::vector<uint32_t> free_slots;
+    uint32_t fresh_slot = 0;
+    std::unordered_map<uint64_t, std::weak_ptr<Pages>> viewed;
+  };
+  enum class Step : uint8_t {
+    kBlocked,
+    kMoved,
+    kMovedLast,  // but the link still borrows it
+    kRests,      // until the receiver's next frame
+    kFinished,
+  };
+
+  Destination& destination(int peer) { return destinations_[static_cast<size_t>(peer)]; }
+  uint32_t next_id();
+  void offer(Operation& send);
+  uint32_t take_slot(int peer);
+  OfferSlot& slot_of(const Outgoing& outgoing);
+  Outgoing* find(int peer, uint32_t id);
+  void move(Outgoing& outgoing, Route route);
+  void pass_pages(Outgoing& outgoing, Route route);
+  Step stream(Outgoing& outgoing);
+  Step push(Outgoing& outgoing);
+  void count_sent(int peer, size_t nbytes);
+  void finish(Outgoing& outgoing, Outcome outcome);
+
+  Roster& roster_;
+  Ledger& ledger_;
+  std::vector<Destination> destinations_;
+  std::unordered_map<uint32_t, Outgoing> outgoing_;
+  uint32_t last_id_ = 0;
+  size_t moving_ = 0;
+};
+
+}  // namespace tw

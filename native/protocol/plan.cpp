@@ -1,0 +1,78 @@
+#include "protocol/plan.hpp"
+
+#include <algorithm>
+#include <stdexcept>
+
+namespace tw {
+namespace {
+
+void check(bool condition, const char* fault) {
+  if (!condition) throw std::invalid_argument(std::string("bad plan: ") + fault);
+}
+
+// FNV-1a, which unlike std::hash is the same in every build.
+uint64_t hash_of(const std::string& text) {
+  uint64_t hash = 0xcbf29ce484222325;
+  for (const char letter : text) hash = (hash ^ static_cast<uint8_t>(letter)) * 0x100000001b3;
+  return hash ^ hash >> 32;
+}
+
+size_t slice_count(Action action) {
+  switch (action) {
+    case Action::kWait: return 0;
+    case Action::kCopy: return 2;
+    case Action::kReduce: return 3;
+    default: return 1;
+  }
+}
+
+void check_step(Plan& plan, const PlanStep& step, size_t repeats) {
+  const Action action = step.action;
+  const bool sends = action == Action::kSend || action == Action::kSendValue;
+  const bool whole = action == Action::kSendValue || action == Action::kReceiveValue;
+  const bool computes = action == Action::kReduce || action == Action::kDivide;
+  if (sends || whole || action == Action::kReceive) {
+    check(step.peer >= 0, "a peer is negative");
+    plan.highest_peer = std::max(plan.highest_peer, step.peer);
+  }
+  check(!computes ||
+            (plan.reducer.itemsize > 0 && step.slices[0].nbytes % plan.reducer.itemsize == 0),
+        "a reduction is not of whole elements");
+  check(action != Action::kDivide || (plan.reducer.divide != nullptr && step.peer > 0),
+        "a division is not possible");
+  for (size_t index = 0; index < slice_count(action); ++index) {
+    const Slice& slice = step.slices[index];
+    const size_t end = slice.offset + (repeats - 1) * slice.stride + slice.nbytes;
+    check(slice.nbytes == step.slices[0].nbytes, "a step's spans differ in size");
+    if (slice.buffer == Slice::kScratch) {
+      check(!whole && end <= plan.scratch_bytes, "a span lies outside the scratch memory");
+      continue;
+    }
+    const auto buffer = static_cast<size_t>(slice.buffer);
+    check(buffer < plan.roles.size(), "there is no such buffer");
+    check(sends || index > 0 || plan.roles[buffer] != 'r', "a step writes a buffer that is read");
+    check(whole || plan.roles[buffer] != 'n', "a new value can only be moved whole");
+    if (!whole) plan.needed_bytes[buffer] = std::max(plan.needed_bytes[buffer], end);
+  }
+}
+
+}  // namespace
+
+Plan::Plan(std::string call, std::string roles, std::vector<Phase> phases, size_t scratch_bytes,
+           Reducer reducer)
+    : call(std::make_shared<const std::string>(std::move(call))),
+      call_hash(hash_of(*this->call)),
+      roles(std::move(roles)),
+      phases(std::move(phases)),
+      scratch_bytes(scratch_bytes),
+      reducer(reducer),
+      needed_bytes(this->roles.size()) {
+  check(this->roles.find_first_not_of("rwn") == std::string::npos, "unknown role");
+  std::erase_if(this->phases,
+                [](const Phase& phase) { return phase.repeats == 0 || phase.steps.empty(); });
+  for (const Phase& phase : this->phases) {
+    for (const PlanStep& step : phase.steps) check_step(*this, step, phase.repeats);
+  }
+}
+
+}  // namespace tw

@@ -1,0 +1,73 @@
+// All that one rank knows of the job. It does no I/O and has no threads or clock of its own: links
+// feed it, and the engine's lock guards it.
+#pragma once
+
+#include "protocol/collectives.hpp"
+
+namespace tw {
+
+class Protocol final : public LinkSink, public Exchange {
+ public:
+  Protocol(int rank, int size, size_t budget_bytes)
+      : Exchange(rank, size, budget_bytes), collectives(*this) {}
+
+  // `context` is even, and the same on all members. `members` are ranks in the world.
+  std::shared_ptr<Group> join(uint64_t context, std::vector<int> members);
+
+  // The whole of a small send, where possible. False if it had no effect.
+  bool try_buffer(Group& group, const Address& to, const Value& value) {
+    if (group.state != Group::State::kOpen || roster.is_gone(group, to.peer)) return false;
+    if (!outbox.try_buffer(to, value)) return false;
+    if (ledger.trace_clock != nullptr) {
+      ledger.record(Operation::Kind::kSend, Outcome::kDone, to, value.layout.nbytes(), 0);
+    }
+    return true;
+  }
+  void start(Operation& operation);
+  // A send or receive that has not committed finishes with `outcome`. A collective fails.
+  void withdraw(Operation& operation, Outcome outcome);
+
+  // Copies or computes one piece of each kind of work.
+  bool advance() {
+    bool moved = inbox.fetcher().advance();
+    if (outbox.has_work()) moved |= outbox.advance();
+    if (collectives.is_running()) moved |= collectives.advance();
+    return moved;
+  }
+  bool has_work() {
+    return inbox.fetcher().has_work() || outbox.has_work() || collectives.has_work();
+  }
+
+  // The link has ended or must end. `peer_has_stopped` says that it cannot write to our memory.
+  void lose(int peer, const std::string& because, bool peer_has_stopped);
+
+  // Closing a group, or with null all of them. After `begin_close`, call `try_leave` until it is
+  // true, wait for `is_settled`, and `end_close` whether or not those came about.
+  void begin_close(Group* group);
+  bool try_leave(Group* group);
+  bool is_settled(const Group* group) const;
+  // Returns the sends that it had to give up.
+  std::vector<Address> end_close(Group* group);
+
+  void on_frame(int peer, ByteView frame) override;
+  Landing landing(int peer, uint32_t stream, size_t nbytes) override {
+    return inbox.fetcher().landing(peer, stream, nbytes);
+  }
+  void on_landed(int peer, uint32_t stream, size_t nbytes) override {
+    inbox.fetcher().on_data(peer, stream, nbytes);
+  }
+
+  Collectives collectives;
+
+ private:
+  std::vector<Operation*> pending_in(const Group* group) const;
+  void on_leave(int peer, uint64_t context);
+  void mark_gone(int peer, const std::string& because);
+  void fail_what_needs_the_gone();
+  void forget_if_deserted(const Group& group);
+  void end_link(int peer, Outcome outcome, bool peer_has_stopped);
+
+  bool closing_all_ = false;
+};
+
+}  // namespace tw

@@ -1,0 +1,103 @@
+// Who is in the job and its groups, and who has gone. Ranks here are ranks in the world.
+#pragma once
+
+#include <algorithm>
+#include <memory>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "link/link.hpp"
+#include "protocol/frames.hpp"
+
+namespace tw {
+
+struct Lane;
+
+// The counters of one peer. The last four say how received payloads travelled.
+struct Traffic {
+  uint64_t messages_sent = 0;
+  uint64_t bytes_sent = 0;
+  uint64_t messages_received = 0;
+  uint64_t bytes_received = 0;
+  uint64_t taken_in = 0;
+  uint64_t streamed = 0;
+  uint64_t copied_directly = 0;
+  uint64_t copied_from_view = 0;
+  uint64_t handed_off = 0;
+};
+
+struct Peer {
+  Link* link = nullptr;  // null once it has ended
+  // A peer that has closed is gone, though its last offers can still be received.
+  uint64_t gone_order = 0;
+  bool said_goodbye = false;
+  std::string gone_because;
+  Traffic traffic;
+
+  bool gone() const { return gone_order != 0; }
+  void tell(FrameType type, uint32_t id, uint64_t number, ByteView body = {}) const {
+    if (link == nullptr) return;
+    link->write(
+        {.head = bytes_of(Control{.type = type, .id = id, .number = number}), .body = body});
+  }
+};
+
+// A communicator's share of the protocol. Its messages carry `context`, which is even, and its
+// collectives `context + 1`. Frames may make it before this rank does; it then has no members yet.
+struct Group {
+  enum class State : uint8_t { kOpen, kClosing, kLeft };
+
+  uint64_t context = 0;
+  std::vector<int> members;
+  std::vector<int> rank_of;  // in the group, or -1
+  std::vector<int> leavers;
+  State state = State::kOpen;
+  size_t pending = 0;
+  std::shared_ptr<Lane> lane;
+
+  bool has_left(int rank) const { return std::ranges::find(leavers, rank) != leavers.end(); }
+};
+
+struct Roster {
+  Roster(int rank, int size) : rank(rank), peers(static_cast<size_t>(size)) {}
+
+  Peer& operator[](int peer) { return peers[static_cast<size_t>(peer)]; }
+  const Peer& operator[](int peer) const { return peers[static_cast<size_t>(peer)]; }
+
+  const std::shared_ptr<Group>& group(uint64_t context) {
+    std::shared_ptr<Group>& found = groups[context & ~uint64_t{1}];
+    if (!found) {
+      found = std::make_shared<Group>();
+      found->context = context & ~uint64_t{1};
+      if (left_all) found->state = Group::State::kLeft;
+    }
+    return found;
+  }
+  // Whether this rank has left the group, so that nothing sent to it can ever be received.
+  bool has_left(uint64_t context) const {
+    if (!left_any) return false;
+    const auto found = groups.find(context & ~uint64_t{1});
+    return left_all || (found != groups.end() && found->second->state == Group::State::kLeft);
+  }
+
+  bool is_gone(const Group& group, int peer) const {
+    return (*this)[peer].gone() || (!group.leavers.empty() && group.has_left(peer));
+  }
+  bool all_others_gone(const Group& group) const {
+    return std::ranges::all_of(
+        group.members, [&](int member) { return member == rank || is_gone(group, member); });
+  }
+  std::string why_gone(int peer) const {
+    return (*this)[peer].gone() ? (*this)[peer].gone_because : "it closed this group";
+  }
+
+  int rank;
+  std::vector<Peer> peers;
+  std::unordered_map<uint64_t, std::shared_ptr<Group>> groups;
+  uint64_t departures = 0;
+  bool left_any = false;
+  bool left_all = false;
+};
+
+}  // namespace tw

@@ -1,0 +1,79 @@
+"""The arrays that the native module does not handle by itself. It calls these functions by name."""
+
+import math
+import operator
+import sys
+from collections.abc import Sequence
+from typing import Any, SupportsIndex
+
+import numpy as np
+
+from tensorwire import _core
+from tensorwire._arrays import foreign, tensors
+from tensorwire._arrays.dtypes import dtype_name, numpy_dtype
+from tensorwire._arrays.library import Exported, Library
+from tensorwire._arrays.tensors import torch_api
+
+__all__ = ["build", "dtype_of", "empty", "empty_like", "export", "numpy_dtype", "torch_api"]
+
+
+def export(value: object, for_writing: bool) -> Exported | None:
+    """Expose an array's memory, or return None if `value` is no array."""
+    if isinstance(value, np.ndarray):
+        masked = sys.modules.get("numpy.ma")
+        if masked is not None and isinstance(value, masked.MaskedArray):
+            raise TypeError("a masked array would lose its mask; send its data and mask separately")
+        return Exported(value, Library.NUMPY, dtype_name(value.dtype))
+    if isinstance(value, np.generic):
+        if for_writing:
+            raise TypeError("a NumPy scalar is immutable; use a 0-d array")
+        array = np.asarray(value)
+        return Exported(array, Library.NUMPY_SCALAR, dtype_name(array.dtype))
+    if tensors.is_tensor(value):
+        return tensors.export(value, for_writing)
+    return foreign.export(value, for_writing)
+
+
+def build(raw: np.ndarray[Any, Any], library: int, dtype: str, shape: tuple[int, ...]) -> object:
+    """Make an array of its own kind from its bytes, or a NumPy one if the library is missing."""
+    if library == Library.TORCH and tensors.has_dtype(dtype):
+        return tensors.build(raw, dtype, shape)
+    element = numpy_dtype(dtype)
+    if element.itemsize * math.prod(shape) != raw.nbytes:
+        raise TypeError(f"dtype {dtype} has another size here than at the sender")
+    array = np.ndarray(shape, element, raw)
+    return array[()] if library == Library.NUMPY_SCALAR else array
+
+
+def dtype_of(library: int, dtype: str) -> object:
+    """The dtype that such an array has when it is received."""
+    if library == Library.TORCH and tensors.has_dtype(dtype):
+        return tensors.torch_dtype(dtype)
+    return numpy_dtype(dtype)
+
+
+def empty_like(array: Any, shape: Sequence[int]) -> Any:
+    """A new contiguous array of the same kind and dtype. It is NumPy's unless `array` is torch's."""
+    if tensors.is_tensor(array):
+        return array.new_empty(tuple(shape), requires_grad=False)
+    return np.empty(shape, numpy_dtype(_core.describe(array)[0]))
+
+
+def empty(shape: SupportsIndex | Sequence[SupportsIndex], dtype: Any = float) -> Any:
+    """Make an array in memory that other ranks on this host can map.
+
+    A torch dtype gives a tensor, and any other a NumPy array. `send(x, dst, copy=False)` hands its
+    pages over without copying them.
+    """
+    extents = [operator.index(n) for n in (shape if np.iterable(shape) else [shape])]
+    if min(extents, default=0) < 0:
+        raise ValueError(f"shape {tuple(extents)} has a negative dimension")
+    if tensors.is_dtype(dtype):
+        library, name, itemsize = Library.TORCH, tensors.dtype_name(dtype), dtype.itemsize
+    else:
+        element = np.empty(0, dtype)  # This turns a subarray dtype into dimensions.
+        extents += element.shape[1:]
+        library, name, itemsize = Library.NUMPY, dtype_name(element.dtype), element.itemsize
+    if math.prod(n or 1 for n in extents) * itemsize >= 2**63:
+        raise ValueError(f"shape {tuple(extents)} is too large")
+    return _core.shared_array(library, name, itemsize, extents, math.prod(extents) * itemsize)

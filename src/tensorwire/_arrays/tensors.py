@@ -1,0 +1,124 @@
+"""Torch tensors. Torch is imported only to receive one."""
+
+import sys
+from functools import cache
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from tensorwire._arrays.library import Exported, Library
+
+
+@cache
+def _import_torch() -> ModuleType | None:
+    try:
+        import torch
+    except ImportError:
+        return None
+    return torch
+
+
+def torch_api(import_it: bool) -> tuple[object, ...] | None:
+    """What the native module needs of torch, in the order of its `TorchApi`."""
+    torch = _import_torch() if import_it else sys.modules.get("torch")
+    if torch is None:
+        return None
+    tensor = torch.Tensor
+    return (
+        tensor,
+        torch.nn.Parameter,
+        tensor.is_conj,
+        tensor.is_neg,
+        torch._C._increment_version,
+        getattr(tensor, "__dlpack_c_exchange_api__", None),
+    )
+
+
+def is_tensor(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def is_dtype(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "dtype", ()))
+
+
+def dtype_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def torch_dtype(name: str) -> Any:
+    # Not getattr: torch imports some of its submodules on access, and a peer chose this name.
+    return vars(sys.modules["torch"]).get(name)
+
+
+def has_dtype(name: str) -> bool:
+    return _import_torch() is not None and is_dtype(torch_dtype(name))
+
+
+def _refusal(tensor: Any) -> str | None:
+    torch = sys.modules["torch"]
+    if tensor.is_nested:
+        return "a nested tensor has no one shape; use its parts, from unbind()"
+    if tensor.layout != torch.strided:
+        return f"a sparse or opaque tensor ({tensor.layout}) is not an array; use to_dense()"
+    if tensor.is_quantized:
+        return "a quantized tensor would lose its scale; use dequantize() or int_repr()"
+    if tensor.is_meta:
+        return "a meta tensor has no data"
+    if tensor.device.type != "cpu":
+        return f"the tensor is on the device {tensor.device}, and only host memory can travel"
+    return None
+
+
+def export(tensor: Any, for_writing: bool) -> Exported:
+    if hasattr(type(tensor), "trigger_wait"):  # The result of a functional collective.
+        tensor = tensor.trigger_wait()
+    if refusal := _refusal(tensor):
+        raise TypeError(refusal)
+    plain = tensor
+    if tensor.is_conj() or tensor.is_neg():
+        if for_writing:
+            raise ValueError("the tensor is a lazily conjugated or negated view of other memory")
+        plain = tensor.detach().resolve_conj().resolve_neg()
+    return Exported(_carrier(plain), Library.TORCH, dtype_name(tensor.dtype), tensor)
+
+
+def _carrier(tensor: Any) -> np.ndarray[Any, Any]:
+    """Not `numpy()`, which lacks some dtypes and stops the tensor from ever being resized."""
+    itemsize, shape = tensor.element_size(), tuple(tensor.shape)
+    if tensor.numel() == 0:
+        return np.empty(shape, f"V{itemsize}")
+    try:
+        address = tensor.data_ptr()
+    except RuntimeError:
+        address = 0
+    if address == 0:
+        raise TypeError(
+            f"this {type(tensor).__name__} has no memory of its own; "
+            "use the plain tensor inside it, such as a DTensor's to_local()"
+        )
+    strides = [step * itemsize for step in tensor.stride()]
+    extent = itemsize + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
+    memory = _Memory(tensor, address, extent)
+    return np.ndarray(shape, f"V{itemsize}", np.asarray(memory), strides=strides)
+
+
+class _Memory:
+    """A tensor's bytes as NumPy sees them. It keeps the tensor alive."""
+
+    def __init__(self, tensor: object, address: int, nbytes: int) -> None:
+        self.tensor = tensor
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (address, False),
+            "shape": (nbytes,),
+            "typestr": "|u1",
+        }
+
+
+def build(raw: np.ndarray[Any, Any], dtype: str, shape: tuple[int, ...]) -> object:
+    torch = sys.modules["torch"]
+    if raw.nbytes == 0:
+        return torch.empty(shape, dtype=torch_dtype(dtype), device="cpu")
+    return torch.frombuffer(raw, dtype=torch_dtype(dtype)).reshape(shape).detach()

@@ -1,0 +1,196 @@
+"""`tw.init` and the communicator. Sending and receiving are native; collectives are mixed in."""
+
+import hashlib
+import itertools
+import json
+import math
+import numbers
+import operator
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from types import TracebackType
+from typing import Literal, Self, SupportsIndex
+
+from tensorwire import _core, _errors, _explain, _lifetime, _links, _rendezvous, _settings
+from tensorwire._collectives import Collectives
+
+_CLOSE_SECONDS_AFTER_EXCEPTION = 1.0
+
+
+@dataclass(frozen=True)
+class World:
+    """What a communicator from `init` shares with all its groups."""
+
+    name: str
+    engine: _core.Engine
+    mesh: _rendezvous.Mesh
+    transports: list[str]
+
+
+class Communicator(Collectives):
+    """A rank's handle on a job, or on a group within one. Any thread may call any method.
+
+    Get one from `tw.init()` or `group()`. Use it as a context manager, or `close()` it.
+    """
+
+    __module__ = "tensorwire"
+
+    def __init__(
+        self, world: World, context: int, members: list[int], timeout: float | None
+    ) -> None:
+        super().__init__(world.engine, context, members, timeout, context == 0)
+        self._world = world
+        self._context = context
+        self._members = members
+        self._timeout = timeout
+        self._groups_made: dict[str, Iterator[int]] = defaultdict(itertools.count)
+
+    @property
+    def timeout(self) -> float | None:
+        """Seconds that a blocking call waits unless it is given its own `timeout`."""
+        return self._timeout
+
+    @property
+    def lost(self) -> frozenset[int]:
+        """The ranks that have exited, closed or stopped answering. Loss is permanent."""
+        return frozenset(self._lost())
+
+    @property
+    def closed(self) -> bool:
+        return self._world.engine.forked or self._is_closed()
+
+    def transport(self, peer: SupportsIndex) -> str:
+        """How messages travel to `peer`: "self", "shm" or "tcp"."""
+        return self._world.transports[self._members[self._member(peer)]]
+
+    def group(self, ranks: Iterable[SupportsIndex], name: str = "") -> "Communicator":
+        """Return at once a communicator of these ranks, numbered in list order, with its own tags.
+
+        Only members call it. A member's nth call with the same ranks and name joins the others'
+        nth. Closing or dropping a group leaves its parent open.
+        """
+        if not isinstance(name, str):
+            raise TypeError(f"a group's name must be a str, not {name!r}")
+        chosen = [self._member(rank) for rank in ranks]
+        if len(set(chosen)) < len(chosen):
+            raise ValueError(f"a rank appears twice in the group {chosen}")
+        if self.rank not in chosen:
+            raise ValueError(f"rank {self.rank} is not a member of the group {chosen}")
+        if self.closed:
+            raise _errors.ClosedError("cannot make a group: the communicator is closed")
+        key = json.dumps([self._context, chosen, name])
+        digest = hashlib.blake2b(f"{key}{next(self._groups_made[key])}".encode(), digest_size=8)
+        context = int.from_bytes(digest.digest()) & ~1 or 2
+        members = [self._members[rank] for rank in chosen]
+        return Communicator(self._world, context, members, self._timeout)
+
+    def close(self) -> None:
+        """Cancel pending receives, then wait up to the timeout for sends to reach their peers.
+
+        A `RuntimeWarning` names those that did not. Closing again does nothing.
+        """
+        self._shut(after_exception=False)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._shut(_lifetime.is_failure(error))
+
+    def __repr__(self) -> str:
+        what = "communicator" if self._context == 0 else f"group {self._members} of"
+        closed = ", closed" if self.closed else ""
+        return f"<tensorwire {what} {self._world.name!r}: rank {self.rank} of {self.size}{closed}>"
+
+    def __reduce__(self) -> tuple[object, ...]:
+        raise TypeError("a communicator belongs to its process, and cannot be pickled or copied")
+
+    def _member(self, rank: SupportsIndex) -> int:
+        if isinstance(rank, bool) or not isinstance(rank, SupportsIndex):
+            raise TypeError(f"a rank must be an integer, not {rank!r}")
+        if not 0 <= operator.index(rank) < self.size:
+            raise ValueError(
+                f"{rank} is not a rank of this communicator, whose ranks are 0 to {self.size - 1}"
+            )
+        return operator.index(rank)
+
+    def _shut(self, after_exception: bool) -> None:
+        if self._world.engine.forked:
+            return
+        seconds = math.inf if self._timeout is None else self._timeout
+        if after_exception:
+            seconds = min(seconds, _CLOSE_SECONDS_AFTER_EXCEPTION)
+        try:
+            sends, unflushed = self._close(seconds)
+        finally:
+            if self._context == 0:
+                _lifetime.forget(self)
+                self._world.mesh.close()
+        if sends or unflushed:
+            text = _explain.undelivered(self._world.mesh.rank, seconds, sends, unflushed)
+            warnings.warn(text, RuntimeWarning, stacklevel=3)
+
+
+def init(
+    rank: int | None = None,
+    size: int | None = None,
+    store: object | None = None,
+    *,
+    name: str = "default",
+    timeout: float | None = 600.0,
+    transport: Literal["auto", "tcp"] = "auto",
+) -> Communicator:
+    """Join a job, and return this rank's communicator.
+
+    With no arguments it reads the environment of `tensorwire run`, torchrun, mpirun or Slurm;
+    started alone, it has size 1. `store` is where the ranks meet: a `file://`, `tcp://` or
+    `redis://` URL, a `torch.distributed.Store`, or an object with `set` and `get`. `name` tells
+    apart several communicators of the same ranks. `timeout` limits the joining, and is the default
+    for every blocking call. `transport="tcp"` uses TCP even between ranks on one host.
+    """
+    return join(rank, size, store, name=name, timeout=timeout, transport=transport)
+
+
+def join(
+    rank: int | None,
+    size: int | None,
+    store: object | None,
+    *,
+    name: str,
+    timeout: float | None,
+    transport: str,
+    interface: str | None = None,
+) -> Communicator:
+    """`init`, with an adapter's choice of network interface."""
+    timeout = _checked_timeout(timeout)
+    settings = _links.LinkSettings.read()
+    if transport == "auto":
+        transport = _settings.TRANSPORT.read()
+    mesh = _rendezvous.join(
+        rank, size, store, name=name, timeout=timeout, transport=transport, interface=interface
+    )
+    try:
+        engine, transports = _links.connect(mesh, settings, timeout)
+    except BaseException:
+        mesh.close()
+        raise
+    comm = Communicator(World(name, engine, mesh, transports), 0, [*range(mesh.size)], timeout)
+    _lifetime.close_at_exit(comm)
+    return comm
+
+
+def _checked_timeout(timeout: object) -> float | None:
+    if timeout is None:
+        return None
+    if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real):
+        raise TypeError(f"timeout must be a number of seconds or None, not {timeout!r}")
+    if not float(timeout) >= 0:
+        raise ValueError(f"timeout must be zero or more seconds, not {timeout!r}")
+    return None if float(timeout) == math.inf else float(timeout)

@@ -1,0 +1,180 @@
+"""The native core. Only `Status`, `Request`, `wait_all`, `wait_any` and the methods of `Endpoint`
+without an underscore are public, through `tensorwire`."""
+
+import enum
+from collections.abc import Callable, Generator, Iterable, Sequence
+from typing import Any, Generic, SupportsIndex, TypeAlias, TypeVar, final
+
+from tensorwire._sentinels import DEFAULT as DEFAULT
+from tensorwire._sentinels import Default as Default
+from tensorwire._sentinels import Wildcard
+
+_T = TypeVar("_T")
+_T_co = TypeVar("_T_co", covariant=True)
+_Timeout: TypeAlias = float | Default | None
+_Pattern: TypeAlias = SupportsIndex | Wildcard
+# kind, context, peer in the world or -1, tag or -1, bytes, what it is, and a flag: for an
+# operation that no call is blocked on it, for a message that its payload is here.
+_Row: TypeAlias = tuple[int, int, int, int, int, str, bool]
+# kind, outcome, context, peer in the world, tag, bytes, start and end on CLOCK_MONOTONIC in ns.
+_Event: TypeAlias = tuple[int, int, int, int, int, int, int, int]
+
+@final
+class Status:
+    @property
+    def source(self) -> int: ...
+    @property
+    def tag(self) -> int: ...
+    @property
+    def nbytes(self) -> int: ...
+    @property
+    def shape(self) -> tuple[int, ...] | None: ...
+    @property
+    def dtype(self) -> Any: ...
+
+@final
+class Request(Generic[_T_co]):
+    @property
+    def status(self) -> Status | None: ...
+    def done(self) -> bool: ...
+    def wait(self, timeout: _Timeout = ...) -> _T_co: ...
+    def cancel(self) -> bool: ...
+    def __await__(self) -> Generator[Any, None, _T_co]: ...
+    def _wait_or_withdraw(self, timeout: _Timeout = ...) -> _T_co:
+        """Wait as a blocking call does: a timeout or Ctrl-C withdraws the request."""
+    def _failed(self) -> bool: ...
+    def _watch(self, notifier: Notifier, token: int) -> None: ...
+    def _unwatch(self, token: int) -> None: ...
+
+def wait_all(requests: Iterable[Request[_T]], timeout: _Timeout = ...) -> list[_T]: ...
+def wait_any(requests: Iterable[Request[_T]], timeout: _Timeout = ...) -> Request[_T]: ...
+
+class Endpoint:
+    def __init__(
+        self,
+        engine: Engine,
+        context: int,
+        members: list[int],
+        timeout: float | None,
+        is_world: bool,
+        /,
+    ) -> None: ...
+    @property
+    def rank(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    def send(
+        self,
+        value: object,
+        dst: SupportsIndex,
+        tag: SupportsIndex = 0,
+        *,
+        timeout: _Timeout = ...,
+        copy: bool = True,
+    ) -> None: ...
+    def recv(self, src: _Pattern = ..., tag: _Pattern = 0, *, timeout: _Timeout = ...) -> Any: ...
+    def recv_from(
+        self, src: _Pattern = ..., tag: _Pattern = 0, *, timeout: _Timeout = ...
+    ) -> tuple[Any, Status]: ...
+    def recv_into(
+        self, out: object, src: _Pattern = ..., tag: _Pattern = 0, *, timeout: _Timeout = ...
+    ) -> Status: ...
+    def sendrecv(
+        self,
+        value: object,
+        dst: SupportsIndex,
+        src: _Pattern,
+        tag: SupportsIndex = 0,
+        *,
+        timeout: _Timeout = ...,
+        copy: bool = True,
+    ) -> Any: ...
+    def probe(
+        self, src: _Pattern = ..., tag: _Pattern = 0, *, timeout: _Timeout = 0
+    ) -> Status | None: ...
+    def isend(
+        self, value: object, dst: SupportsIndex, tag: SupportsIndex = 0, *, copy: bool = True
+    ) -> Request[None]: ...
+    def irecv(self, src: _Pattern = ..., tag: _Pattern = 0) -> Request[Any]: ...
+    def irecv_into(
+        self, out: object, src: _Pattern = ..., tag: _Pattern = 0
+    ) -> Request[Status]: ...
+    def _run(self, plan: Plan, buffers: tuple[object, ...], timeout: _Timeout = ...) -> list[Any]:
+        """Run a collective on its "r" and "w" buffers, and return the values of its "n" ones."""
+    def _start(
+        self, plan: Plan, buffers: tuple[object, ...], finish: Callable[[list[Any]], _T]
+    ) -> Request[_T]: ...
+    def _set_fit(self, rule: Fit, discard_misfits: bool) -> None: ...
+    def _stop_receiving(self) -> None:
+        """The part of `_close` that does not wait."""
+    def _close(self, timeout: _Timeout) -> tuple[list[tuple[int, int]], list[int]]:
+        """Return the (peer, tag) of each send given up, and the peers with bytes still to take."""
+    def _is_closed(self) -> bool: ...
+    def _membership(self) -> tuple[int, list[int]]:
+        """Its context, and its members' ranks in the world."""
+    def _lost(self) -> dict[int, str]:
+        """Why each lost member was lost."""
+    def _pending(self) -> tuple[list[_Row], int]:
+        """The first 1,000 operations of the whole engine, and how many there are."""
+    def _unmatched(self) -> tuple[list[_Row], int]: ...
+    def _traffic(self) -> tuple[list[dict[str, int]], int]:
+        """The counters of each rank in the world, and how much of the budget is in use."""
+    def _trace(self, on: bool) -> tuple[list[_Event], int]:
+        """Take the events so far and the number dropped, and go on recording or stop."""
+
+@final
+class Engine:
+    def __init__(self, rank: int, size: int, budget: int, recycle_limit: int, /) -> None: ...
+    @property
+    def doorbell(self) -> int: ...
+    @property
+    def forked(self) -> bool: ...
+    def attach_shm(self, peer: int, socket: int, memory: int, doorbell: int, pid: int, /) -> None:
+        """Take over the descriptors. A `pid` of 0 turns cross-memory attach off."""
+    def attach_tcp(self, peer: int, socket: int, host_timeout: float, /) -> None: ...
+    def start(self, crowded: bool, /) -> None: ...
+
+@final
+class Notifier:
+    def fileno(self) -> int: ...
+    def take(self) -> list[int]: ...
+
+class Fit(enum.Enum):
+    EXACT = 0
+    SAME_COUNT = 1
+    AT_MOST = 2
+
+class Action(enum.Enum):
+    SEND = 0
+    RECV = 1
+    SEND_VALUE = 2
+    RECV_VALUE = 3
+    WAIT = 4
+    COPY = 5
+    REDUCE = 6
+    DIVIDE = 7
+
+@final
+class Plan:
+    def __init__(
+        self,
+        call: str,
+        roles: str,
+        phases: Sequence[tuple[int, Sequence[tuple[Any, ...]]]],
+        scratch_bytes: int = 0,
+        dtype: str = "",
+        op: str = "",
+    ) -> None: ...
+
+def describe(x: object, writable: bool = False) -> tuple[str, tuple[int, ...], int]:
+    """One array's dtype, shape and item size."""
+
+def shared_array(
+    library: int, dtype: str, itemsize: int, shape: list[int], nbytes: int, /
+) -> Any: ...
+def create_link_memory(ring_bytes: int, /) -> int: ...
+def can_reach(pid: int, address: int, expected: bytes, /) -> bool:
+    """Whether cross-memory attach finds `expected` at that address."""
+
+def copy_routine() -> str: ...
+def recycled_bytes() -> int: ...
