@@ -1,0 +1,77 @@
+# Each target sets up what it needs in $(VENV), once. Only Python 3.11+ and a C++20 compiler are
+# taken from the system. The package is installed as a user would install it, and again whenever
+# a source file changes; $(BUILD) keeps the compiled core between installs.
+
+PYTHON ?= python3
+VENV ?= .venv
+BUILD ?= build
+TESTS ?= tests
+
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+# Reports go to one folder, where .ci/check_skips.py reads them.
+PYTEST = HF_HUB_OFFLINE=1 $(BIN)/python -m pytest --junitxml=$(BUILD)/reports/$@.xml
+
+SOURCES := $(shell find src native -name __pycache__ -prune -o ! -name '*.so' -print)
+CPP_FILES = $(shell find native tests benchmarks -name '*.[ch]pp' 2>/dev/null)
+CORES := $(shell nproc)
+
+.PHONY: demo test test-packaging lint format clean
+
+demo: $(VENV)/.installed
+	$(BIN)/tensorwire run -n 2 examples/demo.py
+
+test: $(VENV)/.installed $(VENV)/.extra-test $(VENV)/.model
+	$(PYTEST) $(TESTS)
+
+# Every way to install, each Python version and aarch64: several full compiles.
+test-packaging: $(VENV)/.installed $(VENV)/.extra-test
+	$(PYTEST) tests/packaging/check_*.py
+
+lint: $(VENV)/.installed $(VENV)/.extra-test $(VENV)/.extra-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	PYTHONPATH=src $(BIN)/lint-imports
+	$(BIN)/python .ci/check_includes.py native
+	$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
+	$(BIN)/python .ci/tidy.py native
+
+format: $(VENV)/.extra-lint
+	$(BIN)/ruff check --select I --fix .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CPP_FILES)
+
+clean:
+	rm -rf $(VENV) $(BUILD)
+
+$(VENV)/.made:
+	$(PYTHON) -m venv $(VENV)
+	touch $@
+
+$(VENV)/.tools: pyproject.toml $(VENV)/.made
+	$(BIN)/python .ci/requirements.py > $@.txt
+	$(PIP) cmake ninja -r $@.txt
+	touch $@
+
+$(VENV)/.installed: $(VENV)/.tools CMakeLists.txt $(SOURCES)
+	@echo "Building tensorwire. The first time takes a minute or two."
+	CMAKE_BUILD_PARALLEL_LEVEL=$(CORES) $(PIP) --no-build-isolation \
+	  --config-settings=build-dir=$(BUILD)/wheel .
+	touch $@
+
+# First and by itself, so that no other package chooses the version.
+$(VENV)/.torch: $(VENV)/.made
+	$(PIP) torch==2.13.0
+	touch $@
+
+$(VENV)/.extra-%: pyproject.toml $(VENV)/.torch
+	$(BIN)/python .ci/requirements.py $* > $@.txt
+	$(PIP) -r $@.txt
+	touch $@
+
+$(VENV)/.model: | $(VENV)/.extra-test
+	$(BIN)/hf download --quiet distilbert/distilgpt2 model.safetensors config.json \
+	  generation_config.json tokenizer.json tokenizer_config.json vocab.json merges.txt
+	touch $@
