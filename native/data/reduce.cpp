@@ -1,6 +1,6 @@
 // Plain loops that the compiler vectorises: once for the baseline and, on x86-64, again for AVX2.
 // Neither uses fused multiply-add there, so both give the same bits.
-#include "reduce.hpp"
+#include "data/reduce.hpp"
 
 #include <algorithm>
 #include <array>
@@ -11,7 +11,7 @@
 #include <string>
 #include <type_traits>
 
-#include "narrow_formats.hpp"
+#include "data/narrow_formats.hpp"
 
 #ifdef __x86_64__
 #include <immintrin.h>
