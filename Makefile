@@ -16,6 +16,8 @@ PYTEST = HF_HUB_OFFLINE=1 $(BIN)/python -m pytest --junitxml=$(BUILD)/reports/$@
 SOURCES := $(shell find src native -name __pycache__ -prune -o ! -name '*.so' -print)
 CPP_FILES = $(shell find native tests benchmarks -name '*.[ch]pp' 2>/dev/null)
 CORES := $(shell nproc)
+TIDY_FLAGS = -std=c++20 -Inative $(shell $(BIN)/python -c 'import nanobind, numpy, sysconfig; \
+  print("", nanobind.include_dir(), numpy.get_include(), sysconfig.get_path("include"), sep=" -isystem ")')
 
 .PHONY: demo test test-packaging lint format clean
 
@@ -36,7 +38,7 @@ lint: $(VENV)/.installed $(VENV)/.extra-test $(VENV)/.extra-lint
 	PYTHONPATH=src $(BIN)/lint-imports
 	$(BIN)/python .ci/check_includes.py native
 	$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
-	$(BIN)/python .ci/tidy.py native
+	find native -name '*.cpp' | xargs -P $(CORES) -I FILE $(BIN)/clang-tidy --quiet FILE -- $(TIDY_FLAGS)
 
 format: $(VENV)/.extra-lint
 	$(BIN)/ruff check --select I --fix .
