@@ -21,7 +21,7 @@ class Collectives(Endpoint):
         plan, buffers, finish = call
         return finish(self._run(plan, buffers, timeout))
 
-    def _begin(self, call: calls.Call) -> Request:
+    def _begin(self, call: calls.Call) -> Request[Any]:
         return self._start(*call)
 
     def barrier(self, *, timeout: Timeout = DEFAULT) -> None:
@@ -86,46 +86,46 @@ class Collectives(Endpoint):
         part: T = self._perform(calls.reduce_scatter(self, x, op), timeout)
         return part
 
-    def ibarrier(self) -> Request:
+    def ibarrier(self) -> Request[Any]:
         """Start a `barrier`."""
         return self._begin(calls.barrier(self))
 
-    def ibroadcast(self, value: object = None, root: int = 0) -> Request:
+    def ibroadcast(self, value: object = None, root: int = 0) -> Request[Any]:
         """Start a `broadcast`."""
         return self._begin(calls.broadcast(self, value, root))
 
-    def ibroadcast_into(self, x: object, root: int = 0) -> Request:
+    def ibroadcast_into(self, x: object, root: int = 0) -> Request[Any]:
         """Start a `broadcast_into`."""
         return self._begin(calls.broadcast_into(self, x, root))
 
-    def igather(self, value: object, root: int = 0) -> Request:
+    def igather(self, value: object, root: int = 0) -> Request[Any]:
         """Start a `gather`."""
         return self._begin(calls.gather(self, value, root))
 
-    def iall_gather(self, value: object) -> Request:
+    def iall_gather(self, value: object) -> Request[Any]:
         """Start an `all_gather`."""
         return self._begin(calls.all_gather(self, value))
 
-    def iscatter(self, values: Sequence[Any] | None = None, root: int = 0) -> Request:
+    def iscatter(self, values: Sequence[Any] | None = None, root: int = 0) -> Request[Any]:
         """Start a `scatter`."""
         return self._begin(calls.scatter(self, values, root))
 
-    def iall_to_all(self, values: Sequence[Any]) -> Request:
+    def iall_to_all(self, values: Sequence[Any]) -> Request[Any]:
         """Start an `all_to_all`."""
         return self._begin(calls.all_to_all(self, values))
 
-    def iall_reduce(self, x: object, op: str = "sum") -> Request:
+    def iall_reduce(self, x: object, op: str = "sum") -> Request[Any]:
         """Start an `all_reduce`."""
         return self._begin(calls.all_reduce(self, x, op))
 
-    def ireduce(self, x: object, root: int = 0, op: str = "sum") -> Request:
+    def ireduce(self, x: object, root: int = 0, op: str = "sum") -> Request[Any]:
         """Start a `reduce`."""
         return self._begin(calls.reduce(self, x, root, op))
 
-    def iscan(self, x: object, op: str = "sum", exclusive: bool = False) -> Request:
+    def iscan(self, x: object, op: str = "sum", exclusive: bool = False) -> Request[Any]:
         """Start a `scan`."""
         return self._begin(calls.scan(self, x, op, exclusive))
 
-    def ireduce_scatter(self, x: object, op: str = "sum") -> Request:
+    def ireduce_scatter(self, x: object, op: str = "sum") -> Request[Any]:
         """Start a `reduce_scatter`."""
         return self._begin(calls.reduce_scatter(self, x, op))

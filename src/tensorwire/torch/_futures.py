@@ -1,5 +1,6 @@
 """Torch futures for requests, which is how DDP and its hooks wait."""
 
+import atexit
 import math
 import os
 import threading
@@ -13,28 +14,43 @@ from tensorwire._completion import call_when_done
 from tensorwire._core import Request
 
 T = TypeVar("T")
+_EXIT_SECONDS = 10
+
 _thread = threading.local()
+_completing = threading.Lock()
+_exiting = threading.Event()
 
 
-def after(request: Request | None, outcome: Callable[[], T]) -> Future[T]:
+def after(request: Request[Any] | None, outcome: Callable[[], T]) -> Future[T]:
     """A future for what `outcome` returns or raises, once `request` is done or else at once."""
-    trigger: Future[Any] = Future()
+    trigger: list[Future[None]] = [Future()]
     # `set_exception` stores the error as a value, which DDP reads as tensors and crashes on.
-    future = trigger.then(lambda _: outcome())
-
-    def pull() -> None:
-        _thread.runs_callbacks = True
-        trigger.set_result(None)
-
-    if request is None or request.done():
-        trigger.set_result(None)
+    future = trigger[0].then(lambda _: outcome())
+    if request is None or request.done() or _exiting.is_set():
+        trigger.pop().set_result(None)
     else:
-        call_when_done(request, pull)
+        call_when_done(request, lambda: _pull(trigger))
     return future
 
 
+def _pull(trigger: list[Future[None]]) -> None:
+    """Takes the future out of its list, so that it is also freed under the lock."""
+    _thread.runs_callbacks = True
+    with _completing:
+        if not _exiting.is_set():
+            trigger.pop().set_result(None)
+
+
+@atexit.register
+def _stop_completing() -> None:
+    """A daemon thread that is inside torch's C++ when Python ends aborts the process."""
+    _exiting.set()
+    if _completing.acquire(timeout=_EXIT_SECONDS):
+        _completing.release()
+
+
 def after_collective(
-    request: Request, outcome: Callable[[], T], timeout: float, expire: Callable[[], None]
+    request: Request[Any], outcome: Callable[[], T], timeout: float, expire: Callable[[], None]
 ) -> Future[T]:
     """The same, but `expire` is called if the request is still running after `timeout` seconds."""
     if getattr(_thread, "runs_callbacks", False):

@@ -11,7 +11,8 @@ from torch.autograd import profiler
 
 from tensorwire import _settings
 from tensorwire._communicator import Communicator
-from tensorwire._core import ANY, Fit
+from tensorwire._core import Fit
+from tensorwire._sentinels import ANY
 from tensorwire.torch._arguments import only, seconds
 from tensorwire.torch._collective_methods import CollectiveMethods
 from tensorwire.torch._dynamo import opaque
@@ -72,8 +73,8 @@ class Group(CollectiveMethods):
         self._comm.close()
 
     def abort(self) -> None:
-        self._monitor.close()
-        self._comm.close()
+        self._comm._close(0)
+        self.shutdown()
 
     # The base class would look for what follows in a C++ backend, and there is none.
 

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from datetime import timedelta
+from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
@@ -25,7 +26,7 @@ class Transfer(dist.Work):
 
     _future: Future[list[Tensor]] | None = None
 
-    def __init__(self, request: Request, tensors: list[Tensor], timeout: float) -> None:
+    def __init__(self, request: Request[Any], tensors: list[Tensor], timeout: float) -> None:
         _init_work(self)
         self._request = request
         self._tensors = tensors
@@ -93,7 +94,7 @@ def _with_advice(error: MismatchError) -> MismatchError:
     if _settings.TORCH_LENIENT.read():
         return error
     return MismatchError(
-        f"{error}\nTo accept a shorter or retyped message as gloo does, "
+        f"{error} To accept a shorter or retyped message as gloo does, "
         f"set {_settings.TORCH_LENIENT.variable}=1.",
         error.status,
     )

@@ -1,0 +1,49 @@
+from datetime import timedelta
+
+import pytest
+from support.forker import Forker
+
+SLOW_IMPORTS = [
+    "torch._dynamo",
+    "torch.distributed.checkpoint",
+    "torch.distributed.fsdp",
+    "torch.distributed.pipelining",
+    "torch.testing",
+    "tensorwire.torch",
+]
+
+
+def _in_group(place, backend, timeout, fn, *args):
+    import torch.distributed as dist
+
+    dist.init_process_group(
+        backend,
+        f"file://{place.folder}/store",
+        timedelta(seconds=timeout),
+        world_size=place.size,
+        rank=place.rank,
+    )
+    place.meet()
+    result = fn(place, *args)
+    if dist.is_initialized():
+        if backend != "tensorwire":
+            place.meet()  # gloo drops what is in flight when a rank leaves
+        dist.destroy_process_group()
+    return result
+
+
+@pytest.fixture(scope="package")
+def forker():
+    pytest.importorskip("torch")
+    with Forker(*SLOW_IMPORTS) as forker:
+        yield forker
+
+
+@pytest.fixture
+def run(forker):
+    """`run(size, fn, *args)` returns each rank's `fn(place, *args)`, called in a process group."""
+
+    def run(size, *call, backend="tensorwire", timeout=100, **options):
+        return forker.run(size, _in_group, backend, timeout, *call, **options)
+
+    return run

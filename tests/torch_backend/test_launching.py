@@ -1,0 +1,101 @@
+"""Whole scripts under `tensorwire run`, `--replace-gloo` and torchrun."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+pytest.importorskip("torch")
+
+# Both ranks send first, which hangs on gloo. The last message is still in flight at exit.
+BODY = """
+rank = dist.get_rank()
+x = torch.full((1 << 18,), float(rank))
+dist.send(x, 1 - rank)
+dist.recv(x, 1 - rank)
+assert (x == 1 - rank).all()
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
+model(torch.ones(2)).backward()
+dist.monitored_barrier()
+sys.stdout.write(f"{dist.get_backend()} is {dist.group.WORLD.name()}\\n")
+dist.isend(x, 1) if rank == 0 else dist.recv(x, 0)
+"""
+IMPORTS = "import sys, torch, torch.distributed as dist\n"
+TENSORWIRE_RUN = ["-m", "tensorwire", "run"]
+
+
+def output(tmp_path, launcher, script, **env):
+    (tmp_path / "script.py").write_text(textwrap.dedent(script))
+    done = subprocess.run(
+        [sys.executable, *launcher, "script.py"],
+        cwd=tmp_path,
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"} | env,
+        capture_output=True,
+        text=True,
+        timeout=150,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize(
+    "launcher",
+    [
+        [*TENSORWIRE_RUN, "-n", "2"],
+        [
+            *("-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"),
+            *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"),
+        ],
+    ],
+    ids=["tensorwire-run", "torchrun"],
+)
+def test_a_script_with_one_word_changed(tmp_path, launcher):
+    script = IMPORTS + "import tensorwire.torch\ndist.init_process_group('tensorwire')" + BODY
+    assert output(tmp_path, launcher, script).count("tensorwire is tensorwire") == 2
+
+
+def test_replace_gloo_runs_a_script_unchanged(tmp_path):
+    script = IMPORTS + "dist.init_process_group('gloo')" + BODY
+    launcher = [*TENSORWIRE_RUN, "--replace-gloo", "-n", "2"]
+    assert output(tmp_path, launcher, script).count("gloo is tensorwire") == 2
+
+
+def test_replace_gloo_covers_every_way_to_ask_for_it_and_disturbs_nothing_else(tmp_path):
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site/sitecustomize.py").write_text("THEIRS = True")
+    script = """
+        import importlib.util, sitecustomize, sys
+        assert sitecustomize.THEIRS and "torch" not in sys.modules
+        assert importlib.util.find_spec("torch")
+        import torch.distributed as dist
+        from torch.distributed import init_process_group
+
+        def main():
+            for backend in (dist.Backend.GLOO, "GLOO", "cpu:gloo", None):
+                init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+                for group in (dist.group.WORLD, dist.new_group(), dist.new_group(backend="gloo")):
+                    print("served by", group.name())
+                dist.destroy_process_group()
+
+        if __name__ == "__main__":
+            import multiprocessing
+            (child := multiprocessing.get_context("spawn").Process(target=main)).start()
+            child.join()
+            sys.exit(child.exitcode)
+    """
+    path = os.pathsep.join(filter(None, [str(tmp_path / "site"), os.environ.get("PYTHONPATH")]))
+    launcher = [*TENSORWIRE_RUN, "--replace-gloo", "-n", "1"]
+    text = output(tmp_path, launcher, script, PYTHONPATH=path, CUDA_VISIBLE_DEVICES="")
+    assert text.count("served by tensorwire") == 12
+
+
+def test_nothing_is_registered_until_it_is_asked_for(tmp_path):
+    script = """
+        import tensorwire, torch.distributed as dist
+        print(dist.is_backend_available("tensorwire"))
+        import tensorwire.torch
+        print(dist.is_backend_available("tensorwire"))
+    """
+    assert output(tmp_path, [], script).split() == ["False", "True"]
