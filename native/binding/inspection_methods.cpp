@@ -1,6 +1,7 @@
 // What a rank is doing, for error messages, statistics and traces. Ranks are ranks in the world.
 // Each method copies what it needs under the lock, and makes Python objects afterwards.
 #include "binding/request.hpp"
+#include "binding/waiter.hpp"
 #include "data/description.hpp"
 
 namespace tw {
@@ -16,20 +17,32 @@ struct Row {
   bool flag;
 };
 
-nb::object listing(const std::vector<Row>& rows, size_t total) {
-  nb::list list;
-  for (const Row& row : rows) {
-    list.append(nb::make_tuple(row.kind, row.address.context, row.address.peer, row.address.tag,
-                               row.nbytes, to_str(row.text), row.flag));
-  }
-  return nb::make_tuple(list, total);
+struct PendingRow : Row {
+  uint64_t sequence;
+  int64_t started_ns;
+  uint64_t thread = 0;
+  int64_t blocked_since_ns = 0;
+  bool for_any = false;
+};
+
+template <class... More>
+nb::tuple tuple_of(const Row& row, More... more) {
+  return nb::make_tuple(row.kind, row.address.context, row.address.peer, row.address.tag,
+                        row.nbytes, to_str(row.text), row.flag, more...);
+}
+
+// Whether it has met its counterpart, so that only the copying is left.
+bool is_under_way(Protocol& protocol, const Operation& operation) {
+  if (operation.kind == Operation::Kind::kSend) return protocol.outbox.has_committed(operation);
+  return operation.kind == Operation::Kind::kReceive && !Matcher::is_posted(operation);
 }
 
 nb::object pending(Endpoint& self, const Call& /*call*/) {
-  std::vector<Row> rows;
+  std::vector<PendingRow> rows;
   const size_t total = self.engine().with_protocol([&](Protocol& protocol) {
     std::vector<Operation*> all = protocol.ledger.pending();
-    std::ranges::stable_partition(all, [](const Operation* one) { return !one->detached; });
+    std::ranges::stable_partition(
+        all, [](const Operation* one) { return one->waiter != nullptr || !one->detached; });
     for (const Operation* one : std::span(all).first(std::min(all.size(), kMostListed))) {
       std::string text;
       if (one->kind == Operation::Kind::kCollective) {
@@ -37,12 +50,23 @@ nb::object pending(Endpoint& self, const Call& /*call*/) {
       } else if (!one->allocates()) {
         text = summarize(view(one->value.description));
       }
-      rows.push_back({static_cast<int>(one->kind), one->address, one->value.layout.nbytes(), text,
-                      one->detached});
+      rows.push_back({{static_cast<int>(one->kind), one->address, one->value.layout.nbytes(), text,
+                       is_under_way(protocol, *one)},
+                      one->sequence,
+                      one->started_ns});
+      if (one->waiter == nullptr) continue;
+      rows.back().thread = one->waiter->thread;
+      rows.back().blocked_since_ns = one->waiter->since_ns;
+      rows.back().for_any = one->waiter->for_any;
     }
     return all.size();
   });
-  return listing(rows, total);
+  nb::list list;
+  for (const PendingRow& row : rows) {
+    list.append(
+        tuple_of(row, row.sequence, row.started_ns, row.thread, row.blocked_since_ns, row.for_any));
+  }
+  return nb::make_tuple(list, total);
 }
 
 nb::object unmatched(Endpoint& self, const Call& /*call*/) {
@@ -55,7 +79,9 @@ nb::object unmatched(Endpoint& self, const Call& /*call*/) {
     }
     return all.size();
   });
-  return listing(rows, total);
+  nb::list list;
+  for (const Row& row : rows) list.append(tuple_of(row));
+  return nb::make_tuple(list, total);
 }
 
 nb::object traffic(Endpoint& self, const Call& /*call*/) {
@@ -110,7 +136,8 @@ nb::object trace(Endpoint& self, const Call& call) {
   for (const Event& event : events) {
     list.append(nb::make_tuple(static_cast<int>(event.kind), static_cast<int>(event.outcome),
                                event.address.context, event.address.peer, event.address.tag,
-                               event.nbytes, event.started_ns, event.finished_ns));
+                               event.nbytes, event.started_ns, event.finished_ns,
+                               to_str(event.call ? *event.call : "")));
   }
   return nb::make_tuple(list, dropped);
 }

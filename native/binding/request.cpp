@@ -5,6 +5,7 @@
 
 #include "binding/decode.hpp"
 #include "binding/status.hpp"
+#include "binding/waiter.hpp"
 #include "binding/waiting.hpp"
 
 namespace tw {
@@ -50,6 +51,8 @@ nb::object wait(Request& request, const Call& call) {
   const auto finished = [&] { return operation.finished(); };
   if (!finished() && !endpoint.engine().spin(finished)) {
     Blocked blocked(endpoint.engine(), timeout_ns);
+    Waiter waiter;
+    waiter.mark(request.operation());
     const bool in_time = blocked.until(finished);
     blocked.pass_on_interrupt();
     if (!in_time) raise_still_pending(endpoint, operation, timeout_ns, 0);

@@ -1,5 +1,6 @@
 // `tw.wait_all` and `tw.wait_any`.
 #include "binding/request.hpp"
+#include "binding/waiter.hpp"
 #include "binding/waiting.hpp"
 
 namespace tw {
@@ -73,6 +74,8 @@ class Batch {
     };
     if (engine.spin(is_over)) return true;
     Blocked blocked(engine, timeout_ns_);
+    Waiter waiter(any);
+    for (Request* request : requests_) waiter.mark(request->operation());
     const bool in_time = blocked.until(is_over);
     blocked.pass_on_interrupt();
     return in_time;
@@ -80,6 +83,8 @@ class Batch {
 
   // No one engine can be driven from here, so their helpers do it.
   bool wait_in_python(bool any) const {
+    Waiter waiter(any);
+    for (Request* request : requests_) waiter.mark(request->operation());
     const nb::object seconds = timeout_ns_ == kNever
                                    ? nb::object(nb::none())
                                    : nb::float_(static_cast<double>(timeout_ns_) / kSecond);

@@ -2,6 +2,7 @@
 
 #include "binding/request.hpp"
 #include "binding/status.hpp"
+#include "binding/waiter.hpp"
 
 namespace tw {
 namespace {
@@ -57,6 +58,8 @@ bool Blocked::until(Condition is_over, bool polls) {
 }
 
 void Blocked::until_finished(std::span<Operation* const> operations) {
+  Waiter waiter;
+  for (Operation* operation : operations) waiter.mark(*operation);
   const auto all_finished = [&] { return std::ranges::all_of(operations, &Operation::finished); };
   const auto any_failed = [&] {
     return std::ranges::any_of(operations, [](const Operation* one) {

@@ -4,7 +4,7 @@
 #include <functional>
 #include <vector>
 
-#include "protocol/operation.hpp"
+#include "protocol/plan.hpp"
 #include "protocol/roster.hpp"
 
 namespace tw {
@@ -17,6 +17,7 @@ struct Event {
   size_t nbytes;
   int64_t started_ns;
   int64_t finished_ns;
+  std::shared_ptr<const std::string> call;  // of a collective
 };
 
 class Ledger {
@@ -39,7 +40,8 @@ class Ledger {
     if (trace_clock != nullptr) {
       const bool met = operation.kind == Operation::Kind::kReceive && outcome == Outcome::kDone;
       record(operation.kind, outcome, met ? operation.matched : operation.address,
-             met ? operation.matched_bytes : operation.value.layout.nbytes(), operation.started_ns);
+             met ? operation.matched_bytes : operation.value.layout.nbytes(), operation.started_ns,
+             call_of(operation));
     }
     if (operation.detached) {
       finished_.push_back(&operation);
@@ -70,12 +72,13 @@ class Ledger {
   }
 
   void record(Operation::Kind kind, Outcome outcome, const Address& address, size_t nbytes,
-              int64_t started_ns) {
+              int64_t started_ns, std::shared_ptr<const std::string> call = nullptr) {
     const int64_t now = trace_clock();
     if (events.size() == kMaxEvents) {
       ++dropped_events;
     } else {
-      events.push_back({kind, outcome, address, nbytes, started_ns != 0 ? started_ns : now, now});
+      events.push_back({kind, outcome, address, nbytes, started_ns != 0 ? started_ns : now, now,
+                        std::move(call)});
     }
   }
 
@@ -85,6 +88,11 @@ class Ledger {
   uint64_t dropped_events = 0;
 
  private:
+  static std::shared_ptr<const std::string> call_of(const Operation& operation) {
+    if (operation.kind != Operation::Kind::kCollective) return nullptr;
+    return static_cast<const Collective&>(operation).plan->call;
+  }
+
   Chain<Operation> pending_;
   std::vector<Operation*> finished_;
   std::atomic<bool> has_finished_ = false;

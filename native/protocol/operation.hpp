@@ -12,6 +12,7 @@
 namespace tw {
 
 struct Group;
+class Waiter;
 
 enum class Outcome : uint8_t {
   kPending,
@@ -51,7 +52,8 @@ struct Operation {
 
   // While it runs.
   uint64_t sequence = 0;
-  int64_t started_ns = 0;  // only when tracing
+  int64_t started_ns = 0;          // only when tracing
+  const Waiter* waiter = nullptr;  // belongs to the binding
   uint32_t transfer_id = 0;
   std::unique_ptr<Layout> reordered;
   std::array<Hook<Operation>, 2> hooks;

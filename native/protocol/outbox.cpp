@@ -122,6 +122,12 @@ void Outbox::offer(Operation& send) {
   link.write({.head = view(head), .body = view(value.description)});
 }
 
+bool Outbox::has_committed(const Operation& send) {
+  const Outgoing& outgoing = outgoing_.at(send.transfer_id);
+  return outgoing.committed ||
+         (outgoing.slot != kNoSlot && slot_of(outgoing).is_claimed(send.transfer_id));
+}
+
 bool Outbox::withdraw(Operation& send, Outcome outcome) {
   Outgoing& outgoing = outgoing_.at(send.transfer_id);
   if (outgoing.committed) return false;

@@ -18,6 +18,7 @@ class Outbox {
   // Whether only a lack of credit stands in the way of `try_buffer`.
   bool lacks_credit(int peer, const Value& value) const;
   void start(Operation& send);
+  bool has_committed(const Operation& send);
   // False if the send has committed.
   bool withdraw(Operation& send, Outcome outcome);
 

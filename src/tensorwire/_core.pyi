@@ -13,11 +13,15 @@ _T = TypeVar("_T")
 _T_co = TypeVar("_T_co", covariant=True)
 _Timeout: TypeAlias = float | Default | None
 _Pattern: TypeAlias = SupportsIndex | Wildcard
-# kind, context, peer in the world or -1, tag or -1, bytes, what it is, and a flag: for an
-# operation that no call is blocked on it, for a message that its payload is here.
+# kind, context, peer in the world or -1, tag or -1, bytes, what it is, and whether its
+# payload is here.
 _Row: TypeAlias = tuple[int, int, int, int, int, str, bool]
-# kind, outcome, context, peer in the world, tag, bytes, start and end on CLOCK_MONOTONIC in ns.
-_Event: TypeAlias = tuple[int, int, int, int, int, int, int, int]
+# The same, but the flag says that it is matched. Then its number, its start if traced, the thread
+# that is blocked on it or 0, since when, and whether any one operation would end that wait.
+_PendingRow: TypeAlias = tuple[int, int, int, int, int, str, bool, int, int, int, int, bool]
+# kind, outcome, context, peer in the world, tag, bytes, start and end on CLOCK_MONOTONIC in ns,
+# and a collective's call.
+_Event: TypeAlias = tuple[int, int, int, int, int, int, int, int, str]
 
 @final
 class Status:
@@ -114,7 +118,7 @@ class Endpoint:
         """Its context, and its members' ranks in the world."""
     def _lost(self) -> dict[int, str]:
         """Why each lost member was lost."""
-    def _pending(self) -> tuple[list[_Row], int]:
+    def _pending(self) -> tuple[list[_PendingRow], int]:
         """The first 1,000 operations of the whole engine, and how many there are."""
     def _unmatched(self) -> tuple[list[_Row], int]: ...
     def _traffic(self) -> tuple[list[dict[str, int]], int]:
