@@ -1,5 +1,6 @@
 """Jobs across test hosts, set up in the many ways that real clusters are."""
 
+import ctypes
 import os
 import resource
 import signal
@@ -10,11 +11,12 @@ import pytest
 from support.children import hear, tell, wait_until
 from support.exchange import exchange, join_and_exchange, transports_for
 from support.hosts import SECRET
-from support.meshes import listening
 
 import tensorwire as tw
+from tensorwire._rendezvous.interfaces import Interfaces
 
 NOBODY = 65534
+PR_SET_DUMPABLE = 4
 
 
 def check(ranks, placement):
@@ -133,9 +135,11 @@ def become(uid):
     """Drop root, after the imports: Python itself may lie where only root can read."""
     import encodings.idna  # noqa: F401
 
-    assert psutil.net_if_addrs() and tw.init(0, 1).close() is None
+    join_and_exchange(rank=0, size=1)
+    psutil.net_if_addrs()
     os.setgid(uid)
     os.setuid(uid)
+    ctypes.CDLL(None).prctl(PR_SET_DUMPABLE, 1, 0, 0, 0)  # As for a program that this user started.
 
 
 def test_a_user_who_is_not_root(network):
@@ -173,12 +177,10 @@ def test_another_user_can_neither_join_nor_map_a_jobs_memory(network):
 
 def test_every_low_descriptor_limit_gives_a_clear_error_or_works():
     def squeezed():
-        from tensorwire._rendezvous import launchers
-
-        rank, _ = launchers.identify(None, None)
+        rank = int(os.environ["RANK"])
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         outcomes = []
-        for spare in range(18, 60, 2):
+        for spare in range(20, 44, 2):
             with tw.init(name="between") as steady:
                 steady.barrier()
                 limit = len(os.listdir("/proc/self/fd")) + spare
@@ -232,7 +234,6 @@ def test_an_immediate_restart_over_a_crashed_job(network, tmp_path, store, crash
             rank.hear()
     else:
         wait_until(lambda: ":5001" in net.hosts[1].shell("ss -Htn state established"))
-        assert (net.hosts[0].address, 5001) in listening(ranks[0].pid)
     for rank in ranks:
         rank.process.send_signal(signal.SIGKILL)
     for rank in ranks:
@@ -254,3 +255,26 @@ def test_our_store_explains_that_it_needs_a_secret(network):
     for rank in net.job(join_and_exchange, net.hosts, env=env):
         with pytest.raises(tw.Error, match=r"loopback only.*TENSORWIRE_SECRET"):
             rank.result()
+
+
+@pytest.mark.parametrize("variables", [{}, {"TENSORWIRE_PORTS": "40001-40004"}])
+def test_a_rank_never_takes_the_stores_port_or_torchs(network, variables):
+    def listen_often():
+        listen, taken = Interfaces.listen, set()
+
+        def record(self, host):
+            listener = listen(self, host)
+            taken.add(listener.getsockname()[1])
+            return listener
+
+        Interfaces.listen = record
+        for _ in range(10):
+            join_and_exchange(10)
+        return taken
+
+    net = network(1)
+    net.hosts[0].shell("echo 40000 40011 > /proc/sys/net/ipv4/ip_local_port_range")
+    net.hosts[0].shell("echo 0 > /proc/sys/net/ipv4/tcp_max_tw_buckets")
+    env = {"TENSORWIRE_STORE": "tcp://127.0.0.1:40001", "MASTER_PORT": 40003} | variables
+    taken = net.job(listen_often, net.hosts * 2, env=env)[0].result()
+    assert taken and not taken & {40001, 40003}

@@ -119,6 +119,11 @@ def test_a_job_known_to_be_on_one_host_needs_no_port(export, variables, local):
     assert local or (store.host, store.port) == ("head", 29501)
 
 
+def test_an_allowed_range_overrules_the_port_after_master_port(export):
+    export(TORCH + "MASTER_ADDR=head MASTER_PORT=5001 TENSORWIRE_PORTS=5000-5001")
+    assert launchers.find_store(1, "default").port == 5000
+
+
 def test_master_port_is_left_to_torch(export):
     port = free_port()
     export(f"MASTER_ADDR=127.0.0.1 MASTER_PORT={port}")

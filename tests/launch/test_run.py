@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import psutil
 import pytest
@@ -247,3 +248,15 @@ def test_bad_usage_starts_nothing(arguments, cause):
     env = clean_environment(COLUMNS=200, TERM="dumb")
     done = subprocess.run([*RUN, *arguments], capture_output=True, env=env, timeout=DEADLINE)
     assert done.returncode == 2 and cause in done.stderr.decode()
+
+
+def test_the_keep_going_example():
+    example = Path(__file__).parents[2] / "examples" / "keep_going.py"
+    command = [*RUN, "--keep-going", "-n", "4", example]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=DEADLINE)
+    assert done.returncode == 137 and "rank 3 was killed by SIGKILL; keeping going" in done.stderr
+    assert done.stdout.splitlines() == [
+        "rank 3 is lost; task 19 goes to another worker",
+        f"20 tasks done, total {sum(task**2 for task in range(20))}",
+        "3 of 4 ranks carry on: [0, 1, 2]",
+    ]

@@ -192,6 +192,7 @@ def test_a_redis_url_with_a_password(redis_port):
 
 @pytest.mark.parametrize("scheme", ["tcp", "redis"])
 def test_a_store_that_is_down_is_named(scheme):
+    pytest.importorskip("redis")
     port = free_port()
     with pytest.raises(tw.TimeoutError, match=rf"missing rank 0: .*{port} does not answer"):
         join_and_greet(1, 2, f"{scheme}://127.0.0.1:{port}", timeout=1.5)

@@ -5,6 +5,7 @@ import os
 import socket
 
 import numpy as np
+import psutil
 
 import tensorwire as tw
 
@@ -43,5 +44,9 @@ def transports_for(placement):
 if __name__ == "__main__":
     join_and_exchange()  # A second join finds the first one's entries.
     transports = join_and_exchange()
+    if secret := os.environ.get("TENSORWIRE_SECRET"):
+        assert not any(
+            secret in " ".join(parent.cmdline()) for parent in psutil.Process().parents()
+        )
     report = {"rank": transports.index("self"), "host": socket.gethostname(), "via": transports}
     os.write(1, f"report {json.dumps(report)}\n".encode())

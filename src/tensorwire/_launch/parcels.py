@@ -13,7 +13,7 @@ import threading
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-import cloudpickle
+import cloudpickle  # type: ignore[import-untyped]
 
 _SLOW_IMPORTS = {"torch": "torch", "pytest": "pytest", "_pytest": "pytest"}
 """Libraries that take long to import and are known to be safe to fork after."""
@@ -61,7 +61,7 @@ def _importable(name: str, module: ModuleType) -> bool:
         return True  # cloudpickle knows what to do with these.
     top = name.partition(".")[0]
     for finder in sys.meta_path:
-        if spec := finder.find_spec(top, None):
+        if spec := hasattr(finder, "find_spec") and finder.find_spec(top, None):
             roots = spec.submodule_search_locations or ()
             if finder is importlib.machinery.FrozenImporter or spec.origin == source:
                 return True

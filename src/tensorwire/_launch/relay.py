@@ -3,9 +3,10 @@
 import os
 import select
 import threading
+import time
 
 _LINE_LIMIT = 1 << 20
-_UNFINISHED_LINE_MS = 500  # A prompt or a progress bar shows after this long without its newline.
+_UNFINISHED_LINE_S = 0.5  # A prompt or a progress bar shows after this long without its newline.
 
 
 class Relay:
@@ -45,16 +46,20 @@ class Relay:
     def _copy(self, source: int, target: int, label: bytes) -> None:
         poll = select.poll()
         poll.register(source, select.POLLIN)
-        held = b""
+        held, due = b"", 0.0
         try:
             while True:
-                if len(held) > _LINE_LIMIT or (held and not poll.poll(_UNFINISHED_LINE_MS)):
+                quiet = held and not poll.poll(1000 * max(0, due - time.monotonic()))
+                if quiet or len(held) > _LINE_LIMIT:
                     self._write(target, label, held)
                     held = b""
                 if not (data := os.read(source, 1 << 16)):
                     break
+                fresh = not held
                 lines, newline, held = (held + data).rpartition(b"\n")
                 self._write(target, label, lines + newline)
+                if fresh or newline:
+                    due = time.monotonic() + _UNFINISHED_LINE_S
             unfinished = label and (held or self._unfinished.get(target) == label)
             self._write(target, label, held + b"\n" if unfinished else held)
         except OSError:  # Our reader has gone. Closing the source tells the rank so.

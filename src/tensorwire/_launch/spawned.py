@@ -11,7 +11,7 @@ import time
 import traceback
 from dataclasses import dataclass
 
-import tensorwire
+from tensorwire._communicator import init
 from tensorwire._launch import parcels
 from tensorwire._launch.supervisor import Supervisor
 from tensorwire._rendezvous import blame
@@ -48,11 +48,11 @@ def main(order_file: int) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # Whole lines, and none lost if a rank is killed.
         sys.stdout.reconfigure(line_buffering=True, write_through=False)
     size = len(order.outcome_files)
-    supervisor = Supervisor(order.launcher, size, keep_going=order.keep_going, grace=_GRACE_S)
     for name in order.preload:
         with contextlib.suppress(Exception):  # The rank that needs it will say what is wrong.
             importlib.import_module(name)
     gc.freeze()  # The ranks then share these pages, and exit sooner.
+    supervisor = Supervisor(order.launcher, size, keep_going=order.keep_going, grace=_GRACE_S)
     rank = supervisor.start()
     if rank is None:
         supervisor.watch()
@@ -79,7 +79,7 @@ def _run(order: Order, outcome_file: int) -> int:
     failed_at = None
     try:
         function, args = pickle.loads(order.call)
-        with tensorwire.init() if order.joins else contextlib.nullcontext() as comm:
+        with init() if order.joins else contextlib.nullcontext() as comm:
             try:
                 result = function(comm, *args) if order.joins else function(*args)
             except BaseException:

@@ -64,8 +64,8 @@ class Supervisor:
         self._kill_at = math.inf
         signal.pthread_sigmask(signal.SIG_BLOCK, HANDLED)
         # Apart from the launcher's group, a terminal's Ctrl-C reaches the ranks once, through us.
-        # A background group may not read its terminal, but another session may.
-        os.setsid() if os.isatty(0) else os.setpgid(0, 0)
+        # A background group may not use its terminal, but another session may.
+        os.setsid() if any(map(os.isatty, (0, 1, 2))) else os.setpgid(0, 0)
         processes.signal_when_orphaned(launcher, KILL_ALL)
         processes.adopt_orphans()
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -121,8 +121,12 @@ class Supervisor:
                 self._obey(signals)
         finally:
             processes.end_descendants()
-        while self._relay.busy(0.1) and time.monotonic() < self._kill_at:
+        # A slow reader gets all the output, unless we have been told to go.
+        leave = time.monotonic() + _SETTLE_S
+        while self._relay.busy(0.1):
             self._obey(signals)
+            if (self.ended_by or self._kill_at == -math.inf) and time.monotonic() > leave:
+                break
 
     def _stop_at(self) -> float:
         if self._stopping or self._keep_going or not self.failures:

@@ -4,6 +4,7 @@ asyncio does not serve here: `tw.init` must work inside a running asyncio loop (
 importing asyncio takes longer than a whole join.
 """
 
+import contextlib
 import heapq
 import itertools
 import math
@@ -149,7 +150,8 @@ class Loop:
             self._poll.register(descriptor, events)
         else:
             del self._watched[descriptor]
-            self._poll.unregister(descriptor)
+            with contextlib.suppress(KeyError):  # Ctrl-C came before it was registered.
+                self._poll.unregister(descriptor)
 
     def _block(self, deadline: float) -> None:
         if self._timers:

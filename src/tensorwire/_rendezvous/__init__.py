@@ -74,6 +74,7 @@ def join(
         _check_descriptors(size)
         chosen = given or opened or launchers.find_store(rank, name)
         interfaces.store_host = chosen.host
+        interfaces.reserved_ports = {getattr(chosen, "port", None), launchers.master_port()}
         terms = Terms(rank, size, name, transport, PROTOCOL_VERSION, _settings.SECRET.read())
         return _meet(terms, chosen, given is None, interfaces, started, timeout)
     except OSError as error:
@@ -93,8 +94,8 @@ def _meet(
     clerk = Clerk(store, terms.name, close_store=owned)
     party: Party = (Member if terms.rank else Leader)(terms, clerk, interfaces)
     try:
-        with clerk:
-            party.loop.run(party.meet(), math.inf if timeout is None else started + timeout)
+        party.loop.run(party.meet(), math.inf if timeout is None else started + timeout)
+        clerk.close(failed=False)
     except DeadlineError:
         error = _errors.TimeoutError(
             f"rank {terms.rank} of {terms.size} timed out after {timeout:g} s joining "

@@ -4,6 +4,7 @@ A rank that raises closes its communicator first and exits later, so its peers o
 """
 
 import contextlib
+import hashlib
 import os
 import socket
 import sys
@@ -13,7 +14,8 @@ from tensorwire._errors import PeerLostError
 
 
 def mailbox(job: str) -> str:
-    return f"\0tensorwire-launcher-{job}"
+    # Any user can list these names, and the job's id would let them take its store's name first.
+    return f"\0tensorwire-launcher-{hashlib.sha256(os.fsencode(job)).hexdigest()[:32]}"
 
 
 def is_peer_loss(error: BaseException | None) -> bool:

@@ -1,13 +1,14 @@
 """Makes a join's calls to the store on a thread, because a store may block for ever."""
 
 import contextlib
+import os
 import queue
 import socket
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Self, TypeVar
+from typing import TypeVar
 from urllib.parse import quote
 
 from tensorwire._errors import Error
@@ -28,7 +29,8 @@ class Backoff:
         self._started = time.monotonic()
 
     def seconds(self) -> float:
-        return min(0.001 + (time.monotonic() - self._started) / 8, 0.2)
+        jitter = 0.75 + os.urandom(1)[0] / 512  # So that two writers of a key never fall in step.
+        return jitter * min(0.001 + (time.monotonic() - self._started) / 8, 0.2)
 
     async def pause(self) -> None:
         await sleep(self.seconds())
@@ -47,16 +49,14 @@ class Clerk:
         self._bell_lock = threading.Lock()
         self._thread = threading.Thread(target=self._work, name="tensorwire-join", daemon=True)
 
-    def __enter__(self) -> Self:
-        self._thread.start()
-        return self
-
-    def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
+    def close(self, *, failed: bool) -> None:
+        """May be repeated. After a failure it does not wait long for a call that is stuck."""
         self._calls.put(None)
         with self._bell_lock:
             self._bell.close()
         self._ear.close()
-        self._thread.join(0.25 if failure else 10)
+        if self._thread.is_alive():
+            self._thread.join(0.25 if failed else 10)
 
     async def get(self, key: str) -> bytes | None:
         """The value, or `None` if it is missing or the store is out of reach for now."""
@@ -75,6 +75,8 @@ class Clerk:
             except BaseException as error:
                 future.set_exception(error)
 
+        if self._thread.ident is None:
+            self._thread.start()
         self._calls.put(call)
         while not future.done():
             try:

@@ -1,8 +1,10 @@
 """Which of this host's addresses a rank offers to other hosts, and which ports it listens on."""
 
+import contextlib
 import errno
 import functools
 import ipaddress
+import itertools
 import os
 import socket
 from collections.abc import Sequence
@@ -17,6 +19,8 @@ _Interface = ipaddress.IPv4Interface | ipaddress.IPv6Interface
 class Interfaces:
     def __init__(self, adapter_choice: str | None) -> None:
         self.store_host: str | None = None
+        self.reserved_ports: set[int | None] = set()
+        """The store and torch may yet need these, and they often lie among the ephemeral ports."""
         self._adapter_choice = adapter_choice
         self._ports = _settings.PORTS.read()
         setting = _settings.INTERFACE
@@ -54,14 +58,21 @@ class Interfaces:
 
     def listen(self, host: str) -> socket.socket | None:
         """Listen on an allowed port, or return `None` if the address is not usable."""
-        for port in self._ports or (0,):
-            try:
-                return sockets.listen((host, port))
-            except OSError as error:
-                if error.errno in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
-                    return None
-                if error.errno not in (errno.EADDRINUSE, errno.EACCES) or not self._ports:
+        with contextlib.ExitStack() as unwanted:
+            for port in self._ports or itertools.repeat(0):
+                if port and port in self.reserved_ports:
+                    continue
+                try:
+                    listener = sockets.listen((host, port))
+                except OSError as error:
+                    if error.errno in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
+                        return None
+                    if port and error.errno in (errno.EADDRINUSE, errno.EACCES):
+                        continue
                     raise
+                if listener.getsockname()[1] not in self.reserved_ports:
+                    return listener
+                unwanted.enter_context(listener)
         raise Error(
             f"no port in TENSORWIRE_PORTS={self._ports[0]}-{self._ports[-1]} is free on {host}: "
             "each rank on a host needs one while it joins"

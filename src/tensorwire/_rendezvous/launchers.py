@@ -80,6 +80,11 @@ def configured_store(*, may_serve: bool) -> Store | None:
         raise type(error)(f"{_settings.STORE.variable} is not valid: {error}") from None
 
 
+def master_port() -> int | None:
+    text = _text("MASTER_PORT")
+    return int(text) if re.fullmatch("[0-9]{1,5}", text) else None
+
+
 def find_store(rank: int, name: str) -> Store:
     if store := configured_store(may_serve=rank == 0):
         return store
@@ -90,11 +95,7 @@ def find_store(rank: int, name: str) -> Store:
         return _AgentStore(master, port)
     if job := _job_on_one_host(master, port):
         return LocalStore(f"tensorwire-store-{_digest(job, name).hex()}", may_serve=rank == 0)
-    if master and port:
-        port = port + 1 if port < 65535 else port - 1  # MASTER_PORT itself is torch's.
-    elif job := _slurm_job() or _open_mpi_job():
-        ports = _settings.PORTS.read() or _DERIVED_PORTS
-        port = ports[int.from_bytes(_digest(job)) % len(ports)]
+    port = _store_port(port)
     if not master and _in_slurm_step():
         master = first_host(_text("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST"))
     if not master or not port:
@@ -105,6 +106,16 @@ def find_store(rank: int, name: str) -> Store:
         )
     check_endpoint(master, port)
     return TCPEndpoint(master, port, may_serve=rank == 0)
+
+
+def _store_port(master_port: int | None) -> int | None:
+    """A port that every rank works out alike. It is never `MASTER_PORT`, which is torch's."""
+    allowed = [port for port in _settings.PORTS.read() if port != master_port]
+    if master_port and not allowed:
+        return master_port + 1 if master_port < 65535 else master_port - 1
+    job = str(master_port or "") or _slurm_job() or _open_mpi_job()
+    ports = allowed or _DERIVED_PORTS
+    return ports[int.from_bytes(_digest(job)) % len(ports)] if job else None
 
 
 def _digest(*parts: str) -> bytes:
@@ -178,7 +189,7 @@ class _AgentStore(Store):
 
 @functools.cache  # Connecting costs a reverse name look-up, which can take seconds.
 def _connect_to_agent(host: str, port: int, pid: int) -> Store:
-    from torch.distributed import DistError, TCPStore
+    from torch.distributed import DistError, TCPStore  # type: ignore[attr-defined]
 
     try:
         return TorchStore(TCPStore(host, port, is_master=False, timeout=timedelta(seconds=30)))

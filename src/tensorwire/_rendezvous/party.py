@@ -53,6 +53,7 @@ class Party(ABC):
             self.gate.close()
         for line in self.lines.values():
             line.close()
+        self.clerk.close(failed=True)
 
     def secret_for(self, leader: Card) -> bytes:
         return self.terms.secret or leader.secret.encode()
