@@ -42,13 +42,15 @@ def build(raw: np.ndarray[Any, Any], library: int, dtype: str, shape: tuple[int,
     if element.itemsize * math.prod(shape) != raw.nbytes:
         raise TypeError(f"dtype {dtype} has another size here than at the sender")
     array = np.ndarray(shape, element, raw)
-    return array[()] if library == Library.NUMPY_SCALAR else array
+    return array[()] if library == Library.NUMPY_SCALAR else foreign.adopt(array, library)
 
 
 def dtype_of(library: int, dtype: str) -> object:
     """The dtype that such an array has when it is received."""
     if library == Library.TORCH and tensors.has_dtype(dtype):
         return tensors.torch_dtype(dtype)
+    if library == Library.PADDLE and (own := foreign.paddle_dtype(dtype)) is not None:
+        return own
     return numpy_dtype(dtype)
 
 

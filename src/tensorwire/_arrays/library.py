@@ -10,6 +10,8 @@ class Library(enum.IntEnum):
     NUMPY = 0
     TORCH = 1
     NUMPY_SCALAR = 2
+    JAX = 3
+    PADDLE = 4
 
 
 class Exported(NamedTuple):

@@ -1,0 +1,1 @@
+"""Stand-ins for other libraries' interfaces: `pygloo`, and `paddle` for Paddle's Gloo group."""

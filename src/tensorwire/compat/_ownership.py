@@ -1,0 +1,10 @@
+"""The libraries that we stand in for close their connections when their handle is dropped."""
+
+import weakref
+
+from tensorwire._communicator import Communicator
+
+
+def close_when_dropped(owner: object, comm: Communicator) -> None:
+    # At exit the library closes all communicators together, which cannot deadlock.
+    weakref.finalize(owner, comm.close).atexit = False

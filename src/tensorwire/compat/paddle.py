@@ -1,0 +1,175 @@
+"""Paddle's `ProcessGroupGloo`, with calls that really are asynchronous when asked to be.
+
+group = tensorwire.compat.paddle.ProcessGroup.create(store, rank, world_size)
+"""
+
+import operator
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any, Self
+
+from tensorwire import _communicator, _extras, stores
+from tensorwire._collectives import calls
+from tensorwire._communicator import Communicator
+from tensorwire._core import DEFAULT, Fit, Request
+from tensorwire.compat._ownership import close_when_dropped
+
+_extras.require("paddle", "paddle", __name__)
+
+__all__ = ["ProcessGroup", "Task"]
+
+_OPS = ("sum", "max", "min", "prod", "mean")  # By Paddle's numbers.
+
+
+class Task:
+    """One call. With `sync_op=False` it runs by itself: leave its tensors alone until it ends."""
+
+    def __init__(self, group: "ProcessGroup", request: Request[Any] | None) -> None:
+        self._group = group  # Dropping it would close the connections.
+        self._request = request
+
+    def wait(self, timeout: timedelta = timedelta(0)) -> bool:
+        """Raise if the call failed. A timeout only stops the waiting; zero means the group's."""
+        if self._request is not None:
+            self._request.wait(timeout.total_seconds() or DEFAULT)
+        return True
+
+    def synchronize(self) -> None:
+        self.wait()
+
+    def is_completed(self) -> bool:
+        return self._request is None or self._request.done()
+
+    def is_sync(self) -> bool:
+        return self._request is None
+
+
+class ProcessGroup:
+    """Made by `create`. It also serves as the `pg` of a `paddle.distributed` group."""
+
+    def __init__(self, comm: Communicator) -> None:
+        self._comm = comm
+        comm._set_fit(Fit.SAME_COUNT, False)
+        close_when_dropped(self, comm)
+
+    @classmethod
+    def create(
+        cls,
+        store: Any,
+        rank: int,
+        world_size: int,
+        group_id: int = 0,
+        *,
+        timeout: float | None = 1800.0,
+    ) -> Self:
+        """Meet the other ranks through Paddle's `TCPStore`, or any store that `tw.init` takes."""
+        if type(store).__module__.startswith("paddle."):
+            store = _PaddleStore(store)
+        name = f"paddle-{operator.index(group_id)}"
+        return cls(_communicator.init(rank, world_size, store, name=name, timeout=timeout))
+
+    def rank(self) -> int:
+        return self._comm.rank
+
+    def size(self) -> int:
+        return self._comm.size
+
+    def name(self) -> str:
+        """The name of what it stands in for, since Paddle and its users branch on that."""
+        return "GLOO"
+
+    def close(self) -> None:
+        """Close the connections now, rather than when the group is dropped."""
+        self._comm.close()
+
+    def send(self, tensor: Any, dst: int, sync_op: bool = True) -> Task:
+        if not sync_op:
+            return Task(self, self._comm.isend(tensor, dst))
+        self._comm.send(tensor, dst)
+        return Task(self, None)
+
+    def recv(self, tensor: Any, src: int, sync_op: bool = True) -> Task:
+        if not sync_op:
+            return Task(self, self._comm.irecv_into(tensor, src))
+        self._comm.recv_into(tensor, src)
+        return Task(self, None)
+
+    def barrier(self, device_id: int = -1) -> Task:
+        return self._launch(calls.barrier(self._comm), True)
+
+    def broadcast(self, tensor: Any, src: int, sync_op: bool = True) -> Task:
+        return self._launch(calls.broadcast_into(self._comm, tensor, src), sync_op)
+
+    def all_reduce(self, tensor: Any, op: Any = 0, sync_op: bool = True) -> Task:
+        return self._launch(calls.all_reduce(self._comm, tensor, _op_name(op)), sync_op)
+
+    allreduce = all_reduce
+
+    def reduce(self, tensor: Any, dst: int, op: Any = 0, sync_op: bool = True) -> Task:
+        return self._launch(calls.reduce(self._comm, tensor, dst, _op_name(op)), sync_op)
+
+    def all_gather(self, out_list: Any, tensor: Any, sync_op: bool | None = None) -> Task:
+        """Paddle's older form, `all_gather(tensor, out)` with one tensor as `out`, works too."""
+        if sync_op is None and not _is_list(out_list):
+            out_list, tensor = tensor, out_list
+        call = calls.all_gather_into(self._comm, _parts(out_list), tensor)
+        return self._launch(call, sync_op)
+
+    def all_gather_into_tensor(self, out: Any, tensor: Any, sync_op: bool = True) -> Task:
+        return self.all_gather(out, tensor, bool(sync_op))
+
+    def scatter(self, out: Any, in_list: Any, src: int, sync_op: bool | None = None) -> Task:
+        """Paddle's older form, `scatter(tensor, out, src)` with one tensor to cut, works too."""
+        if sync_op is None and in_list is not None and not _is_list(in_list):
+            out, in_list = in_list, out
+        return self._launch(calls.scatter_into(self._comm, out, _parts(in_list), src), sync_op)
+
+    def scatter_tensor(self, out: Any, tensor: Any, src: int, sync_op: bool = True) -> Task:
+        return self.scatter(out, tensor, src, bool(sync_op))
+
+    def gather(
+        self,
+        tensor: Any,
+        out_list: Any,
+        dst: int,
+        sync_op: bool = True,
+        use_calc_stream: bool = False,
+    ) -> Task:
+        return self._launch(calls.gather_into(self._comm, _parts(out_list), tensor, dst), sync_op)
+
+    def _launch(self, call: calls.Call, sync_op: bool | None) -> Task:
+        if sync_op is not None and not sync_op:
+            return Task(self, self._comm._begin(call))
+        self._comm._perform(call)
+        return Task(self, None)
+
+
+def _op_name(op: Any) -> str:
+    # Other libraries' enumerations give these numbers other meanings.
+    if type(op) is not int and not type(op).__module__.startswith("paddle."):
+        raise TypeError(f"op must be one of Paddle's ReduceOp, not {op!r}")
+    if not 0 <= int(op) < len(_OPS):
+        raise ValueError(f"{op!r} is not one of Paddle's ReduceOp")
+    return _OPS[int(op)]
+
+
+def _is_list(value: object) -> bool:
+    return isinstance(value, Sequence)
+
+
+def _parts(tensors: Any) -> calls.Parts:
+    return tensors if isinstance(tensors, Sequence) else calls.Split(tensors)
+
+
+class _PaddleStore(stores.Store):
+    """Paddle's `get` blocks its whole connection, so a counter says whether a key is there."""
+
+    def __init__(self, store: Any) -> None:
+        self._store = store
+
+    def _set(self, key: str, value: bytes) -> None:
+        self._store.set(key, value)
+        self._store.add(f"{key}/writes", 1)
+
+    def _get(self, key: str) -> bytes | None:
+        return bytes(self._store.get(key)) if self._store.add(f"{key}/writes", 0) else None

@@ -1,0 +1,98 @@
+"""A context is a communicator, once it is connected."""
+
+import operator
+import threading
+from datetime import timedelta
+
+from tensorwire import _communicator
+from tensorwire._communicator import Communicator
+from tensorwire._core import Fit
+from tensorwire._errors import Error
+from tensorwire.compat._ownership import close_when_dropped
+from tensorwire.compat.pygloo._stores import MeetingPlace, Store
+from tensorwire.compat.pygloo.transport import Device
+
+# Each tag has its own order of collectives. Tags share a prime number of groups, so that a
+# program which uses its step as the tag does not grow for ever.
+_COLLECTIVE_GROUPS = 1021
+
+
+class Context:
+    """One rank of `size`. Call `connectFullMesh` before any message or collective."""
+
+    def __init__(self, rank: int, size: int, base: int = 2) -> None:
+        self.rank, self.size, self.base = map(operator.index, (rank, size, base))
+        if not 0 <= rank < size:
+            raise Error(f"a context's rank must be from 0 to size - 1, not {rank} of {size}")
+        self._seconds: float | None = 30.0
+        self._comm: Communicator | None = None
+        self._device: Device | None = None
+        self._groups: dict[int, Communicator] = {}
+        self._slot = 0
+        self._lock = threading.Lock()
+
+    def connectFullMesh(self, store: Store, device: Device) -> None:
+        """Meet the other ranks. Those on this host are reached through shared memory."""
+        if not isinstance(store, Store) or not isinstance(device, Device):
+            raise TypeError(
+                "connectFullMesh takes a pygloo.rendezvous store and a pygloo.transport device, "
+                f"not {type(store).__name__} and {type(device).__name__}"
+            )
+        if self._comm is not None and not self._comm.closed:
+            raise Error("this context is already connected")
+        comm = _communicator.join(
+            self.rank,
+            self.size,
+            MeetingPlace(store, self.rank),
+            name="pygloo",
+            timeout=self._seconds,
+            transport="auto",
+            interface=device._addresses,
+        )
+        comm._set_fit(Fit.AT_MOST, False)
+        close_when_dropped(self, comm)
+        self._comm, self._device, self._groups = comm, device, {}
+
+    def getDevice(self) -> Device:
+        if self._device is None:
+            raise Error("this context has no device until connectFullMesh gives it one")
+        return self._device
+
+    def nextSlot(self, count: int = 1) -> int:
+        """Reserve `count` numbers, and return the first."""
+        if operator.index(count) < 1:
+            raise Error(f"nextSlot needs a positive count, not {count}")
+        with self._lock:
+            self._slot += count
+            return self._slot - count
+
+    def closeConnections(self) -> None:
+        if self._comm is not None:
+            self._comm.close()
+
+    def setTimeout(self, timeout: float | timedelta) -> None:
+        """Limit each later call, in milliseconds. Zero means no limit."""
+        seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout / 1000
+        if not seconds >= 0:
+            raise Error(f"a timeout must be zero or more, not {timeout!r}")
+        self._seconds = seconds or None
+
+    def getTimeout(self) -> int:
+        """The timeout in milliseconds."""
+        return round((self._seconds or 0) * 1000)
+
+    def _connected(self) -> Communicator:
+        if self._comm is None:
+            raise Error("this context is not connected: call connectFullMesh(store, device) first")
+        return self._comm
+
+    def _group(self, tag: int) -> Communicator:
+        """The communicator for collectives with this tag."""
+        if operator.index(tag) < 0:
+            raise ValueError(f"a tag cannot be negative, but is {tag}")
+        lane = tag % _COLLECTIVE_GROUPS
+        if lane not in self._groups:
+            with self._lock:
+                if lane not in self._groups:
+                    self._groups[lane] = self._connected().group(range(self.size), f"tag {lane}")
+        return self._groups[lane]

@@ -1,0 +1,20 @@
+"""tensorwire between Ray actors.
+
+    tensorwire.ray.connect(actors)          # on the driver
+    comm = tensorwire.ray.communicator()    # in an actor
+
+Importing this also registers "tensorwire" as a `ray.util.collective` backend and, if torch is
+installed, as a tensor transport.
+"""
+
+from tensorwire import _extras
+
+_extras.require("ray", "ray", __name__)
+
+from tensorwire.ray import _backend, _transport  # noqa: E402
+from tensorwire.ray._actors import Group, communicator, connect  # noqa: E402
+
+__all__ = ["Group", "communicator", "connect"]
+
+_backend.register()
+_transport.register()

@@ -1,0 +1,143 @@
+"""One call that joins a list of actors into a communicator."""
+
+import contextlib
+import time
+import uuid
+from collections.abc import Iterable
+from typing import Any, NamedTuple, Self
+
+import ray
+
+from tensorwire import _errors
+from tensorwire._communicator import Communicator, _checked_timeout
+from tensorwire.ray import _meeting
+
+# The actors' own timeouts come first, since their errors say who is missing.
+_GRACE_SECONDS = 5.0
+
+
+class _Membership(NamedTuple):
+    ticket: str
+    comm: Communicator
+
+
+_memberships: dict[str, _Membership] = {}
+
+
+class Group:
+    """The caller's handle on connected actors. Dropping it leaves them connected."""
+
+    __module__ = "tensorwire.ray"
+
+    def __init__(self, actors: list[Any], name: str) -> None:
+        self.actors, self.name = actors, name
+        self._ticket = uuid.uuid4().hex
+
+    def close(self) -> None:
+        """Close the communicator in each actor that is alive, after its earlier tasks."""
+        for closing in self._start_leaving():
+            with contextlib.suppress(ray.exceptions.RayActorError):
+                ray.get(closing)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
+        if failure:  # An actor may be stuck, and the error must not wait for it.
+            self._start_leaving()
+        else:
+            self.close()
+
+    def __repr__(self) -> str:
+        return f"<tensorwire.ray.Group {self.name!r} of {len(self.actors)} actors>"
+
+    def _start_leaving(self) -> list[Any]:
+        return [actor.__ray_call__.remote(_leave, self.name, self._ticket) for actor in self.actors]
+
+
+def connect(
+    actors: Iterable[Any], name: str = "default", *, timeout: float | None = 600.0
+) -> Group:
+    """Join `actors` into a communicator, ranked in list order, and return once all have joined.
+
+    Each then gets it from `communicator(name)`. `timeout` is as in `tw.init`. If an actor is dead,
+    this raises `tw.PeerLostError` with its rank, and the others are free again at once.
+    """
+    if not isinstance(name, str):
+        raise TypeError(f"name must be a str, not {type(name).__name__}")
+    timeout = _checked_timeout(timeout)
+    group = Group(_checked(list(actors)), name)
+    room = _meeting.Room(group._ticket)
+    room.invite()
+    try:
+        terms = len(group.actors), name, timeout, group._ticket
+        joins = [a.__ray_call__.remote(_join, rank, *terms) for rank, a in enumerate(group.actors)]
+        _wait_for(joins, timeout)
+    except BaseException:
+        group._start_leaving()
+        raise
+    finally:
+        room.clear()
+    return group
+
+
+def communicator(name: str = "default") -> Communicator:
+    """In an actor: the communicator that `connect` made under this name."""
+    if name not in _memberships:
+        raise _errors.Error(
+            f"this process has no communicator named {name!r} (it has {sorted(_memberships)}): "
+            "call this in an actor, after tensorwire.ray.connect(actors)"
+        )
+    return _memberships[name].comm
+
+
+def _checked(actors: list[Any]) -> list[Any]:
+    if not actors:
+        raise ValueError("connect needs at least one actor")
+    for actor in actors:
+        if not isinstance(actor, ray.actor.ActorHandle):
+            raise TypeError(f"expected actor handles, not {type(actor).__name__}")
+    identities = {actor._actor_id.hex() for actor in actors}
+    if len(identities) < len(actors):
+        raise ValueError("an actor appears twice in the list")
+    context = ray.get_runtime_context()
+    if context.worker.mode == ray.WORKER_MODE and context.get_actor_id() in identities:
+        raise ValueError("an actor cannot connect itself, since it would wait for its own task")
+    return actors
+
+
+def _wait_for(joins: list[Any], timeout: float | None) -> None:
+    deadline = None if timeout is None else time.monotonic() + timeout + _GRACE_SECONDS
+    running = joins
+    while running:
+        left = None if deadline is None else max(0.0, deadline - time.monotonic())
+        finished, running = ray.wait(running, timeout=left)
+        if not finished:
+            raise _errors.TimeoutError(
+                f"after {timeout:g} s, the actors of ranks {[*map(joins.index, running)]} have not "
+                "joined: they are busy, or Ray has no room to start them"
+            )
+        try:
+            ray.get(finished)
+        except ray.exceptions.RayActorError as error:
+            rank = joins.index(finished[0])
+            raise _errors.PeerLostError(f"the actor of rank {rank} is dead", rank) from error
+        except ray.exceptions.RayTaskError as error:
+            raise error.cause from error
+
+
+def _join(
+    actor: object, rank: int, size: int, name: str, timeout: float | None, ticket: str
+) -> None:
+    if name in _memberships and not _memberships[name].comm.closed:
+        raise ValueError(
+            f"the actor of rank {rank} already has a communicator named {name!r}: "
+            "close that group, or choose another name"
+        )
+    room = _meeting.Room(ticket, needs_invitation=True)
+    _memberships[name] = _Membership(ticket, _meeting.join(room, rank, size, name, timeout))
+
+
+def _leave(actor: object, name: str, ticket: str) -> None:
+    if name in _memberships and _memberships[name].ticket == ticket:
+        _memberships.pop(name).comm.close()

@@ -1,0 +1,82 @@
+"""The `ray.util.collective` backend. Ray passes each tensor, or list of them, in a list of one."""
+
+from typing import Any
+
+import ray
+from ray.util.collective import register_collective_backend
+from ray.util.collective.collective_group.base_collective_group import BaseGroup
+
+from tensorwire._collectives import calls
+from tensorwire._core import Fit
+from tensorwire.ray import _meeting
+
+NAME = "TENSORWIRE"
+_TIMEOUT_SECONDS = 1800.0  # That of Ray's Gloo group. Ray passes none to other backends.
+_OPS = {"SUM": "sum", "PRODUCT": "prod", "MIN": "min", "MAX": "max"}
+
+
+def register() -> None:
+    register_collective_backend(NAME, CollectiveGroup)
+
+
+class CollectiveGroup(BaseGroup):  # type: ignore[misc]
+    def __init__(self, world_size: int, rank: int, group_name: str) -> None:
+        super().__init__(world_size, rank, group_name)
+        # Jobs on one cluster may use the same name, unless they chose to share a namespace.
+        room = _meeting.Room(ray.get_runtime_context().namespace)
+        self._comm = _meeting.join(room, rank, world_size, group_name, _TIMEOUT_SECONDS)
+        self._comm._set_fit(Fit.SAME_COUNT, False)
+
+    @classmethod
+    def backend(cls) -> str:
+        return NAME
+
+    @classmethod
+    def check_backend_availability(cls) -> bool:
+        return True
+
+    def destroy_group(self) -> None:
+        self._comm.close()
+
+    def send(self, tensors: list[Any], options: Any) -> None:
+        self._comm.send(_only(tensors), options.dst_rank)
+
+    def recv(self, tensors: list[Any], options: Any) -> None:
+        self._comm.recv_into(_only(tensors), options.src_rank)
+
+    def barrier(self, options: Any = None) -> None:
+        self._comm.barrier()
+
+    def broadcast(self, tensors: list[Any], options: Any = None) -> None:
+        self._comm.broadcast_into(_only(tensors), _root(options))
+
+    def allreduce(self, tensors: list[Any], options: Any = None) -> None:
+        self._comm.all_reduce(_only(tensors), _op(options))
+
+    def reduce(self, tensors: list[Any], options: Any = None) -> None:
+        self._comm.reduce(_only(tensors), _root(options), _op(options))
+
+    def allgather(self, outputs: list[Any], tensors: list[Any], options: Any = None) -> None:
+        self._comm._perform(calls.all_gather_into(self._comm, _only(outputs), _only(tensors)))
+
+    def reducescatter(self, outputs: list[Any], parts: list[Any], options: Any = None) -> None:
+        call = calls.reduce_scatter_into(self._comm, _only(outputs), _only(parts), _op(options))
+        self._comm._perform(call)
+
+
+def _only(items: list[Any]) -> Any:
+    if len(items) != 1:
+        raise ValueError(f"the tensorwire backend takes one tensor from a rank, not {len(items)}")
+    return items[0]
+
+
+def _root(options: Any) -> int:
+    return 0 if options is None else options.root_rank
+
+
+def _op(options: Any) -> str:
+    if options is None:
+        return "sum"
+    if not isinstance(options.reduceOp, ray.util.collective.types.ReduceOp):
+        raise TypeError(f"op must be a ray.util.collective.types.ReduceOp: {options.reduceOp!r}")
+    return _OPS[options.reduceOp.name]

@@ -1,0 +1,176 @@
+"""The transport for tensors passed between actor tasks.
+
+It is what Ray calls one-sided: the receiver asks a thread in the producer for the tensors. That
+saves a Ray task for each transfer, and whoever submits the tasks need not know of the group.
+"""
+
+import contextlib
+import importlib.util
+import itertools
+import threading
+from dataclasses import dataclass, field
+from typing import Any
+
+from ray.experimental import (
+    CommunicatorMetadata,
+    TensorTransportManager,
+    TensorTransportMetadata,
+    register_tensor_transport,
+)
+
+from tensorwire import _errors
+from tensorwire._communicator import Communicator
+from tensorwire._core import Request
+from tensorwire.ray import _meeting
+from tensorwire.ray._backend import NAME
+
+_ASKING_TAG = 0  # Each answer has a tag of its own, above this.
+
+
+def register() -> None:
+    if importlib.util.find_spec("torch"):
+        import torch
+
+        register_tensor_transport(NAME, ["cpu"], Transport, torch.Tensor)
+
+
+@dataclass
+class _Whereabouts(TensorTransportMetadata):  # type: ignore[misc]
+    ranks: dict[str, int] = field(default_factory=dict)
+    """The producer's rank in each job that it has joined."""
+
+
+class _Counter:
+    """Where the members of one communicator ask each other for tensors, apart from its messages."""
+
+    def __init__(self, parent: Communicator, offered: dict[str, list[Any]]) -> None:
+        self.comm = parent.group(range(parent.size), "tensors between Ray tasks")
+        self.tags = itertools.count(_ASKING_TAG + 1)
+        self._offered = offered
+        self._server: threading.Thread | None = None
+
+    def open(self) -> None:
+        if self._server is None:
+            self._server = threading.Thread(target=self._serve, name="tensorwire-ray", daemon=True)
+            self._server.start()
+
+    def _serve(self) -> None:
+        with contextlib.suppress(_errors.ClosedError, _errors.PeerLostError):
+            while True:
+                (object_id, tag), status = self.comm.recv_from(tag=_ASKING_TAG, timeout=None)
+                with contextlib.suppress(_errors.PeerLostError):
+                    self._answer(object_id, status.source, tag)
+
+    def _answer(self, object_id: str, rank: int, tag: int) -> None:
+        """Send the tensors, or a text that says why not."""
+        try:
+            self.comm.isend(self._offered.get(object_id, "it was freed"), rank, tag)
+        except (TypeError, ValueError, MemoryError) as error:
+            self.comm.isend(str(error), rank, tag)
+
+
+class Transport(TensorTransportManager):  # type: ignore[misc]
+    """Ray makes one in each process."""
+
+    def __init__(self) -> None:
+        self._offered: dict[str, list[Any]] = {}
+        self._fetching: dict[str, Request[Any]] = {}
+        self._counters: dict[str, _Counter] = {}
+        self._lock = threading.Lock()
+
+    def tensor_transport_backend(self) -> str:
+        return NAME
+
+    @staticmethod
+    def is_one_sided() -> bool:
+        return True
+
+    @staticmethod
+    def can_abort_transport() -> bool:
+        return True  # Otherwise Ray kills both actors after a failure.
+
+    def actor_has_tensor_transport(self, actor: object) -> bool:
+        return True
+
+    def get_communicator_metadata(self, *actors_and_backend: object) -> Any:
+        return CommunicatorMetadata()
+
+    def extract_tensor_transport_metadata(self, object_id: str, tensors: list[Any]) -> _Whereabouts:
+        self._offered[object_id] = tensors
+        with self._lock:
+            counters = self._current_counters()
+            for counter in counters.values():
+                counter.open()
+        devices = {tensor.device.type for tensor in tensors} - {"cpu"}
+        whereabouts = _Whereabouts()
+        whereabouts.tensor_meta = [(tensor.shape, tensor.dtype) for tensor in tensors]
+        whereabouts.tensor_device = min(devices, default="cpu")
+        whereabouts.ranks = {job: counter.comm.rank for job, counter in counters.items()}
+        return whereabouts
+
+    def recv_multiple_tensors(
+        self,
+        object_id: str,
+        whereabouts: _Whereabouts,
+        metadata: object,
+        target_buffers: list[Any] | None = None,
+    ) -> list[Any]:
+        if not whereabouts.tensor_meta:
+            return []
+        counter, source = self._way_to(whereabouts)
+        comm, tag = counter.comm, next(counter.tags)
+        comm.send((object_id, tag), source, _ASKING_TAG)
+        try:
+            answer = self._await_answer(object_id, comm, source, tag, target_buffers)
+        except BaseException:
+            with contextlib.suppress(_errors.Error):
+                comm.irecv(source, tag)  # A late answer must not wait here for ever.
+            raise
+        if isinstance(answer, str):
+            raise _errors.Error(f"rank {source} cannot send the object {object_id}: {answer}")
+        return list(answer)
+
+    def send_multiple_tensors(self, *arguments: object) -> None:
+        raise NotImplementedError("Ray does not call this for a one-sided transport")
+
+    def garbage_collect(self, object_id: str, *description: object) -> None:
+        self._offered.pop(object_id, None)
+
+    def abort_transport(self, object_id: str, metadata: object) -> None:
+        if request := self._fetching.get(object_id):
+            request.cancel()
+
+    def _await_answer(
+        self, object_id: str, comm: Communicator, source: int, tag: int, out: list[Any] | None
+    ) -> Any:
+        request = comm.irecv(source, tag) if out is None else comm.irecv_into(out, source, tag)
+        self._fetching[object_id] = request
+        try:
+            answer = request._wait_or_withdraw()
+        except _errors.MismatchError:
+            if isinstance(refusal := comm.recv(source, tag), str):
+                return refusal
+            raise
+        finally:
+            self._fetching.pop(object_id, None)
+        return answer if out is None else out
+
+    def _way_to(self, whereabouts: _Whereabouts) -> tuple[_Counter, int]:
+        with self._lock:
+            counters = self._current_counters()
+        for job, rank in reversed(whereabouts.ranks.items()):
+            if job in counters:
+                return counters[job], rank
+        raise _errors.Error(
+            "this process is not connected to the actor that made these tensors. Call "
+            "tensorwire.ray.connect() on both before the task that makes them, or use "
+            "ray.get(ref, _use_object_store=True)"
+        )
+
+    def _current_counters(self) -> dict[str, _Counter]:
+        jobs = {comm._world.mesh.job: comm for comm in _meeting.joined()}
+        self._counters = {
+            job: self._counters.get(job) or _Counter(comm, self._offered)
+            for job, comm in jobs.items()
+        }
+        return self._counters
