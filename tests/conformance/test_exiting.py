@@ -1,0 +1,201 @@
+"""Promises 5 and 9 for a real interpreter that exits, forks or is killed. The test is rank 1."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import textwrap
+
+import psutil
+import pytest
+from support.children import DEADLINE, clean_environment, wait_until
+from support.isolation import no_launcher  # noqa: F401
+from support.ranks import LARGE, PATHS
+
+import tensorwire as tw
+
+PRELUDE = f"""
+import os, sys, threading, time
+import numpy as np
+import tensorwire as tw
+large = np.ones({LARGE}, "u1")
+def join():
+    return tw.init(0, 2, sys.argv[1], timeout={DEADLINE})
+"""
+
+
+class Script:
+    def __init__(self, text, store, env):
+        self.process = subprocess.Popen(
+            [sys.executable, "-c", PRELUDE + textwrap.dedent(text), store],
+            env=env,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+        )
+
+    def line(self):
+        return self.process.stdout.readline().strip()
+
+    def end(self):
+        """Its exit status, and what it wrote to stderr."""
+        errors = self.process.communicate(timeout=DEADLINE / 2)[1]
+        return self.process.returncode, errors
+
+
+@pytest.fixture(params=PATHS)
+def start(request, tmp_path, monkeypatch):
+    """Start a script as rank 0. Returns it, and rank 1's communicator."""
+    settings = PATHS[request.param] | {"TENSORWIRE_BUDGET": "0"}
+    for name, value in settings.items():
+        monkeypatch.setenv(name, value)
+    store = f"file://{tmp_path}/store"
+    with contextlib.ExitStack() as stack:
+
+        def start(text):
+            script = Script(text, store, clean_environment(**settings))
+            stack.enter_context(script.process)
+            stack.callback(script.process.kill)
+            return script, stack.enter_context(tw.init(1, 2, store, timeout=DEADLINE))
+
+        yield start
+
+
+def test_an_exit_without_close_delivers_every_send(start):
+    script, comm = start("""
+        comm = join()
+        comm.irecv()
+        comm.isend(large, 1)
+        comm.group([0, 1]).isend(large * 2, 1)
+        for number in range(5000):
+            comm.isend(number, 1)
+        del comm
+    """)
+    wait_until(lambda: comm.lost)
+    group = comm.group([0, 1])
+    assert comm.recv(0).sum() == LARGE and group.recv(0).sum() == 2 * LARGE
+    assert [comm.recv(0) for _ in range(5000)] == [*range(5000)]
+    assert script.end() == (0, "")
+
+
+def test_an_uncaught_exception_waits_one_second_and_warns(start):
+    script, comm = start("""
+        join().isend(large, 1, 7)
+        raise KeyError("mine")
+    """)
+    status, errors = script.end()
+    assert status == 1 and "KeyError: 'mine'" in errors
+    assert "RuntimeWarning" in errors and "after 1 s" in errors and "rank 1 on tag 7" in errors
+    with pytest.raises(tw.PeerLostError):
+        comm.recv(0, 7)
+
+
+def test_ctrl_c_ends_a_blocked_script_as_usual(start):
+    script, comm = start("""
+        comm = join()
+        comm.sendrecv("blocking", 1, 1)
+    """)
+    comm.recv(0)
+    script.process.send_signal(signal.SIGINT)
+    status, errors = script.end()
+    assert status == -signal.SIGINT and errors.endswith("KeyboardInterrupt\n")
+
+
+def test_daemon_threads_inside_calls_do_not_spoil_the_exit(start):
+    script, _ = start("""
+        comm = join()
+        def persist(call, *args):
+            while True:
+                try:
+                    call(*args)
+                except tw.ClosedError:
+                    pass
+        calls = [(comm.recv,), (comm.recv_into, large.copy()), (comm.send, large, 1)]
+        calls += [(comm.barrier,), (comm.irecv().wait,), (comm.sendrecv, large, 0, 0, 1)]
+        for call in calls:
+            threading.Thread(target=persist, args=call, daemon=True).start()
+        while comm._pending()[1] < 5:
+            time.sleep(0.01)
+    """)
+    assert script.end() == (0, "")
+
+
+def test_a_multiprocessing_child_delivers_its_sends_when_it_returns(start):
+    script, comm = start("""
+        import multiprocessing
+        child = multiprocessing.get_context("fork").Process(target=lambda: join().isend(large, 1))
+        child.start()
+        child.join()
+        sys.exit(child.exitcode)
+    """)
+    wait_until(lambda: comm.lost)
+    assert comm.recv(0).sum() == LARGE
+    assert script.end() == (0, "")
+
+
+def test_a_forked_child_is_refused_and_its_exit_harms_nothing(start):
+    script, comm = start("""
+        import warnings
+        warnings.simplefilter("ignore", DeprecationWarning)
+        with join() as comm:
+            request, group = comm.isend(large, 1), comm.group([0, 1])
+            if os.fork() == 0:
+                for call in (comm.recv, request.wait, lambda: group.send(1, 1), comm.barrier):
+                    try:
+                        call()
+                    except tw.ClosedError as error:
+                        assert "fork" in str(error)
+                    else:
+                        sys.exit("the child could use its parent's communicator")
+                with tw.init(name="own") as own:
+                    assert own.sendrecv(large, 0, 0).all()
+                sys.exit()
+            comm.send(os.wait()[1], 1, 1)
+            group.send(comm.recv(1), 1)
+    """)
+    assert comm.recv(0, 1) == 0 and not comm.lost
+    comm.send("still here", 0)
+    assert comm.group([0, 1]).recv(0) == "still here" and comm.recv(0).sum() == LARGE
+    assert script.end() == (0, "")
+
+
+def test_a_forked_child_does_not_hide_its_parents_death(start):
+    script, comm = start("""
+        comm = join()
+        if os.fork() == 0:
+            print("forked", flush=True)
+        sys.stdin.read()
+    """)
+    assert script.line() == "forked"
+    script.process.kill()
+    with pytest.raises(tw.PeerLostError):
+        comm.recv(0)
+    script.end()
+
+
+def test_a_killed_rank_leaves_nothing_behind(start):
+    script, comm = start("""
+        comm = join()
+        comm.send(tw.empty(1 << 20), 1, copy=False)
+        kept = tw.empty(1 << 20)
+        comm.sendrecv(kept, 1, 1)
+    """)
+    comm.recv(0), comm.recv(0)
+    process = psutil.Process(script.process.pid)
+    assert not process.children(recursive=True)
+    # Whatever has no name goes with the processes that hold it.
+    with open(f"/proc/{process.pid}/maps") as maps:
+        shared = [line for line in maps if line.split()[1] == "rw-s"]
+    assert shared and all("/memfd:" in line for line in shared)
+    assert not [file for file in process.open_files() if "memfd:" not in file.path]
+    for connection in process.net_connections("all"):
+        assert connection.status != psutil.CONN_LISTEN
+        assert connection.family != socket.AF_UNIX or not connection.laddr.startswith("/")
+    process.kill()
+    assert script.end() == (-signal.SIGKILL, "")
+    with pytest.raises(ProcessLookupError):
+        os.killpg(process.pid, 0)
