@@ -27,6 +27,9 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed $(VENV)/.extra-test $(VENV)/.model
 	$(PYTEST) $(TESTS)
 
+# Suites with a set-up of their own.
+include $(wildcard benchmarks/rules.mk tests/*/rules.mk)
+
 # Every way to install, each Python version and aarch64: several full compiles.
 test-packaging: $(VENV)/.installed $(VENV)/.extra-test
 	$(PYTEST) tests/packaging/check_*.py

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from operator import itemgetter
 from typing import Any
 
-from tensorwire._arrays import empty_like
+from tensorwire._arrays import empty_like, foreign
 from tensorwire._collectives import arithmetic, movement, reduction
 from tensorwire._collectives.parts import Parts, Split, cut
 from tensorwire._collectives.steps import checked_root, even_counts
@@ -101,7 +101,9 @@ def reduce_scatter(comm: Endpoint, x: object, op: str) -> Call:
     rows = even_counts(shape[0], comm.size)
     counts = [count * math.prod(shape[1:]) for count in rows]
     out = empty_like(x, (rows[comm.rank], *shape[1:]))
-    return reduce_scatter_into(comm, out, Split(x, counts), op)
+    plan, buffers, _ = reduce_scatter_into(comm, out, Split(x, counts), op)
+    library = foreign.library_of(x)
+    return plan, buffers, lambda _: foreign.adopt(out, library)
 
 
 def reduce_scatter_into(comm: Endpoint, out: object, parts: Parts, op: str) -> Call:
