@@ -24,6 +24,10 @@ file(GLOB core_sources CONFIGURE_DEPENDS
 add_library(core OBJECT ${core_sources})
 target_include_directories(core PUBLIC native)
 target_compile_options(core PUBLIC -Wall -Wextra)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
+  # GCC 12 takes joining two strings for an overlapping copy.
+  target_compile_options(core PUBLIC -Wno-restrict)
+endif()
 target_link_libraries(core PUBLIC Threads::Threads)
 
 if(TENSORWIRE_MODULE)
