@@ -126,7 +126,7 @@ def test_a_timeout_left_out_is_the_communicators_and_none_is_no_limit(side):
             with pytest.raises(tw.TimeoutError, match=f"after {BRIEF} s"):
                 call()
         unlimited = in_thread(comm.recv, timeout=None)
-        with pytest.raises(tw.TimeoutError, match="after 0.1 s"):
+        with pytest.raises(tw.TimeoutError, match=r"after 0\.1 s"):
             comm.recv(tag=2, timeout=0.1)
         comm.send("late", 0)
         assert unlimited.result() == "late"

@@ -13,7 +13,9 @@ MIXED = [0, 8, 8, 8, 5 * KIB, 20 * KIB, 100 * KIB, 300 * KIB, MIB + 1]
 
 def numbered(count, seed):
     sizes = random.Random(seed).choices(MIXED, k=count)
-    return [(number, np.full(nbytes, number % 251, np.uint8)) for number, nbytes in enumerate(sizes)]
+    return [
+        (number, np.full(nbytes, number % 251, np.uint8)) for number, nbytes in enumerate(sizes)
+    ]
 
 
 def number_of(message):
@@ -36,7 +38,9 @@ def test_sizes_do_not_overtake_each_other(comm, receives):
         return
     if receives == "posted last":
         comm.side.hear(0)
-    patterns = random.Random(1).choices([(0, 0), (tw.ANY, 0), (0, tw.ANY), (tw.ANY, tw.ANY)], k=count)
+    patterns = random.Random(1).choices(
+        [(0, 0), (tw.ANY, 0), (0, tw.ANY), (tw.ANY, tw.ANY)], k=count
+    )
     if receives == "blocking":
         messages = [comm.recv(*where) for where in patterns]
     else:

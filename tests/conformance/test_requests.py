@@ -184,7 +184,9 @@ def test_many_requests_are_awaited_without_a_thread_or_a_timer_each(comm):
         assert not loop._scheduled and not loop._ready
         comm.side.meet()
         for tag in range(300):
-            assert await comm.isend(pattern(LARGE if tag % 50 == 0 else SMALL, tag), peer, tag) is None
+            assert (
+                await comm.isend(pattern(LARGE if tag % 50 == 0 else SMALL, tag), peer, tag) is None
+            )
         for tag, array in enumerate(await receives):
             assert is_pattern(array, LARGE if tag % 50 == 0 else SMALL, tag)
 

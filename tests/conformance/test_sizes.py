@@ -16,8 +16,9 @@ from support.ranks import KIB, LARGE, MIB, NO_BUDGET, counter, is_pattern, patte
 import tensorwire as tw
 from tensorwire import _core
 
-SIZES = [0, 1, 63, 64, 65] + [(1 << bits) + step for bits in range(10, 22) for step in (-1, 0, 1)]
-SIZES += [3 * MIB + 7, 16 * MIB + 1]
+# Some thresholds count the header as well, so one size lies well below each power of two.
+SIZES = [(1 << bits) + step for bits in range(9, 24) for step in (-128, -1, 0, 1)]
+SIZES = sorted([0, 1, 63, 64, 65, *SIZES, 3 * MIB + 7, 16 * MIB + 1])
 ROUTES = ("streamed", "copied_directly", "copied_from_view", "handed_off")
 
 
@@ -115,7 +116,7 @@ def test_forbidden_attach_falls_back_to_the_ring(side, when, who):
         requests += [comm.isend(pattern(LARGE, seed), 1 - comm.rank) for seed in range(6)]
         tw.wait_all(requests)
         assert all(is_pattern(out, LARGE, seed) for seed, out in enumerate(outs))
-        sweep(comm, sizes=SIZES[17:-1])
+        sweep(comm, sizes=[n for n in SIZES if 8 * KIB < n < 3 * MIB])
         assert comm.transport(1 - comm.rank) == "shm"
         if len(who) == 2:
             assert routes_taken(comm) == {"streamed"}
@@ -139,7 +140,7 @@ def test_strings_and_descriptions_of_every_size_arrive(comm):
         text = pattern(nbytes).tobytes()
         return [text, text.decode("latin-1"), {text: None}, [*range(nbytes // 64)]]
 
-    for nbytes in SIZES[:-1]:
+    for nbytes in (n for n in SIZES if n < 3 * MIB):
         for value in values(nbytes):
             assert comm.sendrecv(value, 1 - comm.rank, 1 - comm.rank) == value
 
@@ -197,7 +198,7 @@ def test_a_large_transfer_into_a_posted_buffer_needs_no_second_copy(comm):
 @ranks(2)
 def test_an_array_above_four_gibibytes_arrives_whole(comm):
     count = (1 << 29) + 12_345
-    marks = np.r_[0 : count : 300_007, (1 << 28) - 1, 1 << 28, (1 << 29) - 1, 1 << 29, count - 1]
+    marks = np.r_[0:count:300_007, (1 << 28) - 1, 1 << 28, (1 << 29) - 1, 1 << 29, count - 1]
     if comm.rank == 0:
         # Pages that are never written cost the sender no memory.
         array = np.frombuffer(mmap.mmap(-1, count * 8, mmap.MAP_PRIVATE), np.int64)

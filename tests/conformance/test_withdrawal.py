@@ -165,7 +165,9 @@ def test_a_timeout_or_ctrl_c_only_stops_a_wait(comm):
         return
     requests = [comm.isend(pattern(LARGE), 1), comm.irecv(1)]
     waits = [request.wait for request in requests]
-    waits += [lambda wait=wait, **rest: wait(requests, **rest) for wait in (tw.wait_all, tw.wait_any)]
+    waits += [
+        lambda wait=wait, **rest: wait(requests, **rest) for wait in (tw.wait_all, tw.wait_any)
+    ]
     for wait in waits:
         with pytest.raises(tw.TimeoutError, match="still running"):
             wait(timeout=BRIEF)

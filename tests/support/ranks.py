@@ -19,10 +19,10 @@ from multiprocessing.connection import Connection
 import numpy as np
 import psutil
 import pytest
-
-import tensorwire as tw
 from support.children import DEADLINE, launcher_variables, wait_until
 from support.forker import Forker
+
+import tensorwire as tw
 
 KIB, MIB = 1 << 10, 1 << 20
 SMALL, LARGE = 100, 2 * MIB + 1  # Buffered on every path, and offered on every path.
