@@ -72,7 +72,10 @@ nb::object pending(Endpoint& self, const Call& /*call*/) {
 nb::object unmatched(Endpoint& self, const Call& /*call*/) {
   std::vector<Row> rows;
   const size_t total = self.engine().with_protocol([&](Protocol& protocol) {
-    const std::vector<Message*> all = protocol.inbox.waiting();
+    std::vector<Message*> all = protocol.inbox.waiting();
+    // Another group's flood must not push this one's messages off the list.
+    std::ranges::stable_partition(
+        all, [&](const Message* one) { return one->address.context == self.group().context; });
     for (const Message* one : std::span(all).first(std::min(all.size(), kMostListed))) {
       rows.push_back({static_cast<int>(Operation::Kind::kSend), one->address, one->nbytes,
                       summarize(view(one->description)), one->stage == Message::Stage::kStored});

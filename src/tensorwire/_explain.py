@@ -129,7 +129,6 @@ def unmatched(comm: Endpoint) -> str:
         return f"No messages are waiting unmatched at rank {comm.rank}."
     context, members = comm._membership()
     lines = [f"Waiting unmatched at rank {comm.rank}:"]
-    rows.sort(key=lambda row: row[1] != context)
     for _, its_context, source, tag, nbytes, text, _ in rows[:_MOST_LISTED]:
         if its_context == context:
             origin = f"from rank {members.index(source)} on tag {tag}"

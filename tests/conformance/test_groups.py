@@ -104,7 +104,7 @@ def test_a_group_names_a_lost_rank_by_its_own_numbers(comm):
     group = comm.group([1, 2, 0])
     comm.side.meet()
     if comm.rank == 0:
-        return
+        comm.side.hear(1)  # Returning would drop the group, which closes it.
     if comm.rank == 1:
         comm.side.kill(0)
     with pytest.raises(tw.PeerLostError) as caught:
