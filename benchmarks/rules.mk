@@ -1,0 +1,6 @@
+# `make bench BENCH="small bulk --rounds 3"` passes its words on. See `BENCH=--help`.
+BENCH ?= --plot docs/speed.png
+
+.PHONY: bench
+bench: $(VENV)/.installed $(VENV)/.extra-bench
+	$(BIN)/python -m benchmarks.suite --folder $(BUILD)/bench $(BENCH)

@@ -1,0 +1,124 @@
+"""The calls that workloads make, bound to each library's own with no wrapper in between."""
+
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from benchmarks.suite.system import resident_bytes
+
+Call = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Joining:
+    """What it took to join. The times are on the host's monotonic clock."""
+
+    called: float
+    returned: float
+    resident_before: int
+
+
+@dataclass(frozen=True)
+class Library:
+    rank: int
+    size: int
+    comm: Any
+    barrier: Call
+    send: Call
+    recv_into: Call
+    isend: Call
+    irecv_into: Call
+    wait_all: Call
+    all_reduce: Call
+    send_value: Call
+    recv_value: Call
+    close: Call = field(default=lambda: None)
+    joining: Joining | None = None
+
+
+def tensorwire(_: Path) -> Library:
+    resident_before = resident_bytes()
+    import tensorwire as tw
+
+    called = time.monotonic()
+    comm = tw.init()
+    return Library(
+        comm.rank,
+        comm.size,
+        comm,
+        barrier=comm.barrier,
+        send=comm.send,
+        recv_into=comm.recv_into,
+        isend=comm.isend,
+        irecv_into=comm.irecv_into,
+        wait_all=tw.wait_all,
+        all_reduce=comm.all_reduce,
+        send_value=comm.send,
+        recv_value=comm.recv,
+        close=comm.close,
+        joining=Joining(called, time.monotonic(), resident_before),
+    )
+
+
+def mpi(_: Path) -> Library:
+    from mpi4py import MPI
+    from mpi4py.util import pkl5
+
+    comm = MPI.COMM_WORLD
+    pickling = pkl5.Intracomm(comm)
+    return Library(
+        comm.rank,
+        comm.size,
+        comm,
+        barrier=comm.Barrier,
+        send=comm.Send,
+        recv_into=comm.Recv,
+        isend=comm.Isend,
+        irecv_into=comm.Irecv,
+        wait_all=MPI.Request.Waitall,
+        all_reduce=partial(comm.Allreduce, MPI.IN_PLACE),
+        send_value=pickling.send,
+        recv_value=partial(pickling.recv, None),
+    )
+
+
+def torch_distributed(backend: str, folder: Path) -> Library:
+    import torch.distributed as dist
+
+    if backend == "tensorwire":
+        import tensorwire.torch  # noqa: F401
+
+    def receive_object(source: int) -> object:
+        box = [None]
+        dist.recv_object_list(box, source)
+        return box[0]
+
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    dist.init_process_group(backend, (folder / "store").as_uri(), rank=rank, world_size=size)
+    return Library(
+        rank,
+        size,
+        dist.group.WORLD,
+        barrier=dist.barrier,
+        send=dist.send,
+        recv_into=dist.recv,
+        isend=dist.isend,
+        irecv_into=dist.irecv,
+        wait_all=lambda works: [work.wait() for work in works],
+        all_reduce=dist.all_reduce,
+        send_value=lambda value, destination: dist.send_object_list([value], destination),
+        recv_value=receive_object,
+        close=dist.destroy_process_group,
+    )
+
+
+JOIN: dict[str, Callable[[Path], Library]] = {
+    "tensorwire": tensorwire,
+    "mpi": mpi,
+    "torch-tensorwire": partial(torch_distributed, "tensorwire"),
+    "torch-gloo": partial(torch_distributed, "gloo"),
+}

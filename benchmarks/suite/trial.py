@@ -1,0 +1,83 @@
+"""One turn of one library at one workload, as a rank sees it: its data, its clock, its checks."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.suite.libraries import Library
+
+# The period is prime, so a piece that lands at the wrong offset shows.
+_PATTERN = np.tile(np.arange(4093, dtype=np.float32), 16)
+
+
+class WrongDataError(Exception):
+    pass
+
+
+@dataclass
+class Trial:
+    library: Library
+    folder: Path
+    size: int
+    buffers: int
+    repeats: int
+    step_seconds: float = 0.0
+
+    @property
+    def leads(self) -> bool:
+        return self.library.rank == 0
+
+    @property
+    def peer(self) -> int:
+        return 1 - self.library.rank
+
+    def array(self, seed: int, kind: str = "numpy") -> Any:
+        """`size` bytes of float32, from the array library's own allocator."""
+        if kind == "torch":
+            import torch
+
+            return fill(torch.empty(self.size // 4), seed)
+        return fill(np.empty(self.size // 4, np.float32), seed)
+
+    def arrays(self, seed: int, kind: str = "numpy") -> list[Any]:
+        return [self.array(seed, kind) for _ in range(self.buffers)]
+
+    def time(self, step: Callable[[], object]) -> float:
+        """Seconds that one step takes, after a warm-up."""
+        for _ in range(self.repeats // 5 + 1):
+            step()
+        self.library.barrier()
+        began = time.perf_counter()
+        for _ in range(self.repeats):
+            step()
+        self.step_seconds = (time.perf_counter() - began) / self.repeats
+        # A rank that is done must not take the memory bus or a core from one that is not.
+        self.library.barrier()
+        return self.step_seconds
+
+
+def _stretches(x: Any, seed: int, scale: int) -> Iterator[tuple[Any, Any]]:
+    flat, wanted = np.asarray(x).reshape(-1), _PATTERN * scale + seed
+    for start in range(0, flat.size, wanted.size):
+        stretch = flat[start : start + wanted.size]
+        yield stretch, wanted[: stretch.size]
+
+
+def fill(x: Any, seed: int) -> Any:
+    for stretch, wanted in _stretches(x, seed, 1):
+        stretch[:] = wanted
+    return x
+
+
+def verify(arrays: list[Any], seed: int, scale: int = 1) -> None:
+    """Each array must hold what `fill` writes for seed 0, times `scale`, plus `seed`."""
+    require(all(np.array_equal(*pair) for x in arrays for pair in _stretches(x, seed, scale)))
+
+
+def require(correct: object) -> None:
+    if not correct:
+        raise WrongDataError("the data that arrived is not what was sent")

@@ -1,0 +1,149 @@
+"""Plain traffic, which every library can carry."""
+
+from typing import Any
+
+from benchmarks.suite.trial import Trial, fill, require, verify
+
+WINDOW = 64
+LEAVES = 64
+
+
+def ping_pong(trial: Trial, kind: str = "numpy", shared: bool = False) -> float:
+    """Half a round trip. With `shared`, the arrays come from `tw.empty`."""
+    send, recv_into, peer = trial.library.send, trial.library.recv_into, trial.peer
+    seed = 1 if trial.leads else 2
+    xs = _shared_arrays(trial, seed) if shared else trial.arrays(seed, kind)
+    there, back = (send, recv_into) if trial.leads else (recv_into, send)
+
+    def round_trips() -> None:
+        for x in xs:
+            there(x, peer)
+            back(x, peer)
+
+    seconds = trial.time(round_trips)
+    verify(xs, 1)
+    # Rank 0 has only been sent its own data so far, which proves nothing about the way back.
+    for x in xs:
+        back(x if trial.leads else fill(x, 3), peer)
+    verify(xs, 3)
+    return seconds / (2 * len(xs))
+
+
+def _shared_arrays(trial: Trial, seed: int) -> list[Any]:
+    import tensorwire as tw
+
+    return [fill(tw.empty(trial.size // 4, "f4"), seed) for _ in range(trial.buffers)]
+
+
+def ping_pong_with_use(trial: Trial) -> float:
+    """Half a round trip, with 1 added to every element at each hop, so no cache can keep it."""
+    send, recv_into, peer = trial.library.send, trial.library.recv_into, trial.peer
+    xs, laps = trial.arrays(0), 0
+
+    def lead() -> None:
+        nonlocal laps
+        laps += 1
+        for x in xs:
+            send(x, peer)
+            recv_into(x, peer)
+            x += 1
+
+    def follow() -> None:
+        nonlocal laps
+        laps += 1
+        for x in xs:
+            recv_into(x, peer)
+            x += 1
+            send(x, peer)
+
+    seconds = trial.time(lead if trial.leads else follow)
+    verify(xs, 2 * laps - trial.library.rank)
+    return seconds / (2 * len(xs))
+
+
+def memcpy(trial: Trial) -> float:
+    """One core's copy from one array to another, within rank 0."""
+    if not trial.leads:
+        return trial.time(lambda: None)
+    sources, targets = trial.arrays(1), trial.arrays(2)
+    pairs = [(x.data.cast("B"), y.data.cast("B")) for x, y in zip(sources, targets, strict=True)]
+
+    def copy() -> None:
+        for source, target in pairs:
+            target[:] = source
+
+    seconds = trial.time(copy)
+    verify(targets, 1)
+    return seconds / len(pairs)
+
+
+def rate(trial: Trial) -> float:
+    """One message among a window of non-blocking ones."""
+    library, peer = trial.library, trial.peer
+    xs = [trial.array(index if trial.leads else -1) for index in range(WINDOW)]
+    start = library.isend if trial.leads else library.irecv_into
+    confirm, receipt = library.recv_into if trial.leads else library.send, trial.array(0)[:1]
+
+    def window() -> None:
+        library.wait_all([start(x, peer) for x in xs])
+        confirm(receipt, peer)
+
+    seconds = trial.time(window)
+    for index, x in enumerate(xs):
+        verify([x], index)
+    return seconds / WINDOW
+
+
+def tree(trial: Trial) -> float:
+    """Half a round trip of a dict of arrays of `size` bytes each, which the receiver allocates."""
+    send, recv, peer = trial.library.send_value, trial.library.recv_value, trial.peer
+    names = [f"blocks.{index}.weight" for index in range(LEAVES)]
+    state = {name: trial.array(index) for index, name in enumerate(names) if trial.leads}
+
+    def round_trip() -> None:
+        nonlocal state
+        if trial.leads:
+            send(state, peer)
+        state = recv(peer)
+        if not trial.leads:
+            send(state, peer)
+
+    seconds = trial.time(round_trip)
+    require(list(state) == names and all(x.size == trial.size // 4 for x in state.values()))
+    for index, x in enumerate(state.values()):
+        verify([x], index)
+    return seconds / 2
+
+
+def ring(trial: Trial) -> float:
+    """One hop of a token that goes round all the ranks."""
+    library = trial.library
+    token = trial.array(library.rank)
+    moves = [(library.send, (library.rank + 1) % library.size)]
+    moves.insert(trial.leads, (library.recv_into, (library.rank - 1) % library.size))
+
+    def lap() -> None:
+        for move, neighbour in moves:
+            move(token, neighbour)
+
+    seconds = trial.time(lap)
+    verify([token], 0)
+    return seconds / library.size
+
+
+def all_reduce(trial: Trial, kind: str = "numpy") -> float:
+    """One sum in place. The timed ones add zeros, which cannot overflow."""
+    library, xs = trial.library, trial.arrays(0, kind)
+    for x in xs:
+        x[:] = 0
+    reduce = library.all_reduce
+
+    def reduce_each() -> None:
+        for x in xs:
+            reduce(x)
+
+    seconds = trial.time(reduce_each)
+    for x in xs:
+        reduce(fill(x, library.rank))
+    verify(xs, sum(range(library.size)), scale=library.size)
+    return seconds / len(xs)
