@@ -23,5 +23,7 @@ exec(sys.argv[1])
     ],
 )
 def test_the_error_names_the_extra(statement, extra):
-    done = subprocess.run([sys.executable, "-c", PROGRAM, statement], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-c", PROGRAM, statement], capture_output=True, text=True
+    )
     assert done.stderr.splitlines()[-1].endswith(f"pip install 'tensorwire[{extra}]'")

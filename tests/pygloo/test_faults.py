@@ -24,6 +24,7 @@ def pair():
     store = pygloo.rendezvous.HashStore()
     joins = [in_thread(connect, pygloo, rank, 2, store) for rank in range(2)]
     contexts = [join.result() for join in joins]
+    del joins  # They would keep a dropped context alive.
     yield contexts
     for context in contexts:
         context.closeConnections()
@@ -91,12 +92,21 @@ def test_a_number_is_not_taken_for_a_member_of_an_enumeration(pair):
 def test_an_overlong_message_raises_and_waits_for_a_larger_buffer(pair, count):
     sent, out = np.arange(count, dtype=np.int32), np.zeros(count, np.int32)
     sending = in_thread(pygloo.send, pair[0], sent.ctypes.data, count, INT32, 1)
-    with pytest.raises(RuntimeError, match=rf"int32\[{count}\].*int32\[{count - 1}\]"):
+    with pytest.raises(RuntimeError, match=rf"shape \({count},\).*shape \({count - 1},\)"):
         pygloo.recv(pair[1], out.ctypes.data, count - 1, INT32, 0)
     assert not out.any()
     pygloo.recv(pair[1], out.ctypes.data, 4 * count, pygloo.glooUint8, 0)
     sending.result()
     assert np.array_equal(out, sent)
+
+
+@pytest.mark.parametrize("count", [8, 1 << 20])
+def test_a_shorter_message_fills_the_start_of_the_buffer(pair, count):
+    sent, out = np.arange(count, dtype=np.int32), np.full(2 * count, -1, np.int32)
+    sending = in_thread(pygloo.send, pair[0], sent.ctypes.data, count, INT32, 1)
+    pygloo.recv(pair[1], out.ctypes.data, out.size, INT32, 0)
+    sending.result()
+    assert np.array_equal(out, np.concatenate([sent, np.full(count, -1)]))
 
 
 def test_a_blocked_call_releases_the_gil(pair):

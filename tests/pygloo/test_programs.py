@@ -126,6 +126,9 @@ def test_the_device_chooses_the_network_between_hosts(tmp_path):
 
     with Network(2, subnets=2) as network:
         a, b = network.hosts
-        ranks = a.start(program, 0, "hostname", a.addresses[1]), b.start(program, 1, "iface", "eth1")
+        ranks = (
+            a.start(program, 0, "hostname", a.addresses[1]),
+            b.start(program, 1, "iface", "eth1"),
+        )
         assert [rank.hear() for rank in ranks] == [{3}, {3}]
         assert a.bytes_sent(1) > 1 << 19 > a.bytes_sent(0)

@@ -7,7 +7,7 @@ import pytest
 from support.children import DEADLINE
 from support.pygloo_programs import connect
 from support.ranks import in_thread
-from support.redis_server import PASSWORD, redis_port  # noqa: F401
+from support.redis_server import PASSWORD
 
 from tensorwire.compat import pygloo
 from tensorwire.compat.pygloo import rendezvous
@@ -39,7 +39,7 @@ class Dictionary:
 
 
 @pytest.fixture
-def server(redis_port):  # noqa: F811
+def server(redis_port):
     import redis
 
     with redis.Redis("127.0.0.1", redis_port, password=PASSWORD) as client:
@@ -128,7 +128,7 @@ def test_pygloos_cleanup_empties_redis(server):
     prefixed = rendezvous.PrefixStore("job", store)
     store.authorize(PASSWORD)
     meet_and_sum(prefixed)
-    assert sorted(key.decode() for key in server.keys()) == sorted(KEYS)
+    assert sorted(map(bytes.decode, server.keys())) == sorted(KEYS)
     store.delKey(KEYS[0])
     store.delKeys(KEYS[1:])
     assert server.keys() == []

@@ -1,45 +1,18 @@
 """Every kind of store keeps values, and ranks can meet through it."""
 
 import os
-import shutil
-import socket
 import stat
 import subprocess
 import sys
 import threading
 
 import pytest
-from support.children import DEADLINE, free_port, wait_until
+from support.children import DEADLINE, free_port
 from support.meshes import finish, join_and_greet, meet, start
+from support.redis_server import PASSWORD, accepts
 
 import tensorwire as tw
 from tensorwire.stores import FileStore, MemoryStore, PrefixStore, RedisStore, TCPStore, TorchStore
-
-PASSWORD = "p@ss/w:rd"
-
-
-@pytest.fixture(scope="module")
-def redis_port(tmp_path_factory):
-    pytest.importorskip("redis")
-    if not shutil.which("redis-server"):
-        pytest.skip("needs redis-server")
-    port = free_port()
-    command = ["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
-    with subprocess.Popen(
-        [*command, "--requirepass", PASSWORD],
-        cwd=tmp_path_factory.mktemp("redis"),
-        stdout=subprocess.DEVNULL,
-    ) as server:
-        try:
-            wait_until(lambda: accepts(port))
-            yield port
-        finally:
-            server.kill()
-
-
-def accepts(port):
-    with socket.socket() as sock:
-        return sock.connect_ex(("127.0.0.1", port)) == 0
 
 
 @pytest.fixture(params=["memory", "file", "prefix", "tcp server", "tcp client", "redis", "torch"])
@@ -200,7 +173,7 @@ def test_a_store_that_is_down_is_named(scheme):
 
 def test_redis_py_is_an_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "redis", None)
-    with pytest.raises(ImportError, match="pip install redis"):
+    with pytest.raises(ImportError, match=r"tensorwire\[redis\]"):
         RedisStore("127.0.0.1")
 
 

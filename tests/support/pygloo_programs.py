@@ -1,6 +1,6 @@
 """Seeded random pygloo programs. The real pygloo runs them too, so this needs only Python 3.10.
 
-    python pygloo_programs.py FOLDER RANK SIZE SEED    # with the real one; writes FOLDER/RANK.json
+python pygloo_programs.py FOLDER RANK SIZE SEED    # with the real one; writes FOLDER/RANK.json
 """
 
 import functools

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from tensorwire import _extras
 from tensorwire._errors import Error
 from tensorwire._net.sockets import describe
 from tensorwire.stores._base import Store, UnavailableError, check_endpoint
@@ -23,12 +24,11 @@ class RedisStore(Store):
         db: int = 0,
     ) -> None:
         check_endpoint(host, port)
-        try:
-            from redis import Redis
-            from redis.backoff import NoBackoff
-            from redis.retry import Retry
-        except ImportError:
-            raise ImportError("a Redis store needs redis-py: pip install redis") from None
+        _extras.require("redis", "redis", "a Redis store")
+        from redis import Redis
+        from redis.backoff import NoBackoff
+        from redis.retry import Retry
+
         self.host = host
         self._title = f"the Redis store at {describe((host, port))}"
         self._client = Redis(

@@ -7,6 +7,10 @@ It is not one of torch's autoloaded extensions, because registering any backend 
 sets up other groups. Only programs that ask for it should see that.
 """
 
-from tensorwire.torch import _backend
+from tensorwire import _extras
+
+_extras.require("torch", "torch", __name__)
+
+from tensorwire.torch import _backend  # noqa: E402
 
 _backend.register()
