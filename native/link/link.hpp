@@ -54,6 +54,8 @@ class Link {
 
   // The largest payload that is worth sending without asking first.
   virtual size_t eager_limit() const = 0;
+  // Whether `write_with_data` could take this much at once and at full speed, even past that limit.
+  virtual bool has_room_for(size_t /*nbytes*/) { return false; }
   // What a peer on this host offers besides; null for any other.
   virtual Neighbor* neighbor() { return nullptr; }
 

@@ -76,6 +76,9 @@ class Neighbor {
   // True on exactly one side.
   virtual bool takes_front() const = 0;
 
+  // Whether a payload goes faster through the link than by the copies below, if both sides attend.
+  virtual bool streams_faster(size_t /*nbytes*/) const { return false; }
+
   // Cross-memory attach. `theirs` holds addresses in the peer. A refusal turns it off for good.
   virtual bool can_copy() const = 0;
   virtual bool copy(Direction direction, const Layout& ours, const Layout& theirs, size_t offset,

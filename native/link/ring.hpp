@@ -10,13 +10,14 @@
 #include <optional>
 
 #include "data/bytes.hpp"
+#include "os/copy.hpp"
 
 namespace tw {
 
 inline constexpr size_t kCacheLine = 64;
 
 struct RecordHeader {
-  enum Kind : uint32_t { kNone, kFrame, kFramePart, kData, kPadding };
+  enum Kind : uint32_t { kNone, kFrame, kFramePart, kData, kCell, kPadding };
 
   uint32_t nbytes : 28;
   Kind kind : 4;
@@ -69,11 +70,16 @@ class RingWriter : public RingEnd {
   }
   void publish(RecordHeader header) { publish(header, header.footprint()); }
 
-  // Zeroes the next few header words now, so that the next small record need not wait for that.
-  void prepare() {
-    const uint64_t wanted = std::min(position_ + 4 * kCacheLine, consumed_ + capacity_);
+  // Wins back the lines for a next record of about `nbytes` now, so that it need not wait for them.
+  void prepare(size_t nbytes) {
+    const uint64_t free_end = consumed_ + capacity_;
+    const uint64_t wanted = std::min(position_ + 4 * kCacheLine, free_end);
     for (; zeroed_ < wanted; zeroed_ += kCacheLine) {
       header_at(zeroed_).store(0, std::memory_order_relaxed);
+    }
+    const uint64_t end = std::min(wanted + nbytes / kCacheLine * kCacheLine, free_end);
+    for (uint64_t line = zeroed_; line < end; line += kCacheLine) {
+      prefetch_for_writing(records_ + index(line));
     }
   }
   bool room_grew() {

@@ -8,12 +8,20 @@
 namespace tw {
 namespace {
 
-constexpr size_t kSlots = 4080;  // with the words before them, a whole number of pages
+constexpr size_t kSlots = 4072;  // with the words before them, a whole number of pages
 constexpr size_t kEagerLimit = size_t{32} << 10;
+constexpr size_t kEagerLimitInCells = size_t{512} << 10;
+constexpr size_t kBatchBytes = size_t{128} << 10;  // of a stream, between looks at anything else
 
 // Why a sleeping rank wants its doorbell rung.
 constexpr uint32_t kForFrames = 1;
 constexpr uint32_t kForRoom = 2;
+
+// The body of a kCell record.
+struct FilledCell {
+  uint32_t index;
+  uint32_t nbytes;
+};
 
 RecordHeader record(RecordHeader::Kind kind, size_t nbytes, uint32_t stream = 0) {
   return {.nbytes = static_cast<uint32_t>(nbytes), .kind = kind, .stream = stream};
@@ -21,15 +29,31 @@ RecordHeader record(RecordHeader::Kind kind, size_t nbytes, uint32_t stream = 0)
 
 }  // namespace
 
-// The memory holds the lower rank's side, the higher rank's, and then the ring that each writes.
+// The memory holds the lower rank's side, the higher rank's, the ring that each writes, and cells.
 struct ShmLink::Side {
   alignas(2 * kCacheLine) std::atomic<uint32_t> asleep;
+  uint32_t ring_bytes;
   RingProgress progress;  // of the ring that this side writes
+  ReturnedCells returned;
   std::array<OfferSlot, kSlots> slots;
 };
 
-Descriptor ShmLink::create_memory(size_t ring_bytes) {
-  return create_shared_memory("tensorwire-link", 2 * (sizeof(Side) + ring_bytes));
+Descriptor ShmLink::create_memory(size_t ring_bytes, size_t cells) {
+  Descriptor memory =
+      create_shared_memory("tensorwire-link", 2 * (sizeof(Side) + ring_bytes) + cells * kCellBytes);
+  reinterpret_cast<Side*>(Mapping::shared(memory).data())->ring_bytes =
+      static_cast<uint32_t>(ring_bytes);
+  return memory;
+}
+
+size_t ShmLink::checked_ring_bytes() const {
+  require(mapping_.size() > 2 * sizeof(Side), "a link's memory is too small");
+  const size_t ring_bytes = side(true).ring_bytes;
+  const size_t cell_bytes = mapping_.size() - 2 * (sizeof(Side) + ring_bytes);
+  require(
+      std::has_single_bit(ring_bytes) && ring_bytes >= 4096 && cell_bytes <= kMaxCells * kCellBytes,
+      "a link's memory has the wrong size");
+  return ring_bytes;
 }
 
 bool ShmLink::can_reach(pid_t pid, uintptr_t address, ByteView expected) {
@@ -44,15 +68,16 @@ ShmLink::ShmLink(Setup setup)
       peer_(setup.peer),
       takes_front_(setup.rank <= setup.peer),
       mapping_(Mapping::shared(setup.memory)),
+      ring_bytes_(checked_ring_bytes()),
       ours_(side(takes_front_)),
       theirs_(side(setup.peer <= setup.rank)),
-      writer_(records(takes_front_), ring_bytes(), &ours_.progress),
-      reader_(records(setup.peer <= setup.rank), ring_bytes(), &theirs_.progress),
+      writer_(records(takes_front_), ring_bytes_, &ours_.progress),
+      reader_(records(setup.peer <= setup.rank), ring_bytes_, &theirs_.progress),
+      cells_(records(false) + ring_bytes_,
+             (mapping_.size() - 2 * (sizeof(Side) + ring_bytes_)) / kCellBytes, takes_front_,
+             ours_.returned, theirs_.returned),
       doorbell_(std::move(setup.doorbell)),
       pid_(setup.pid) {
-  require(mapping_.size() > 2 * sizeof(Side) && std::has_single_bit(ring_bytes()) &&
-              ring_bytes() >= 4096,
-          "a link's memory has the wrong size");
   madvise(mapping_.data(), mapping_.size(), MADV_DONTFORK);
 }
 
@@ -60,10 +85,8 @@ ShmLink::Side& ShmLink::side(bool first) const {
   return reinterpret_cast<Side*>(mapping_.data())[first ? 0 : 1];
 }
 
-size_t ShmLink::ring_bytes() const { return mapping_.size() / 2 - sizeof(Side); }
-
 char* ShmLink::records(bool first) const {
-  return mapping_.data() + 2 * sizeof(Side) + (first ? 0 : ring_bytes());
+  return mapping_.data() + 2 * sizeof(Side) + (first ? 0 : ring_bytes_);
 }
 
 std::span<OfferSlot> ShmLink::our_slots() { return ours_.slots; }
@@ -71,22 +94,22 @@ std::span<OfferSlot> ShmLink::their_slots() { return theirs_.slots; }
 
 size_t ShmLink::eager_limit() const { return kEagerLimit; }
 
+bool ShmLink::has_room_for(size_t nbytes) {
+  return nbytes <= kEagerLimitInCells && backlog_.empty() && cells_.can_hold(nbytes);
+}
+
+bool ShmLink::streams_faster(size_t nbytes) const { return nbytes <= cells_.most_held_bytes(); }
+
 // Small pieces let the reader start early; large ones cost less per byte.
 size_t ShmLink::piece_bytes(const Layout& data) const {
   const size_t wanted = std::bit_floor(std::max<size_t>(data.nbytes() / 8, 8192));
   return std::min(wanted, writer_.max_record_bytes());
 }
 
-char* ShmLink::reserve(RecordHeader header) {
-  char* body = writer_.reserve(header);
-  wants_room_ = body == nullptr;
-  return body;
-}
-
 template <class Fill>
 void ShmLink::put(RecordHeader header, Fill fill) {
   if (backlog_.empty()) {
-    if (char* body = reserve(header)) {
+    if (char* body = writer_.reserve(header)) {
       fill(body);
       writer_.publish(header);
       return;
@@ -116,14 +139,16 @@ void ShmLink::put_frame(const Frame& frame) {
 void ShmLink::write(const Frame& frame) {
   put_frame(frame);
   wake_if(kForFrames);
-  writer_.prepare();
+  writer_.prepare(std::min(frame.size(), kCellBytes / 4));
 }
 
 void ShmLink::write_with_data(const Frame& frame, uint32_t stream, const Layout& data) {
   put_frame(frame);
-  const size_t most = piece_bytes(data);
-  for (size_t offset = 0; offset < data.nbytes(); offset += most) {
-    const size_t piece = std::min(most, data.nbytes() - offset);
+  if (data.nbytes() > kEagerLimit) wake_if(kForFrames);
+  for (size_t offset = 0, piece = 0; offset < data.nbytes(); offset += piece) {
+    piece = put_in_cell(stream, data, offset);
+    if (piece > 0) continue;
+    piece = std::min(piece_bytes(data), data.nbytes() - offset);
     put(record(RecordHeader::kData, piece, stream),
         [&](char* body) { data.gather(offset, body, piece); });
   }
@@ -131,13 +156,45 @@ void ShmLink::write_with_data(const Frame& frame, uint32_t stream, const Layout&
 }
 
 size_t ShmLink::write_piece(uint32_t stream, const Layout& data, size_t offset) {
+  size_t taken = 0;
+  while (taken < kBatchBytes && offset + taken < data.nbytes()) {
+    const size_t piece = put_in_cell(stream, data, offset + taken);
+    if (piece == 0) break;
+    taken += piece;
+  }
+  if (taken == 0) taken = put_in_ring(stream, data, offset);
+  stream_waits_ = taken == 0;
+  if (taken > 0) wake_if(kForFrames);
+  return taken;
+}
+
+// These two put one piece and return its size, which is 0 if there is no room.
+size_t ShmLink::put_in_cell(uint32_t stream, const Layout& data, size_t offset) {
+  const RecordHeader header = record(RecordHeader::kCell, sizeof(FilledCell), stream);
+  char* body = backlog_.empty() && cells_.can_hold(1) ? writer_.reserve(header) : nullptr;
+  if (body == nullptr) return 0;
+  writer_.prepare(0);
+  const Cells::Taken cell = cells_.take();
+  const size_t most = data.nbytes() <= 2 * kCellBytes ? kCellBytes / 2 : kCellBytes;
+  const size_t piece = std::min(most, data.nbytes() - offset);
+  if (cell.read_here) {
+    data.gather(offset, cells_.data(cell.index), piece);
+  } else {
+    cold_stores_.gather(data, offset, cells_.data(cell.index), piece);
+  }
+  const FilledCell filled{.index = cell.index, .nbytes = static_cast<uint32_t>(piece)};
+  std::memcpy(body, &filled, sizeof filled);
+  writer_.publish(header);
+  return piece;
+}
+
+size_t ShmLink::put_in_ring(uint32_t stream, const Layout& data, size_t offset) {
   const size_t piece = std::min(piece_bytes(data), data.nbytes() - offset);
   const RecordHeader header = record(RecordHeader::kData, piece, stream);
-  char* body = backlog_.empty() ? reserve(header) : nullptr;
+  char* body = backlog_.empty() ? writer_.reserve(header) : nullptr;
   if (body == nullptr) return 0;
-  data.gather(offset, body, piece);
+  cold_stores_.gather(data, offset, body, piece);
   writer_.publish(header);
-  wake_if(kForFrames);
   return piece;
 }
 
@@ -145,7 +202,7 @@ bool ShmLink::flush() {
   bool moved = false;
   for (; !backlog_.empty(); backlog_.pop_front()) {
     const Postponed& next = backlog_.front();
-    char* body = reserve(next.header);
+    char* body = writer_.reserve(next.header);
     if (body == nullptr) break;
     copy_bytes(body, next.body.data(), next.body.size());
     writer_.publish(next.header);
@@ -164,9 +221,10 @@ void ShmLink::wake_if(uint32_t reason) {
 }
 
 bool ShmLink::arm() {
-  ours_.asleep.store(wants_room_ ? kForFrames | kForRoom : kForFrames, std::memory_order_relaxed);
+  const bool wants_room = stream_waits_ || !backlog_.empty();
+  ours_.asleep.store(wants_room ? kForFrames | kForRoom : kForFrames, std::memory_order_relaxed);
   std::atomic_thread_fence(std::memory_order_seq_cst);
-  return reader_.empty() && !hung_up_ && !(wants_room_ && writer_.room_grew());
+  return reader_.empty() && !hung_up_ && !(wants_room && writer_.room_grew());
 }
 
 void ShmLink::disarm() { ours_.asleep.store(0, std::memory_order_relaxed); }
@@ -188,9 +246,13 @@ void ShmLink::deliver(RecordHeader header, LinkSink& sink) {
   if (header.kind == RecordHeader::kFrame && partial_frame_.empty()) {
     sink.on_frame(peer_, body);
   } else if (header.kind == RecordHeader::kData) {
-    const Landing landing = sink.landing(peer_, header.stream, body.size());
-    landing.layout->scatter(landing.offset, body.data(), body.size());
-    sink.on_landed(peer_, header.stream, body.size());
+    deliver_data(header.stream, body, sink);
+  } else if (header.kind == RecordHeader::kCell) {
+    const auto cell = Reader(body).get<FilledCell>();
+    require(cell.nbytes <= kCellBytes, "a cell is overfull");
+    __builtin_prefetch(body.data() + kCacheLine);  // the next record
+    deliver_data(header.stream, {cells_.data(cell.index), cell.nbytes}, sink);
+    cells_.keep(cell.index);
   } else {
     require(partial_frame_.size() + body.size() <= kMaxFrameBytes, "a frame is too large");
     partial_frame_ += body;
@@ -198,6 +260,12 @@ void ShmLink::deliver(RecordHeader header, LinkSink& sink) {
       sink.on_frame(peer_, std::exchange(partial_frame_, {}));
     }
   }
+}
+
+void ShmLink::deliver_data(uint32_t stream, ByteView data, LinkSink& sink) const {
+  const Landing landing = sink.landing(peer_, stream, data.size());
+  landing.layout->scatter(landing.offset, data.data(), data.size());
+  sink.on_landed(peer_, stream, data.size());
 }
 
 // A process id is reused only long after its owner's death, so a recent look is good enough.

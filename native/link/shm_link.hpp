@@ -1,4 +1,5 @@
-// A link through two rings in memory that both ranks have mapped. The Unix socket beside them
+// A link through two rings in memory that both ranks have mapped. Stream data goes in cells, which
+// the ring announces, or in the ring itself when no cell is free. The Unix socket beside them
 // passes descriptors, and its end of file reports the peer's death.
 //
 // No wake-up is lost: a sleeper sets its word, fences and looks at the rings again; the other side
@@ -10,8 +11,10 @@
 #include <deque>
 #include <string>
 
+#include "link/cells.hpp"
 #include "link/ring.hpp"
 #include "link/socket_link.hpp"
+#include "link/store_chooser.hpp"
 #include "os/mapping.hpp"
 #include "os/poller.hpp"
 
@@ -28,13 +31,14 @@ class ShmLink final : public SocketLink, public Neighbor {
     pid_t pid;            // the peer's, or 0 if its memory is out of reach
   };
 
-  static Descriptor create_memory(size_t ring_bytes);
+  static Descriptor create_memory(size_t ring_bytes, size_t cells = 0);
   // Whether this process may read `expected` at `address` in another.
   static bool can_reach(pid_t pid, uintptr_t address, ByteView expected);
 
   explicit ShmLink(Setup setup);
 
   size_t eager_limit() const override;
+  bool has_room_for(size_t nbytes) override;
   Neighbor* neighbor() override { return this; }
   void write(const Frame& frame) override;
   void write_with_data(const Frame& frame, uint32_t stream, const Layout& data) override;
@@ -52,6 +56,7 @@ class ShmLink final : public SocketLink, public Neighbor {
   std::span<OfferSlot> our_slots() override;
   std::span<OfferSlot> their_slots() override;
   bool takes_front() const override { return takes_front_; }
+  bool streams_faster(size_t nbytes) const override;
   bool can_copy() const override { return pid_ != 0; }
   bool copy(Direction direction, const Layout& ours, const Layout& theirs, size_t offset,
             size_t nbytes) override;
@@ -67,30 +72,35 @@ class ShmLink final : public SocketLink, public Neighbor {
 
   Side& side(bool first) const;
   char* records(bool first) const;
-  size_t ring_bytes() const;
+  size_t checked_ring_bytes() const;
   size_t piece_bytes(const Layout& data) const;
-  char* reserve(RecordHeader header);
   template <class Fill>
   void put(RecordHeader header, Fill fill);
   void put_frame(const Frame& frame);
+  size_t put_in_cell(uint32_t stream, const Layout& data, size_t offset);
+  size_t put_in_ring(uint32_t stream, const Layout& data, size_t offset);
   bool flush();
   void wake_if(uint32_t reason);
   void deliver(RecordHeader header, LinkSink& sink);
+  void deliver_data(uint32_t stream, ByteView data, LinkSink& sink) const;
   bool peer_is_alive();
 
   int peer_;
   bool takes_front_;
   Mapping mapping_;
+  size_t ring_bytes_;
   Side& ours_;
   Side& theirs_;
   RingWriter writer_;
   RingReader reader_;
+  Cells cells_;
+  StoreChooser cold_stores_;
   Doorbell doorbell_;
   pid_t pid_;
   std::deque<Postponed> backlog_;
   std::string partial_frame_;
   int64_t seen_alive_ns_ = 0;
-  bool wants_room_ = false;
+  bool stream_waits_ = false;
   bool hung_up_ = false;
 };
 

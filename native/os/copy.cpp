@@ -1,5 +1,6 @@
 #include "os/copy.hpp"
 
+#include <algorithm>
 #include <cstdint>
 
 #ifdef __x86_64__
@@ -13,26 +14,43 @@ namespace {
 
 constexpr size_t kLine = 64;
 constexpr size_t kStep = 2 * kLine;
+constexpr size_t kRunBytes = 8192;
 constexpr size_t kAhead = 1024;
 
-// Copies whole steps to a destination that starts on a cache line.
-template <Reuse kReuse>
-__attribute__((target("avx2"))) void copy_steps(char* to, const char* from, size_t nbytes) {
-  for (size_t at = 0; at < nbytes; at += kStep) {
-    if (at + kAhead < nbytes) {
-      __builtin_prefetch(from + at + kAhead);
-      __builtin_prefetch(from + at + kAhead + kLine);
-    }
-    for (size_t part = at; part < at + kStep; part += sizeof(__m256i)) {
-      const __m256i bytes = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from + part));
-      if constexpr (kReuse == Reuse::kSoon) {
-        _mm256_store_si256(reinterpret_cast<__m256i*>(to + part), bytes);
-      } else {
-        _mm256_stream_si256(reinterpret_cast<__m256i*>(to + part), bytes);
+__attribute__((target("avx2"))) __m256i load(const char* from) {
+  return _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
+}
+
+// These two copy an even number of steps.
+//
+// The processor prefetches within each page that is being read, so reading two runs in turn keeps
+// more lines on their way from another core than software prefetches do.
+__attribute__((target("avx2"))) void copy_in_two_runs(char* to, const char* from, size_t nbytes) {
+  for (size_t start = 0; start < nbytes; start += 2 * kRunBytes) {
+    const size_t run_bytes = std::min(kRunBytes, (nbytes - start) / 2);
+    for (size_t step = start; step < start + run_bytes; step += kStep) {
+      for (const size_t run : {step, step + run_bytes}) {
+        for (size_t at = run; at < run + kStep; at += sizeof(__m256i)) {
+          _mm256_storeu_si256(reinterpret_cast<__m256i*>(to + at), load(from + at));
+        }
       }
     }
   }
-  if constexpr (kReuse == Reuse::kLate) _mm_sfence();
+}
+
+// `to` starts on a cache line. These stores are several times slower if they alternate between
+// runs.
+__attribute__((target("avx2"))) void copy_around_cache(char* to, const char* from, size_t nbytes) {
+  for (size_t step = 0; step < nbytes; step += kStep) {
+    if (step + kAhead < nbytes) {
+      __builtin_prefetch(from + step + kAhead);
+      __builtin_prefetch(from + step + kAhead + kLine);
+    }
+    for (size_t at = step; at < step + kStep; at += sizeof(__m256i)) {
+      _mm256_stream_si256(reinterpret_cast<__m256i*>(to + at), load(from + at));
+    }
+  }
+  _mm_sfence();
 }
 
 bool has_avx2() {
@@ -47,13 +65,13 @@ void copy_large(char* to, const char* from, size_t nbytes, Reuse reuse) {
     std::memcpy(to, from, nbytes);
     return;
   }
-  const size_t lead = -reinterpret_cast<uintptr_t>(to) % kLine;
-  const size_t body = (nbytes - lead) / kStep * kStep;
+  const size_t lead = reuse == Reuse::kSoon ? 0 : -reinterpret_cast<uintptr_t>(to) % kLine;
+  const size_t body = (nbytes - lead) / (2 * kStep) * (2 * kStep);
   std::memcpy(to, from, lead);
   if (reuse == Reuse::kSoon) {
-    copy_steps<Reuse::kSoon>(to + lead, from + lead, body);
+    copy_in_two_runs(to + lead, from + lead, body);
   } else {
-    copy_steps<Reuse::kLate>(to + lead, from + lead, body);
+    copy_around_cache(to + lead, from + lead, body);
   }
   std::memcpy(to + lead + body, from + lead + body, nbytes - lead - body);
 }

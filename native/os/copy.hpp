@@ -20,6 +20,15 @@ inline void copy_bytes(char* to, const char* from, size_t nbytes, Reuse reuse = 
   }
 }
 
+// Starts to fetch a line that this core is about to write.
+inline void prefetch_for_writing(const char* line) {
+#ifdef __x86_64__
+  asm volatile("prefetchw %0" : : "m"(*line));  // the builtin would need -mprfchw
+#else
+  __builtin_prefetch(line, 1);
+#endif
+}
+
 // The name of the routine that `copy_large` uses on this processor.
 const char* copy_routine();
 

@@ -8,13 +8,14 @@ namespace tw {
 namespace {
 
 constexpr size_t kPieceBytes = size_t{512} << 10;
+constexpr size_t kDirectPieceBytes = size_t{2} << 20;
 constexpr size_t kMinSharedCopyBytes = size_t{32} << 10;  // less is not worth splitting
 constexpr size_t kMaxViews = 1024;                        // of one peer's pages
 
 // An even number of equal pieces, so that both sides finish together.
 size_t direct_piece_bytes(size_t nbytes) {
   if (nbytes < kMinSharedCopyBytes) return nbytes;
-  const size_t pieces = 2 * ((nbytes + 2 * kPieceBytes - 1) / (2 * kPieceBytes));
+  const size_t pieces = 2 * ((nbytes + 2 * kDirectPieceBytes - 1) / (2 * kDirectPieceBytes));
   return ((nbytes + pieces - 1) / pieces + 63) / 64 * 64;
 }
 
@@ -128,7 +129,9 @@ void Fetcher::start_direct(Message& message) {
   if (fetch.pieces_unaccounted > 1) {
     Bytes body;
     put(body, static_cast<uint32_t>(fetch.piece_bytes));
-    put_spans(body, *fetch.target);
+    Layout filled;  // a lenient receive's buffer may be longer
+    filled.add_slice(*fetch.target, 0, message.nbytes);
+    put_spans(body, filled);
     ask(message, Route::kDirect, view(body));
   }
   start_copying(message);

@@ -6,7 +6,9 @@
 namespace tw {
 namespace {
 
-// Up to here the payload travels inside its envelope's frame.
+// Up to here the payload travels inside its envelope's frame: always, and if no better room is
+// free.
+constexpr size_t kAlwaysInlineBytes = size_t{2} << 10;
 constexpr size_t kInlineBytes = size_t{8} << 10;
 
 Envelope envelope(FrameType type, const Address& to, const Value& value) {
@@ -18,6 +20,12 @@ Envelope envelope(FrameType type, const Address& to, const Value& value) {
 
 size_t cost_of(const Value& value) {
   return holding_cost(value.description.size(), value.layout.nbytes());
+}
+
+// A stream needs the sender's attention, which only a blocked call is sure to give.
+bool should_stream(const Operation& send, const Neighbor& neighbor) {
+  const bool hands_off = send.gives_away && !send.value.shared.empty();
+  return !send.detached && !hands_off && neighbor.streams_faster(send.value.layout.nbytes());
 }
 
 }  // namespace
@@ -49,11 +57,12 @@ bool Outbox::try_buffer(const Address& to, const Value& value) {
   const size_t nbytes = value.layout.nbytes();
   size_t& credit = destination(to.peer).credit;
   if (cost_of(value) > credit) return false;
-  if (nbytes <= kInlineBytes) {
+  const bool has_room = nbytes > kAlwaysInlineBytes && link.has_room_for(nbytes);
+  if (nbytes <= kInlineBytes && !has_room) {
     link.write({.head = bytes_of(envelope(FrameType::kMessage, to, value)),
                 .body = view(value.description),
                 .payload = &value.layout});
-  } else if (nbytes <= link.eager_limit()) {
+  } else if (nbytes <= link.eager_limit() || (has_room && value.shared.empty())) {
     const struct {
       Envelope envelope;
       Transfer transfer;
@@ -101,8 +110,8 @@ void Outbox::offer(Operation& send) {
   outgoing.slot = take_slot(send.address.peer);
 
   Transfer transfer{value.layout.nbytes(), send.transfer_id, outgoing.slot, 0, 0, send.gives_away};
-  if (outgoing.slot != kNoSlot) {
-    slot_of(outgoing).offer(send.transfer_id);
+  if (outgoing.slot != kNoSlot) slot_of(outgoing).offer(send.transfer_id);
+  if (outgoing.slot != kNoSlot && !should_stream(send, *link.neighbor())) {
     if (link.neighbor()->can_copy() && suits_direct_copy(value.layout)) {
       transfer.spans = static_cast<uint32_t>(value.layout.regions().size());
     }
@@ -248,7 +257,9 @@ Outbox::Step Outbox::push(Outgoing& outgoing) {
   Neighbor& neighbor = *peer.link->neighbor();
   OfferSlot& slot = slot_of(outgoing);
   const size_t nbytes = send.value.layout.nbytes();
-  const auto piece = neighbor.can_copy() ? slot.take_piece(neighbor.takes_front()) : std::nullopt;
+  // Having begun, it must go on until its copy fails: the receiver counts on that.
+  const bool helps = neighbor.can_copy() || outgoing.pushed_any;
+  const auto piece = helps ? slot.take_piece(neighbor.takes_front()) : std::nullopt;
   if (piece) {
     outgoing.pushed_any = true;
     const size_t offset = *piece * outgoing.piece_bytes;

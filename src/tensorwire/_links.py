@@ -79,7 +79,7 @@ def _attach_shm(
 ) -> int:
     """Swap doorbells, and share the rings that the lower rank makes. Returns the peer's CPUs."""
     with ExitStack() as unless_attached:
-        made = [_core.create_link_memory(_ring_bytes(ranks_here))] if rank < peer else []
+        made = [_core.create_link_memory(*_ring_bytes_and_cells(ranks_here))] if rank < peer else []
         for fd in made:
             unless_attached.callback(os.close, fd)
         address = _PROBE.ctypes.data if settings.cross_memory else 0
@@ -105,9 +105,12 @@ def _attach_shm(
     return int.from_bytes(cpus, "little")
 
 
-def _ring_bytes(ranks_here: int) -> int:
-    """Smaller rings where there are many, so that a rank's memory stays within a few MiB."""
-    return 256 << 10 if ranks_here <= 16 else 128 << 10 if ranks_here <= 32 else 64 << 10
+def _ring_bytes_and_cells(ranks_here: int) -> tuple[int, int]:
+    """Less for each link where there are many, so that all of a rank's stay near 10 MiB at most."""
+    if ranks_here > 32:
+        return 32 << 10, 0
+    ring_bytes = 256 << 10 if ranks_here <= 8 else 128 << 10 if ranks_here <= 16 else 64 << 10
+    return ring_bytes, min(256, 512 // (ranks_here - 1))
 
 
 def _is_on_this_host(sock: socket.socket) -> bool:
