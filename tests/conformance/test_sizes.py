@@ -96,7 +96,7 @@ def test_every_size_arrives_whole(comm, timing):
 @ranks(2)
 def test_each_path_takes_its_own_route(comm):
     direct = kernel_allows_attach(comm.side) and comm.side.path == "shm"
-    sweep(comm, sizes=[LARGE])
+    sweep(comm, sizes=[2 * LARGE])
     assert routes_taken(comm) == {"copied_directly" if direct else "streamed"}
 
 
@@ -162,18 +162,18 @@ def test_trees_of_many_leaves_arrive(comm, leaves, nbytes):
 
 @ranks(2, env=NO_BUDGET)
 def test_more_offers_than_a_link_has_slots(comm):
-    count, nbytes = 4500, 132 * KIB
+    count, nbytes, withdrawn = 4500, 132 * KIB, 30  # The first few may be buffered.
     data = pattern(nbytes + count)
     if comm.rank == 0:
         sends = [comm.isend(data[n : n + nbytes], 1, n % 3) for n in range(count)]
-        assert sends[-1].cancel() and sends[0].cancel()
+        assert sends.pop().cancel() and sends.pop(withdrawn).cancel()
         comm.side.tell(1)
-        tw.wait_all(sends[1:-1])
+        tw.wait_all(sends)
         return
     comm.side.hear(0)
     out = np.empty(nbytes, np.uint8)
-    order = [n for n in range(1, count - 1) if n % 3 == 0]
-    order += [n for n in range(1, count - 1) if n % 3]
+    order = [n for n in range(count - 1) if n % 3 == 0 and n != withdrawn]
+    order += [n for n in range(count - 1) if n % 3]
     for n in order:
         assert comm.recv_into(out, 0, tw.ANY if n % 3 else 0).tag == n % 3
         assert np.array_equal(out, data[n : n + nbytes]), n
