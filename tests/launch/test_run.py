@@ -147,6 +147,28 @@ def test_a_rank_that_only_lost_its_peer_is_not_blamed(launch):
     assert status == 7 and "PeerLostError" in err and "rank 1 failed first" in err
 
 
+def test_a_stranger_cannot_shift_the_blame(launch):
+    code = """
+        import socket
+        from tensorwire._rendezvous.blame import mailbox
+        if rank == 1:
+            with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sock:
+                for junk in (b"1", b"", bytes(32), bytes(1000)) * 300:
+                    sock.sendto(junk, mailbox(os.environ["TENSORWIRE_JOB"]))
+            sys.exit(7)
+        sys.stdin.read()
+        sys.exit(3)
+    """
+    job = launch(code, "-n", "2", "--keep-going")
+    assert "rank 1 exited" in job.stderr.readline()
+    assert finish(job)[0] == 7
+
+
+def test_closed_standard_streams_do_no_harm(launch):
+    code = "print(sys.stdin.read()); print(file=sys.stderr); sys.exit(7 * rank)"
+    assert finish(launch(code, "-n", "2", preexec_fn=lambda: os.closerange(0, 3)))[0] == 7
+
+
 def test_keep_going_lets_the_others_finish(launch):
     code = """
         if rank == 1:

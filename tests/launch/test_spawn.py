@@ -66,6 +66,15 @@ def test_a_script_needs_no_main_guard_and_no_file():
     assert out == b"hi\nhi\n[5, 5]\n"
 
 
+def test_a_caller_whose_standard_streams_are_closed():
+    def daemon():
+        os.closerange(0, 3)
+        return tw.spawn(lambda: os.write(1, b"not a result") and rank(), 2)
+
+    with contextlib.closing(Child(daemon)) as caller:
+        assert caller.result() == [0, 1]
+
+
 def test_jobs_can_run_at_once_and_nest():
     def outer(comm):
         return tw.spawn(lambda inner: inner.size, 2 + comm.rank)

@@ -39,6 +39,7 @@ def gather(
         parcel, preload = parcels.pack(call)
     except (pickle.PicklingError, TypeError) as error:
         raise TypeError(f"cannot send fn and args to new processes: {error}") from error
+    processes.settle_standard_streams()
     with contextlib.ExitStack() as stack:
         files = []
         for _ in range(size + 2):

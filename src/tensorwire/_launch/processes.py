@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import os
 import signal
+import sys
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
@@ -22,6 +23,16 @@ def signal_when_orphaned(parent: int, number: int) -> None:
 def adopt_orphans() -> None:
     """Become the parent of any descendant that loses its own, even one in another session."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def settle_standard_streams() -> None:
+    """Flush them, and fill the place of any that is closed, or a pipe of the job would take it."""
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            stream.flush()
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
 
 
 def signal_group(group: int, number: int) -> None:

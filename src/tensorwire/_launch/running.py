@@ -3,7 +3,6 @@
 import contextlib
 import os
 import signal
-import sys
 import traceback
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
@@ -26,8 +25,7 @@ def run_job(
     """Run the job from the main thread, and return its status as a shell would give it."""
     launcher = os.getpid()
     variables = job_environment(size, environment)
-    sys.stdout.flush()
-    sys.stderr.flush()
+    processes.settle_standard_streams()
     # Under nohup a hang-up stays ignored.
     nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     passed_on = {*ENDING, *RELAYED} - ({signal.SIGHUP} if nohup else set())

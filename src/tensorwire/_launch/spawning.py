@@ -3,7 +3,6 @@
 import contextlib
 import math
 import operator
-import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -41,9 +40,6 @@ def spawn(
     if not all(isinstance(text, str) for item in (env or {}).items() for text in item):
         raise TypeError("the names and values in env must be str")
     args = tuple(args)
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(AttributeError, OSError, ValueError):
-            stream.flush()
     return gather(
         (fn, args),
         operator.index(n),

@@ -18,7 +18,7 @@ from tensorwire import _settings
 from tensorwire._launch import processes
 from tensorwire._launch.environment import rank_environment
 from tensorwire._launch.relay import Relay
-from tensorwire._rendezvous.blame import mailbox
+from tensorwire._rendezvous.blame import excuse, mailbox
 
 ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 RELAYED = (signal.SIGUSR1, signal.SIGUSR2)
@@ -27,6 +27,7 @@ KILL_ALL = signal.SIGRTMIN
 
 HANDLED = (*ENDING, *RELAYED, KILL_ALL, signal.SIGCHLD)
 _SETTLE_S = 1.0  # After a failure, the others get this long to report the loss and exit.
+_MAIL_LIMIT = 4096  # More than the mailbox holds, yet a flood cannot keep us from our other work.
 
 
 @dataclass
@@ -58,7 +59,9 @@ class Supervisor:
         self.ended_by: int | None = None
         self._size, self._keep_going, self._grace = size, keep_going, grace
         self._ranks: dict[int, int] = {}
-        self._excused: set[bytes] = set()
+        job = _settings.JOB.read()
+        self._excuses = {excuse(job, str(rank)): rank for rank in range(size)}
+        self._excused: set[int | None] = set()
         self._relay = relay or Relay([])
         self._stopping = False
         self._kill_at = math.inf
@@ -70,7 +73,7 @@ class Supervisor:
         processes.adopt_orphans()
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         self._mailbox = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
-        self._mailbox.bind(mailbox(_settings.JOB.read()))
+        self._mailbox.bind(mailbox(job))
 
     def start(self) -> int | None:
         """Fork the ranks. Returns the rank in each of them, and `None` in the supervisor."""
@@ -162,14 +165,13 @@ class Supervisor:
         while self._ranks:
             pid, status = os.waitpid(-1, os.WNOHANG)
             with contextlib.suppress(BlockingIOError):
-                while True:
-                    self._excused.add(self._mailbox.recv(16))
+                for _ in range(_MAIL_LIMIT):
+                    self._excused.add(self._excuses.get(self._mailbox.recv(64)))
             if not pid:
                 break
             rank = self._ranks.pop(pid, None)
             if rank is not None and status and not self._stopping:
                 status = os.waitstatus_to_exitcode(status)
-                excused = str(rank).encode() in self._excused
-                self.failures.append(Failure(rank, status, time.monotonic(), excused))
+                self.failures.append(Failure(rank, status, time.monotonic(), rank in self._excused))
                 on_failure(self.failures[-1])
         return bool(self._ranks)

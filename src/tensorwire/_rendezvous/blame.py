@@ -18,6 +18,11 @@ def mailbox(job: str) -> str:
     return f"\0tensorwire-launcher-{hashlib.sha256(os.fsencode(job)).hexdigest()[:32]}"
 
 
+def excuse(job: str, rank: str) -> bytes:
+    """What a rank posts. Anyone can write to the mailbox, but only ranks know the job's id."""
+    return hashlib.sha256(os.fsencode(f"{job} {rank}")).digest()
+
+
 def is_peer_loss(error: BaseException | None) -> bool:
     for _ in range(100):  # Chains of exceptions can be cyclic.
         if error is None or isinstance(error, PeerLostError):
@@ -32,4 +37,4 @@ def excuse_if_peer_was_lost() -> None:
     if job and is_peer_loss(sys.exception() or getattr(sys, "last_value", None)):
         with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sock:
             sock.settimeout(1)
-            sock.sendto(os.environb.get(b"RANK", b""), mailbox(job))
+            sock.sendto(excuse(job, os.environ.get("RANK", "")), mailbox(job))
