@@ -20,8 +20,8 @@ def coordinate(comm: tw.Communicator) -> list[int]:
     """Get every task done, and return the ranks that are still alive."""
     waiting = list(range(TASKS))
     idle = list(range(1, comm.size))
-    running: dict[tw.Request, tuple[int, int]] = {}
-    results = {}
+    running: dict[tw.Request[int], tuple[int, int]] = {}
+    results: dict[int, int] = {}
     while len(results) < TASKS:
         while waiting and idle:
             worker, task = idle.pop(), waiting.pop()
@@ -50,7 +50,7 @@ def work(comm: tw.Communicator) -> list[int]:
         if comm.rank == comm.size - 1:
             os.kill(os.getpid(), signal.SIGKILL)
         comm.send(message**2, 0)
-    return message
+    return list(message)
 
 
 with tw.init() as comm:

@@ -69,7 +69,8 @@ def test_a_host_that_falls_silent_in_mid_transfer_ends_both_calls(network):
     assert [each.result() for each in ranks] == [1, 0]
 
 
-def test_a_shorter_partition_loses_nothing(network):
+@pytest.mark.parametrize("fault", ["packets dropped", "link down"])
+def test_a_shorter_partition_loses_nothing(network, fault):
     def rank():
         with tw.init() as comm:
             peer = 1 - comm.rank
@@ -86,11 +87,15 @@ def test_a_shorter_partition_loses_nothing(network):
     ranks = net.job(rank, net.hosts)
     for each in ranks:
         each.hear()
-    net.partition(*net.hosts)
+    if fault == "link down":
+        net.hosts[1].shell("ip link set eth0 down")
+    else:
+        net.partition(*net.hosts)
     for each in ranks:
         each.tell()
-    time.sleep(3)  # The length of the partition.
+    time.sleep(2)  # The length of the partition.
     assert all(each.is_quiet() for each in ranks)
+    net.hosts[1].shell("ip link set eth0 up")
     net.heal()
     assert [each.result() for each in ranks] == [set(), set()]
 

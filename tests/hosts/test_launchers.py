@@ -12,6 +12,7 @@ from support.children import DEADLINE, wait_until
 from support.hosts import SECRET
 
 PROGRAM = [sys.executable, exchange.__file__]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
 TWO_BY_TWO = ["host0", "host0", "host1", "host1"]
 CAPTURE = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "text": True}
 
@@ -37,13 +38,56 @@ def check(launchers, placement):
 def test_torchrun_on_two_nodes_needs_no_setting(network):
     pytest.importorskip("torch")
     hosts = network(2).hosts
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=2"]
-    torchrun += ["--master-addr=host0", "--master-port=29500"]
+    torchrun = [*TORCHRUN, "--nnodes=2", "--master-addr=host0", "--master-port=29500"]
     agents = [
         host.popen([*torchrun, f"--node-rank={node}", exchange.__file__], **CAPTURE)
         for node, host in enumerate(hosts)
     ]
     check(agents, TWO_BY_TWO)
+
+
+def test_torchrun_restarts_a_job_that_crashed_while_joining(network, tmp_path):
+    pytest.importorskip("torch")
+    script = tmp_path / "crash_once.py"
+    script.write_text(
+        textwrap.dedent(f"""\
+            import os, runpy
+            from tensorwire._rendezvous.leader import Leader
+
+            if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+                Leader._objection = lambda *_: os._exit(1)  # Its entry stays in the agent's store.
+            runpy.run_path({exchange.__file__!r}, run_name="__main__")
+        """)
+    )
+    [host] = network(1).hosts
+    torchrun = [*TORCHRUN, "--rdzv-backend=c10d", "--rdzv-endpoint=host0", "--max-restarts=1"]
+    check([host.popen([*torchrun, script], **CAPTURE)], ["host0"] * 2)
+
+
+@pytest.mark.parametrize("transport", ["auto", "tcp"])
+def test_a_killed_job_leaves_nothing_on_its_host(network, tmp_path, transport):
+    script, scratch = tmp_path / "job.py", tmp_path / "scratch"
+    scratch.mkdir()
+    script.write_text(
+        textwrap.dedent("""\
+            import tensorwire as tw
+
+            comm = tw.init()
+            comm.all_gather(tw.empty(1 << 20, "u1"))
+            print("joined")
+            tw.init(name="never complete") if comm.rank < 2 else comm.recv(0)
+        """)
+    )
+    [host] = network(1).hosts
+    env = {"TMPDIR": scratch, "XDG_RUNTIME_DIR": scratch, "TENSORWIRE_TRANSPORT": transport}
+    job = host.popen([sys.executable, "-m", "tensorwire", "run", "-n3", script], env, **CAPTURE)
+    assert [job.stdout.readline() for _ in range(3)] == ["joined\n"] * 3
+    listeners = wait_until(lambda: host.shell("ss -Hltn").splitlines())
+    assert all(line.split()[3].startswith("127.0.0.1:") for line in listeners)
+    job.kill()
+    wait_until(lambda: not host.processes())
+    assert host.shell("ss -Ha --unix; ss -Hltn; ls -A /dev/shm") == ""
+    assert list(scratch.iterdir()) == []
 
 
 @pytest.fixture(params=["openmpi", "mpich"])

@@ -43,6 +43,13 @@ def test_a_duplicate_rank_is_named(ranks, kind):
         assert f"duplicate rank {ranks[1]}" in text
 
 
+def test_a_duplicate_that_comes_after_the_join_is_named():
+    store = MemoryStore()
+    finish([start(rank, 2, store) for rank in (0, 1)])
+    with pytest.raises(tw.TimeoutError, match="duplicate rank 1"):
+        join_and_greet(1, 2, store, timeout=2)
+
+
 def test_sizes_that_disagree_are_named():
     store = MemoryStore()
     for text in errors_of([start(0, 2, store), start(1, 3, store)]):
@@ -113,19 +120,3 @@ def test_a_low_descriptor_limit_is_explained():
 def test_bad_arguments_are_refused_at_once(arguments, kind, cause):
     with pytest.raises(kind, match=cause):
         join_and_greet(**{"rank": 0, "size": 2, "store": MemoryStore()} | arguments)
-
-
-@pytest.mark.parametrize(
-    ("variable", "value"),
-    [
-        ("TENSORWIRE_PORTS", "9-1"),
-        ("TENSORWIRE_PORTS", "1-70000"),
-        ("TENSORWIRE_PORTS", "many"),
-        ("TENSORWIRE_INTERFACE", "nosuch0"),
-        ("TENSORWIRE_STORE", "tcp://nowhere"),
-    ],
-)
-def test_a_malformed_setting_is_named(monkeypatch, variable, value):
-    monkeypatch.setenv(variable, value)
-    with pytest.raises(ValueError, match=variable):
-        join_and_greet(None, None, None)

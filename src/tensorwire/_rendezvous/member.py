@@ -8,7 +8,7 @@ from tensorwire._net.gate import Door, Gate, RefusedError
 from tensorwire._net.line import GarbledError, Line, Message, encode
 from tensorwire._net.loop import Task
 from tensorwire._net.sockets import describe, out_of_descriptors
-from tensorwire._rendezvous.card import CARD_KEY, KNOCK_KEY, Card
+from tensorwire._rendezvous.card import BLANK, CARD_KEY, KNOCK_KEY, Card
 from tensorwire._rendezvous.clerk import REFUSAL_GRACE_S, Backoff, Clerk
 from tensorwire._rendezvous.interfaces import Interfaces
 from tensorwire._rendezvous.party import (
@@ -30,7 +30,7 @@ class Member(Party):
         self._missing = ""
         self._problems: dict[int, str] = {}
         self._refused_since: dict[str, float] = {}
-        self._knocking = False
+        self._knocking = self._found_finished = False
 
     async def meet(self) -> None:
         plan = await self._wait_for_plan()
@@ -61,6 +61,11 @@ class Member(Party):
             return "; ".join([f"no connection with {name_ranks(late)}", *reasons[:3]])
         if self._missing:
             return f"missing {self._missing}" + ("" if self.lines else "; rank 0 came and left")
+        if self._found_finished and not self.clerk.trouble:
+            return (
+                "missing rank 0: its last join under this name is over. If that was this one, "
+                f"another process came first and this is a duplicate rank {self.terms.rank}"
+            )
         reason = self.clerk.trouble or self._problems.get(0, "it has no entry in the store")
         return f"missing rank 0: {reason}"
 
@@ -96,7 +101,8 @@ class Member(Party):
         card: Card | None = None
         caller: Task | None = None
         while 0 not in self.lines:
-            found = Card.from_entry(await self.clerk.get(CARD_KEY))
+            entry = await self.clerk.get(CARD_KEY)
+            found, self._found_finished = Card.from_entry(entry), entry == BLANK
             if 0 in self.lines:
                 break
             if found and found != card:

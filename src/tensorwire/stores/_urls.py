@@ -33,7 +33,9 @@ def open_url(url: str, *, may_serve: bool) -> Store:
             raise ValueError("it takes nothing but a host and a port")
         check_endpoint(host, port)
     except ValueError as error:
-        raise ValueError(f"the store URL is not of the form {_FORMS[scheme]}: {error}") from None
+        password = rest.rpartition("@")[0] if scheme == "redis" else ""
+        cause = "percent-encode the password" if set(password) & set("/?#[]") else error
+        raise ValueError(f"the store URL is not of the form {_FORMS[scheme]}: {cause}") from None
     return TCPEndpoint(host, port, may_serve=may_serve)
 
 

@@ -1,0 +1,71 @@
+"""Settings from the environment, as `tw.init` reads them."""
+
+import pytest
+from support.children import DEADLINE
+from support.exchange import join_and_exchange
+from support.meshes import finish, in_thread
+
+import tensorwire as tw
+from tensorwire import _settings
+
+
+@pytest.mark.parametrize(
+    ("setting", "text", "value"),
+    [
+        (_settings.TRANSPORT, " TCP\n", "tcp"),
+        (_settings.TRANSPORT, "  ", "auto"),
+        (_settings.CROSS_MEMORY, " Off ", False),
+        (_settings.CROSS_MEMORY, "YES", True),
+        (_settings.BUDGET, "4096", 4096),
+        (_settings.BUDGET, " 64 kiB ", 64 << 10),
+        (_settings.RECYCLE_LIMIT, "1.5G", 3 << 29),
+        (_settings.HOST_TIMEOUT, " 2.5 S", 2.5),
+        (_settings.PORTS, " 5000 - 5009 ", range(5000, 5010)),
+        (_settings.PORTS, "65535", range(65535, 65536)),
+    ],
+)
+def test_letter_case_and_spaces_are_tolerated(monkeypatch, setting, text, value):
+    monkeypatch.setenv(setting.variable, text)
+    assert setting.read() == value
+
+
+def test_settings_take_effect_in_a_job(monkeypatch, tmp_path):
+    monkeypatch.setenv("TENSORWIRE_TRANSPORT", " Tcp ")
+    monkeypatch.setenv("TENSORWIRE_STORE", f" FILE://{tmp_path} ")
+    monkeypatch.setenv("TENSORWIRE_INTERFACE", " LO ")
+    ranks = [in_thread(join_and_exchange, rank=rank, size=2, timeout=DEADLINE) for rank in (0, 1)]
+    assert finish(ranks) == [["self", "tcp"], ["tcp", "self"]]
+    assert any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("TRANSPORT", "rdma"),
+        ("CROSS_MEMORY", "maybe"),
+        ("BUDGET", "-1"),
+        ("BUDGET", "9" * 400),
+        ("RECYCLE_LIMIT", "1 parsec"),
+        ("HOST_TIMEOUT", "0"),
+        ("HOST_TIMEOUT", "nan"),
+        ("PORTS", "9-1"),
+        ("PORTS", "1-70000"),
+        ("PORTS", "many"),
+        ("INTERFACE", "nosuch0"),
+        ("STORE", "tcp://nowhere"),
+    ],
+)
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_malformed_setting_is_named_without_waiting_for_a_peer(monkeypatch, name, text, size):
+    monkeypatch.setenv("TENSORWIRE_JOB", "a job on this host")
+    monkeypatch.setenv(f"TENSORWIRE_{name}", text)
+    with pytest.raises(ValueError, match=f"TENSORWIRE_{name}"):
+        tw.init(0, size, timeout=DEADLINE)
+
+
+@pytest.mark.parametrize("password", ["hunter2/x", "hunter2?", "1#hunter2", "[hunter2"])
+def test_a_password_that_breaks_its_url_is_explained_and_not_repeated(monkeypatch, password):
+    monkeypatch.setenv("TENSORWIRE_STORE", f"redis://:{password}@localhost:1")
+    with pytest.raises(ValueError, match="percent-encode the password") as caught:
+        tw.init()
+    assert "hunter2" not in str(caught.value)
