@@ -239,3 +239,13 @@ def test_all_reduce_gives_the_same_bits_on_every_rank_and_in_every_run(run, size
 
     first, *others = run(size, reduce_noise) + run(size, reduce_noise)
     assert all(other == first for other in others)
+
+
+@pytest.mark.parametrize("size", [2, 5])
+def test_many_pieces_flow_with_no_budget_to_take_them_in(run, size):
+    def check_all(comm):
+        case = Case("int32", "sum", (size * WORKING_BYTES + 3,), 0, 1, True)
+        for check in (all_reduce, reduce, scan, exclusive_scan, reduce_scatter, broadcast):
+            check(comm, case)
+
+    run(size, check_all, env={"TENSORWIRE_BUDGET": "0"})

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import tensorwire as tw
+from tensorwire._collectives import calls
 
 
 def tree(rank):
@@ -164,18 +165,29 @@ def test_overlapping_groups_run_at_the_same_time(run):
     run(3, check)
 
 
-def test_extra_memory_does_not_grow_with_the_array(run):
+@pytest.mark.parametrize("late", [0, 1, 2])
+def test_extra_memory_does_not_grow_with_the_array(run, late):
+    """A late rank blocks the others, and a blocked rank takes in whatever it is offered."""
+
     def peak_mib():
         return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) >> 10
 
     def check(comm):
-        both = np.ones((16 << 20, 2), "f4")
+        both = np.ones((8 << 20, 2), "f4")
+        x = both[:, 0] if late == 1 else both
+        uneven = calls.Split(x, [0, x.size // 2, x.size // 2])
+        part = np.ones(uneven.counts[comm.rank], "f4")
         before = peak_mib()
-        for x in (both, both[:, 0]):
-            comm.all_reduce(x)
-            comm.reduce(x, 1)
-            comm.scan(x, exclusive=True)
-            comm.broadcast_into(x, 2)
+        for collective in (
+            lambda: comm.all_reduce(x),
+            lambda: comm.reduce(x, 1),
+            lambda: comm.scan(x, exclusive=True),
+            lambda: comm.broadcast_into(x, 0),
+            lambda: comm._perform(calls.reduce_scatter_into(comm, part, uneven, "sum")),
+        ):
+            comm.meet()
+            time.sleep(0.1 * (comm.rank == late))
+            collective()
         return peak_mib() - before
 
-    assert max(run(3, check)) < 24
+    assert max(run(3, check)) < 12

@@ -8,7 +8,7 @@ import math
 
 from tensorwire._collectives.parts import Cut
 from tensorwire._collectives.steps import (
-    SCRATCH,
+    NOTHING,
     SMALL_BYTES,
     WAIT,
     Layout,
@@ -23,6 +23,7 @@ from tensorwire._collectives.steps import (
     consecutive,
     copy,
     even_counts,
+    paced,
     piece_bytes,
     piecewise,
     recv,
@@ -36,11 +37,10 @@ from tensorwire._core import Plan
 @cached_plan
 def barrier(rank: int, size: int) -> Plan:
     """Dissemination: after round k a rank has heard, at some remove, from 2**k others."""
-    nothing = Span(SCRATCH)
     steps: list[Step] = []
     for level in range((size - 1).bit_length()):
         hop = 1 << level
-        steps += send((rank + hop) % size, nothing), recv((rank - hop) % size, nothing), WAIT
+        steps += send((rank + hop) % size, NOTHING), recv((rank - hop) % size, NOTHING), WAIT
     return Plan("barrier()", "", [(1, steps)])
 
 
@@ -82,12 +82,12 @@ def _deal_and_swap(rank: int, size: int, root: int, count: int, itemsize: int) -
             steps.append(WAIT)
         else:
             mine = piece_of[rank]
-            steps = [recv(root, mine), WAIT] if mine.nbytes else []
+            steps = [recv(root, mine), WAIT] if mine.nbytes else [WAIT]
             steps += [send(p, mine) for p in after(rank, size) if p != root and mine.nbytes]
             sources = [p for p in before(rank, size) if p != root and piece_of[p].nbytes]
             steps += [recv(peer, piece_of[peer]) for peer in sources]
         phases.append((repeats, steps))
-    return phases
+    return paced(phases, [], after(root, size)) if rank == root else paced(phases, [root], [])
 
 
 # A rank sends its own value to itself, so that no result shares memory with an argument.

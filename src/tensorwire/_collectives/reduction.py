@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from tensorwire._collectives.arithmetic import Arithmetic
 from tensorwire._collectives.parts import Cut
 from tensorwire._collectives.steps import (
+    NOTHING,
     SCRATCH,
     SMALL_BYTES,
     WAIT,
@@ -26,6 +27,7 @@ from tensorwire._collectives.steps import (
     consecutive,
     copy,
     even_counts,
+    paced,
     piece_bytes,
     piecewise,
     recv,
@@ -106,6 +108,7 @@ def scan(rank: int, size: int, layout: Layout, op: str, exclusive: bool) -> Plan
             (repeats, _chain_scan(rank, size, piece, arithmetic, exclusive))
             for repeats, (piece,) in piecewise([whole], piece_bytes(2, itemsize))
         ]
+        phases = paced(phases, range(rank)[-1:], range(rank + 1, size)[:1])
     roles = "w"
     if exclusive and rank == 0:
         roles += "r"
@@ -134,9 +137,10 @@ def _reduce_own_piece(
 ) -> list[Step]:
     """Send each rank its piece, and combine this rank's piece from all, in rank order, in `out`."""
     size, mine = len(pieces), pieces[rank]
-    sends = [send(peer, pieces[peer]) for peer in after(rank, size) if pieces[peer].nbytes]
+    # Empty pieces travel too, which keeps a rank that only gives from running ahead of the rest.
+    sends = [send(p, pieces[p] if pieces[p].nbytes else NOTHING) for p in after(rank, size)]
     if not mine.nbytes:
-        return [*sends, WAIT]
+        return [*sends, *(recv(peer, NOTHING) for peer in before(rank, size)), WAIT]
     terms = _slots(size, mine.nbytes)
     steps = [recv(peer, terms[peer]) for peer in before(rank, size)] + sends + [WAIT]
     for peer in after(rank, size):

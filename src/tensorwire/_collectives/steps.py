@@ -13,6 +13,8 @@ SCRATCH = -1
 SMALL_BYTES = 32 << 10
 # What a rank works on at a time: little enough to be in its cache when it is used again.
 WORKING_BYTES = 512 << 10
+# How many pieces a rank may be ahead of one that it feeds.
+LEAD_PIECES = 2
 
 Step = tuple[Any, ...]
 Phase = tuple[int, list[Step]]
@@ -32,6 +34,7 @@ class Span(NamedTuple):
     stride: int = 0
 
 
+NOTHING = Span(SCRATCH)
 WAIT: Step = (Action.WAIT, 0)
 
 
@@ -123,3 +126,17 @@ def piecewise(spans: Sequence[Span], piece: int) -> Iterator[tuple[int, list[Spa
             for buffer, offset, nbytes, _ in spans
         ]
         yield last - first, pieces
+
+
+def paced(phases: list[Phase], feeders: Sequence[int], fed: Sequence[int]) -> list[Phase]:
+    """Let pieces that flow one way run only `LEAD_PIECES` ahead of their receiver.
+
+    A blocked rank takes in what it is offered, so one that waits for a slow rank would gather the
+    whole array from a fast one. Each repeat must have a `WAIT`, and send no data to a feeder.
+    """
+    allow = [send(peer, NOTHING) for peer in feeders]
+    ask = [recv(peer, NOTHING) for peer in fed]
+    if sum(repeats for repeats, _ in phases) <= LEAD_PIECES:
+        return phases
+    body = [(repeats, allow + ask + steps) for repeats, steps in phases]
+    return [(LEAD_PIECES, allow), *body, (LEAD_PIECES, ask)]
