@@ -13,6 +13,7 @@ constexpr int64_t kSpinWithGil = 2 * kMicrosecond;
 constexpr int64_t kSpinWithoutYield = 30 * kMicrosecond;
 constexpr int64_t kImpatientSpin = 60 * kMicrosecond;
 constexpr int64_t kPatientSpin = kMillisecond;
+constexpr int64_t kYieldToNobody = 2 * kMicrosecond;
 
 constexpr int64_t kBlockedBeforeTakeIn = kMillisecond;
 constexpr size_t kSelfRingBytes = size_t{128} << 10;
@@ -97,7 +98,7 @@ bool Engine::spin_locked(IsOver is_over) {
   for (unsigned polls = 1;; ++polls) {
     const bool moved = progress();
     if (moved && is_over()) return true;
-    if (!moved && crowded_) return false;
+    if (!moved && (crowded_ || shares_core_)) return false;
     if (polls % polls_per_look != 0 && !protocol_.has_work()) continue;
     const int64_t now = now_ns();
     if (give_up_at == 0) give_up_at = now + kSpinWithGil;
@@ -159,18 +160,26 @@ void Engine::check_sockets(int64_t now) {
 
 void Engine::idle(Wait& wait, int64_t now, int64_t wake_at) {
   const int64_t idle_ns = now - wait.idle_since;
-  if (!crowded_ && idle_ns < kSpinWithoutYield) {
+  if (!crowded_ && !shares_core_ && idle_ns < kSpinWithoutYield) {
     lock_.let_others_in();
   } else if (idle_ns < (patient_ ? kPatientSpin : kImpatientSpin) ||
              wake_at - now < kMillisecond / 2) {
-    lock_.unlock();
-    sched_yield();
-    lock_.lock();
+    yield(now);
   } else {
     if (wait.polls) wake_at = std::min(wake_at, now + std::max(kMillisecond, idle_ns / 8));
     sleep(Sleeper::kWaiter, wake_at - now);
     patient_ = now_ns() - wait.idle_since < 2 * kPatientSpin;
   }
+}
+
+// A core that comes back after a moment was used by a peer that waits in turn, so spinning would
+// only hold that peer up. One that stays away went to other work, and is better not given up.
+void Engine::yield(int64_t now) {
+  lock_.unlock();
+  sched_yield();
+  const int64_t away_ns = crowded_ ? 0 : now_ns() - now;
+  lock_.lock();
+  shares_core_ = away_ns > kYieldToNobody && away_ns < 2 * kSpinWithoutYield;
 }
 
 void Engine::sleep(Sleeper who, int64_t duration_ns) {

@@ -130,6 +130,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   int64_t do_chores(int64_t now, int64_t blocked_since);
   void check_sockets(int64_t now);
   void idle(Wait& wait, int64_t now, int64_t wake_at);
+  void yield(int64_t now);
   void sleep(Sleeper who, int64_t duration_ns);
   void kick();
   void announce_changes();
@@ -154,6 +155,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   Protocol protocol_;
   LinkSet links_;
   bool crowded_ = false;
+  bool shares_core_ = false;  // with a peer, for now, though the host has cores to spare
   bool stopped_ = false;
   bool forked_ = false;
 

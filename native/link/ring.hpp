@@ -28,6 +28,9 @@ struct RecordHeader {
   size_t footprint() const { return (body_offset() + nbytes + kCacheLine - 1) & ~(kCacheLine - 1); }
 };
 
+// How much of a frame shares the line of its header.
+inline constexpr size_t kBytesInFirstLine = kCacheLine - sizeof(RecordHeader);
+
 // How far the reader has got, published only now and then.
 struct alignas(2 * kCacheLine) RingProgress {
   std::atomic<uint64_t> consumed;
@@ -70,15 +73,18 @@ class RingWriter : public RingEnd {
   }
   void publish(RecordHeader header) { publish(header, header.footprint()); }
 
-  // Wins back the lines for a next record of about `nbytes` now, so that it need not wait for them.
-  void prepare(size_t nbytes) {
-    const uint64_t free_end = consumed_ + capacity_;
-    const uint64_t wanted = std::min(position_ + 4 * kCacheLine, free_end);
+  // Zeroes the next few header words now, so that the next small record need not wait for that.
+  void prepare() {
+    const uint64_t wanted = std::min(position_ + 4 * kCacheLine, consumed_ + capacity_);
     for (; zeroed_ < wanted; zeroed_ += kCacheLine) {
       header_at(zeroed_).store(0, std::memory_order_relaxed);
     }
-    const uint64_t end = std::min(wanted + nbytes / kCacheLine * kCacheLine, free_end);
-    for (uint64_t line = zeroed_; line < end; line += kCacheLine) {
+  }
+  // Wins back from the reader's cache the lines for a next record of `nbytes`, but for the first,
+  // which the reader is polling.
+  void reclaim(size_t nbytes) const {
+    const uint64_t end = std::min(position_ + nbytes + 2 * kCacheLine, consumed_ + capacity_);
+    for (uint64_t line = position_ + kCacheLine; line < end; line += kCacheLine) {
       prefetch_for_writing(records_ + index(line));
     }
   }

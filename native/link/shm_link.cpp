@@ -13,6 +13,8 @@ constexpr size_t kEagerLimit = size_t{32} << 10;
 constexpr size_t kEagerLimitInCells = size_t{512} << 10;
 constexpr size_t kBatchBytes = size_t{128} << 10;  // of a stream, between looks at anything else
 
+constexpr size_t kPrefetchedBytes = 2304;  // of a frame
+
 // Why a sleeping rank wants its doorbell rung.
 constexpr uint32_t kForFrames = 1;
 constexpr uint32_t kForRoom = 2;
@@ -25,6 +27,16 @@ struct FilledCell {
 
 RecordHeader record(RecordHeader::Kind kind, size_t nbytes, uint32_t stream = 0) {
   return {.nbytes = static_cast<uint32_t>(nbytes), .kind = kind, .stream = stream};
+}
+
+// The reader polls the first line, so each store to it may have to win it back.
+void write_first_line_last(const Frame& frame, char* body) {
+  const size_t front = frame.head.size() + frame.body.size();
+  if (front >= kBytesInFirstLine || frame.size() <= kBytesInFirstLine) return frame.write_to(body);
+  const size_t first = kBytesInFirstLine - front;
+  frame.payload->gather(first, body + kBytesInFirstLine, frame.size() - kBytesInFirstLine);
+  Frame{.head = frame.head, .body = frame.body}.write_to(body);
+  frame.payload->gather(0, body + front, first);
 }
 
 }  // namespace
@@ -124,7 +136,8 @@ void ShmLink::put_frame(const Frame& frame) {
   const size_t size = frame.size();
   const size_t most = writer_.max_record_bytes();
   if (size <= most) {
-    put(record(RecordHeader::kFrame, size), [&](char* body) { frame.write_to(body); });
+    put(record(RecordHeader::kFrame, size),
+        [&](char* body) { write_first_line_last(frame, body); });
     return;
   }
   std::string joined(size, '\0');
@@ -139,7 +152,10 @@ void ShmLink::put_frame(const Frame& frame) {
 void ShmLink::write(const Frame& frame) {
   put_frame(frame);
   wake_if(kForFrames);
-  writer_.prepare(std::min(frame.size(), kCellBytes / 4));
+  writer_.prepare();
+  if (frame.size() <= kBytesInFirstLine) return;
+  to_reclaim_ = std::min(frame.size(), kPrefetchedBytes);
+  writer_.reclaim(to_reclaim_);
 }
 
 void ShmLink::write_with_data(const Frame& frame, uint32_t stream, const Layout& data) {
@@ -173,7 +189,7 @@ size_t ShmLink::put_in_cell(uint32_t stream, const Layout& data, size_t offset) 
   const RecordHeader header = record(RecordHeader::kCell, sizeof(FilledCell), stream);
   char* body = backlog_.empty() && cells_.can_hold(1) ? writer_.reserve(header) : nullptr;
   if (body == nullptr) return 0;
-  writer_.prepare(0);
+  writer_.prepare();
   const Cells::Taken cell = cells_.take();
   const size_t most = data.nbytes() <= 2 * kCellBytes ? kCellBytes / 2 : kCellBytes;
   const size_t piece = std::min(most, data.nbytes() - offset);
@@ -237,6 +253,8 @@ bool ShmLink::poll(LinkSink& sink) {
     return flushed;
   }
   deliver(*header, sink);
+  // An answer may follow, and the peer's prefetcher has run past our last frame by now.
+  if (to_reclaim_ > 0) writer_.reclaim(std::exchange(to_reclaim_, 0));
   if (reader_.consume(*header)) wake_if(kForRoom);
   return true;
 }
@@ -244,6 +262,10 @@ bool ShmLink::poll(LinkSink& sink) {
 void ShmLink::deliver(RecordHeader header, LinkSink& sink) {
   const ByteView body = reader_.body(header);
   if (header.kind == RecordHeader::kFrame && partial_frame_.empty()) {
+    for (size_t at = kBytesInFirstLine; at < std::min(body.size(), kPrefetchedBytes);
+         at += kCacheLine) {
+      __builtin_prefetch(body.data() + at);
+    }
     sink.on_frame(peer_, body);
   } else if (header.kind == RecordHeader::kData) {
     deliver_data(header.stream, body, sink);

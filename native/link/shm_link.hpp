@@ -100,6 +100,7 @@ class ShmLink final : public SocketLink, public Neighbor {
   std::deque<Postponed> backlog_;
   std::string partial_frame_;
   int64_t seen_alive_ns_ = 0;
+  size_t to_reclaim_ = 0;  // the size of the last frame, if it took several lines
   bool stream_waits_ = false;
   bool hung_up_ = false;
 };
