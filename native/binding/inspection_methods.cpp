@@ -127,6 +127,35 @@ nb::object lost(Endpoint& self, const Call& /*call*/) {
   return reasons;
 }
 
+nb::object groups(Endpoint& self, const Call& /*call*/) {
+  std::vector<std::pair<uint64_t, std::vector<int>>> known;
+  self.engine().with_protocol([&](Protocol& protocol) {
+    for (const auto& [context, group] : protocol.roster.groups) {
+      known.emplace_back(context, group->members);
+    }
+  });
+  nb::dict by_context;
+  for (const auto& [context, members] : known) {
+    nb::list ranks;
+    for (const int member : members) ranks.append(member);
+    by_context[nb::int_(context)] = ranks;
+  }
+  return by_context;
+}
+
+// Python objects for every event would hold up the program that is being traced.
+struct PackedEvent {
+  int64_t kind;
+  int64_t outcome;
+  uint64_t context;
+  int64_t peer;
+  int64_t tag;
+  uint64_t nbytes;
+  int64_t started_ns;
+  int64_t finished_ns;
+  int64_t call;
+};
+
 nb::object trace(Endpoint& self, const Call& call) {
   const auto [on] = bind(call, {"_trace", 1, 1}, {"on"});
   const auto [events, dropped] =
@@ -135,21 +164,26 @@ nb::object trace(Endpoint& self, const Call& call) {
         ledger.trace_clock = keep ? now_ns : nullptr;
         return std::pair(std::exchange(ledger.events, {}), std::exchange(ledger.dropped_events, 0));
       });
-  nb::list list;
+  std::vector<PackedEvent> packed;
+  packed.reserve(events.size());
+  std::unordered_map<std::string_view, int64_t> numbers;
+  nb::list calls;
   for (const Event& event : events) {
-    list.append(nb::make_tuple(static_cast<int>(event.kind), static_cast<int>(event.outcome),
-                               event.address.context, event.address.peer, event.address.tag,
-                               event.nbytes, event.started_ns, event.finished_ns,
-                               to_str(event.call ? *event.call : "")));
+    const std::string_view text = event.call ? std::string_view(*event.call) : "";
+    const auto [number, is_new] = numbers.try_emplace(text, std::ssize(numbers));
+    if (is_new) calls.append(to_str(text));
+    packed.push_back({static_cast<int64_t>(event.kind), static_cast<int64_t>(event.outcome),
+                      event.address.context, event.address.peer, event.address.tag, event.nbytes,
+                      event.started_ns, event.finished_ns, number->second});
   }
-  return nb::make_tuple(list, dropped);
+  return nb::make_tuple(nb::bytes(packed.data(), std::span(packed).size_bytes()), calls, dropped);
 }
 
 }  // namespace
 
 std::vector<PyMethodDef> inspection_methods() {
   return {define<pending>("_pending"), define<unmatched>("_unmatched"), define<traffic>("_traffic"),
-          define<lost>("_lost"), define<trace>("_trace")};
+          define<lost>("_lost"),       define<groups>("_groups"),       define<trace>("_trace")};
 }
 
 }  // namespace tw

@@ -11,10 +11,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from types import TracebackType
-from typing import Literal, Self, SupportsIndex
+from typing import Any, Literal, Self, SupportsIndex
 
 from tensorwire import _core, _errors, _explain, _lifetime, _links, _rendezvous, _settings
 from tensorwire._collectives import Collectives
+from tensorwire._observe import Observer, ObserverSettings, Subject, stats
 
 _CLOSE_SECONDS_AFTER_EXCEPTION = 1.0
 
@@ -46,6 +47,7 @@ class Communicator(Collectives):
         self._members = members
         self._timeout = timeout
         self._groups_made: dict[str, Iterator[int]] = defaultdict(itertools.count)
+        self._observer: Observer | None = None
 
     @property
     def timeout(self) -> float | None:
@@ -64,6 +66,13 @@ class Communicator(Collectives):
     def transport(self, peer: SupportsIndex) -> str:
         """How messages travel to `peer`: "self", "shm" or "tcp"."""
         return self._world.transports[self._members[self._member(peer)]]
+
+    def stats(self) -> dict[str, Any]:
+        """This rank's counters, such as `messages_sent` and `bytes_received`, as plain data.
+
+        `peers` has them for each member. A communicator and its groups count together.
+        """
+        return stats(self, self._world.transports)
 
     def group(self, ranks: Iterable[SupportsIndex], name: str = "") -> "Communicator":
         """Return at once a communicator of these ranks, numbered in list order, with its own tags.
@@ -133,6 +142,8 @@ class Communicator(Collectives):
             if self._context == 0:
                 _lifetime.forget(self)
                 self._world.mesh.close()
+            if self._observer is not None:
+                self._observer.stop()
         if sends or unflushed:
             text = _explain.undelivered(self._world.mesh.rank, seconds, sends, unflushed)
             warnings.warn(text, RuntimeWarning, stacklevel=3)
@@ -171,6 +182,7 @@ def join(
     """`init`, with an adapter's choice of network interface."""
     timeout = _checked_timeout(timeout)
     settings = _links.LinkSettings.read()
+    observing = ObserverSettings.read()
     if transport == "auto":
         transport = _settings.TRANSPORT.read()
     mesh = _rendezvous.join(
@@ -183,6 +195,7 @@ def join(
         raise
     comm = Communicator(World(name, engine, mesh, transports), 0, [*range(mesh.size)], timeout)
     _lifetime.close_at_exit(comm)
+    comm._observer = Observer(Subject(comm, name, mesh.job, transports), observing)
     return comm
 
 

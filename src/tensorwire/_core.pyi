@@ -19,9 +19,6 @@ _Row: TypeAlias = tuple[int, int, int, int, int, str, bool]
 # The same, but the flag says that it is matched. Then its number, its start if traced, the thread
 # that is blocked on it or 0, since when, and whether any one operation would end that wait.
 _PendingRow: TypeAlias = tuple[int, int, int, int, int, str, bool, int, int, int, int, bool]
-# kind, outcome, context, peer in the world, tag, bytes, start and end on CLOCK_MONOTONIC in ns,
-# and a collective's call.
-_Event: TypeAlias = tuple[int, int, int, int, int, int, int, int, str]
 
 @final
 class Status:
@@ -123,8 +120,10 @@ class Endpoint:
     def _unmatched(self) -> tuple[list[_Row], int]: ...
     def _traffic(self) -> tuple[list[dict[str, int]], int]:
         """The counters of each rank in the world, and how much of the budget is in use."""
-    def _trace(self, on: bool) -> tuple[list[_Event], int]:
-        """Take the events so far and the number dropped, and go on recording or stop."""
+    def _groups(self) -> dict[int, list[int]]:
+        """The members of each group that this rank knows, by context."""
+    def _trace(self, on: bool) -> tuple[bytes, list[str], int]:
+        """Take the packed events, their calls and the number dropped. Go on recording or stop."""
 
 @final
 class Engine:

@@ -29,6 +29,15 @@ class Setting(Generic[T]):
             raise ValueError(f"{self.variable}={text!r} is not valid: {error}") from None
 
 
+def declared() -> list[Setting[object]]:
+    return [value for value in globals().values() if isinstance(value, Setting)]
+
+
+def check_all() -> None:
+    for setting in declared():
+        setting.read()
+
+
 def switch(text: str) -> bool:
     if text.lower() in ("1", "on", "true", "yes"):
         return True
@@ -46,6 +55,13 @@ def byte_count(text: str) -> int:
     if count >= 2**60:
         raise ValueError("expected a size below 2**60 bytes")
     return int(count)
+
+
+def size_text(count: int) -> str:
+    """Such as `512 B` or `1.5 MiB`."""
+    power = min(max(count.bit_length() - 1, 0) // 10, 4)
+    number = f"{count / 1024**power:.1f}".removesuffix(".0")
+    return f"{number} {['B', 'KiB', 'MiB', 'GiB', 'TiB'][power]}"
 
 
 def seconds(text: str) -> float:
@@ -130,6 +146,18 @@ JOB = Setting(
     "",
     str,
     "Set by `tensorwire run` and `tw.spawn`: the id under which their ranks meet on this host.",
+)
+STATUS = Setting(
+    "TENSORWIRE_STATUS",
+    True,
+    switch,
+    "Whether a rank answers `tensorwire status`, which takes one sleeping thread and one socket.",
+)
+TRACE_SINK = Setting(
+    "TENSORWIRE_TRACE_SINK",
+    "",
+    str,
+    "Set by `tensorwire run --trace`: where its ranks record their operations.",
 )
 TORCH_LENIENT = Setting(
     "TENSORWIRE_TORCH_LENIENT",

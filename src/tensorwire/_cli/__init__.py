@@ -2,10 +2,13 @@
 
 import typer
 
-from tensorwire._cli import run
+from tensorwire._cli import bench, doctor, run, status
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command(context_settings=run.PARSING)(run.run)
+app.command()(bench.bench)
+app.command()(status.status)
+app.command()(doctor.doctor)
 
 
 @app.callback()

@@ -1,8 +1,10 @@
 """`tensorwire run`: start a program as the ranks of a job on this host."""
 
+import contextlib
 import os
 import shutil
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -47,11 +49,16 @@ def run(
     replace_gloo: Annotated[
         bool, typer.Option("--replace-gloo", help="Serve torch's gloo groups with tensorwire.")
     ] = False,
+    trace: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Write all ranks' messages as a trace for Perfetto."),
+    ] = None,
 ) -> None:
     """Start a script as the ranks of a job on this host.
 
     Exits with the status of the first rank that failed, and leaves no process behind.
     """
+    from tensorwire._cli.tracing import traced
     from tensorwire._launch.running import run_job
 
     if not grace >= 0:
@@ -60,14 +67,14 @@ def run(
     if replace_gloo:
         paths = [_REPLACE_GLOO_FOLDER, os.environ.get("PYTHONPATH")]
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-    status = run_job(
-        _command(program, module, no_python, label),
-        ranks,
-        environment=environment,
-        label=label,
-        keep_going=keep_going,
-        grace=grace,
-    )
+    command = _command(program, module, no_python, label)
+    if trace and os.path.realpath(trace) == os.path.realpath(program[0]):
+        raise typer.BadParameter("the trace would overwrite the script", param_hint="--trace")
+    with traced(trace) if trace else contextlib.nullcontext({}) as tracing:
+        environment |= tracing
+        status = run_job(
+            command, ranks, environment=environment, label=label, keep_going=keep_going, grace=grace
+        )
     raise typer.Exit(status)
 
 

@@ -1,0 +1,74 @@
+"""`tensorwire doctor`, with fast paths taken away as containers take them."""
+
+import ctypes
+import errno
+import json
+import platform
+import struct
+
+import pytest
+
+SYSTEM_CALLS = {
+    "x86_64": {"process_vm_readv": 310, "memfd_create": 319},
+    "aarch64": {"process_vm_readv": 270, "memfd_create": 279},
+}
+
+
+def forbidding(call):
+    """What to run in a child, so that a seccomp filter fails this system call with EPERM."""
+    load_number, skip_unless_equal, answer = 0x20, 0x15, 0x06
+    program = [
+        (load_number, 0, 0, 0),
+        (skip_unless_equal, 0, 1, SYSTEM_CALLS[platform.machine()][call]),
+        (answer, 0, 0, 0x50000 | errno.EPERM),
+        (answer, 0, 0, 0x7FFF0000),
+    ]
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in program))
+    prctl, no_new_privileges, set_seccomp, filtered = ctypes.CDLL(None).prctl, 38, 22, 2
+
+    def forbid():
+        head = struct.pack("HP", len(program), ctypes.addressof(code))
+        assert prctl(no_new_privileges, *map(ctypes.c_ulong, (1, 0, 0, 0))) == 0
+        assert prctl(set_seccomp, ctypes.c_ulong(filtered), head) == 0
+
+    return forbid
+
+
+def examine(tensorwire, **options):
+    result = tensorwire("doctor", "--json", **options)
+    findings = json.loads(result.stdout)
+    return result.returncode, {one["subject"]: (one["verdict"], one["detail"]) for one in findings}
+
+
+def test_a_healthy_machine_and_a_misspelt_setting(tensorwire):
+    env = {"TENSORWIRE_SECRET": "hunter2", "TENSORWIRE_BUGDET": "1"}
+    result = tensorwire("doctor", env=env)
+    rows = {line[:15].strip(): line[15:].split()[0] for line in result.stdout.splitlines()}
+    assert result.returncode == 0 and "hunter2" not in result.stdout
+    assert [rows["shared memory"], rows["zero copy"], rows["TCP"]] == ["yes"] * 3
+    assert "unknown, and ignored: TENSORWIRE_BUGDET\n" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("options", "subject", "reason"),
+    [
+        ({"env": {"TENSORWIRE_CROSS_MEMORY": "OFF"}}, "single copy", "TENSORWIRE_CROSS_MEMORY"),
+        ({"env": {"TENSORWIRE_TRANSPORT": "tcp"}}, "shared memory", "TENSORWIRE_TRANSPORT"),
+        ({"preexec_fn": forbidding("process_vm_readv")}, "single copy", "seccomp"),
+    ],
+)
+def test_a_path_that_is_off_has_its_reason(tensorwire, options, subject, reason):
+    status, findings = examine(tensorwire, **options)
+    assert status == 0 and findings[subject][0] == "no" and reason in findings[subject][1]
+
+
+@pytest.mark.parametrize(
+    ("options", "subject", "reason"),
+    [
+        ({"env": {"TENSORWIRE_PORTS": "99999"}}, "settings", "TENSORWIRE_PORTS"),
+        ({"preexec_fn": forbidding("memfd_create")}, "shared memory", "not permitted"),
+    ],
+)
+def test_it_fails_where_jobs_cannot_run(tensorwire, options, subject, reason):
+    status, findings = examine(tensorwire, **options)
+    assert status == 1 and findings[subject][0] == "broken" and reason in findings[subject][1]
