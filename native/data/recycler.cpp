@@ -31,13 +31,13 @@ Recycler& Recycler::instance() {
 std::shared_ptr<Memory> Recycler::allocate(size_t nbytes) {
   const size_t size = size_class(nbytes);
   std::unique_lock lock(mutex_);
-  auto found = spares_.upper_bound(size);
-  if (found == spares_.begin() || (--found)->first != size) {
+  const auto larger = spares_.upper_bound(size);
+  if (larger == spares_.begin() || std::prev(larger)->first != size) {
     lock.unlock();
     return std::make_shared<Block>(Mapping::anonymous(size));
   }
   kept_bytes_ -= size;
-  auto newest = spares_.extract(found);
+  auto newest = spares_.extract(std::prev(larger));
   lock.unlock();
   return std::make_shared<Block>(std::move(newest.mapped().mapping));
 }

@@ -70,8 +70,9 @@ def run(
     command = _command(program, module, no_python, label)
     if trace and os.path.realpath(trace) == os.path.realpath(program[0]):
         raise typer.BadParameter("the trace would overwrite the script", param_hint="--trace")
-    with traced(trace) if trace else contextlib.nullcontext({}) as tracing:
-        environment |= tracing
+    with contextlib.ExitStack() as stack:
+        if trace:
+            environment |= stack.enter_context(traced(trace))
         status = run_job(
             command, ranks, environment=environment, label=label, keep_going=keep_going, grace=grace
         )
