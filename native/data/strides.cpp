@@ -1,7 +1,10 @@
 #include "data/strides.hpp"
 
 #include <algorithm>
+#include <array>
+#include <bit>
 #include <cstring>
+#include <tuple>
 
 #include "os/copy.hpp"
 
@@ -17,9 +20,40 @@ struct Grid {
   size_t run_bytes;
 };
 
+template <size_t kBytes>
+struct __attribute__((packed, may_alias)) Element {
+  std::tuple_element_t<std::countr_zero(kBytes), std::tuple<uint8_t, uint16_t, uint32_t, uint64_t>>
+      bits;
+};
+
+// With the step known, the compiler gathers with vector shuffles.
+template <size_t kRun, int64_t kStep>
+void gather_evenly(const char* __restrict strided, char* __restrict flat, int64_t count) {
+  const auto* from = reinterpret_cast<const Element<kRun>*>(strided);
+  auto* to = reinterpret_cast<Element<kRun>*>(flat);
+  for (int64_t index = 0; index < count; ++index) to[index].bits = from[index * kStep].bits;
+}
+
 // A fixed `kRun` lets the compiler turn each copy into one move; 0 stands for any other size.
 template <bool kGather, size_t kRun>
 void move_runs(char* strided, int64_t step, char* flat, int64_t count, size_t run_bytes) {
+  if constexpr (kGather && kRun != 0 && kRun <= 8) {
+    constexpr auto kBytes = static_cast<int64_t>(kRun);
+    if (step == 2 * kBytes) return gather_evenly<kRun, 2>(strided, flat, count);
+    if (step == -kBytes) return gather_evenly<kRun, -1>(strided, flat, count);
+  }
+  if constexpr (kGather && (kRun == 2 || kRun == 4)) {
+    // Fewer stores, which are what limits the plain loop.
+    constexpr int64_t kPerStore = 16 / kRun;
+    for (; count >= kPerStore; count -= kPerStore, flat += 16) {
+      std::array<Element<kRun>, kPerStore> group;
+      for (Element<kRun>& element : group) {
+        element.bits = reinterpret_cast<const Element<kRun>*>(strided)->bits;
+        strided += step;
+      }
+      std::memcpy(flat, group.data(), 16);
+    }
+  }
 #pragma GCC unroll 4
   for (int64_t index = 0; index < count; ++index) {
     char* to = kGather ? flat : strided;
