@@ -44,7 +44,10 @@ TcpLink::TcpLink(int peer, Descriptor socket, int64_t host_timeout_ns)
   set_option(fd, IPPROTO_TCP, TCP_KEEPIDLE, probe_s);
   set_option(fd, IPPROTO_TCP, TCP_KEEPINTVL, probe_s);
   set_option(fd, IPPROTO_TCP, TCP_KEEPCNT, 127);
-  set_option(fd, IPPROTO_TCP, kRtoMaxMs, std::min(3 * probe_s, 120) * 1000);
+  // Short pauses end a partition soon, but the kernel's 15 retransmissions must outlast our limit.
+  const int64_t pause_ms = (host_timeout_ns / kSecond - 9) * 1000 / 7;
+  set_option(fd, IPPROTO_TCP, kRtoMaxMs,
+             static_cast<int>(std::clamp<int64_t>(pause_ms, 3000, 120000)));
 }
 
 size_t TcpLink::eager_limit() const { return kEagerLimit; }
