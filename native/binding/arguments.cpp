@@ -14,12 +14,14 @@ namespace {
 
 // Empty if it is out of range.
 std::optional<int64_t> integer_of(PyObject* value, const char* name) {
-  if (!PyLong_CheckExact(value) && (PyBool_Check(value) || PyIndex_Check(value) == 0)) {
-    raise(PyExc_TypeError, std::string(name) + " must be an integer, not " + repr_of(value));
-  }
   int overflow = 0;
   const int64_t number = PyLong_AsLongLongAndOverflow(value, &overflow);
-  if (number == -1 && PyErr_Occurred() != nullptr) throw nb::python_error();
+  const bool failed = number == -1 && PyErr_Occurred() != nullptr;
+  if (failed && PyErr_ExceptionMatches(PyExc_TypeError) == 0) throw nb::python_error();
+  if (failed || PyBool_Check(value)) {
+    PyErr_Clear();
+    raise(PyExc_TypeError, std::string(name) + " must be an integer, not " + repr_of(value));
+  }
   if (overflow != 0 || number < 0) return std::nullopt;
   return number;
 }

@@ -58,6 +58,26 @@ bool is_true_of(PyObject* method, PyObject* tensor) {
   return checked(PyObject_Vectorcall(method, &tensor, 1, nullptr)).is(Py_True);
 }
 
+// DLPack calls torch's integers of 1 to 7 bits int8 and uint8.
+bool is_narrow_integer(PyObject* object, const dlpack::Tensor& tensor) {
+  constexpr uint8_t kUnsigned = 1;
+  if (tensor.dtype_bits != 8 || tensor.dtype_code > kUnsigned) return false;
+  const nb::object dtype = checked(PyObject_GetAttr(object, loaded_torch->dtype_attribute));
+  return !dtype.is(loaded_torch->uint8) && !dtype.is(loaded_torch->int8);
+}
+
+// Once its storage is resized to nothing, as FSDP does, a view's address is just its offset.
+bool has_lost_storage(PyObject* object, const ArrayView& view) {
+  constexpr uintptr_t kLargestOffset = uintptr_t{1} << 38;  // most memory is mapped above it
+  const auto address = reinterpret_cast<uintptr_t>(view.data);
+  if (address >= kLargestOffset) [[likely]] {
+    return false;
+  }
+  const nb::object offset =
+      checked(PyObject_Vectorcall(loaded_torch->storage_offset, &object, 1, nullptr));
+  return address == nb::cast<uintptr_t>(offset) * view.dtype.itemsize;
+}
+
 bool view_torch(PyObject* object, ArrayView& view) {
   dlpack::Tensor tensor{};
   if (loaded_torch->exchange->borrow(object, &tensor) != 0) {
@@ -67,7 +87,8 @@ bool view_torch(PyObject* object, ArrayView& view) {
   // DLPack ignores that a tensor is a lazily conjugated or negated view.
   constexpr uint8_t kComplex = 5;
   if (!view_dlpack(tensor, view) || is_true_of(loaded_torch->is_neg, object) ||
-      (tensor.dtype_code == kComplex && is_true_of(loaded_torch->is_conj, object))) {
+      (tensor.dtype_code == kComplex && is_true_of(loaded_torch->is_conj, object)) ||
+      is_narrow_integer(object, tensor) || has_lost_storage(object, view)) {
     return false;
   }
   view.library = Library::kTorch;
@@ -118,7 +139,8 @@ const TorchApi* torch_api(bool import_it) {
         static_cast<dlpack::ExchangeApi*>(PyCapsule_GetPointer(part(5), "dlpack_exchange_api"));
     if (exchange->version.major != 1 || exchange->borrow == nullptr) exchange = nullptr;
   }
-  loaded_torch = new TorchApi{part(0), part(1), part(2), part(3), part(4), exchange};
+  loaded_torch = new TorchApi{part(0),  part(1), part(2), part(3), part(4),
+                              exchange, part(6), part(7), part(8), part(9)};
   return loaded_torch;
 }
 

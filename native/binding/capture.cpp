@@ -217,7 +217,8 @@ class Capture {
     }
     if (writes && !view.writable) refuse(PyExc_ValueError, place, "the array is read-only");
     put_array(out_, view.library, view.dtype, view.shape);
-    if (Pages::any() && nbytes > 0) note_shared(place);
+    if ((Gift::any() || access_ == Access::kGiveAway) && nbytes > 0) check_gifts(place, view);
+    if (Pages::any() && !writes && nbytes >= Storage::kLargeLeafBytes) note_shared();
     keep(view.owner);
     if (writes && view.versioned) hold_.written_.push_back(view.versioned.ptr());
   }
@@ -237,24 +238,26 @@ class Capture {
     value_.layout.add(view.data, nbytes, strides);
   }
 
-  void note_shared(const Place& place) {
-    const size_t index = value_.layout.regions().size() - 1;
-    const Region& region = value_.layout.regions()[index];
-    const std::shared_ptr<Pages> pages = Pages::containing(region.data);
-    if (!pages) return;
-    if (pages->was_given_away(region.lowest(), region.highest())) {
+  void check_gifts(const Place& place, const ArrayView& view) {
+    Footprint footprint(view, value_.layout.regions().back());
+    if (Gift::overlaps_any(footprint)) {
       refuse(PyExc_ValueError, place, "this memory was given away by a send with copy=False");
     }
-    if (access_ == Access::kGiveAway) gifts.push_back({pages, region.lowest(), region.highest()});
-    if (access_ != Access::kWrite && pages->fd() >= 0 && region.strides == nullptr &&
-        region.nbytes >= Storage::kLargeLeafBytes) {
-      value_.shared.push_back({.region = index, .pages = pages});
-    }
+    if (access_ != Access::kGiveAway) return;
+    gifts.push_back(std::make_shared<Gift>(place.object, std::move(footprint)));
+  }
+
+  void note_shared() {
+    const size_t index = value_.layout.regions().size() - 1;
+    const Region& region = value_.layout.regions()[index];
+    if (region.strides != nullptr) return;
+    const std::shared_ptr<Pages> pages = Pages::containing(region.data);
+    if (pages && pages->fd() >= 0) value_.shared.push_back({.region = index, .pages = pages});
   }
 
  public:
   // Given only once the whole tree is captured, since its leaves may alias each other.
-  std::vector<Hold::Gift> gifts;
+  std::vector<std::shared_ptr<Gift>> gifts;
 
  private:
   Hold& hold_;
@@ -270,8 +273,8 @@ void Hold::capture(PyObject* object, Access access, Value& value) {
   if (value.description.size() > kMaxDescriptionBytes) {
     raise(PyExc_ValueError, "cannot send value: its keys and numbers exceed 256 MiB");
   }
-  for (Gift& gift : capture.gifts) {
-    gift.pages->give_away(gift.lowest, gift.highest);
+  for (std::shared_ptr<Gift>& gift : capture.gifts) {
+    Gift::give(gift);
     gifts_.push_back(std::move(gift));
   }
 }
@@ -282,7 +285,7 @@ void Hold::confirm_slowly() {
 }
 
 void Hold::take_gifts_back() {
-  for (const Gift& gift : gifts_) gift.pages->take_back(gift.lowest, gift.highest);
+  for (const std::shared_ptr<Gift>& gift : gifts_) gift->take_back();
   gifts_.clear();
 }
 

@@ -1,6 +1,7 @@
 // Turning a Python value into a description and a layout, without copying its leaves.
 #pragma once
 
+#include "binding/gifts.hpp"
 #include "binding/python.hpp"
 #include "data/value.hpp"
 
@@ -35,18 +36,13 @@ class Hold {
 
  private:
   friend class Capture;
-  struct Gift {
-    std::shared_ptr<Pages> pages;
-    const char* lowest;
-    const char* highest;
-  };
 
   void confirm_slowly();
   void take_gifts_back();
 
   SmallVector<PyObject*, 1> leaves_;   // strong references
   SmallVector<PyObject*, 1> written_;  // kept alive by the leaves
-  std::vector<Gift> gifts_;
+  std::vector<std::shared_ptr<Gift>> gifts_;
 };
 
 }  // namespace tw

@@ -27,6 +27,10 @@ struct TorchApi {
   PyObject* is_neg;
   PyObject* increment_version;
   const dlpack::ExchangeApi* exchange;  // null in older versions
+  PyObject* storage_offset;
+  PyObject* dtype_attribute;
+  PyObject* int8;
+  PyObject* uint8;
 };
 
 // Null if torch is not imported yet, or with `import_it` if it is not installed.

@@ -46,7 +46,14 @@ void take_gil_back(PyThreadState* state) {
 
 std::string repr_of(nb::handle object) {
   constexpr size_t kLongest = 80;
-  const std::string text = nb::repr(object).c_str();
+  const nb::object shown = nb::steal(PyObject_Repr(object.ptr()));
+  const char* utf8 = shown ? PyUnicode_AsUTF8(shown.ptr()) : nullptr;
+  if (utf8 == nullptr) {  // as for an int of thousands of digits; it must not hide our error
+    if (PyErr_ExceptionMatches(PyExc_Exception) == 0) throw nb::python_error();
+    PyErr_Clear();
+    return std::string("<") + Py_TYPE(object.ptr())->tp_name + ">";
+  }
+  const std::string text = utf8;
   return text.size() <= kLongest ? text : text.substr(0, kLongest) + "...";
 }
 

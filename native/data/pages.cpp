@@ -4,6 +4,7 @@
 #include <sys/sysinfo.h>
 
 #include <algorithm>
+#include <map>
 
 namespace tw {
 namespace {
@@ -86,25 +87,6 @@ std::shared_ptr<Pages> Pages::containing(const char* address) {
   const auto after = registry().by_address.upper_bound(address);
   if (after != registry().by_address.begin()) below = std::prev(after)->second.lock();
   return below && address < below->data() + below->size() ? below : nullptr;
-}
-
-void Pages::give_away(const char* lowest, const char* highest) {
-  const std::scoped_lock lock(mutex());
-  given_.emplace(lowest, highest);
-}
-
-void Pages::take_back(const char* lowest, const char* highest) {
-  const std::scoped_lock lock(mutex());
-  const auto [first, last] = given_.equal_range(lowest);
-  const auto found =
-      std::find_if(first, last, [&](const auto& range) { return range.second == highest; });
-  if (found != last) given_.erase(found);
-}
-
-bool Pages::was_given_away(const char* lowest, const char* highest) const {
-  const std::scoped_lock lock(mutex());
-  return std::any_of(given_.begin(), given_.lower_bound(highest),
-                     [&](const auto& range) { return range.second > lowest; });
 }
 
 }  // namespace tw

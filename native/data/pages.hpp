@@ -1,11 +1,10 @@
 // Memory that other ranks on the host can map: what `tw.empty` returns, and what a hand-off brings.
 // The kernel frees it when the last process drops its mapping and descriptor, or dies.
-// One process-wide mutex guards the list of all pages and what was given away from each.
+// One process-wide mutex guards the list of all pages.
 #pragma once
 
 #include <atomic>
 #include <cstdint>
-#include <map>
 #include <memory>
 #include <mutex>
 
@@ -32,11 +31,6 @@ class Pages final : public Memory {
   // -1 if there was no descriptor to spare. Such pages are copied like any other memory.
   int fd() const { return memory_.get(); }
 
-  // Ranges are addresses, [lowest, highest).
-  void give_away(const char* lowest, const char* highest);
-  void take_back(const char* lowest, const char* highest);
-  bool was_given_away(const char* lowest, const char* highest) const;
-
  private:
   Pages(Mapping mapping, Descriptor memory);
   static std::shared_ptr<Pages> enlist(Mapping mapping, Descriptor memory);
@@ -45,7 +39,6 @@ class Pages final : public Memory {
 
   Descriptor memory_;
   uint64_t id_ = 0;
-  std::multimap<const char*, const char*> given_;
 };
 
 }  // namespace tw

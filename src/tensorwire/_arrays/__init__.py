@@ -16,6 +16,8 @@ from tensorwire._arrays.tensors import torch_api
 
 __all__ = ["build", "dtype_of", "empty", "empty_like", "export", "numpy_dtype", "torch_api"]
 
+_MOST_DIMENSIONS = 64
+
 
 def export(value: object, for_writing: bool) -> Exported | None:
     """Expose an array's memory, or return None if `value` is no array."""
@@ -23,6 +25,10 @@ def export(value: object, for_writing: bool) -> Exported | None:
         masked = sys.modules.get("numpy.ma")
         if masked is not None and isinstance(value, masked.MaskedArray):
             raise TypeError("a masked array would lose its mask; send its data and mask separately")
+        if for_writing and _skips_fields(value):
+            raise ValueError(
+                "the array is a view of some of the fields, and filling it would change the others"
+            )
         return Exported(value, Library.NUMPY, dtype_name(value.dtype))
     if isinstance(value, np.generic):
         if for_writing:
@@ -32,6 +38,15 @@ def export(value: object, for_writing: bool) -> Exported | None:
     if tensors.is_tensor(value):
         return tensors.export(value, for_writing)
     return foreign.export(value, for_writing)
+
+
+def _skips_fields(array: np.ndarray[Any, Any]) -> bool:
+    """As `records[["x", "z"]]` does, whose padding is the field "y"."""
+    if array.dtype.names is None or not isinstance(array.base, np.ndarray):
+        return False
+    used = sum(array.dtype[name].itemsize for name in array.dtype.names)
+    whole = array.base.dtype
+    return used < array.itemsize == whole.itemsize and {*array.dtype.names} < {*(whole.names or ())}
 
 
 def build(raw: np.ndarray[Any, Any], library: int, dtype: str, shape: tuple[int, ...]) -> object:
@@ -55,7 +70,7 @@ def dtype_of(library: int, dtype: str) -> object:
 
 
 def empty_like(array: Any, shape: Sequence[int]) -> Any:
-    """A new contiguous array of the same kind and dtype. It is NumPy's unless `array` is torch's."""
+    """A new contiguous array of the same dtype. It is NumPy's unless `array` is torch's."""
     if tensors.is_tensor(array):
         return array.new_empty(tuple(shape), requires_grad=False)
     return np.empty(shape, numpy_dtype(_core.describe(array)[0]))
@@ -72,10 +87,18 @@ def empty(shape: SupportsIndex | Sequence[SupportsIndex], dtype: Any = float) ->
         raise ValueError(f"shape {tuple(extents)} has a negative dimension")
     if tensors.is_dtype(dtype):
         library, name, itemsize = Library.TORCH, tensors.dtype_name(dtype), dtype.itemsize
+        if tensors.is_quantized(name):
+            raise TypeError(f"a tensor of the quantized dtype {dtype} cannot travel")
     else:
+        if isinstance(dtype, str):
+            dtype = numpy_dtype(dtype)  # NumPy alone does not know "bfloat16".
         element = np.empty(0, dtype)  # This turns a subarray dtype into dimensions.
         extents += element.shape[1:]
         library, name, itemsize = Library.NUMPY, dtype_name(element.dtype), element.itemsize
-    if math.prod(n or 1 for n in extents) * itemsize >= 2**63:
+    if math.prod(n or 1 for n in extents) * itemsize >= 2**63 or len(extents) > _MOST_DIMENSIONS:
         raise ValueError(f"shape {tuple(extents)} is too large")
-    return _core.shared_array(library, name, itemsize, extents, math.prod(extents) * itemsize)
+    nbytes = math.prod(extents) * itemsize
+    try:
+        return _core.shared_array(library, name, itemsize, extents, nbytes)
+    except MemoryError:
+        raise MemoryError(f"no memory for {nbytes} bytes of shape {tuple(extents)}") from None

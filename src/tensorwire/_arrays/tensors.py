@@ -16,13 +16,13 @@ def _import_torch() -> ModuleType | None:
         import torch
     except ImportError:
         return None
-    return torch
+    return torch if torch.__file__ else None  # Otherwise it is just a folder of that name.
 
 
 def torch_api(import_it: bool) -> tuple[object, ...] | None:
     """What the native module needs of torch, in the order of its `TorchApi`."""
     torch = _import_torch() if import_it else sys.modules.get("torch")
-    if torch is None:
+    if torch is None or not hasattr(torch, "Tensor"):
         return None
     tensor = torch.Tensor
     return (
@@ -32,6 +32,10 @@ def torch_api(import_it: bool) -> tuple[object, ...] | None:
         tensor.is_neg,
         torch._C._increment_version,
         getattr(tensor, "__dlpack_c_exchange_api__", None),
+        tensor.storage_offset,
+        sys.intern("dtype"),
+        torch.int8,
+        torch.uint8,
     )
 
 
@@ -53,7 +57,12 @@ def torch_dtype(name: str) -> Any:
 
 
 def has_dtype(name: str) -> bool:
-    return _import_torch() is not None and is_dtype(torch_dtype(name))
+    return _import_torch() is not None and is_dtype(torch_dtype(name)) and not is_quantized(name)
+
+
+def is_quantized(name: str) -> bool:
+    """A tensor of such a dtype that lacks its scale crashes torch."""
+    return name.startswith(("qint", "quint"))
 
 
 def _refusal(tensor: Any) -> str | None:
@@ -89,19 +98,26 @@ def _carrier(tensor: Any) -> np.ndarray[Any, Any]:
     itemsize, shape = tensor.element_size(), tuple(tensor.shape)
     if tensor.numel() == 0:
         return np.empty(shape, f"V{itemsize}")
+    strides = [step * itemsize for step in tensor.stride()]
+    extent = itemsize + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
+    memory = _Memory(tensor, _address(tensor, extent), extent)
+    return np.ndarray(shape, f"V{itemsize}", np.asarray(memory), strides=strides)
+
+
+def _address(tensor: Any, extent: int) -> int:
+    offset = tensor.storage_offset() * tensor.element_size()
     try:
-        address = tensor.data_ptr()
+        address, room = int(tensor.data_ptr()), tensor.untyped_storage().nbytes()
     except RuntimeError:
-        address = 0
-    if address == 0:
+        address, room = 0, offset + extent
+    if room < offset + extent:
+        raise ValueError("the tensor's storage was freed or shrunk, as FSDP does with parameters")
+    if address in (0, offset):
         raise TypeError(
             f"this {type(tensor).__name__} has no memory of its own; "
             "use the plain tensor inside it, such as a DTensor's to_local()"
         )
-    strides = [step * itemsize for step in tensor.stride()]
-    extent = itemsize + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
-    memory = _Memory(tensor, address, extent)
-    return np.ndarray(shape, f"V{itemsize}", np.asarray(memory), strides=strides)
+    return address
 
 
 class _Memory:
