@@ -7,6 +7,7 @@ def test_hello(comm):
 
 import contextlib
 import inspect
+import mmap
 import os
 import signal
 import sys
@@ -33,17 +34,18 @@ PATHS = {
     "tcp": {"TENSORWIRE_TRANSPORT": "tcp"},
 }
 NO_BUDGET = {"TENSORWIRE_BUDGET": "0"}  # An offer then waits for its receive, whatever happens.
+_WARM = ("support.ranks", "numpy.random", "hypothesis.extra.numpy")
 
 
 @pytest.fixture(scope="session")
 def rank_forker():
-    with Forker("support.ranks", "asyncio", "ml_dtypes", "numpy.random") as forker:
+    with Forker(*_WARM, "asyncio", "ml_dtypes") as forker:
         yield forker
 
 
 @pytest.fixture(scope="session")
 def torch_rank_forker():
-    with Forker("support.ranks", "numpy.random", "torch") as forker:
+    with Forker(*_WARM, "torch") as forker:
         yield forker
 
 
@@ -104,6 +106,12 @@ class Side:
         comm = tw.init(self.rank, self.size, store, name=name, timeout=timeout, **options)
         comm.side = self
         return comm
+
+    def shared_memory(self, nbytes):
+        """The same zeroed bytes in every rank."""
+        with open(self.folder / "shared", "a+b") as file:
+            file.truncate(nbytes)
+            return mmap.mmap(file.fileno(), nbytes)
 
     def tell(self, peer, value=None):
         self._to[peer].send(value)
