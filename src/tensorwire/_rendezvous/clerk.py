@@ -7,7 +7,6 @@ import socket
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import TypeVar
 from urllib.parse import quote
 
@@ -67,30 +66,32 @@ class Clerk:
         return not self.trouble
 
     async def _call(self, function: Callable[[], T]) -> T | None:
-        future: Future[T] = Future()
+        # Not a Future: every rank would pay for importing it, and logging with it.
+        results: list[T] = []
+        errors: list[BaseException] = []
 
         def call() -> None:
             try:
-                future.set_result(function())
+                results.append(function())
             except BaseException as error:
-                future.set_exception(error)
+                errors.append(error)
 
         if self._thread.ident is None:
             self._thread.start()
         self._calls.put(call)
-        while not future.done():
+        while not (results or errors):
             try:
                 await ready(self._ear, READ, time.monotonic() + 0.25)
                 self._ear.recv(64)
             except TimeoutError:
                 self.trouble = self.trouble or "a call to the store has not returned"
-        try:
-            result = future.result()
-        except UnavailableError as error:
-            self._note(error)
-            return None
-        self.trouble, self._denied_since = "", None
-        return result
+        if results:
+            self.trouble, self._denied_since = "", None
+            return results[0]
+        if not isinstance(errors[0], UnavailableError):
+            raise errors.pop()
+        self._note(errors[0])
+        return None
 
     def _note(self, error: UnavailableError) -> None:
         self.trouble = str(error)
