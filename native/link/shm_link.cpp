@@ -29,6 +29,14 @@ RecordHeader record(RecordHeader::Kind kind, size_t nbytes, uint32_t stream = 0)
   return {.nbytes = static_cast<uint32_t>(nbytes), .kind = kind, .stream = stream};
 }
 
+// Equal pieces, because only the part of a cell that was read is cheap to write next time.
+size_t bytes_per_cell(size_t nbytes) {
+  constexpr size_t kGrain = 256;
+  const size_t most = nbytes <= 2 * kCellBytes ? kCellBytes / 2 : kCellBytes;
+  const size_t cells = (nbytes + most - 1) / most;
+  return ((nbytes + cells - 1) / cells + kGrain - 1) / kGrain * kGrain;
+}
+
 // The reader polls the first line, so each store to it may have to win it back.
 void write_first_line_last(const Frame& frame, char* body) {
   const size_t front = frame.head.size() + frame.body.size();
@@ -191,8 +199,7 @@ size_t ShmLink::put_in_cell(uint32_t stream, const Layout& data, size_t offset) 
   if (body == nullptr) return 0;
   writer_.prepare();
   const Cells::Taken cell = cells_.take();
-  const size_t most = data.nbytes() <= 2 * kCellBytes ? kCellBytes / 2 : kCellBytes;
-  const size_t piece = std::min(most, data.nbytes() - offset);
+  const size_t piece = std::min(bytes_per_cell(data.nbytes()), data.nbytes() - offset);
   if (cell.read_here) {
     data.gather(offset, cells_.data(cell.index), piece);
   } else {
