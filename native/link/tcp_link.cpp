@@ -16,8 +16,10 @@ namespace tw {
 namespace {
 
 constexpr size_t kEagerLimit = size_t{128} << 10;
+constexpr size_t kEagerLimitWhenIdle = size_t{512} << 10;
 // A frame waits for at most one piece and what the kernel holds unsent, however large a message is.
-constexpr size_t kPieceBytes = size_t{512} << 10;
+constexpr size_t kMinPieceBytes = size_t{128} << 10;
+constexpr size_t kMaxPieceBytes = size_t{4} << 20;
 constexpr int kUnsentBytes = 512 << 10;
 constexpr size_t kInputBytes = size_t{16} << 10;
 constexpr size_t kIdleOutputBytes = size_t{64} << 10;
@@ -25,6 +27,22 @@ constexpr int kRtoMaxMs = 44;  // TCP_RTO_MAX_MS, since Linux 6.15
 
 void set_option(int socket, int level, int option, int value) {
   setsockopt(socket, level, option, &value, sizeof value);
+}
+
+bool stays_on_this_host(int socket) {
+  std::array<sockaddr_in6, 2> ends{};
+  std::array<socklen_t, 2> sizes{sizeof ends[0], sizeof ends[1]};
+  if (getsockname(socket, reinterpret_cast<sockaddr*>(ends.data()), sizes.data()) != 0 ||
+      getpeername(socket, reinterpret_cast<sockaddr*>(&ends[1]), &sizes[1]) != 0) {
+    return false;
+  }
+  ends[0].sin6_port = ends[1].sin6_port = 0;  // IPv4 keeps its port in the same place
+  return bytes_of(ends[0]) == bytes_of(ends[1]);
+}
+
+// The kernel is slow over many short runs.
+bool is_worth_lending(const Layout& data) {
+  return data.contiguous() && data.nbytes() / data.regions().size() >= 2048;
 }
 
 bool would_block() { return errno == EAGAIN || errno == EINTR; }
@@ -36,6 +54,8 @@ TcpLink::TcpLink(int peer, Descriptor socket, int64_t host_timeout_ns)
   const int fd = socket_.get();
   set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
   set_option(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, kUnsentBytes);
+  // There is no network to congest, so the pacing of an algorithm such as BBR only delays.
+  if (stays_on_this_host(fd)) setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, "reno", 4);
   // The peer's kernel answers these probes even while its process is stopped. The count is the
   // largest allowed, because `check_host` is the judge.
   const auto probe_s =
@@ -52,6 +72,11 @@ TcpLink::TcpLink(int peer, Descriptor socket, int64_t host_timeout_ns)
 
 size_t TcpLink::eager_limit() const { return kEagerLimit; }
 
+// A smaller payload is better off inside its frame.
+bool TcpLink::has_room_for(size_t nbytes) {
+  return nbytes > kEagerLimit && nbytes <= kEagerLimitWhenIdle && !has_backlog();
+}
+
 uint32_t TcpLink::wanted_events() const {
   return has_backlog() && writable_ ? EPOLLIN | EPOLLOUT : EPOLLIN;
 }
@@ -65,8 +90,7 @@ char* TcpLink::queue(Header header, size_t room) {
 
 void TcpLink::queue_data(uint32_t stream, const Layout& data, size_t offset, size_t nbytes) {
   const Header header{.nbytes = static_cast<uint32_t>(nbytes), .stream = stream};
-  // The kernel is slow over many short runs.
-  if (loan_.data == nullptr && data.contiguous() && data.nbytes() / data.regions().size() >= 2048) {
+  if (loan_.data == nullptr && is_worth_lending(data)) {
     queue(header, 0);
     loan_ = {.data = &data, .offset = offset, .nbytes = nbytes, .position = output_.size()};
   } else {
@@ -92,7 +116,17 @@ void TcpLink::write_with_data(const Frame& frame, uint32_t stream, const Layout&
 
 size_t TcpLink::write_piece(uint32_t stream, const Layout& data, size_t offset) {
   if (has_backlog()) return 0;
-  const size_t piece = std::min(kPieceBytes, data.nbytes() - offset);
+  // Large pieces cost less per byte, so each is as large as the link moves in a few milliseconds.
+  const int64_t now = now_ns();
+  const int64_t last_took = now - std::exchange(piece_began_ns_, now);
+  if (offset > 0 && last_took < 2 * kMillisecond) {
+    piece_bytes_ = std::min(2 * piece_bytes_, kMaxPieceBytes);
+  } else if (offset > 0 && last_took > 8 * kMillisecond) {
+    piece_bytes_ = std::max(piece_bytes_ / 4, kMinPieceBytes);
+  }
+  // Strided data is gathered first, which should stay in the cache.
+  const size_t most = is_worth_lending(data) ? piece_bytes_ : 2 * kMinPieceBytes;
+  const size_t piece = std::min(most, data.nbytes() - offset);
   queue_data(stream, data, offset, piece);
   flush();
   return piece;

@@ -13,6 +13,7 @@ class TcpLink final : public SocketLink {
   TcpLink(int peer, Descriptor socket, int64_t host_timeout_ns);
 
   size_t eager_limit() const override;
+  bool has_room_for(size_t nbytes) override;
   void write(const Frame& frame) override;
   void write_with_data(const Frame& frame, uint32_t stream, const Layout& data) override;
   size_t write_piece(uint32_t stream, const Layout& data, size_t offset) override;
@@ -55,6 +56,8 @@ class TcpLink final : public SocketLink {
   std::vector<char> output_;
   size_t sent_ = 0;
   Loan loan_;
+  size_t piece_bytes_ = size_t{1} << 20;
+  int64_t piece_began_ns_ = 0;
   bool writable_ = true;  // false after an error or a shutdown; the input tells the rest
 
   std::vector<char> input_;
