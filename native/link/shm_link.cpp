@@ -254,7 +254,7 @@ void ShmLink::disarm() { ours_.asleep.store(0, std::memory_order_relaxed); }
 
 bool ShmLink::poll(LinkSink& sink) {
   const bool flushed = !backlog_.empty() && flush();
-  const std::optional<RecordHeader> header = reader_.peek();
+  std::optional<RecordHeader> header = reader_.peek();
   if (!header) {
     if (hung_up_) throw LinkEnded("its process ended");
     return flushed;
@@ -262,7 +262,14 @@ bool ShmLink::poll(LinkSink& sink) {
   deliver(*header, sink);
   // An answer may follow, and the peer's prefetcher has run past our last frame by now.
   if (to_reclaim_ > 0) writer_.reclaim(std::exchange(to_reclaim_, 0));
-  if (reader_.consume(*header)) wake_if(kForRoom);
+  bool made_room = reader_.consume(*header);
+  for (size_t cells = 1; header->kind == RecordHeader::kCell && cells < kBatchBytes / kCellBytes; ++cells) {
+    header = reader_.peek();
+    if (!header || header->kind != RecordHeader::kCell) break;
+    deliver(*header, sink);
+    made_room |= reader_.consume(*header);
+  }
+  if (made_room) wake_if(kForRoom);
   return true;
 }
 
