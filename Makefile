@@ -19,7 +19,7 @@ CORES := $(shell nproc)
 TIDY_FLAGS = -std=c++20 -Inative $(shell $(BIN)/python -c 'import nanobind, numpy, sysconfig; \
   print("", nanobind.include_dir(), numpy.get_include(), sysconfig.get_path("include"), sep=" -isystem ")')
 
-.PHONY: demo test test-packaging lint format clean
+.PHONY: demo test lint format clean
 
 demo: $(VENV)/.installed
 	$(BIN)/tensorwire run -n 2 examples/demo.py
@@ -29,10 +29,6 @@ test: $(VENV)/.installed $(VENV)/.extra-test $(VENV)/.model
 
 # Suites with a set-up of their own.
 include $(wildcard benchmarks/rules.mk tests/*/rules.mk)
-
-# Every way to install, each Python version and aarch64: several full compiles.
-test-packaging: $(VENV)/.installed $(VENV)/.extra-test
-	$(PYTEST) tests/packaging/check_*.py
 
 lint: $(VENV)/.installed $(VENV)/.extra-test $(VENV)/.extra-lint
 	$(BIN)/ruff check .
