@@ -17,7 +17,9 @@ class Trace:
         events = json.loads(path.read_text())["traceEvents"]
         names = {one["pid"]: one["args"]["name"] for one in events if one["name"] == "process_name"}
         self.ranks = sorted(names.values())
-        self.slices = [one | {"rank": names[one["pid"]]} for one in events if one["ph"] == "X"]
+        self.arrivals = [one for one in events if one["name"] == "arrived"]
+        slices = (one for one in events if one["ph"] == "X" and one["name"] != "arrived")
+        self.slices = [one | {"rank": names[one["pid"]]} for one in slices]
         self.tracks = defaultdict(list)
         for one in self.slices:
             self.tracks[one["pid"], one["tid"]].append(one)
@@ -65,7 +67,8 @@ def test_every_message_is_on_the_timeline_with_an_arrow_to_its_receive(tensorwir
         assert send["args"]["bytes"] == receive["args"]["bytes"]
         tagged += [send["args"]["bytes"]] * (send["args"].get("tag") == 7)
     assert sorted(tagged) == [*range(9), *range(8, 40), 100, 101, 102, 1 << 20, 3 << 20]
-    assert len(trace.arrows) == sum(one["cat"] == "send" for one in trace.slices)
+    sends = sum(one["cat"] == "send" for one in trace.slices)
+    assert len(trace.arrows) == len(trace.arrivals) == sends
     for track in trace.tracks.values():
         assert all(a["ts"] + a["dur"] <= b["ts"] for a, b in itertools.pairwise(track))
     assert sorted(os.listdir(tensorwire.folder)) == ["app.py", "t.json"]

@@ -15,7 +15,7 @@ from tensorwire._explain import Kind, Outcome
 from tensorwire._observe.recording import Event, Recorded
 
 _ANY = -1
-_SHORTEST_NS = 4  # An arrow's end must lie strictly inside its slice.
+_SHORTEST_NS = 10  # An arrow's end must lie strictly inside its slice.
 
 _Entry = dict[str, Any]
 _Place = tuple[int, int]  # Which recording, and which of its events.
@@ -49,7 +49,8 @@ def _entries(recordings: Sequence[Recorded]) -> Iterator[_Entry]:
                 yield {"ph": "M", "name": "thread_name", **tracks[lane], "args": {"name": name}}
             yield _slice(event, origin) | tracks[lane]
             if (which, index) in arrows:
-                yield _arrow_end(event, arrows[which, index], origin) | tracks[lane]
+                for entry in _arrow_end(event, arrows[which, index], origin):
+                    yield entry | tracks[lane]
 
 
 def _pair(recordings: Sequence[Recorded]) -> _Arrows:
@@ -114,8 +115,12 @@ def _slice(event: Event, origin: int) -> _Entry:
     }
 
 
-def _arrow_end(event: Event, number: int, origin: int) -> _Entry:
+def _arrow_end(event: Event, number: int, origin: int) -> Iterator[_Entry]:
     entry = {"name": "message", "cat": "message", "id": number}
     if event.kind == Kind.SEND:
-        return entry | {"ph": "s", "ts": (event.start_ns + 1 - origin) / 1000}
-    return entry | {"ph": "f", "bp": "e", "ts": (_end_ns(event) - 1 - origin) / 1000}
+        yield entry | {"ph": "s", "ts": (event.start_ns + 2 - origin) / 1000}
+        return
+    # Perfetto points an arrow at whichever slice began later, and a receive often begins first.
+    arrival = _end_ns(event) - 6 - origin
+    yield {"ph": "X", "name": "arrived", "cat": "arrival", "ts": arrival / 1000, "dur": 0.004}
+    yield entry | {"ph": "f", "bp": "e", "ts": (arrival + 2) / 1000}
