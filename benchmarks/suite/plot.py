@@ -22,7 +22,7 @@ _STYLES: dict[str, dict[str, Any]] = {
 def draw(rows: list[Row], machine: dict[str, object], path: Path) -> None:
     rows = sorted(rows, key=lambda row: row.size)
     sizes = [row.size for row in rows]
-    figure = Figure(figsize=(11, 4.6), layout="constrained")
+    figure = Figure(figsize=(11, 4.9), layout="constrained")
     latency, bandwidth = figure.subplots(1, 2)
     for label in rows[0].samples:
         seconds = [row.medians()[label] for row in rows]
@@ -39,7 +39,8 @@ def draw(rows: list[Row], machine: dict[str, object], path: Path) -> None:
         axes.xaxis.set_minor_locator(NullLocator())
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)
-    latency.legend(frameon=False)
+    lines, labels = latency.get_legend_handles_labels()
+    figure.legend(lines, labels, loc="outside lower center", ncols=len(lines), frameon=False)
     figure.suptitle(
         f"Ping-pong from Python between two processes on one host "
         f"({machine['processor']}, {machine['cores']} cores)"

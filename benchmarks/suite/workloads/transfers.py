@@ -1,6 +1,9 @@
 """Plain traffic, which every library can carry."""
 
+import mmap
 from typing import Any
+
+import numpy as np
 
 from benchmarks.suite.trial import Trial, fill, require, verify
 
@@ -65,7 +68,7 @@ def memcpy(trial: Trial) -> float:
     """One core's copy from one array to another, within rank 0."""
     if not trial.leads:
         return trial.time(lambda: None)
-    sources, targets = trial.arrays(1), trial.arrays(2)
+    sources, targets = _page_aligned_arrays(trial, 1), _page_aligned_arrays(trial, 2)
     pairs = [(x.data.cast("B"), y.data.cast("B")) for x, y in zip(sources, targets, strict=True)]
 
     def copy() -> None:
@@ -75,6 +78,13 @@ def memcpy(trial: Trial) -> float:
     seconds = trial.time(copy)
     verify(targets, 1)
     return seconds / len(pairs)
+
+
+def _page_aligned_arrays(trial: Trial, seed: int) -> list[Any]:
+    """memcpy is ten times slower on some processors if the two sides are a few bytes off a page."""
+    blocks = [np.empty(trial.size + mmap.PAGESIZE, np.uint8) for _ in range(trial.buffers)]
+    aligned = (block[-block.ctypes.data % mmap.PAGESIZE :][: trial.size] for block in blocks)
+    return [fill(block.view(np.float32), seed) for block in aligned]
 
 
 def rate(trial: Trial) -> float:
