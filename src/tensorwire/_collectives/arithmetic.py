@@ -56,16 +56,17 @@ def identity(op: str, dtype_name: str, count: int) -> NDArray[np.uint8]:
     """The bytes of `count` elements that leave any other unchanged under `op`."""
     import ml_dtypes  # slow to import; it also teaches NumPy the names of its dtypes
 
+    limits: Any = ml_dtypes.iinfo if "int" in dtype_name else ml_dtypes.finfo
     dtype = np.dtype(dtype_name)
     value: Any = {"prod": 1, "and": -1}.get(op, 0)
     if op in ("min", "max"):
         if dtype_name == "bool":
             lowest, highest = 0.0, 1.0
         elif "int" in dtype_name:
-            lowest, highest = ml_dtypes.iinfo(dtype).min, ml_dtypes.iinfo(dtype).max
+            lowest, highest = limits(dtype).min, limits(dtype).max
         elif np.isinf(np.array(math.inf).astype(dtype)):
             lowest, highest = -math.inf, math.inf
         else:
-            lowest, highest = float(ml_dtypes.finfo(dtype).min), float(ml_dtypes.finfo(dtype).max)
+            lowest, highest = float(limits(dtype).min), float(limits(dtype).max)
         value = highest if op == "min" else lowest
     return np.full(count, np.array(value).astype(dtype)).view(np.uint8)

@@ -18,6 +18,8 @@ _OPS = {
     ReduceOp.BOR: "or",
     ReduceOp.BXOR: "xor",
 }
+# Checked by exact type, because `isinstance` runs a slow hook of ReduceOp's metaclass.
+_OP_TYPES = frozenset([ReduceOp, ReduceOp.RedOpType])
 
 
 def plain(tensor: Tensor) -> Tensor:
@@ -75,8 +77,8 @@ def read_options(*given: Any, **named: Any) -> Options:
     """Read an options object, or the root, op and timeout that torch's shorter forms take."""
     op, root, timeout, blocking = ReduceOp.SUM, 0, None, False
     for argument in (*given, *named.values()):
-        if isinstance(argument, ReduceOp.RedOpType | ReduceOp):
-            op = argument  # type: ignore[assignment]
+        if type(argument) in _OP_TYPES:
+            op = argument
         elif isinstance(argument, int):
             root = argument
         elif isinstance(argument, timedelta):
@@ -85,9 +87,9 @@ def read_options(*given: Any, **named: Any) -> Options:
             op, root = getattr(argument, "reduceOp", op), getattr(argument, "rootRank", root)
             timeout, blocking = argument.timeout, not getattr(argument, "asyncOp", True)
     kind = getattr(op, "op", op)
-    if kind not in _OPS:
+    if (name := _OPS.get(kind)) is None:
         raise ValueError(f"tensorwire does not support ReduceOp.{kind.name}")
-    return Options(_OPS[kind], root, seconds(timeout), blocking)
+    return Options(name, root, seconds(timeout), blocking)
 
 
 def split_counts(tensor: Tensor, rows: Sequence[int], size: int) -> list[int]:
