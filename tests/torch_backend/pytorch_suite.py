@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import sys
 import unittest
+from concurrent.futures import ProcessPoolExecutor
 
 BACKEND, WORLD_SIZE, *CHOSEN = sys.argv[1:]
 # Torch's module reads these while it is imported. Only its CPU tests are wanted.
@@ -43,9 +44,9 @@ def define_tests():
     return Tests
 
 
-def outcome(test):
+def outcome(name):
     result = unittest.TestResult()
-    unittest.TestSuite([test]).run(result)
+    unittest.TestSuite([TESTS(name)]).run(result)
     for _, text in result.errors + result.failures:
         return f"failed: {text}"
     for _, reason in result.skipped:
@@ -54,6 +55,8 @@ def outcome(test):
 
 
 if __name__ == "__main__":
-    tests = define_tests()
-    names = CHOSEN or unittest.defaultTestLoader.getTestCaseNames(tests)
-    print(json.dumps({name: outcome(tests(name)) for name in names}))
+    TESTS = define_tests()
+    names = CHOSEN or unittest.defaultTestLoader.getTestCaseNames(TESTS)
+    # They spend most of their time asleep between polls, so several run at once.
+    with ProcessPoolExecutor(3, multiprocessing.get_context("fork")) as pool:
+        print(json.dumps(dict(zip(names, pool.map(outcome, names), strict=True))))
