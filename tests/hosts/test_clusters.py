@@ -172,7 +172,8 @@ def test_another_user_can_neither_join_nor_map_a_jobs_memory(network):
     paths = [f"{folder}/{entry}" for folder in folders for entry in os.listdir(folder)]
     shared = [path for path in paths if "memfd:" in os.readlink(path)]
     assert shared and host.start(outsider, [*shared, f"/proc/{first.pid}/mem"]).result() == []
-    assert host.shell("ss -Hl --tcp --unix; ls /dev/shm") == ""
+    assert host.shell("ss -Hl --tcp; ls /dev/shm") == ""
+    assert all("@tensorwire-status-" in line for line in host.shell("ss -Hl --unix").splitlines())
 
 
 def test_every_low_descriptor_limit_gives_a_clear_error_or_works():
