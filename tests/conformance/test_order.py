@@ -121,3 +121,37 @@ def test_threads_that_share_a_tag_never_interleave_or_repeat(comm):
     results = [future.result() for future in futures]
     if comm.rank == 1:
         assert sorted(seed for seeds in results for seed in seeds) == [*range(40)]
+
+
+@ranks(2)
+def test_a_transfer_does_not_wait_out_a_far_larger_one_on_another_tag(comm):
+    large = np.broadcast_to(np.ones(MIB, np.uint8), (128, MIB))
+    if comm.rank == 0:
+        comm.side.hear(1)
+        # Both are queued before any of the payload can move.
+        with comm.side.stopped(1):
+            requests = [comm.isend(large, 1), comm.isend(pattern(LARGE), 1, 1)]
+        return tw.wait_all(requests)
+    requests = [comm.irecv_into(np.zeros(large.shape, np.uint8)), comm.irecv(0, 1)]
+    comm.side.tell(0)
+    tw.wait_all(requests)
+    assert tw.wait_any(requests) is requests[1]
+
+
+@ranks(2)
+def test_a_small_message_passes_a_large_one_that_is_under_way(comm):
+    large = np.broadcast_to(np.ones(MIB, np.uint8), (128, MIB))
+    out = np.ndarray(large.shape, np.uint8, comm.side.shared_memory(large.nbytes))
+    if comm.rank == 1:
+        requests = [comm.irecv_into(out), comm.irecv(0, 1)]
+        tw.wait_all(requests)
+        comm.side.tell(0, tw.wait_any(requests) is requests[1])
+        return
+    request = comm.isend(large, 1)
+    while not out[0, 0]:
+        pass
+    with comm.side.stopped(1):
+        half_is_left = not out[64, 0]  # Only a sender that lost its core can come too late.
+        comm.send("small", 1, 1)
+    request.wait()
+    assert comm.side.hear(1) or not half_is_left

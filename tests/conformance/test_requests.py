@@ -51,6 +51,18 @@ def test_requests_advance_while_python_holds_the_gil(comm, busy, step):
     assert is_pattern(array, nbytes)
 
 
+@ranks(2)
+def test_64_mebibytes_arrive_while_their_sender_runs_pure_python(comm):
+    arrived = comm.side.shared_memory(1)
+    if comm.rank == 0:
+        request = comm.isend(pattern(64 * MIB), 1)
+        while not arrived[0]:
+            pass
+        return request.wait()
+    assert is_pattern(comm.recv(), 64 * MIB)
+    arrived[0] = 1
+
+
 @both_sizes
 @ranks(2)
 def test_a_request_whose_handle_was_dropped_completes(comm, nbytes):
