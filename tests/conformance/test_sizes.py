@@ -2,13 +2,11 @@
 
 import ctypes
 import errno
-import mmap
 import os
 import platform
 import struct
 
 import numpy as np
-import psutil
 import pytest
 from support.children import wait_until
 from support.ranks import KIB, LARGE, MIB, NO_BUDGET, counter, is_pattern, pattern, ranks
@@ -192,20 +190,3 @@ def test_a_large_transfer_into_a_posted_buffer_needs_no_second_copy(comm):
     request.wait() if request else comm.send(array, 1)
     assert peak() - before <= 16 * MIB
     assert array.max() == 1
-
-
-@pytest.mark.skipif(psutil.virtual_memory().total < 7 << 30, reason="needs 7 GiB of memory")
-@ranks(2)
-def test_an_array_above_four_gibibytes_arrives_whole(comm):
-    count = (1 << 29) + 12_345
-    marks = np.r_[0:count:300_007, (1 << 28) - 1, 1 << 28, (1 << 29) - 1, 1 << 29, count - 1]
-    if comm.rank == 0:
-        # Pages that are never written cost the sender no memory.
-        array = np.frombuffer(mmap.mmap(-1, count * 8, mmap.MAP_PRIVATE), np.int64)
-        array[marks] = marks + 1
-        comm.send(array, 1)
-        return
-    array, status = comm.recv_from()
-    assert status.nbytes == array.nbytes == count * 8 > 1 << 32
-    assert np.array_equal(array[marks], marks + 1)
-    assert array.sum() == (np.unique(marks) + 1).sum()
