@@ -22,5 +22,5 @@ def opaque(cls: T) -> T:
             frames.set_code_exec_strategy(method.__code__, frames._FrameExecStrategy(skip, skip))
             vars(method)["_torchdynamo_disable"] = True
         except AttributeError:
-            setattr(cls, name, torch.compiler.disable(method))
+            setattr(cls, name, torch.compiler.disable(method))  # type: ignore[no-untyped-call]
     return cls

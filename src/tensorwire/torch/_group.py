@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import Store
 from torch.autograd import profiler
 
 from tensorwire import _settings
@@ -29,12 +30,12 @@ class Group(CollectiveMethods):
     supports_coalescing = supports_splitting = supports_time_estimate = False
 
     def __init__(self, comm: Communicator, options: Any, devices: list[str]) -> None:
-        super().__init__(comm.rank, comm.size)  # type: ignore[call-arg, arg-type]
+        super().__init__(comm.rank, comm.size)  # type: ignore[call-arg]
         comm._set_fit(Fit.AT_MOST if _settings.TORCH_LENIENT.read() else Fit.SAME_COUNT, True)
         self._comm = comm
         self._rank, self._size = comm.rank, comm.size
         self._timeout = options.timeout.total_seconds()
-        self._store: dist.Store = options.store
+        self._store: Store = options.store
         self._devices = devices
         self._name: str = options.group_id
         self._description = ""
@@ -87,7 +88,7 @@ class Group(CollectiveMethods):
     def getBackendName(self) -> str:
         return NAME
 
-    def get_group_store(self) -> dist.Store:
+    def get_group_store(self) -> Store:
         return self._store
 
     def getGroupName(self) -> str:

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import _register_work, _resolve_process_group  # type: ignore[attr-defined]
+from torch._C._distributed_c10d import _register_work, _resolve_process_group
 
 from tensorwire.torch._group import Group
 
 _NAMESPACE = "_c10d_functional"
-_library = torch.library.Library(_NAMESPACE, "IMPL")
+_library: Any = torch.library.Library(_NAMESPACE, "IMPL")  # type: ignore[no-untyped-call]
 
 
 def _all_gather_out(group: Group, input: Tensor, _size: int, *, out: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore
 from torch.distributed import distributed_c10d as c10d
 
 from tensorwire._communicator import Communicator
@@ -21,8 +22,8 @@ def other_groups(
 
     `begun` is the group that torch was building, with the backends named before ours.
     """
-    made = {backends[device.type]: begun._get_backend(device) for device in begun._device_types}
-    others = {}
+    made: dict[str, Any] = {backends[d.type]: begun._get_backend(d) for d in begun._device_types}
+    others: dict[str, dist.ProcessGroup] = {}
     for device, name in backends.items():
         if name == NAME:
             continue
@@ -42,7 +43,7 @@ def _backend_type(name: str) -> dist.ProcessGroup.BackendType:
 
 
 def _create_backend(name: str, device: str, options: Any, backend_options: Any) -> Any:
-    store = dist.PrefixStore(f"{device}/", options.store)
+    store = PrefixStore(f"{device}/", options.store)
     place = store, options.group_rank, options.group_size
     if plugin := dist.Backend._plugins.get(name.upper()):
         if not plugin.extended_api:
@@ -57,7 +58,7 @@ def _create_backend(name: str, device: str, options: Any, backend_options: Any) 
     if not dist.is_backend_available(name):
         raise RuntimeError(f"this build of torch has no {name}, which was named for {device}")
     if name == dist.Backend.GLOO:
-        backend = c10d.ProcessGroupGloo(*place, options.timeout)
+        backend: Any = c10d.ProcessGroupGloo(*place, options.timeout)
     else:
         settings = backend_options or c10d.ProcessGroupNCCL.Options()
         settings._timeout, settings.group_name = options.timeout, options.group_id
@@ -132,10 +133,8 @@ def _device_type(arguments: Iterable[Any]) -> str | None:
         if isinstance(argument, list | tuple):
             if found := _device_type(argument):
                 return found
-        elif isinstance(
-            getattr(argument, "device", None), torch.device
-        ):  # also a barrier's options
-            return str(argument.device.type)
+        elif isinstance(getattr(argument, "device", None), torch.device):
+            return str(argument.device.type)  # of a tensor, or of a barrier's options
     return None
 
 

@@ -12,7 +12,7 @@ _create_group = c10d._new_process_group_helper
 
 
 def install() -> None:
-    c10d._new_process_group_helper = _create_group_without_gloo
+    c10d._new_process_group_helper = _create_group_without_gloo  # type: ignore[assignment]
 
 
 @functools.wraps(_create_group)
