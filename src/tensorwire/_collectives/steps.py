@@ -12,7 +12,7 @@ SCRATCH = -1
 # Up to here a message is buffered, so the number of rounds costs more than the bytes do.
 SMALL_BYTES = 32 << 10
 # What a rank works on at a time: little enough to be in its cache when it is used again.
-WORKING_BYTES = 512 << 10
+WORKING_BYTES = 256 << 10
 # How many pieces a rank may be ahead of one that it feeds.
 LEAD_PIECES = 2
 
