@@ -1,6 +1,8 @@
 // Making the array that a receive returns.
 #include "binding/arrays.hpp"
 #include "binding/numpy.hpp"
+#include "binding/staging.hpp"
+#include "data/recycler.hpp"
 
 namespace tw {
 namespace {
@@ -32,6 +34,12 @@ nb::object build_numpy(uint8_t code, std::span<const int64_t> shape, std::shared
     throw nb::python_error();
   }
   return object;
+}
+
+nb::object build_bytes(size_t nbytes, std::shared_ptr<Memory> memory, char* data,
+                       const Fill& fill) {
+  const auto extent = static_cast<int64_t>(nbytes);
+  return build_numpy(kUint8.code, {&extent, 1}, std::move(memory), data, fill);
 }
 
 // What a tensor holds on to. Torch may delete it on any thread, without the GIL.
@@ -90,10 +98,24 @@ nb::object build_array(const Node& node, std::shared_ptr<Memory> memory, char* d
       return build_torch(*torch->exchange, node, std::move(memory), data, fill);
     }
   }
-  const auto nbytes = static_cast<int64_t>(node.nbytes);
-  const nb::object raw = build_numpy(kUint8.code, {&nbytes, 1}, std::move(memory), data, fill);
+  const nb::object raw = build_bytes(node.nbytes, std::move(memory), data, fill);
   return from_python(kArraysModule, "build")(raw, static_cast<int>(node.library),
                                              name_of(node.dtype), shape_of(node.shape));
+}
+
+nb::object place_array(const Node& node, std::shared_ptr<Memory> memory, char* data,
+                       const Fill& fill, nb::handle placement) {
+  const nb::object raw = build_bytes(node.nbytes, std::move(memory), data, fill);
+  return from_python(kStagingModule, "land")(raw, static_cast<int>(node.library),
+                                             name_of(node.dtype), shape_of(node.shape),
+                                             placement ? placement : nb::none());
+}
+
+nb::object recycled_array(size_t nbytes) {
+  if (nbytes > kMaxPayloadBytes) raise(PyExc_ValueError, "a message is limited to 1 TiB");
+  if (nbytes < Storage::kLargeLeafBytes) return build_bytes(nbytes, nullptr, nullptr, [](char*) {});
+  const std::shared_ptr<Memory> memory = Recycler::instance().allocate(nbytes);
+  return build_bytes(nbytes, memory, memory->data(), {});
 }
 
 }  // namespace tw

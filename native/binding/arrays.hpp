@@ -37,6 +37,12 @@ void bump_version(PyObject* tensor);
 nb::object build_array(const Node& node, std::shared_ptr<Memory> memory, char* data,
                        const std::function<void(char*)>& fill);
 
+// The same, on the device that `placement` chooses, or if that is null on the usual one.
+nb::object place_array(const Node& node, std::shared_ptr<Memory> memory, char* data,
+                       const std::function<void(char*)>& fill, nb::handle placement);
+// Bytes that were probably used before, and so cost no page faults.
+nb::object recycled_array(size_t nbytes);
+
 nb::object shape_of(std::span<const int64_t> shape);
 nb::object name_of(const Dtype& dtype);
 

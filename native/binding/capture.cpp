@@ -217,10 +217,21 @@ class Capture {
     }
     if (writes && !view.writable) refuse(PyExc_ValueError, place, "the array is read-only");
     put_array(out_, view.library, view.dtype, view.shape);
-    if ((Gift::any() || access_ == Access::kGiveAway) && nbytes > 0) check_gifts(place, view);
+    if (is_on_device(view.library) && nbytes > 0) [[unlikely]] {
+      note_on_device(view, value_.layout.nbytes() - nbytes);
+    } else if ((Gift::any() || access_ == Access::kGiveAway) && nbytes > 0) {
+      check_gifts(place, view);
+    }
     if (Pages::any() && !writes && nbytes >= Storage::kLargeLeafBytes) note_shared();
     keep(view.owner);
     if (writes && view.versioned) hold_.written_.push_back(view.versioned.ptr());
+  }
+
+  void note_on_device(const ArrayView& view, size_t offset) {
+    if (!hold_.on_device_) hold_.on_device_ = std::make_unique<Hold::OnDevice>();
+    Hold::OnDevice& leaves = *hold_.on_device_;
+    (access_ == Access::kWrite ? leaves.targets : leaves.sources)
+        .append(nb::make_tuple(view.owner, offset));
   }
 
   void add_strided(const Place& place, const ArrayView& view, size_t nbytes) {
@@ -282,6 +293,13 @@ void Hold::capture(PyObject* object, Access access, Value& value) {
 void Hold::confirm_slowly() {
   gifts_.clear();
   while (!written_.empty()) bump_version(written_.pop_back());
+}
+
+void Hold::leave_device() {
+  const std::unique_ptr<OnDevice> leaves = std::move(on_device_);
+  if (leaves->staging && leaves->staging->stage == Staging::Stage::kNew) {
+    leaves->staging->enter(Staging::Stage::kOver);  // the call failed before it started
+  }
 }
 
 void Hold::take_gifts_back() {

@@ -4,6 +4,7 @@
 #include "binding/gifts.hpp"
 #include "binding/python.hpp"
 #include "data/value.hpp"
+#include "protocol/staging.hpp"
 
 namespace tw {
 
@@ -12,6 +13,13 @@ enum class Access : uint8_t { kRead, kWrite, kGiveAway };
 // Keeps a captured value's leaves alive while an operation uses their memory.
 class Hold {
  public:
+  // The leaves that are on a device, each as (what `export` returned, its offset in the payload).
+  struct OnDevice {
+    nb::list sources;
+    nb::list targets;
+    std::shared_ptr<Staging> staging;
+  };
+
   Hold() = default;
   Hold(const Hold&) = delete;
   Hold& operator=(const Hold&) = delete;
@@ -21,6 +29,9 @@ class Hold {
   // for another value of the same operation.
   void capture(PyObject* object, Access access, Value& value);
 
+  // Null if all leaves are in host memory.
+  OnDevice* on_device() const { return on_device_.get(); }
+
   // The operation had its effect: written tensors get a new version, and gifts are gone.
   void confirm() {
     if (!written_.empty() || !gifts_.empty()) confirm_slowly();
@@ -28,6 +39,7 @@ class Hold {
   // Drops the leaves, and takes back gifts that were not confirmed.
   void release() {
     if (!gifts_.empty()) take_gifts_back();
+    if (on_device_) leave_device();
     written_.clear();
     while (!leaves_.empty()) Py_DECREF(leaves_.pop_back());
   }
@@ -39,10 +51,12 @@ class Hold {
 
   void confirm_slowly();
   void take_gifts_back();
+  void leave_device();
 
   SmallVector<PyObject*, 1> leaves_;   // strong references
   SmallVector<PyObject*, 1> written_;  // kept alive by the leaves
   std::vector<std::shared_ptr<Gift>> gifts_;
+  std::unique_ptr<OnDevice> on_device_;
 };
 
 }  // namespace tw

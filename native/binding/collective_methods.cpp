@@ -4,6 +4,7 @@
 
 #include "binding/decode.hpp"
 #include "binding/request.hpp"
+#include "binding/staging.hpp"
 #include "binding/waiting.hpp"
 
 namespace tw {
@@ -67,35 +68,39 @@ void prepare(Endpoint& self, CollectiveCall& call, Hold& hold, PyObject* plan_ob
 }
 
 nb::object run(Endpoint& self, const Call& arguments) {
-  const auto [plan, buffers, timeout] =
-      bind(arguments, {"_run", 2, 3}, {"plan", "buffers", "timeout"});
+  const auto [plan, buffers, timeout, stream] =
+      bind(arguments, {"_run", 2, 4}, {"plan", "buffers", "timeout", "stream"});
   const int64_t timeout_ns = timeout_ns_of(timeout, self.state.timeout_ns);
+  const nb::object placement = placement_of(nullptr, stream);
   Hold hold;
   CollectiveCall call;
   prepare(self, call, hold, plan, buffers);
+  stage(self, call.collective, hold, stream);
   run_blocking(self, call.collective, hold, timeout_ns);
-  return call.new_values();
+  return call.new_values(placement);
 }
 
 nb::object start(Endpoint& self, const Call& arguments) {
-  const auto [plan, buffers, finish] =
-      bind(arguments, {"_start", 3, 3}, {"plan", "buffers", "finish"});
+  const auto [plan, buffers, finish, stream] =
+      bind(arguments, {"_start", 3, 4}, {"plan", "buffers", "finish", "stream"});
   nb::object request = Request::create(self, Operation::Kind::kCollective);
   Request::State& state = Request::from(request.ptr())->state;
   state.call = std::make_unique<CollectiveCall>();
   state.call->finish = nb::borrow(finish);
+  state.placement = placement_of(nullptr, stream);
   prepare(self, *state.call, state.hold, plan, buffers);
+  stage(self, state.call->collective, state.hold, stream);
   return started(std::move(request));
 }
 
 }  // namespace
 
-nb::object CollectiveCall::new_values() const {
+nb::object CollectiveCall::new_values(nb::handle placement) const {
   nb::list values;
   for (size_t index = 0; index < collective.arrived.size(); ++index) {
     if (collective.plan->roles[index] != 'n') continue;
     const std::unique_ptr<Message>& message = collective.arrived[index];
-    values.append(message ? decode(*message) : nb::none());
+    values.append(message ? decode(*message, placement) : nb::none());
   }
   return values;
 }

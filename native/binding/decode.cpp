@@ -7,8 +7,8 @@ namespace {
 
 class Decoder {
  public:
-  explicit Decoder(const Message& message)
-      : reader_(view(message.description)), storage_(message.storage) {}
+  Decoder(const Message& message, nb::handle placement)
+      : reader_(view(message.description)), storage_(message.storage), placement_(placement) {}
 
   nb::object value() {
     const Node node = read_node(reader_);
@@ -52,8 +52,12 @@ class Decoder {
   nb::object array(const Node& node) {
     std::shared_ptr<Memory> memory = storage_.owner_of(offset_, node.nbytes);
     const ByteView data = leaf(node);
-    return build_array(node, std::move(memory), const_cast<char*>(data.data()),
-                       [&data](char* to) { copy_bytes(to, data.data(), data.size()); });
+    char* start = const_cast<char*>(data.data());
+    const auto fill = [&data](char* to) { copy_bytes(to, data.data(), data.size()); };
+    if (placement_ || is_on_device(node.library)) [[unlikely]] {
+      return place_array(node, std::move(memory), start, fill, placement_);
+    }
+    return build_array(node, std::move(memory), start, fill);
   }
 
   nb::object sequence(const Node& node) {
@@ -75,11 +79,14 @@ class Decoder {
 
   Reader reader_;
   const Storage& storage_;
+  nb::handle placement_;
   size_t offset_ = 0;
 };
 
 }  // namespace
 
-nb::object decode(const Message& message) { return Decoder(message).value(); }
+nb::object decode(const Message& message, nb::handle placement) {
+  return Decoder(message, placement).value();
+}
 
 }  // namespace tw

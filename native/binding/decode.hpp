@@ -7,6 +7,6 @@ namespace tw {
 
 // The Python value of a stored message. Large arrays share the message's memory; if this fails,
 // the message is still whole.
-nb::object decode(const Message& message);
+nb::object decode(const Message& message, nb::handle placement);
 
 }  // namespace tw

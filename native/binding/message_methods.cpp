@@ -1,6 +1,7 @@
 // Sending and receiving.
 #include "binding/decode.hpp"
 #include "binding/request.hpp"
+#include "binding/staging.hpp"
 #include "binding/status.hpp"
 #include "binding/waiting.hpp"
 
@@ -44,9 +45,9 @@ void put_back(Endpoint& self, Operation& receive) {
 }
 
 // Python would raise a pending interrupt just after the return, and drop the value.
-nb::object take_value(Endpoint& self, Operation& receive) {
+nb::object take_value(Endpoint& self, Operation& receive, nb::handle placement) {
   try {
-    nb::object value = decode(*receive.message);
+    nb::object value = decode(*receive.message, placement);
     if (PyErr_CheckSignals() != 0) throw nb::python_error();
     return value;
   } catch (const nb::python_error& error) {
@@ -62,7 +63,7 @@ nb::object take_value(Endpoint& self, Operation& receive) {
 
 // A blocking receive that allocates. `operations` is it alone, or it and then a send.
 nb::object finish_receive(Endpoint& self, std::span<Operation* const> operations, Hold& sent,
-                          int64_t timeout_ns) {
+                          int64_t timeout_ns, nb::handle placement) {
   Operation& receive = *operations.front();
   const auto all_finished = [&] { return std::ranges::all_of(operations, &Operation::finished); };
   std::optional<Blocked> blocked;
@@ -80,17 +81,20 @@ nb::object finish_receive(Endpoint& self, std::span<Operation* const> operations
     raise_failure(self, **failed, timeout_ns);
   }
   reap(self.engine());
-  return take_value(self, receive);
+  return take_value(self, receive, placement);
 }
 
 nb::object send(Endpoint& self, const Call& call) {
-  const auto [value, dst, tag, timeout, copy] =
-      bind(call, {"send", 2, 3}, {"value", "dst", "tag", "timeout", "copy"});
+  const auto [value, dst, tag, timeout, copy, stream] =
+      bind(call, {"send", 2, 3}, {"value", "dst", "tag", "timeout", "copy", "stream"});
   const int64_t timeout_ns = timeout_ns_of(timeout, self.state.timeout_ns);
   Hold hold;
   Operation send(Kind::kSend);
   prepare_send(self, send, hold, value, destination(self, dst, tag), copy);
-  if (self.engine().try_buffer(self.group(), send.address, send.value)) {
+  if (hold.on_device() != nullptr) [[unlikely]] {
+    stage_or_download(self, send, hold, stream, timeout_ns);
+  }
+  if (send.staging == nullptr && self.engine().try_buffer(self.group(), send.address, send.value)) {
     hold.confirm();
     reap(self.engine());
   } else {
@@ -100,43 +104,49 @@ nb::object send(Endpoint& self, const Call& call) {
 }
 
 nb::object recv_into(Endpoint& self, const Call& call) {
-  const auto [out, src, tag, timeout] =
-      bind(call, {"recv_into", 1, 3}, {"out", "src", "tag", "timeout"});
+  const auto [out, src, tag, timeout, stream] =
+      bind(call, {"recv_into", 1, 3}, {"out", "src", "tag", "timeout", "stream"});
   const int64_t timeout_ns = timeout_ns_of(timeout, self.state.timeout_ns);
   Hold hold;
   Operation receive(Kind::kReceive);
   prepare_receive(self, receive, source(self, src, tag));
   hold.capture(out, Access::kWrite, receive.value);
+  stage(self, receive, hold, stream);
   run_blocking(self, receive, hold, timeout_ns);
   return status_of(receive);
 }
 
 template <bool kWithStatus>
 nb::object recv(Endpoint& self, const Call& call) {
-  const auto [src, tag, timeout] =
-      bind(call, {kWithStatus ? "recv_from" : "recv", 0, 2}, {"src", "tag", "timeout"});
+  const auto [src, tag, timeout, device, stream] =
+      bind(call, {kWithStatus ? "recv_from" : "recv", 0, 2},
+           {"src", "tag", "timeout", "device", "stream"});
   const int64_t timeout_ns = timeout_ns_of(timeout, self.state.timeout_ns);
   Hold nothing;
   Operation receive(Kind::kReceive);
   prepare_receive(self, receive, source(self, src, tag));
   Operation* only = &receive;
-  nb::object value = finish_receive(self, {&only, 1}, nothing, timeout_ns);
+  nb::object value =
+      finish_receive(self, {&only, 1}, nothing, timeout_ns, placement_of(device, stream));
   if constexpr (kWithStatus) return nb::make_tuple(value, status_of(receive));
   return value;
 }
 
 nb::object sendrecv(Endpoint& self, const Call& call) {
-  const auto [value, dst, src, tag, timeout, copy] =
-      bind(call, {"sendrecv", 3, 4}, {"value", "dst", "src", "tag", "timeout", "copy"});
+  const auto [value, dst, src, tag, timeout, copy, device, stream] =
+      bind(call, {"sendrecv", 3, 4},
+           {"value", "dst", "src", "tag", "timeout", "copy", "device", "stream"});
   const int64_t timeout_ns = timeout_ns_of(timeout, self.state.timeout_ns);
   Hold hold;
   Operation send(Kind::kSend);
   Operation receive(Kind::kReceive);
   prepare_receive(self, receive, source(self, src, tag));
   prepare_send(self, send, hold, value, destination(self, dst, tag), copy);
+  const nb::object placement = placement_of(device, stream);
+  stage(self, send, hold, stream);
   self.engine().start(send);
   const std::array<Operation*, 2> both{&receive, &send};
-  return finish_receive(self, both, hold, timeout_ns);
+  return finish_receive(self, both, hold, timeout_ns, placement);
 }
 
 nb::object probe(Endpoint& self, const Call& call) {
@@ -161,12 +171,15 @@ nb::object probe(Endpoint& self, const Call& call) {
 }
 
 nb::object isend(Endpoint& self, const Call& call) {
-  const auto [value, dst, tag, copy] = bind(call, {"isend", 2, 3}, {"value", "dst", "tag", "copy"});
+  const auto [value, dst, tag, copy, stream] =
+      bind(call, {"isend", 2, 3}, {"value", "dst", "tag", "copy", "stream"});
   nb::object request = Request::create(self, Kind::kSend);
   Request::State& state = Request::from(request.ptr())->state;
   Operation& send = state.transfer;
   prepare_send(self, send, state.hold, value, destination(self, dst, tag), copy);
-  if (!self.engine().try_buffer(self.group(), send.address, send.value)) {
+  stage(self, send, state.hold, stream);
+  if (send.staging != nullptr ||
+      !self.engine().try_buffer(self.group(), send.address, send.value)) {
     return started(std::move(request));
   }
   send.outcome.store(Outcome::kDone, std::memory_order_relaxed);
@@ -178,18 +191,23 @@ nb::object isend(Endpoint& self, const Call& call) {
 }
 
 nb::object irecv(Endpoint& self, const Call& call) {
-  const auto [src, tag] = bind(call, {"irecv", 0, 2}, {"src", "tag"});
+  const auto [src, tag, device, stream] =
+      bind(call, {"irecv", 0, 2}, {"src", "tag", "device", "stream"});
   nb::object request = Request::create(self, Kind::kReceive);
-  prepare_receive(self, Request::from(request.ptr())->state.transfer, source(self, src, tag));
+  Request::State& state = Request::from(request.ptr())->state;
+  prepare_receive(self, state.transfer, source(self, src, tag));
+  state.placement = placement_of(device, stream);
   return started(std::move(request));
 }
 
 nb::object irecv_into(Endpoint& self, const Call& call) {
-  const auto [out, src, tag] = bind(call, {"irecv_into", 1, 3}, {"out", "src", "tag"});
+  const auto [out, src, tag, stream] =
+      bind(call, {"irecv_into", 1, 3}, {"out", "src", "tag", "stream"});
   nb::object request = Request::create(self, Kind::kReceive);
   Request::State& state = Request::from(request.ptr())->state;
   prepare_receive(self, state.transfer, source(self, src, tag));
   state.hold.capture(out, Access::kWrite, state.transfer.value);
+  stage(self, state.transfer, state.hold, stream);
   return started(std::move(request));
 }
 
@@ -198,32 +216,36 @@ nb::object irecv_into(Endpoint& self, const Call& call) {
 std::vector<PyMethodDef> message_methods() {
   return {
       define<send>("send",
-                   "send($self, value, dst, tag=0, *, timeout=..., copy=True)\n--\n\n"
+                   "send($self, value, dst, tag=0, *, timeout=..., copy=True, stream=None)\n--\n\n"
                    "Send a value, and return once it may be changed again.\n\n"
                    "With copy=False it is given away, and arrays from `empty` are not copied."),
-      define<recv<false>>("recv",
-                          "recv($self, src=..., tag=0, *, timeout=...)\n--\n\n"
-                          "Receive a value, newly allocated. The source is ANY by default."),
-      define<recv<true>>("recv_from",
-                         "recv_from($self, src=..., tag=0, *, timeout=...)\n--\n\n"
-                         "Like `recv`, but return (value, Status)."),
+      define<recv<false>>(
+          "recv",
+          "recv($self, src=..., tag=0, *, timeout=..., device=None, stream=None)\n--\n\n"
+          "Receive a value, newly allocated. The source is ANY by default."),
+      define<recv<true>>(
+          "recv_from",
+          "recv_from($self, src=..., tag=0, *, timeout=..., device=None, stream=None)\n--\n\n"
+          "Like `recv`, but return (value, Status)."),
       define<recv_into>("recv_into",
-                        "recv_into($self, out, src=..., tag=0, *, timeout=...)\n--\n\n"
+                        "recv_into($self, out, src=..., tag=0, *, timeout=..., stream=None)\n--\n\n"
                         "Fill an array or a tree of arrays, and return the Status.\n\n"
                         "A message that does not fit raises MismatchError, and stays."),
       define<sendrecv>("sendrecv",
-                       "sendrecv($self, value, dst, src, tag=0, *, timeout=..., copy=True)\n--\n\n"
+                       "sendrecv($self, value, dst, src, tag=0, *, timeout=..., copy=True, "
+                       "device=None, stream=None)\n--\n\n"
                        "Send and receive at once. If it raises, it may already have sent."),
       define<probe>("probe",
                     "probe($self, src=..., tag=0, *, timeout=0)\n--\n\n"
                     "Return the Status of a waiting message, which stays; else None."),
       define<isend>("isend",
-                    "isend($self, value, dst, tag=0, *, copy=True)\n--\n\n"
+                    "isend($self, value, dst, tag=0, *, copy=True, stream=None)\n--\n\n"
                     "Start a `send`, and return its Request."),
       define<irecv>("irecv",
-                    "irecv($self, src=..., tag=0)\n--\n\nStart a `recv`, and return its Request."),
+                    "irecv($self, src=..., tag=0, *, device=None, stream=None)\n--\n\nStart a "
+                    "`recv`, and return its Request."),
       define<irecv_into>("irecv_into",
-                         "irecv_into($self, out, src=..., tag=0)\n--\n\n"
+                         "irecv_into($self, out, src=..., tag=0, *, stream=None)\n--\n\n"
                          "Start a `recv_into`, and return its Request."),
   };
 }

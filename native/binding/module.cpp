@@ -5,6 +5,7 @@
 
 #include "binding/arrays.hpp"
 #include "binding/request.hpp"
+#include "binding/staging.hpp"
 #include "binding/status.hpp"
 #include "data/recycler.hpp"
 #include "link/shm_link.hpp"
@@ -46,6 +47,7 @@ void add_engine(nb::module_& module) {
   nb::class_<Notifier>(module, "Notifier")
       .def(nb::new_([] { return std::make_shared<Notifier>(); }))
       .def("fileno", &Notifier::fd)
+      .def("post", &Notifier::post)
       .def("take", &Notifier::take);
   nb::enum_<Fit>(module, "Fit")
       .value("EXACT", Fit::kExact)
@@ -108,6 +110,8 @@ NB_MODULE(_core, module) {
   add_wait_functions(module);
   add_endpoint_type(module);
   add_plan_type(module);
+  add_staging_type(module);
   module.def("describe", describe, nb::arg("x").none(), nb::arg("writable") = false);
   module.def("shared_array", shared_array);
+  module.def("recycled_array", recycled_array);
 }

@@ -205,8 +205,8 @@ nb::object Request::result() {
   ++state.decoders;
   const auto stop_decoding = [](State* self) { --self->decoders; };
   std::unique_ptr<State, decltype(stop_decoding)> decoding(&state, stop_decoding);
-  nb::object made =
-      state.call ? state.call->finish(state.call->new_values()) : decode(*finished.message);
+  nb::object made = state.call ? state.call->finish(state.call->new_values(state.placement))
+                               : decode(*finished.message, state.placement);
   if (!state.result) state.result = std::move(made);
   decoding.reset();
   if (state.decoders == 0) {

@@ -14,7 +14,7 @@ struct CollectiveCall {
   std::vector<Value> more_values;  // the first is the operation's own
   nb::object finish;               // makes a request's result from the new values
 
-  nb::object new_values() const;
+  nb::object new_values(nb::handle placement) const;
 };
 
 struct Request {
@@ -25,6 +25,7 @@ struct Request {
     std::unique_ptr<CollectiveCall> call;
     Hold hold;
     nb::object endpoint;
+    nb::object placement;
     nb::object result;
     int decoders = 0;
   };

@@ -37,7 +37,9 @@ enum class NodeType : uint8_t {
 };
 
 // The same numbers as `Library` in Python, which knows the others.
-enum class Library : uint8_t { kNumpy = 0, kTorch = 1 };
+enum class Library : uint8_t { kNumpy = 0, kTorch = 1, kTorchCuda = 5, kCupy = 6 };
+
+inline bool is_on_device(Library library) { return library >= Library::kTorchCuda; }
 
 struct Node {
   NodeType type = NodeType::kNone;

@@ -285,6 +285,18 @@ void Engine::notify_watchers(Operation& operation) {
   watches_.erase(first, last);
 }
 
+void Engine::fail(Staging& staging, const std::string& reason) {
+  const Visit visit(*this);
+  if (staging.operation == nullptr) return;
+  staging.failure = reason;
+  protocol_.release(staging);
+  if (staging.operation != nullptr) protocol_.withdraw(*staging.operation, Outcome::kInterrupted);
+  // The receiver counts on a payload that will never be whole. Only a loss can tell it so.
+  if (staging.operation != nullptr && staging.operation->kind == Operation::Kind::kSend) {
+    links_.end(staging.operation->address.peer, "a send to it broke off: " + reason, false);
+  }
+}
+
 bool Engine::is_drained(Group* group) {
   return protocol_.try_leave(group) && protocol_.is_settled(group) &&
          (group != nullptr || links_.finish_writing());

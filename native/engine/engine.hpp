@@ -93,6 +93,9 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void watch(Operation& operation, std::shared_ptr<Notifier> notifier, uint64_t token);
   void unwatch(Operation& operation, uint64_t token);
 
+  // Ends a staged operation whose device has failed.
+  void fail(Staging& staging, const std::string& reason);
+
   // Closing a group, or with null the engine: `Protocol::begin_close`, wait for `is_drained`, and
   // `end_close` whether or not that came about.
   bool is_drained(Group* group);

@@ -25,6 +25,7 @@ class LinkSet {
   // Notices the deaths that polling a ring does not show.
   void check_sockets();
   void check_hosts(int64_t now);
+  void end(int peer, const std::string& because, bool peer_has_stopped);
   bool has_backlog() const;
   bool has_remote() const { return !remote_.empty(); }
 
@@ -56,7 +57,6 @@ class LinkSet {
   template <class Action>
   bool guarded(int peer, Action action);
   bool turn(int peer);
-  void end(int peer, const std::string& because, bool peer_has_stopped);
 
   Protocol& protocol_;
   Poller poller_;

@@ -22,6 +22,10 @@ bool is_doomed(const Lane& lane, const Collective& collective) {
   return lane.failure && collective.number >= lane.failure->from_number;
 }
 
+bool awaits_download(const Collective& collective) {
+  return collective.staging != nullptr && collective.staging->ready != SIZE_MAX;
+}
+
 }  // namespace
 
 void Collectives::start(Collective& collective) {
@@ -169,6 +173,7 @@ bool Collectives::advance(Group& group) {
   Lane& lane = *group.lane;
   Collective& collective = *lane.queue.front();
   if (!is_doomed(lane, collective)) {
+    if (awaits_download(collective)) return false;
     try {
       if (!lane.run) lane.run.emplace(exchange_, collective);
       const PlanRun::State state = lane.run->advance();
@@ -209,7 +214,8 @@ bool Collectives::advance() {
 bool Collectives::has_work() const {
   return std::ranges::any_of(running_, [](const Group* group) {
     const Lane& lane = *group->lane;
-    return !lane.run || is_doomed(lane, *lane.queue.front()) || lane.run->can_advance();
+    const Collective& first = *lane.queue.front();
+    return is_doomed(lane, first) || (lane.run ? lane.run->can_advance() : !awaits_download(first));
   });
 }
 

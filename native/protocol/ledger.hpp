@@ -6,6 +6,7 @@
 
 #include "protocol/plan.hpp"
 #include "protocol/roster.hpp"
+#include "protocol/staging.hpp"
 
 namespace tw {
 
@@ -31,8 +32,12 @@ class Ledger {
     ++operation.group->pending;
   }
 
-  // The owner may free the operation as soon as this returns.
+  // The owner may free the operation as soon as this returns. A staged one may stay pending.
   void finish(Operation& operation, Outcome outcome) {
+    if (operation.staging != nullptr) [[unlikely]] {
+      if (operation.staging->holds_back(outcome)) return;
+      --staged;
+    }
     pending_.remove(operation, Operation::kPendingHook);
     --operation.group->pending;
     operation.finish_order = ++finishes_;
@@ -86,6 +91,7 @@ class Ledger {
   int64_t (*trace_clock)() = nullptr;  // null unless tracing
   std::vector<Event> events;
   uint64_t dropped_events = 0;
+  size_t staged = 0;  // of the pending operations
 
  private:
   static std::shared_ptr<const std::string> call_of(const Operation& operation) {

@@ -12,6 +12,7 @@
 namespace tw {
 
 struct Group;
+struct Staging;
 class Waiter;
 
 enum class Outcome : uint8_t {
@@ -24,6 +25,7 @@ enum class Outcome : uint8_t {
   kCancelled,
   kClosed,
   kNoMemory,
+  kDeviceFailed,
 };
 
 // A send, a receive or a collective. Its owner keeps it in place, and keeps the memory that it
@@ -47,6 +49,7 @@ struct Operation {
   bool watched = false;
   void* owner = nullptr;  // of a detached one, for whoever takes it from the ledger
   Group* group = nullptr;
+  Staging* staging = nullptr;  // if it has arrays on a device, until it finishes
   Address address;
   Value value;  // empty for a receive that allocates
 

@@ -78,11 +78,16 @@ bool Outbox::try_buffer(const Address& to, const Value& value) {
 }
 
 void Outbox::start(Operation& send) {
-  if (try_buffer(send.address, send.value)) {
+  if (send.staging == nullptr && try_buffer(send.address, send.value)) {
     ledger_.finish(send, Outcome::kDone);
   } else {
     offer(send);
   }
+}
+
+void Outbox::resume(const Operation& send) {
+  Outgoing& outgoing = outgoing_.at(send.transfer_id);
+  if (outgoing.route == Route::kStream) move(outgoing, Route::kStream);
 }
 
 uint32_t Outbox::take_slot(int peer) {
@@ -111,7 +116,8 @@ void Outbox::offer(Operation& send) {
 
   Transfer transfer{value.layout.nbytes(), send.transfer_id, outgoing.slot, 0, 0, send.gives_away};
   if (outgoing.slot != kNoSlot) slot_of(outgoing).offer(send.transfer_id);
-  if (outgoing.slot != kNoSlot && !should_stream(send, *link.neighbor())) {
+  if (outgoing.slot != kNoSlot && send.staging == nullptr &&
+      !should_stream(send, *link.neighbor())) {
     if (link.neighbor()->can_copy() && suits_direct_copy(value.layout)) {
       transfer.spans = static_cast<uint32_t>(value.layout.regions().size());
     }
@@ -239,13 +245,21 @@ void Outbox::on_credit(int peer, uint64_t nbytes) {
 
 Outbox::Step Outbox::stream(Outgoing& outgoing) {
   const Operation& send = *outgoing.send;
-  const Layout& data = outgoing.route == Route::kRest ? outgoing.other : send.value.layout;
+  const bool staged = send.staging != nullptr;
+  const Layout& whole = send.value.layout;
+  const Layout& data = staged || outgoing.route == Route::kRest ? outgoing.other : whole;
   Link& link = *roster_[send.address.peer].link;
+  if (staged && outgoing.sent == data.nbytes() && outgoing.sent < whole.nbytes()) {
+    if (link.borrows(data)) return Step::kBlocked;
+    const size_t ready = std::min(send.staging->ready, whole.nbytes());
+    if (ready == outgoing.sent) return Step::kRests;
+    outgoing.other.add_slice(whole, outgoing.sent, ready - outgoing.sent);
+  }
   size_t taken = 0;
   if (outgoing.sent < data.nbytes())
     taken = link.write_piece(send.transfer_id, data, outgoing.sent);
   outgoing.sent += taken;
-  const bool all_taken = outgoing.sent == data.nbytes();
+  const bool all_taken = outgoing.sent == (staged ? whole : data).nbytes();
   if (all_taken && !link.borrows(data)) return Step::kFinished;
   if (taken == 0) return Step::kBlocked;
   return all_taken ? Step::kMovedLast : Step::kMoved;

@@ -18,6 +18,8 @@ class Outbox {
   // Whether only a lack of credit stands in the way of `try_buffer`.
   bool lacks_credit(int peer, const Value& value) const;
   void start(Operation& send);
+  // More of a staged send's payload is ready.
+  void resume(const Operation& send);
   bool has_committed(const Operation& send);
   // False if the send has committed.
   bool withdraw(Operation& send, Outcome outcome);
@@ -41,7 +43,9 @@ class Outbox {
     bool committed = false;
     bool moving = false;          // it is in its peer's queue
     Route route = Route::kLocal;  // kLocal until this side has something to move
-    Layout other;  // the receiver's buffer (kDirect), or the leaves not handed off (kRest)
+    // The receiver's buffer (kDirect), the leaves not handed off (kRest), or what is ready of a
+    // staged payload.
+    Layout other;
     size_t sent = 0;
     size_t piece_bytes = 0;
     bool pushed_any = false;
@@ -58,7 +62,7 @@ class Outbox {
     kBlocked,
     kMoved,
     kMovedLast,  // but the link still borrows it
-    kRests,      // until the receiver's next frame
+    kRests,      // until the receiver's next frame, or `resume`
     kFinished,
   };
 

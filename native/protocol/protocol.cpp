@@ -23,6 +23,11 @@ std::shared_ptr<Group> Protocol::join(uint64_t context, std::vector<int> members
 }
 
 void Protocol::start(Operation& operation) {
+  if (operation.staging != nullptr) [[unlikely]] {
+    ++ledger.staged;
+    operation.staging->operation = &operation;
+    operation.staging->enter(Staging::Stage::kRunning);
+  }
   if (operation.group->state != Group::State::kOpen) {
     ledger.begin(operation);
     ledger.finish(operation, Outcome::kClosed);
@@ -35,11 +40,31 @@ void Protocol::start(Operation& operation) {
 
 void Protocol::withdraw(Operation& operation, Outcome outcome) {
   if (operation.finished()) return;
+  if (operation.staging != nullptr && operation.staging->is_held_back()) return;
   if (operation.kind == Kind::kCollective) {
     collectives.abandon(static_cast<Collective&>(operation), outcome);
   } else {
     Exchange::withdraw(operation, outcome);
   }
+}
+
+void Protocol::publish(Staging& staging, size_t nbytes) {
+  if (staging.operation == nullptr) return;
+  staging.ready = nbytes;
+  if (staging.operation->kind == Kind::kSend) outbox.resume(*staging.operation);
+}
+
+void Protocol::release(Staging& staging) {
+  if (staging.is_held_back()) ledger.finish(*staging.operation, staging.reached);
+}
+
+// Lets an upload begin while the rest of its payload is still on the way.
+void Protocol::note_arrival(int peer, uint32_t stream, size_t nbytes) {
+  const Message* message = inbox.fetcher().find(peer, stream);
+  if (message == nullptr || !message->into_buffer) return;
+  const Operation& receive = *message->receive;
+  if (receive.staging == nullptr || receive.reordered) return;
+  receive.staging->note_arrival(message->fetch->landed + nbytes);
 }
 
 void Protocol::on_frame(int peer, ByteView frame) {
@@ -203,6 +228,11 @@ std::vector<Address> Protocol::end_close(Group* group) {
     if (operation->kind == Kind::kReceive) inbox.withdraw(*operation, Outcome::kClosed);
   }
   while (advance()) {
+  }
+  for (Operation* operation : ledger.pending()) {
+    if (operation->staging != nullptr && operation->staging->is_held_back()) {
+      ledger.finish(*operation, Outcome::kClosed);
+    }
   }
   inbox.drop_unwanted();
   return given_up;

@@ -27,6 +27,10 @@ class Protocol final : public LinkSink, public Exchange {
   // A send or receive that has not committed finishes with `outcome`. A collective fails.
   void withdraw(Operation& operation, Outcome outcome);
 
+  // The thread that copies for a staged operation has made `nbytes` ready, or finished uploading.
+  void publish(Staging& staging, size_t nbytes);
+  void release(Staging& staging);
+
   // Copies or computes one piece of each kind of work.
   bool advance() {
     bool moved = inbox.fetcher().advance();
@@ -54,6 +58,9 @@ class Protocol final : public LinkSink, public Exchange {
     return inbox.fetcher().landing(peer, stream, nbytes);
   }
   void on_landed(int peer, uint32_t stream, size_t nbytes) override {
+    if (ledger.staged > 0) [[unlikely]] {
+      note_arrival(peer, stream, nbytes);
+    }
     inbox.fetcher().on_data(peer, stream, nbytes);
   }
 
@@ -61,6 +68,7 @@ class Protocol final : public LinkSink, public Exchange {
 
  private:
   std::vector<Operation*> pending_in(const Group* group) const;
+  void note_arrival(int peer, uint32_t stream, size_t nbytes);
   void on_leave(int peer, uint64_t context);
   void mark_gone(int peer, const std::string& because);
   void fail_what_needs_the_gone();

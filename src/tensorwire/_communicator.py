@@ -137,6 +137,8 @@ class Communicator(Collectives):
         if after_exception:
             seconds = min(seconds, _CLOSE_SECONDS_AFTER_EXCEPTION)
         try:
+            if self._context == 0:
+                _lifetime.close_dependents(self._world, after_exception)
             sends, unflushed = self._close(seconds)
         finally:
             if self._context == 0:

@@ -72,13 +72,34 @@ class Endpoint:
         *,
         timeout: _Timeout = ...,
         copy: bool = True,
+        stream: object = None,
     ) -> None: ...
-    def recv(self, src: _Pattern = ..., tag: _Pattern = 0, *, timeout: _Timeout = ...) -> Any: ...
+    def recv(
+        self,
+        src: _Pattern = ...,
+        tag: _Pattern = 0,
+        *,
+        timeout: _Timeout = ...,
+        device: object = None,
+        stream: object = None,
+    ) -> Any: ...
     def recv_from(
-        self, src: _Pattern = ..., tag: _Pattern = 0, *, timeout: _Timeout = ...
+        self,
+        src: _Pattern = ...,
+        tag: _Pattern = 0,
+        *,
+        timeout: _Timeout = ...,
+        device: object = None,
+        stream: object = None,
     ) -> tuple[Any, Status]: ...
     def recv_into(
-        self, out: object, src: _Pattern = ..., tag: _Pattern = 0, *, timeout: _Timeout = ...
+        self,
+        out: object,
+        src: _Pattern = ...,
+        tag: _Pattern = 0,
+        *,
+        timeout: _Timeout = ...,
+        stream: object = None,
     ) -> Status: ...
     def sendrecv(
         self,
@@ -89,21 +110,46 @@ class Endpoint:
         *,
         timeout: _Timeout = ...,
         copy: bool = True,
+        device: object = None,
+        stream: object = None,
     ) -> Any: ...
     def probe(
         self, src: _Pattern = ..., tag: _Pattern = 0, *, timeout: _Timeout = 0
     ) -> Status | None: ...
     def isend(
-        self, value: object, dst: SupportsIndex, tag: SupportsIndex = 0, *, copy: bool = True
+        self,
+        value: object,
+        dst: SupportsIndex,
+        tag: SupportsIndex = 0,
+        *,
+        copy: bool = True,
+        stream: object = None,
     ) -> Request[None]: ...
-    def irecv(self, src: _Pattern = ..., tag: _Pattern = 0) -> Request[Any]: ...
+    def irecv(
+        self,
+        src: _Pattern = ...,
+        tag: _Pattern = 0,
+        *,
+        device: object = None,
+        stream: object = None,
+    ) -> Request[Any]: ...
     def irecv_into(
-        self, out: object, src: _Pattern = ..., tag: _Pattern = 0
+        self, out: object, src: _Pattern = ..., tag: _Pattern = 0, *, stream: object = None
     ) -> Request[Status]: ...
-    def _run(self, plan: Plan, buffers: tuple[object, ...], timeout: _Timeout = ...) -> list[Any]:
+    def _run(
+        self,
+        plan: Plan,
+        buffers: tuple[object, ...],
+        timeout: _Timeout = ...,
+        stream: object = None,
+    ) -> list[Any]:
         """Run a collective on its "r" and "w" buffers, and return the values of its "n" ones."""
     def _start(
-        self, plan: Plan, buffers: tuple[object, ...], finish: Callable[[list[Any]], _T]
+        self,
+        plan: Plan,
+        buffers: tuple[object, ...],
+        finish: Callable[[list[Any]], _T],
+        stream: object = None,
     ) -> Request[_T]: ...
     def _set_fit(self, rule: Fit, discard_misfits: bool) -> None: ...
     def _stop_receiving(self) -> None:
@@ -140,7 +186,34 @@ class Engine:
 @final
 class Notifier:
     def fileno(self) -> int: ...
+    def post(self, token: int, /) -> None: ...
     def take(self) -> list[int]: ...
+
+class Stage(enum.Enum):
+    """As `Staging::Stage` in the native core."""
+
+    NEW = 0
+    RUNNING = 1
+    ARRIVED = 2
+    BROKEN = 3
+    OVER = 4
+
+@final
+class Staged:
+    """An operation with arrays on a GPU, as the thread that copies them sees it."""
+
+    @property
+    def stage(self) -> Stage: ...
+    @property
+    def arrived(self) -> int:
+        """How many bytes of the payload have reached the mirrors."""
+    def watch(self, notifier: Notifier, token: int, /) -> None:
+        """Post `token` whenever those two change."""
+    def publish(self, nbytes: int, /) -> None:
+        """The mirrors hold this much of the payload. A collective waits for 2**64 - 1."""
+    def finish(self) -> None:
+        """Let it finish, if it was waiting for its upload."""
+    def fail(self, reason: str, /) -> None: ...
 
 class Fit(enum.Enum):
     EXACT = 0
@@ -175,6 +248,7 @@ def describe(x: object, writable: bool = False) -> tuple[str, tuple[int, ...], i
 def shared_array(
     library: int, dtype: str, itemsize: int, shape: list[int], nbytes: int, /
 ) -> Any: ...
+def recycled_array(nbytes: int, /) -> Any: ...
 def create_link_memory(ring_bytes: int, cells: int = 0, /) -> int: ...
 def can_reach(pid: int, address: int, expected: bytes, /) -> bool:
     """Whether cross-memory attach finds `expected` at that address."""

@@ -30,6 +30,7 @@ class Outcome(enum.IntEnum):
     CANCELLED = 6
     CLOSED = 7
     NO_MEMORY = 8
+    DEVICE_FAILED = 9
 
 
 def forked() -> Exception:
@@ -73,6 +74,8 @@ class Failure:
                 return MemoryError(
                     f"{rank} has no memory for {self.status}, which is still waiting"
                 )
+            case Outcome.DEVICE_FAILED:
+                return _errors.Error(f"{rank} cannot {self._aim()}: {self.detail}")
             case Outcome.CLOSED:
                 return _errors.ClosedError(
                     f"{rank} cannot {self._aim()}: its communicator is closed"

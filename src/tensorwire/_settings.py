@@ -111,6 +111,12 @@ RECYCLE_LIMIT = Setting(
     byte_count,
     "The most freed receive memory that a process keeps for reuse.",
 )
+PINNED_LIMIT = Setting(
+    "TENSORWIRE_PINNED_LIMIT",
+    32 << 20,
+    byte_count,
+    "The pinned memory that a process stages a GPU's arrays through, in 16 equal pieces.",
+)
 HOST_TIMEOUT = Setting(
     "TENSORWIRE_HOST_TIMEOUT",
     30.0,

@@ -9,7 +9,7 @@ from typing import Any, SupportsIndex
 import numpy as np
 
 from tensorwire import _core
-from tensorwire._arrays import foreign, tensors
+from tensorwire._arrays import foreign, gpus, tensors
 from tensorwire._arrays.dtypes import dtype_name, numpy_dtype
 from tensorwire._arrays.library import Exported, Library
 from tensorwire._arrays.tensors import torch_api
@@ -17,6 +17,7 @@ from tensorwire._arrays.tensors import torch_api
 __all__ = ["build", "dtype_of", "empty", "empty_like", "export", "numpy_dtype", "torch_api"]
 
 _MOST_DIMENSIONS = 64
+_TORCH = Library.TORCH, Library.TORCH_CUDA
 
 
 def export(value: object, for_writing: bool) -> Exported | None:
@@ -36,8 +37,22 @@ def export(value: object, for_writing: bool) -> Exported | None:
         array = np.asarray(value)
         return Exported(array, Library.NUMPY_SCALAR, dtype_name(array.dtype))
     if tensors.is_tensor(value):
-        return tensors.export(value, for_writing)
-    return foreign.export(value, for_writing)
+        value = tensors.checked(value, for_writing)
+    if gpu := gpus.holding(value):
+        return _mirror(gpu, value, for_writing)
+    return tensors.export(value) if tensors.is_tensor(value) else foreign.export(value, for_writing)
+
+
+def _mirror(gpu: gpus.Gpu, array: Any, for_writing: bool) -> Exported:
+    """Host memory that stands in for an array on a GPU. `_staging` copies between the two."""
+    if for_writing and gpu.is_expanded(array):
+        raise ValueError("the array is broadcast or expanded, so its elements overlap in memory")
+    shape, itemsize, dtype = tuple(array.shape), array.dtype.itemsize, gpu.dtype_name(array)
+    mirror = _core.recycled_array(math.prod(shape) * itemsize)
+    carrier = np.ndarray(shape, f"V{itemsize}", mirror)
+    if tensors.is_tensor(array):
+        return Exported(carrier, Library.TORCH_CUDA, dtype, array, (gpu, array, mirror))
+    return Exported(carrier, Library.CUPY, dtype, None, (gpu, array, mirror))
 
 
 def _skips_fields(array: np.ndarray[Any, Any]) -> bool:
@@ -51,7 +66,7 @@ def _skips_fields(array: np.ndarray[Any, Any]) -> bool:
 
 def build(raw: np.ndarray[Any, Any], library: int, dtype: str, shape: tuple[int, ...]) -> object:
     """Make an array of its own kind from its bytes, or a NumPy one if the library is missing."""
-    if library == Library.TORCH and tensors.has_dtype(dtype):
+    if library in _TORCH and tensors.has_dtype(dtype):
         return tensors.build(raw, dtype, shape)
     element = numpy_dtype(dtype)
     if element.itemsize * math.prod(shape) != raw.nbytes:
@@ -62,15 +77,17 @@ def build(raw: np.ndarray[Any, Any], library: int, dtype: str, shape: tuple[int,
 
 def dtype_of(library: int, dtype: str) -> object:
     """The dtype that such an array has when it is received."""
-    if library == Library.TORCH and tensors.has_dtype(dtype):
+    if library in _TORCH and tensors.has_dtype(dtype):
         return tensors.torch_dtype(dtype)
     if library == Library.PADDLE and (own := foreign.paddle_dtype(dtype)) is not None:
         return own
     return numpy_dtype(dtype)
 
 
-def empty_like(array: Any, shape: Sequence[int]) -> Any:
-    """A new contiguous array of the same dtype. It is NumPy's unless `array` is torch's."""
+def empty_like(array: Any, shape: Sequence[int], stream: object = None) -> Any:
+    """A new contiguous array of the same dtype: torch's or CuPy's if `array` is, else NumPy's."""
+    if gpu := gpus.holding(array):
+        return gpu.empty(tuple(shape), gpu.dtype_name(array), gpu.stream(stream))
     if tensors.is_tensor(array):
         return array.new_empty(tuple(shape), requires_grad=False)
     return np.empty(shape, numpy_dtype(_core.describe(array)[0]))

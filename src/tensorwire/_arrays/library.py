@@ -1,7 +1,7 @@
 """Which library an array belongs to, and the form in which the native module takes one."""
 
 import enum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Library(enum.IntEnum):
@@ -12,6 +12,8 @@ class Library(enum.IntEnum):
     NUMPY_SCALAR = 2
     JAX = 3
     PADDLE = 4
+    TORCH_CUDA = 5
+    CUPY = 6
 
 
 class Exported(NamedTuple):
@@ -22,3 +24,5 @@ class Exported(NamedTuple):
     """Its name. A capsule says that itself."""
     versioned: object = None
     """The torch tensor whose version a receive must bump."""
+    mirrored: Any = None
+    """For an array on a GPU: that GPU, the array, and the bytes that carry it on the host."""

@@ -75,20 +75,28 @@ def _refusal(tensor: Any) -> str | None:
         return "a quantized tensor would lose its scale; use dequantize() or int_repr()"
     if tensor.is_meta:
         return "a meta tensor has no data"
-    if tensor.device.type != "cpu":
-        return f"the tensor is on the device {tensor.device}, and only host memory can travel"
+    if tensor.device.type not in ("cpu", "cuda"):
+        return f"the tensor is on the device {tensor.device}, not on the CPU or a CUDA GPU"
     return None
 
 
-def export(tensor: Any, for_writing: bool) -> Exported:
+def checked(tensor: Any, for_writing: bool) -> Any:
+    """The tensor that has the data. Raises for one that cannot travel."""
     if hasattr(type(tensor), "trigger_wait"):  # The result of a functional collective.
         tensor = tensor.trigger_wait()
     if refusal := _refusal(tensor):
         raise TypeError(refusal)
+    if for_writing and (tensor.is_conj() or tensor.is_neg()):
+        raise ValueError("the tensor is a lazily conjugated or negated view of other memory")
+    if tensor.is_cuda and tensor.numel() > 0:
+        _address(tensor, _extent(tensor))
+    return tensor
+
+
+def export(tensor: Any) -> Exported:
+    """`tensor` is `checked`, and on the CPU."""
     plain = tensor
     if tensor.is_conj() or tensor.is_neg():
-        if for_writing:
-            raise ValueError("the tensor is a lazily conjugated or negated view of other memory")
         plain = tensor.detach().resolve_conj().resolve_neg()
     return Exported(_carrier(plain), Library.TORCH, dtype_name(tensor.dtype), tensor)
 
@@ -99,9 +107,17 @@ def _carrier(tensor: Any) -> np.ndarray[Any, Any]:
     if tensor.numel() == 0:
         return np.empty(shape, f"V{itemsize}")
     strides = [step * itemsize for step in tensor.stride()]
-    extent = itemsize + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
+    extent = _extent(tensor)
     memory = _Memory(tensor, _address(tensor, extent), extent)
     return np.ndarray(shape, f"V{itemsize}", np.asarray(memory), strides=strides)
+
+
+def _extent(tensor: Any) -> int:
+    """The bytes from its first element to the end of its last."""
+    if tensor.is_contiguous():
+        return int(tensor.nbytes)
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return int(tensor.element_size() * (1 + sum((n - 1) * step for n, step in steps)))
 
 
 def _address(tensor: Any, extent: int) -> int:

@@ -94,13 +94,13 @@ def scan(comm: Endpoint, x: object, op: str, exclusive: bool) -> Call:
     return plan, (x,), _always(x)
 
 
-def reduce_scatter(comm: Endpoint, x: object, op: str) -> Call:
+def reduce_scatter(comm: Endpoint, x: object, op: str, stream: object = None) -> Call:
     _, shape, _ = describe(x)
     if not shape:
         raise ValueError("reduce_scatter splits axis 0, which a 0-d array does not have")
     rows = even_counts(shape[0], comm.size)
     counts = [count * math.prod(shape[1:]) for count in rows]
-    out = empty_like(x, (rows[comm.rank], *shape[1:]))
+    out = empty_like(x, (rows[comm.rank], *shape[1:]), stream)
     plan, buffers, _ = reduce_scatter_into(comm, out, Split(x, counts), op)
     library = foreign.library_of(x)
     return plan, buffers, lambda _: foreign.adopt(out, library)

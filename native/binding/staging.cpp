@@ -1,0 +1,73 @@
+#include "binding/staging.hpp"
+
+#include <nanobind/stl/string.h>
+
+namespace tw {
+namespace {
+
+using Kind = Operation::Kind;
+
+constexpr size_t kDownloadedAtOnceBytes = size_t{64} << 10;
+
+// The copying thread's end of a staged operation. `_core.pyi` documents it.
+struct Staged {
+  std::shared_ptr<Engine> engine;
+  std::shared_ptr<Staging> staging;
+
+  void watch(Notifier& notifier, uint64_t token) const {
+    staging->wake = [to = notifier.shared_from_this(), token] { to->post(token); };
+  }
+  void publish(size_t nbytes) const {
+    engine->with_protocol([&](Protocol& protocol) { protocol.publish(*staging, nbytes); });
+  }
+  void finish() const {
+    engine->with_protocol([&](Protocol& protocol) { protocol.release(*staging); });
+  }
+  void fail(const std::string& reason) const { engine->fail(*staging, reason); }
+};
+
+nb::handle or_none(PyObject* argument) { return argument != nullptr ? argument : Py_None; }
+
+}  // namespace
+
+void stage_slowly(Endpoint& self, Operation& operation, Hold& hold, PyObject* stream) {
+  Hold::OnDevice& arrays = *hold.on_device();
+  // A collective that reduces reads what it writes. The others overwrite it whole.
+  const bool reads_targets = operation.kind == Kind::kCollective &&
+                             static_cast<Collective&>(operation).plan->reducer.itemsize != 0;
+  const auto staging = std::make_shared<Staging>();
+  arrays.staging = staging;
+  staging->uploads = arrays.targets.size() > 0;
+  from_python(kStagingModule, "begin")(Staged{self.state.engine, staging}, arrays.sources,
+                                       arrays.targets, reads_targets, or_none(stream));
+  operation.staging = staging.get();
+}
+
+void stage_or_download(Endpoint& self, Operation& send, Hold& hold, PyObject* stream,
+                       int64_t timeout_ns) {
+  if (send.value.layout.nbytes() > kDownloadedAtOnceBytes) {
+    return stage_slowly(self, send, hold, stream);
+  }
+  const nb::object seconds = timeout_ns == kNever
+                                 ? nb::object(nb::none())
+                                 : nb::float_(static_cast<double>(timeout_ns) / kSecond);
+  from_python(kStagingModule, "download")(hold.on_device()->sources, or_none(stream), seconds);
+}
+
+void add_staging_type(nb::module_& module) {
+  nb::enum_<Staging::Stage>(module, "Stage")
+      .value("NEW", Staging::Stage::kNew)
+      .value("RUNNING", Staging::Stage::kRunning)
+      .value("ARRIVED", Staging::Stage::kArrived)
+      .value("BROKEN", Staging::Stage::kBroken)
+      .value("OVER", Staging::Stage::kOver);
+  nb::class_<Staged>(module, "Staged")
+      .def_prop_ro("stage", [](const Staged& self) { return self.staging->stage.load(); })
+      .def_prop_ro("arrived", [](const Staged& self) { return self.staging->arrived.load(); })
+      .def("watch", &Staged::watch)
+      .def("publish", &Staged::publish)
+      .def("finish", &Staged::finish)
+      .def("fail", &Staged::fail);
+}
+
+}  // namespace tw

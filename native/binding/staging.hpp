@@ -1,0 +1,36 @@
+// Handing the device arrays of a call to `tensorwire._staging`.
+#pragma once
+
+#include "binding/capture.hpp"
+#include "binding/endpoint.hpp"
+
+namespace tw {
+
+inline constexpr const char* kStagingModule = "tensorwire._staging";
+
+void stage_slowly(Endpoint& self, Operation& operation, Hold& hold, PyObject* stream);
+
+// Call it between capturing an operation's values and starting it. `stream` may be null.
+inline void stage(Endpoint& self, Operation& operation, Hold& hold, PyObject* stream) {
+  if (hold.on_device() != nullptr) [[unlikely]] {
+    stage_slowly(self, operation, hold, stream);
+  }
+}
+
+// For a blocking send: a small value is downloaded here and now, so that it can be buffered.
+void stage_or_download(Endpoint& self, Operation& send, Hold& hold, PyObject* stream,
+                       int64_t timeout_ns);
+
+// Where the arrays of a new value go, for `decode`. Null if the call left that open.
+inline nb::object placement_of(PyObject* device, PyObject* stream) {
+  const auto given = [](PyObject* argument) { return argument != nullptr ? argument : Py_None; };
+  if (given(device) == Py_None && given(stream) == Py_None) [[likely]] {
+    return {};
+  }
+  return from_python(kStagingModule, "placement")(nb::handle(given(device)),
+                                                  nb::handle(given(stream)));
+}
+
+void add_staging_type(nb::module_& module);
+
+}  // namespace tw
