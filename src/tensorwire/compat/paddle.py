@@ -137,6 +137,12 @@ class ProcessGroup:
     ) -> Task:
         return self._launch(calls.gather_into(self._comm, _parts(out_list), tensor, dst), sync_op)
 
+    def _start_coalescing(self) -> None:
+        """`batch_isend_irecv` calls these two. Our sends and receives need no grouping."""
+
+    def _end_coalescing(self, tasks: object = None) -> None:
+        pass
+
     def _launch(self, call: calls.Call, sync_op: bool | None) -> Task:
         if sync_op is not None and not sync_op:
             return Task(self, self._comm._begin(call))

@@ -71,8 +71,9 @@ def connect(
     room.invite()
     try:
         terms = len(group.actors), name, timeout, group._ticket
-        joins = [a.__ray_call__.remote(_join, rank, *terms) for rank, a in enumerate(group.actors)]
-        _wait_for(joins, timeout)
+        # Without retries, a task for an actor that Ray is restarting fails at once.
+        calls = [actor.__ray_call__.options(max_task_retries=-1) for actor in group.actors]
+        _wait_for([call.remote(_join, rank, *terms) for rank, call in enumerate(calls)], timeout)
     except BaseException:
         group._start_leaving()
         raise
@@ -118,24 +119,32 @@ def _wait_for(joins: list[Any], timeout: float | None) -> None:
                 "joined: they are busy, or Ray has no room to start them"
             )
         try:
-            ray.get(finished)
+            failure = ray.get(finished[0])
         except ray.exceptions.RayActorError as error:
             rank = joins.index(finished[0])
             raise _errors.PeerLostError(f"the actor of rank {rank} is dead", rank) from error
-        except ray.exceptions.RayTaskError as error:
-            raise error.cause from error
+        if failure is not None:
+            raise failure
 
 
 def _join(
     actor: object, rank: int, size: int, name: str, timeout: float | None, ticket: str
-) -> None:
+) -> Exception | None:
+    """Return any failure. Once one actor has failed, Ray would log what the others raise."""
     if name in _memberships and not _memberships[name].comm.closed:
-        raise ValueError(
+        if _memberships[name].ticket == ticket:  # Ray has repeated this task.
+            return None
+        return ValueError(
             f"the actor of rank {rank} already has a communicator named {name!r}: "
             "close that group, or choose another name"
         )
     room = _meeting.Room(ticket, needs_invitation=True)
-    _memberships[name] = _Membership(ticket, _meeting.join(room, rank, size, name, timeout))
+    try:
+        _memberships[name] = _Membership(ticket, _meeting.join(room, rank, size, name, timeout))
+    except Exception as failure:
+        failure.add_note(f"This happened in the actor of rank {rank}.")
+        return failure
+    return None
 
 
 def _leave(actor: object, name: str, ticket: str) -> None:

@@ -17,10 +17,11 @@ from ray.experimental import (
     TensorTransportMetadata,
     register_tensor_transport,
 )
+from ray.experimental.rdt.tensor_transport_manager import FetchRequest
 
 from tensorwire import _errors
 from tensorwire._communicator import Communicator
-from tensorwire._core import Request
+from tensorwire._core import DEFAULT, Default, Request
 from tensorwire.ray import _meeting
 from tensorwire.ray._backend import NAME
 
@@ -36,6 +37,8 @@ def register() -> None:
 
 @dataclass
 class _Whereabouts(TensorTransportMetadata):  # type: ignore[misc]
+    tensor_meta: list[tuple[Any, Any]]
+    tensor_device: str = "cpu"
     ranks: dict[str, int] = field(default_factory=dict)
     """The producer's rank in each job that it has joined."""
 
@@ -54,6 +57,11 @@ class _Counter:
             self._server = threading.Thread(target=self._serve, name="tensorwire-ray", daemon=True)
             self._server.start()
 
+    def release_sent(self) -> None:
+        """The engine lets go of finished sends' tensors in its next call, which may never come."""
+        with contextlib.suppress(_errors.Error):
+            self.comm.probe(self.comm.rank, _ASKING_TAG)
+
     def _serve(self) -> None:
         with contextlib.suppress(_errors.ClosedError, _errors.PeerLostError):
             while True:
@@ -69,12 +77,40 @@ class _Counter:
             self.comm.isend(str(error), rank, tag)
 
 
+class _Fetch(FetchRequest):  # type: ignore[misc]
+    """One object on its way here. It advances by itself."""
+
+    def __init__(
+        self, object_id: str, counter: _Counter, source: int, out: list[Any] | None
+    ) -> None:
+        super().__init__(object_id, out)
+        comm, tag = counter.comm, next(counter.tags)
+        self._comm, self._origin = comm, (source, tag)
+        comm.send((object_id, tag), source, _ASKING_TAG)
+        self.request = comm.irecv(source, tag) if out is None else comm.irecv_into(out, source, tag)
+
+    def finish(self, timeout: float | Default) -> list[Any]:
+        try:
+            answer = self.request._wait_or_withdraw(timeout)
+        except _errors.MismatchError:
+            if not isinstance(answer := self._comm.recv(*self._origin), str):
+                raise
+        except BaseException:
+            with contextlib.suppress(_errors.Error):
+                self._comm.irecv(*self._origin)  # A late answer must not wait here for ever.
+            raise
+        if isinstance(answer, str):
+            source = self._origin[0]
+            raise _errors.Error(f"rank {source} cannot send the object {self.obj_id}: {answer}")
+        return list(answer if self.tensors is None else self.tensors)
+
+
 class Transport(TensorTransportManager):  # type: ignore[misc]
     """Ray makes one in each process."""
 
     def __init__(self) -> None:
         self._offered: dict[str, list[Any]] = {}
-        self._fetching: dict[str, Request[Any]] = {}
+        self._awaited: dict[Request[Any], str] = {}
         self._counters: dict[str, _Counter] = {}
         self._lock = threading.Lock()
 
@@ -102,58 +138,48 @@ class Transport(TensorTransportManager):  # type: ignore[misc]
             for counter in counters.values():
                 counter.open()
         devices = {tensor.device.type for tensor in tensors} - {"cpu"}
-        whereabouts = _Whereabouts()
-        whereabouts.tensor_meta = [(tensor.shape, tensor.dtype) for tensor in tensors]
-        whereabouts.tensor_device = min(devices, default="cpu")
-        whereabouts.ranks = {job: counter.comm.rank for job, counter in counters.items()}
-        return whereabouts
+        return _Whereabouts(
+            [(tensor.shape, tensor.dtype) for tensor in tensors],
+            min(devices, default="cpu"),
+            {job: counter.comm.rank for job, counter in counters.items()},
+        )
 
-    def recv_multiple_tensors(
+    def fetch_multiple_tensors(
         self,
         object_id: str,
         whereabouts: _Whereabouts,
         metadata: object,
         target_buffers: list[Any] | None = None,
-    ) -> list[Any]:
+    ) -> FetchRequest:
         if not whereabouts.tensor_meta:
-            return []
+            return FetchRequest(object_id, [])
         counter, source = self._way_to(whereabouts)
-        comm, tag = counter.comm, next(counter.tags)
-        comm.send((object_id, tag), source, _ASKING_TAG)
+        return _Fetch(object_id, counter, source, target_buffers)
+
+    def wait_fetch_complete(self, fetch: FetchRequest, timeout: float = -1) -> list[Any]:
+        if not isinstance(fetch, _Fetch):
+            return []
+        self._awaited[fetch.request] = fetch.obj_id
         try:
-            answer = self._await_answer(object_id, comm, source, tag, target_buffers)
-        except BaseException:
-            with contextlib.suppress(_errors.Error):
-                comm.irecv(source, tag)  # A late answer must not wait here for ever.
-            raise
-        if isinstance(answer, str):
-            raise _errors.Error(f"rank {source} cannot send the object {object_id}: {answer}")
-        return list(answer)
+            return fetch.finish(DEFAULT if timeout < 0 else timeout)
+        finally:
+            del self._awaited[fetch.request]
+
+    def recv_multiple_tensors(self, *arguments: Any, **keywords: Any) -> list[Any]:
+        return self.wait_fetch_complete(self.fetch_multiple_tensors(*arguments, **keywords))
 
     def send_multiple_tensors(self, *arguments: object) -> None:
         raise NotImplementedError("Ray does not call this for a one-sided transport")
 
     def garbage_collect(self, object_id: str, *description: object) -> None:
         self._offered.pop(object_id, None)
+        for counter in self._counters.values():
+            counter.release_sent()
 
     def abort_transport(self, object_id: str, metadata: object) -> None:
-        if request := self._fetching.get(object_id):
-            request.cancel()
-
-    def _await_answer(
-        self, object_id: str, comm: Communicator, source: int, tag: int, out: list[Any] | None
-    ) -> Any:
-        request = comm.irecv(source, tag) if out is None else comm.irecv_into(out, source, tag)
-        self._fetching[object_id] = request
-        try:
-            answer = request._wait_or_withdraw()
-        except _errors.MismatchError:
-            if isinstance(refusal := comm.recv(source, tag), str):
-                return refusal
-            raise
-        finally:
-            self._fetching.pop(object_id, None)
-        return answer if out is None else out
+        for request, wanted in self._awaited.copy().items():
+            if wanted == object_id:
+                request.cancel()
 
     def _way_to(self, whereabouts: _Whereabouts) -> tuple[_Counter, int]:
         with self._lock:
