@@ -1,7 +1,7 @@
 """Times moving a tensor from one Ray actor to another in each way there is, taking turns.
 
     python benchmarks/against_ray.py [--across-nodes]    # on a running Ray cluster
-    make bench-ray                                       # on a cluster of two test hosts; needs root
+    make bench-ray                                       # on two test hosts; needs root
 
 A transfer ends when whoever started it knows that the receiver has read every page of it.
 """
