@@ -90,6 +90,8 @@ void Fetcher::start(Message& message, const Layout& target) {
   fetch.expected = message.nbytes;
   if (message.nbytes == 0) {
     fetch.route = fetch.slot == kNoSlot ? Route::kLocal : Route::kView;
+    // Its send is done, so the end of the link must not take it away.
+    if (fetch.route == Route::kLocal) untrack(message);
     return start_copying(message);
   }
   if (fetch.slot == kNoSlot) return;  // its stream is coming already
