@@ -32,7 +32,7 @@ class Ledger {
     ++operation.group->pending;
   }
 
-  // The owner may free the operation as soon as this returns. A staged one may stay pending.
+  // The owner may free the operation as soon as it sees the outcome. A staged one may stay pending.
   void finish(Operation& operation, Outcome outcome) {
     if (operation.staging != nullptr) [[unlikely]] {
       if (operation.staging->holds_back(outcome)) return;
@@ -52,8 +52,9 @@ class Ledger {
       finished_.push_back(&operation);
       has_finished_.store(true, std::memory_order_relaxed);
     }
+    const bool watched = operation.watched;
     operation.outcome.store(outcome, std::memory_order_release);
-    if (operation.watched) on_watched(operation);
+    if (watched) on_watched(operation);
   }
 
   bool any_pending() const { return pending_.front() != nullptr; }
