@@ -35,6 +35,11 @@ bool try_allocate(Message& message) {
   }
 }
 
+Fitting fit_of(const Operation& receive, const Message& message) {
+  if (receive.allocates()) return {};
+  return fit(receive.fit, view(message.description), receive.value);
+}
+
 // A receive that discards a misfit takes it as one that allocates would.
 bool fills_buffer(const Operation& receive) {
   return !receive.allocates() && receive.detail.empty();
@@ -46,8 +51,7 @@ Inbox::Inbox(Roster& roster, Ledger& ledger, size_t budget_bytes)
     : roster_(roster),
       ledger_(ledger),
       allowance_(roster, budget_bytes),
-      fetcher_(roster, [this](Message& message) { on_landed(message); }),
-      provisional_(roster.peers.size()) {}
+      fetcher_(roster, [this](Message& message) { on_landed(message); }) {}
 
 Inbox::~Inbox() {
   for (const Message* message : matcher_.waiting()) delete message;
@@ -62,8 +66,16 @@ void Inbox::post(Operation& receive) {
 }
 
 bool Inbox::withdraw(Operation& receive, Outcome outcome) {
-  if (!matcher_.remove(receive)) return false;
+  if (matcher_.remove(receive)) {
+    ledger_.finish(receive, outcome);
+    return true;
+  }
+  Message* message = pairings_.held_up(receive);
+  if (message == nullptr) return false;
+  std::vector<Message*> unpaired = pairings_.release(*message);
+  message->receive = nullptr;
   ledger_.finish(receive, outcome);
+  match_again(std::move(unpaired));
   return true;
 }
 
@@ -117,7 +129,7 @@ bool Inbox::deliver_inline(const Address& from, ByteView description, ByteView p
   Operation* receive = matcher_.first_receive(from);
   if (receive == nullptr || description != view(receive->value.description) ||
       receive->allocates() || payload.size() != receive->value.layout.nbytes() ||
-      !provisional(from.peer).empty()) {
+      !pairings_.empty()) {
     return false;
   }
   receive->value.layout.scatter(0, payload.data(), payload.size());
@@ -219,8 +231,7 @@ bool Inbox::commit(Message& message) {
 }
 
 Inbox::Pairing Inbox::pair(Operation& receive, Message& message) {
-  Fitting fitting;
-  if (!receive.allocates()) fitting = fit(receive.fit, view(message.description), receive.value);
+  Fitting fitting = fit_of(receive, message);
   const bool refused = !fitting.misfit.empty() && !receive.discards_misfit;
   const bool needs_storage = receive.allocates() || !fitting.misfit.empty();
   const bool fails = refused || (needs_storage && !try_allocate(message));
@@ -229,49 +240,51 @@ Inbox::Pairing Inbox::pair(Operation& receive, Message& message) {
     return Pairing::kMessageGone;
   }
   matcher_.remove(receive);
-  note_match(receive, message.address, view(message.description), message.nbytes);
-  receive.detail = std::move(fitting.misfit);
   if (fails) {
+    note_match(receive, message.address, view(message.description), message.nbytes);
+    receive.detail = std::move(fitting.misfit);
     ledger_.finish(receive, refused ? Outcome::kMismatch : Outcome::kNoMemory);
     return Pairing::kReceiveFailed;
   }
   matcher_.remove(message);
-  receive.reordered = std::move(fitting.reordered);
-  message.receive = &receive;
-  if (message.stage == Stage::kAsked || follows_provisional(message.address)) {
-    message.provisional = true;
-    provisional(message.address.peer).push_back(&message);
-    keep_moving(message);
-  } else {
-    deliver(message);
-  }
+  if (bind(receive, message, std::move(fitting)) && !let_pass(message)) keep_moving(message);
   return Pairing::kPaired;
 }
 
-bool Inbox::follows_provisional(const Address& from) {
-  constexpr size_t kWorthSearching = 32;  // past that, assume that it does
-  const std::deque<Message*>& earlier = provisional(from.peer);
-  return earlier.size() > kWorthSearching || std::ranges::any_of(earlier, [&](const Message* one) {
-           return one->receive->address.accepts(from);
-         });
+// True if the pairing is provisional. Otherwise the message may be gone.
+bool Inbox::bind(Operation& receive, Message& message, Fitting fitting) {
+  note_match(receive, message.address, view(message.description), message.nbytes);
+  receive.detail = std::move(fitting.misfit);
+  receive.reordered = std::move(fitting.reordered);
+  message.receive = &receive;
+  if (pairings_.hold_if_unsure(message)) return true;
+  pairings_.begin(message);
+  deliver(message);
+  return false;
+}
+
+// True if the message was paired anew, and may be gone.
+bool Inbox::let_pass(const Message& message) {
+  const std::vector<Message*> messages = pairings_.release_to_let_pass(message, matcher_);
+  const std::vector<Operation*> receives = take_receives(messages);
+  for (size_t index = 0; index < messages.size(); ++index) {
+    Message& one = *messages[index];
+    if (bind(*receives[index], one, fit_of(*receives[index], one))) keep_moving(one);
+  }
+  return !messages.empty();
 }
 
 void Inbox::on_accept(int peer, uint32_t id) {
   Message* message = fetcher_.find(peer, id);
   require(message != nullptr && message->stage == Stage::kAsked, "an answer came unasked");
   message->stage = Stage::kCommitted;
-  confirm(peer);
-  keep_moving(*message);
-}
-
-void Inbox::confirm(int peer) {
-  std::deque<Message*>& pairings = provisional(peer);
-  while (!pairings.empty() && pairings.front()->stage != Stage::kAsked) {
-    Message& message = *pairings.front();
-    pairings.pop_front();
-    message.provisional = false;
-    deliver(message);
+  if (message->provisional) {
+    const std::vector<Message*> confirmed = pairings_.confirm(*message);
+    for (const Message* one : confirmed) pairings_.begin(*one);
+    for (Message* one : confirmed) deliver(*one);
+    if (!confirmed.empty() || let_pass(*message)) return;
   }
+  keep_moving(*message);
 }
 
 void Inbox::on_withdraw(int peer, uint32_t id) {
@@ -279,48 +292,36 @@ void Inbox::on_withdraw(int peer, uint32_t id) {
   if (message == nullptr) return;
   require(message->stage == Stage::kOffered || message->stage == Stage::kAsked,
           "a committed send was withdrawn");
-  if (message->provisional) {
-    undo_from({&message, 1}, peer);
-  } else {
-    drop(*message);
-  }
+  if (!message->provisional) return drop(*message);
+  message->is_void = true;
+  match_again(pairings_.release(*message));
 }
 
-// Drops these messages, frees their receives and all paired provisionally after them, and matches
-// again as though the dropped ones had never come.
-void Inbox::undo_from(std::span<Message*> void_messages, int peer) {
-  for (Message* message : void_messages) message->is_void = true;
-  std::deque<Message*>& pairings = provisional(peer);
-  const auto first = std::ranges::find_if(pairings, &Message::is_void);
-  std::vector<Message*> again(first, pairings.end());
-  pairings.erase(first, pairings.end());
-  for (Message* message : void_messages) {
-    if (message->receive != nullptr && !message->provisional) again.push_back(message);
-  }
-  std::vector<Operation*> receives;
-  for (Message* message : again) {
-    message->provisional = false;
-    receives.push_back(std::exchange(message->receive, nullptr));
-    receives.back()->detail.clear();
-    receives.back()->reordered.reset();
-  }
-  std::erase_if(again, [](const Message* message) { return message->is_void; });
-  for (Message* message : void_messages) drop(*message);
-
-  std::ranges::sort(receives, {}, &Operation::sequence);
-  if (again.empty()) {
+// Frees the receives of these messages, and matches as though the void ones had never come.
+void Inbox::match_again(std::vector<Message*> unpaired) {
+  const std::vector<Operation*> receives = take_receives(unpaired);
+  std::erase_if(unpaired, [&](Message* message) {
+    if (!message->is_void) return false;
+    drop(*message);
+    return true;
+  });
+  if (unpaired.empty()) {
     for (Operation* receive : receives) post(*receive);
-    return;
+  } else {
+    for (Message* message : matcher_.waiting()) {
+      unlist(*message);
+      unpaired.push_back(message);
+    }
+    std::ranges::sort(unpaired, {}, &Message::sequence);
+    for (Operation* receive : receives) matcher_.add(*receive);
+    for (Message* message : unpaired) arrive(*message);
   }
-  for (Message* message : matcher_.waiting()) {
-    unlist(*message);
-    again.push_back(message);
-  }
-  std::ranges::sort(again, {}, &Message::sequence);
-  for (Operation* receive : receives) matcher_.add(*receive);
-  for (Message* message : again) arrive(*message);
-  for (Operation* receive : ledger_.pending()) {
-    if (receive->kind == Operation::Kind::kReceive) fail_if_hopeless(*receive);
+  for (Operation* receive : receives) {
+    // A close passed over it while it was paired. A collective goes on during a close.
+    const bool closed = receive->group->state != Group::State::kOpen &&
+                        receive->address.context == receive->group->context;
+    if (closed && Matcher::is_posted(*receive)) withdraw(*receive, Outcome::kClosed);
+    fail_if_hopeless(*receive);
   }
 }
 
@@ -367,6 +368,8 @@ void Inbox::on_landed(Message& message) {
 void Inbox::complete(Message& message) {
   std::unique_ptr<Message> owned(&message);
   Operation& receive = *std::exchange(message.receive, nullptr);
+  pairings_.end(receive);
+  pairings_.overtake_with(receive);
   count_received(message.address.peer, message.nbytes);
   allowance_.release(message);
   if (receive.allocates()) receive.message = std::move(owned);
@@ -407,19 +410,27 @@ void Inbox::drop(Message& message) {
 }
 
 void Inbox::lose(int peer, Outcome outcome, bool peer_has_stopped) {
-  std::vector<Message*> broken = fetcher_.lose(peer);
+  const std::vector<Message*> broken = fetcher_.lose(peer);
+  for (Message* message : broken) message->is_void = true;
+  pairings_.overtake_with_all_but(broken, ledger_.pending());
+  std::vector<Message*> unpaired;
   for (Message* message : broken) {
     message->peer_may_write = !peer_has_stopped && Fetcher::peer_may_write(*message);
+    if (message->provisional) continue;
+    unpaired.push_back(message);
     Operation* receive = message->receive;
-    // A receive whose buffer is untouched goes back to waiting: another message may serve it.
-    if (receive == nullptr || !message->into_buffer || !message->fetch->touched_target) continue;
+    if (receive == nullptr) continue;
+    receive->wrote_partly = message->into_buffer && message->fetch->touched_target;
+    // Where it can, a receive goes back to waiting: another message may serve it.
+    if (pairings_.end(*receive) && !receive->wrote_partly) continue;
     message->receive = nullptr;
-    receive->wrote_partly = true;
-    receive->peer_may_write = message->peer_may_write;
-    receive->detail = roster_.why_gone(peer) + "; the buffer may be partly written";
+    receive->peer_may_write = receive->wrote_partly && message->peer_may_write;
+    receive->detail = roster_.why_gone(peer);
+    if (receive->wrote_partly) receive->detail += "; the buffer may be partly written";
     ledger_.finish(*receive, outcome);
   }
-  undo_from(broken, peer);
+  std::ranges::copy(pairings_.release_all(), std::back_inserter(unpaired));
+  match_again(std::move(unpaired));
 }
 
 void Inbox::drop_unwanted() {

@@ -2,19 +2,14 @@
 //
 // No posted receive ever accepts a waiting message. Receives are not advertised before they match,
 // so one that is still posted can be withdrawn without a word to anyone.
-//
-// An offer without a slot (TCP) may be withdrawn until its sender reads our kGo, so its pairing is
-// provisional. So is any later pairing from that sender that would come out differently if it were
-// undone. Provisional pairings are confirmed in order, or undone and made again.
 #pragma once
 
-#include <deque>
 #include <set>
 
 #include "protocol/allowance.hpp"
 #include "protocol/fetcher.hpp"
 #include "protocol/ledger.hpp"
-#include "protocol/matcher.hpp"
+#include "protocol/pairings.hpp"
 
 namespace tw {
 
@@ -61,7 +56,6 @@ class Inbox {
  private:
   enum class Pairing : uint8_t { kPaired, kMessageGone, kReceiveFailed };
 
-  std::deque<Message*>& provisional(int peer) { return provisional_[static_cast<size_t>(peer)]; }
   bool deliver_inline(const Address& from, ByteView description, ByteView payload);
   void read_transfer(Reader& reader, Message& message, bool offered);
   void arrive(Message& message);
@@ -69,9 +63,9 @@ class Inbox {
   bool is_hopeless(Operation& receive) const;
   bool commit(Message& message);
   bool is_withdrawn(const Message& message);
-  bool follows_provisional(const Address& from);
-  void confirm(int peer);
-  void undo_from(std::span<Message*> void_messages, int peer);
+  bool bind(Operation& receive, Message& message, Fitting fitting);
+  bool let_pass(const Message& message);
+  void match_again(std::vector<Message*> unpaired);
   void deliver(Message& message);
   void keep_moving(Message& message);
   void on_landed(Message& message);
@@ -85,7 +79,7 @@ class Inbox {
   Matcher matcher_;
   Allowance allowance_;
   Fetcher fetcher_;
-  std::vector<std::deque<Message*>> provisional_;
+  Pairings pairings_;
   std::set<std::pair<size_t, Message*>> offers_;  // unmatched and not taken in, cheapest first
   uint64_t arrivals_ = 0;
   int starved_peer_ = kAny;

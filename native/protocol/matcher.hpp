@@ -5,34 +5,17 @@
 #include <array>
 #include <vector>
 
-#include "protocol/operation.hpp"
+#include "protocol/receive_index.hpp"
 
 namespace tw {
 
 class Matcher {
  public:
-  void add(Operation& receive) {
-    posted_[form(receive.address)].insert(receive.address, receive, Operation::kPostedHook);
-  }
-  static bool is_posted(const Operation& receive) {
-    return receive.hooks[Operation::kPostedHook].next != nullptr;
-  }
+  void add(Operation& receive) { posted_.add(receive); }
+  static bool is_posted(const Operation& receive) { return Posted::holds(receive); }
   // False if it was not posted.
-  bool remove(Operation& receive) {
-    if (!is_posted(receive)) return false;
-    posted_[form(receive.address)].remove(receive.address, receive, Operation::kPostedHook);
-    return true;
-  }
-  Operation* first_receive(const Address& message) const {
-    Operation* first = posted_[0].front(message);
-    for (int form = 1; form < kForms; ++form) {
-      Operation* other = posted_[form].front(in_form(message, form));
-      if (other != nullptr && (first == nullptr || other->sequence < first->sequence)) {
-        first = other;
-      }
-    }
-    return first;
-  }
+  bool remove(Operation& receive) { return posted_.remove(receive); }
+  Operation* first_receive(const Address& message) const { return posted_.first(message); }
 
   void add(Message& message) {
     for (int form = 0; form < kForms; ++form) {
@@ -46,7 +29,7 @@ class Matcher {
     }
   }
   Message* first_message(const Address& receive) {
-    const int wanted = form(receive);
+    const int wanted = form_of(receive);
     if (!indexed_[wanted]) [[unlikely]] {
       indexed_[wanted] = true;
       for (Message* message : waiting()) {
@@ -65,19 +48,9 @@ class Matcher {
   }
 
  private:
-  // A form says which of source (1) and tag (2) are wildcards.
-  static constexpr int kForms = 4;
+  using Posted = ReceiveIndex<Operation::kPostedHook>;
 
-  static int form(const Address& address) {
-    return (address.peer == kAny ? 1 : 0) | (address.tag == kAny ? 2 : 0);
-  }
-  static Address in_form(Address address, int form) {
-    if ((form & 1) != 0) address.peer = kAny;
-    if ((form & 2) != 0) address.tag = kAny;
-    return address;
-  }
-
-  std::array<QueueTable<Operation>, kForms> posted_;
+  Posted posted_;
   std::array<QueueTable<Message>, kForms> waiting_;
   // Messages are filed under a wildcard only once some receive has used it.
   std::array<bool, kForms> indexed_ = {true, false, false, false};

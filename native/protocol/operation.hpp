@@ -32,7 +32,7 @@ enum class Outcome : uint8_t {
 // points to alive, until `outcome` is set. Until then the engine's lock guards it.
 struct Operation {
   enum class Kind : uint8_t { kSend, kReceive, kCollective };
-  enum HookIndex : int { kPostedHook, kPendingHook };
+  enum HookIndex : int { kPostedHook, kPendingHook, kPairedHook };
 
   explicit Operation(Kind kind) : kind(kind) {}
 
@@ -59,7 +59,7 @@ struct Operation {
   const Waiter* waiter = nullptr;  // belongs to the binding
   uint32_t transfer_id = 0;
   std::unique_ptr<Layout> reordered;
-  std::array<Hook<Operation>, 2> hooks;
+  std::array<Hook<Operation>, 3> hooks;
 
   // How it ended.
   std::atomic<Outcome> outcome = Outcome::kPending;

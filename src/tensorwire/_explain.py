@@ -62,7 +62,8 @@ class Failure:
             case Outcome.MISMATCH:
                 return _errors.MismatchError(self._misfit(rank), self.status)
             case Outcome.PEER_LOST:
-                others = "every other rank is lost, and " if self.peer == _ANY else ""
+                alone = self.peer == _ANY and len(comm._lost()) == comm.size - 1
+                others = "every other rank is lost, and " if alone else ""
                 return _errors.PeerLostError(
                     f"{rank} cannot {self._aim()}: {others}rank {self.blamed} was lost "
                     f"({self.detail})",
