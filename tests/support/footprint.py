@@ -1,0 +1,32 @@
+"""What a process holds, for tests that it stays flat."""
+
+import ctypes
+import gc
+from typing import NamedTuple
+
+import psutil
+from support.children import wait_until
+
+
+class Footprint(NamedTuple):
+    memory: int
+    descriptors: int
+    threads: int
+
+    @classmethod
+    def measure(cls, earlier=None):
+        """A thread that was joined lingers for a moment, so this waits for the earlier number."""
+        gc.collect()
+        ctypes.CDLL(None).malloc_trim(0)
+        process = psutil.Process()
+        wait_until(lambda: not earlier or process.num_threads() <= earlier.threads)
+        return cls(process.memory_info().rss, process.num_fds(), process.num_threads())
+
+    def check_flat_since(self, before, slack_bytes):
+        assert self.descriptors == before.descriptors, f"from {before} to {self}"
+        assert self.memory <= before.memory + slack_bytes, f"from {before} to {self}"
+
+    def __str__(self):
+        return (
+            f"{self.memory / 2**20:.1f} MiB, {self.descriptors} descriptors, {self.threads} threads"
+        )
