@@ -2,6 +2,7 @@
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 
+#include "binding/arrays.hpp"
 #include "binding/decode.hpp"
 #include "binding/request.hpp"
 #include "binding/staging.hpp"
@@ -35,6 +36,41 @@ void build_plan(PlanHandle* self, std::string call, std::string roles, nb::handl
   new (self) PlanHandle{std::make_shared<const Plan>(
       std::move(call), std::move(roles), std::move(phases), scratch_bytes,
       op.empty() ? Reducer{} : find_reducer(dtype, op))};
+}
+
+// What a plan for one array depends on. The op is compared by identity.
+struct PlanKey {
+  PyObject* planner = nullptr;
+  PyObject* op = nullptr;
+  size_t count = 0;
+  size_t size = 0;
+  int rank = 0;
+  uint8_t dtype = 0;
+
+  bool operator==(const PlanKey&) const = default;
+};
+
+// `planner(self, x, op)`, remembered for the latest few kinds of array. Finding a plan in Python
+// takes a quarter of the time of a small collective. The GIL guards the table.
+nb::object plan_for(Endpoint& self, const Call& arguments) {
+  struct Entry {
+    PlanKey key;
+    nb::object planner, op, plan;
+  };
+  static auto& remembered = *new std::array<Entry, 61>();  // must outlive the interpreter
+  const auto [planner, x, op] = bind(arguments, {"_plan_for", 3, 3}, {"planner", "x", "op"});
+  const auto ask = [callee = nb::handle(planner), &self, x = x, op = op] {
+    return callee(nb::handle(self.object()), nb::handle(x), nb::handle(op));
+  };
+  ArrayView view;
+  if (!view_quickly(x, view) || !view.writable || view.dtype.code == 0) return ask();
+  PlanKey key{planner, op, 1, self.group().members.size(), self.state.rank, view.dtype.code};
+  for (const int64_t extent : view.shape) key.count *= static_cast<size_t>(extent);
+  Entry& entry = remembered[(key.count + key.dtype) % remembered.size()];
+  if (entry.key == key) return entry.plan;
+  nb::object plan = ask();
+  const Entry evicted = std::exchange(entry, {key, nb::borrow(planner), nb::borrow(op), plan});
+  return plan;
 }
 
 void prepare(Endpoint& self, CollectiveCall& call, Hold& hold, PyObject* plan_object,
@@ -106,7 +142,7 @@ nb::object CollectiveCall::new_values(nb::handle placement) const {
 }
 
 std::vector<PyMethodDef> collective_methods() {
-  return {define<run>("_run"), define<start>("_start")};
+  return {define<run>("_run"), define<start>("_start"), define<plan_for>("_plan_for")};
 }
 
 void add_plan_type(nb::module_& module) {

@@ -151,6 +151,8 @@ class Endpoint:
         finish: Callable[[list[Any]], _T],
         stream: object = None,
     ) -> Request[_T]: ...
+    def _plan_for(self, planner: Callable[[Any, Any, str], Plan], x: object, op: str) -> Plan:
+        """`planner(self, x, op)`, remembered by rank, size, dtype, element count and op."""
     def _set_fit(self, rule: Fit, discard_misfits: bool) -> None: ...
     def _stop_receiving(self) -> None:
         """The part of `_close` that does not wait."""

@@ -191,3 +191,21 @@ def test_extra_memory_does_not_grow_with_the_array(run, late):
         return peak_mib() - before
 
     assert max(run(3, check)) < 12
+
+
+def test_a_remembered_plan_serves_only_the_same_kind_of_call(run):
+    def check(comm):
+        backwards = comm.group([2, 1, 0])
+        pair = comm.group([0, 1] if comm.rank < 2 else [2])
+        for members in (comm, backwards, pair, comm):
+            terms = np.arange(1, members.size + 1)
+            for count in (5, 66, 5, 20_000):
+                for dtype in ("f4", "i4"):
+                    for op in ("sum", "max", "sum"):
+                        x = members.all_reduce(np.full(count, members.rank + 1, dtype), op)
+                        assert (x == getattr(terms, op)()).all()
+        x.flags.writeable = False
+        with pytest.raises(ValueError, match="read-only"):
+            comm.all_reduce(x, "sum")
+
+    run(3, check)

@@ -76,8 +76,12 @@ def all_to_all(comm: Endpoint, values: Sequence[Any]) -> Call:
     return movement.all_to_all(comm.rank, comm.size), _one_for_each(values, comm.size), list
 
 
+def plan_all_reduce(comm: Endpoint, x: object, op: str) -> Plan:
+    return reduction.all_reduce(comm.rank, comm.size, describe(x, True), op)
+
+
 def all_reduce(comm: Endpoint, x: object, op: str) -> Call:
-    return reduction.all_reduce(comm.rank, comm.size, describe(x, True), op), (x,), _always(x)
+    return comm._plan_for(plan_all_reduce, x, op), (x,), _always(x)
 
 
 def reduce(comm: Endpoint, x: object, root: int, op: str) -> Call:

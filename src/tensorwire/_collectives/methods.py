@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
-from tensorwire._collectives import calls, reduction
-from tensorwire._core import DEFAULT, Default, Endpoint, Request, describe
+from tensorwire._collectives import calls
+from tensorwire._core import DEFAULT, Default, Endpoint, Request
 
 T = TypeVar("T")
 Timeout = float | Default | None
@@ -85,10 +85,8 @@ class Collectives(Endpoint):
 
         `op` is sum, prod, min, max, mean (not for integers), and, or or xor.
         """
-        # Going through `calls` would double the time that a small array spends in Python.
-        self._run(
-            reduction.all_reduce(self.rank, self.size, describe(x, True), op), (x,), timeout, stream
-        )
+        # Going through `_perform` would double the time that a small array spends in Python.
+        self._run(self._plan_for(calls.plan_all_reduce, x, op), (x,), timeout, stream)
         return x
 
     def reduce(
