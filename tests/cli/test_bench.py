@@ -3,9 +3,12 @@
 import json
 import os
 import pty
+import subprocess
+import sys
 
 import pytest
 from support.children import DEADLINE
+from support.hosts import Network
 from support.ranks import ranks
 from typer.testing import CliRunner
 
@@ -95,3 +98,20 @@ def test_a_bad_setting_is_named_without_a_traceback(tensorwire):
     result = tensorwire("bench", env={"TENSORWIRE_BUDGET": "lots"})
     assert result.returncode == 1 and result.stderr.count("\n") == 1
     assert "TENSORWIRE_BUDGET='lots'" in result.stderr
+
+
+def test_it_measures_the_link_between_two_hosts():
+    with Network(2) as network:
+        first = network.hosts[0]
+        job = {"WORLD_SIZE": 2, "TENSORWIRE_STORE": first.url(), "TENSORWIRE_SECRET": "secret"}
+        command = [sys.executable, "-m", "tensorwire", "bench", "--json", "--sizes=16k", *BRIEF]
+        first.slow("200mbit")
+        ends = [
+            host.popen(command, job | {"RANK": rank}, stdout=subprocess.PIPE)
+            for rank, host in enumerate(network.hosts)
+        ]
+        report, silence = (end.communicate(timeout=DEADLINE)[0] for end in ends)
+    report = json.loads(report)
+    assert (report["hosts"], report["transport"], silence) == (["host0", "host1"], "tcp", b"")
+    # The link carries 0.025 GB/s, and a burst of an eighth of each window on top.
+    assert 0 < report["results"][0]["bandwidth_gb_per_s"] < 0.03

@@ -52,8 +52,7 @@ class Job:
             (report["pid"], operation["wait"]["thread"])
             for report in reports
             for operation in report["operations"]
-            if operation["wait"] and operation["wait"]["seconds"] > 0.1
-            if operation["tag"] != 0
+            if operation["wait"]
         }
         return len(reports) >= size and len(threads) == wanted and reports
 
@@ -110,6 +109,13 @@ CASES = {
         "comm.all_reduce(np.ones(3)) if rank else comm.recv(1, 1)",
         PAIR,
     ),
+    "a barrier that one rank is late for": (
+        3,
+        2,
+        "time.sleep(600 * (rank == 2)); comm.barrier()",
+        [],
+    ),
+    "barriers of two groups": (2, 2, "comm.group([0, 1], str(rank)).barrier()", PAIR),
     "any rank of a group": (
         3,
         2,
@@ -163,11 +169,11 @@ def test_ranks_that_keep_timing_out_are_not_deadlocked(tensorwire):
         request = comm.irecv(1 - rank)
         while True:
             try:
-                request.wait(0.02)
+                request.wait(0.1)
             except TimeoutError:
                 pass
     """
-    job = Job(tensorwire, 2, code, blocked=0)
+    job = Job(tensorwire, 2, code)
     assert job.cycles() == []
 
 
@@ -273,3 +279,17 @@ def test_users_see_only_their_own_jobs():
 def test_a_bad_timeout_is_refused(seconds):
     result = CliRunner().invoke(app, ["status", "--timeout", seconds])
     assert result.exit_code == 2 and "--timeout" in result.output
+
+
+def test_a_deadlock_in_torch_distributed_points_at_the_programs_lines(tensorwire):
+    code = """
+        import torch, tensorwire.torch, torch.distributed as dist
+        dist.init_process_group("tensorwire")
+        comm.close()
+        dist.recv(torch.zeros(3), 0, tag=5) if rank else dist.all_reduce(torch.zeros(3))
+    """
+    job = Job(tensorwire, 2, code)
+    text = job.status()
+    assert "app.py:9 to receive from rank 0 on tag 5" in text
+    assert re.search(r"app.py:9 to finish all_reduce.*, which needs rank 1", text)
+    assert [cycle for _, cycle in job.cycles()] == ["rank 0 -> rank 1 -> rank 0"]

@@ -17,6 +17,8 @@ class Trace:
         events = json.loads(path.read_text())["traceEvents"]
         names = {one["pid"]: one["args"]["name"] for one in events if one["name"] == "process_name"}
         self.ranks = sorted(names.values())
+        titles = {one["tid"]: one["args"]["name"] for one in events if one["name"] == "thread_name"}
+        self.inner_tracks = {tid for tid, title in titles.items() if "inside collectives" in title}
         self.arrivals = [one for one in events if one["name"] == "arrived"]
         slices = (one for one in events if one["ph"] == "X" and one["name"] != "arrived")
         self.slices = [one | {"rank": names[one["pid"]]} for one in slices]
@@ -59,6 +61,9 @@ def test_every_message_is_on_the_timeline_with_an_arrow_to_its_receive(tensorwir
     assert trace.named(0, "recv from any")[0]["args"]["outcome"] == "timed_out"
     collectives = [one["name"] for one in trace.slices if one["cat"] == "collective"]
     assert len(collectives) == 3 and all("all_reduce" in name for name in collectives)
+    for one in trace.slices:
+        is_part = one["cat"] != "collective" and "tag" not in one["args"]
+        assert (one["tid"] in trace.inner_tracks) == is_part
     tagged = []
     for start, end in trace.arrows:
         send, receive = trace.slice_at(start), trace.slice_at(end)

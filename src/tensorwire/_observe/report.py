@@ -154,9 +154,11 @@ def _operations(endpoint: Endpoint) -> tuple[list[Operation], bool]:
     for row in rows:
         under_way, number, _, thread, since, for_any = row[6:]
         wait = Wait(thread=thread, since_ns=since, seconds=(now - since) / 1e9, for_any=for_any)
+        # A collective has the context of its messages, and no peer.
+        address = (row[1] & ~1, _ANY, _ANY) if row[0] == Kind.COLLECTIVE else row[1:4]
         operations.append(
             {
-                **_envelope(*row[1:6]),
+                **_envelope(*address, *row[4:6]),
                 "kind": Kind(row[0]).name.lower(),
                 "number": number,
                 "under_way": under_way,

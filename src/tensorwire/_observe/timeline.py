@@ -85,7 +85,7 @@ def _lanes(events: Sequence[Event]) -> Iterator[tuple[int, tuple[bool, int]]]:
     free: dict[bool, list[int]] = {False: [], True: []}
     for index in sorted(range(len(events)), key=lambda index: events[index].start_ns):
         event = events[index]
-        inner = event.context % 2 == 1
+        inner = event.context % 2 == 1 and event.kind != Kind.COLLECTIVE
         while busy[inner] and busy[inner][0][0] < event.start_ns:
             heapq.heappush(free[inner], heapq.heappop(busy[inner])[1])
         lane = heapq.heappop(free[inner]) if free[inner] else len(busy[inner])
