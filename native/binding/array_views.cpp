@@ -17,6 +17,11 @@ uint8_t code_of(const PyArray_Descr* dtype) {
   for (size_t code = 1; code < kDtypes.size(); ++code) {
     if (numpy_dtypes[code] == dtype) return static_cast<uint8_t>(code);
   }
+  // An array that was unpickled has a copy of its dtype.
+  for (size_t code = 1; code < kDtypes.size() && PyArray_ISNBO(dtype->byteorder); ++code) {
+    const PyArray_Descr* known = numpy_dtypes[code];
+    if (known != nullptr && known->type_num == dtype->type_num) return static_cast<uint8_t>(code);
+  }
   return 0;
 }
 

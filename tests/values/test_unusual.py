@@ -3,6 +3,7 @@
 import collections
 import enum
 import math
+import pickle
 import sys
 
 import numpy as np
@@ -32,6 +33,8 @@ def test_unusual_dtypes(comm):
         *["M8", ">m8[ns]", ">G", "U3", ">U3", "V100000", *ML_DTYPES],
     ]
     check_arrivals(comm, unchanged(noise((2, 3), np.dtype(dtype)) for dtype in dtypes))
+    copies = [pickle.loads(pickle.dumps(noise((3,), np.dtype(name)))) for name in ("f4", ">f4")]
+    check_arrivals(comm, unchanged(copies * 2))
     for dtype in ("V0", []):
         got = comm.sendrecv(np.zeros(3, dtype), 1 - comm.rank, 1 - comm.rank, 1)
         assert (got.dtype, got.shape) == (np.dtype(dtype), (3,))
