@@ -46,14 +46,16 @@ void put_back(Endpoint& self, Operation& receive) {
 
 // Python would raise a pending interrupt just after the return, and drop the value.
 nb::object take_value(Endpoint& self, Operation& receive, nb::handle placement) {
+  nb::object value;
   try {
-    nb::object value = decode(*receive.message, placement);
+    value = decode(*receive.message, placement);
     if (PyErr_CheckSignals() != 0) throw nb::python_error();
     return value;
   } catch (const nb::python_error& error) {
     // A value that can never be built here would block its tag for good.
-    if (!error.matches(PyExc_TypeError) && !error.matches(PyExc_ValueError))
-      put_back(self, receive);
+    const bool unbuildable =
+        !value && (error.matches(PyExc_TypeError) || error.matches(PyExc_ValueError));
+    if (!unbuildable) put_back(self, receive);
     throw;
   } catch (const std::bad_alloc&) {
     put_back(self, receive);

@@ -255,19 +255,21 @@ def receive_and_cancel(comm, chance):
         received.append(message[0])
 
 
+@pytest.mark.parametrize("error", [KeyboardInterrupt, ValueError])
 @ranks(2)
-def test_a_storm_of_interrupts_loses_and_reorders_nothing(comm):
+def test_a_storm_of_interrupts_loses_and_reorders_nothing(comm, error):
     count = 1500
     if comm.rank == 0:
         for number in range(count):
             comm.send([number, np.zeros(200 * KIB * (number % 7 == 0), "u1")], 1)
         return
     received, armed = [], []
+    comm.sendrecv(np.zeros(0, "u1"), 1, 1)  # A dtype's first arrival runs Python.
 
     def interrupt(*_):
         if armed:
             armed.clear()
-            raise KeyboardInterrupt
+            raise error
 
     signal.signal(signal.SIGALRM, interrupt)
     signal.setitimer(signal.ITIMER_REAL, 2e-4, 2e-4)
@@ -277,7 +279,7 @@ def test_a_storm_of_interrupts_loses_and_reorders_nothing(comm):
             # No bytecode runs between the return and the append, where Python could drop a value.
             received.extend(map(comm.recv, itertools.repeat(0, count - len(received))))
             armed.clear()
-        except KeyboardInterrupt:
+        except error:
             pass
     signal.setitimer(signal.ITIMER_REAL, 0)
     assert [message[0] for message in received] == [*range(count)]
