@@ -1,8 +1,6 @@
 // Telling a neighbor where a payload lies in this process, for cross-memory attach.
 #pragma once
 
-#include <algorithm>
-
 #include "data/bytes.hpp"
 #include "data/layout.hpp"
 #include "protocol/frames.hpp"
@@ -25,9 +23,8 @@ inline void put_spans(Bytes& out, const Layout& layout) {
 inline void read_spans(ByteView spans, size_t nbytes, Layout& out) {
   for (Reader reader(spans); !reader.rest().empty();) {
     const auto span = reader.get<Span>();
-    // Under Fit::kAtMost a buffer may be longer than its message.
-    out.add(reinterpret_cast<char*>(span.address),
-            std::min<size_t>(span.nbytes, nbytes - out.nbytes()));
+    require(span.nbytes <= nbytes - out.nbytes(), "spans exceed their payload");
+    out.add(reinterpret_cast<char*>(span.address), span.nbytes);
   }
   require(out.nbytes() == nbytes, "spans fall short of their payload");
 }
