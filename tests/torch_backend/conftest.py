@@ -16,6 +16,9 @@ SLOW_IMPORTS = [
 def _in_group(place, backend, timeout, fn, *args):
     import torch.distributed as dist
 
+    if not hasattr(dist, "all_gather_single"):  # Their names before torch 2.13.
+        dist.all_gather_single = dist.all_gather_into_tensor
+        dist.reduce_scatter_single = dist.reduce_scatter_tensor
     dist.init_process_group(
         backend,
         f"file://{place.folder}/store",

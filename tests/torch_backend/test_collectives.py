@@ -188,6 +188,7 @@ def test_a_futures_callback_may_wait_for_another(run):
     run(2, check)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="needs torch 2.13's barrier")
 def test_a_barrier_takes_its_own_timeout(run):
     def check(place):
         if place.rank == 0:

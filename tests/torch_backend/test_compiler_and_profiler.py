@@ -1,5 +1,8 @@
 """Functional collectives, tensor subclasses, `torch.compile` and the profiler."""
 
+import sys
+from pathlib import Path
+
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -39,6 +42,7 @@ def test_dtensors_redistribute_but_cannot_be_sent(run):
     run(4, check)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="needs torch 2.13's kernels")
 @BOTH
 def test_the_kernels_that_compiled_graphs_call(run, backend):
     """On gloo this shows that other groups still reach torch's own kernels."""
@@ -67,6 +71,8 @@ def test_the_kernels_that_compiled_graphs_call(run, backend):
 
 def test_compiled_functions_may_communicate(run):
     def check(place):
+        sys.path.append(str(Path(__file__).parents[2]))  # Torch 2.9 imports this module by name.
+
         @torch.compile(backend="aot_eager")
         def step(x):
             y = torch.empty_like(x)

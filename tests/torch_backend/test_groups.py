@@ -21,6 +21,7 @@ def is_ours(work):
     return type(work).__module__.startswith("tensorwire")
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="needs torch 2.13's sort_ranks")
 def test_subgroups(run):
     def check(place):
         pair = dist.new_group([2, 0], group_desc="pair", sort_ranks=False)

@@ -129,6 +129,8 @@ PROGRAMS = [
 @pytest.mark.parametrize("size", [2, 3])
 @pytest.mark.parametrize("program", PROGRAMS, ids=lambda p: "-".join([p[0].__name__, *p[1:]]))
 def test_results_equal_gloos(run, program, size):
+    if program[0] is pipeline and torch.__version__.startswith("2.9."):
+        pytest.skip("torch 2.9's stages send an int64 into a float32, which aborts gloo too")
     # A sum of three terms depends on their order, in the last bit.
     exact = {"rtol": 0, "atol": 0} if size == 2 else {}
     torch.testing.assert_close(run(size, *program), run(size, *program, backend="gloo"), **exact)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -95,7 +95,7 @@ class MixedGroup(Group):
     def _set_group_name(self, name: str) -> None:
         super()._set_group_name(name)
         for group in self._each_other():
-            group._set_group_name(c10d.GroupName(name))
+            group._set_group_name(cast("c10d.GroupName", name))  # Torch 2.9 has no such type.
 
     def _set_group_desc(self, desc: str) -> None:
         super()._set_group_desc(desc)
