@@ -7,16 +7,18 @@ with tensorwire.init() as comm:  # tensorwire run -n 2 app.py
         batch = comm.recv(0)
 """
 
-from tensorwire import stores
+from tensorwire import codecs, stores
 from tensorwire._arrays import empty
 from tensorwire._communicator import Communicator, init
 from tensorwire._core import Request, Status, wait_all, wait_any
 from tensorwire._errors import ClosedError, Error, MismatchError, PeerLostError, TimeoutError
 from tensorwire._launch import spawn
 from tensorwire._sentinels import ANY
+from tensorwire.channel import Channel
 
 __all__ = [
     "ANY",
+    "Channel",
     "ClosedError",
     "Communicator",
     "Error",
@@ -25,6 +27,7 @@ __all__ = [
     "Request",
     "Status",
     "TimeoutError",
+    "codecs",
     "empty",
     "init",
     "spawn",

@@ -1,0 +1,1 @@
+"""What channels, autograd, codecs and the parameter server have in common."""

@@ -1,0 +1,67 @@
+"""What a codec must provide."""
+
+import abc
+import operator
+from typing import Any
+
+import numpy as np
+
+from tensorwire._patterns.arrays import Array
+
+CHUNK = 1 << 16
+"""Elements to work on at a time, so that several passes stay in the processor's cache."""
+
+
+class Codec(abc.ABC):
+    """Compresses one array. Subclass it, and write `encode` and `decode`.
+
+    One codec may serve any number of channels and threads.
+    """
+
+    error_feedback: bool = False
+    """Whether what one message leaves out is added to the next message of the same stream."""
+    bytes_in: int = 0
+    """The size of all the arrays that it has encoded in this process."""
+    bytes_out: int = 0
+    """The size of the arrays and bytes that they became."""
+
+    @property
+    def name(self) -> str:
+        """By this the receiver picks its codec."""
+        return type(self).__qualname__
+
+    @abc.abstractmethod
+    def encode(self, array: Array) -> Any:
+        """Turn an array into any value that can be sent.
+
+        The array is NumPy's, float32 or float64, contiguous, read-only, and neither empty nor 0-d.
+        """
+
+    @abc.abstractmethod
+    def decode(self, payload: Any, shape: tuple[int, ...]) -> Array:
+        """Make a new NumPy array of this shape. It is then cast to the sender's dtype."""
+
+    def _shrinks(self, dtype: np.dtype[Any]) -> bool:
+        return True
+
+    def _remainder(self, array: Array, payload: Any, dtype: np.dtype[Any]) -> Array:
+        """What the receiver of `payload` lacks of `array`, which may be overwritten."""
+        array -= np.asarray(self.decode(payload, array.shape)).astype(dtype, copy=False)
+        array[~np.isfinite(array)] = 0  # Otherwise one NaN would spoil every later message.
+        return array
+
+    def _settings(self) -> dict[str, Any]:
+        """The arguments with which another rank can make a built-in codec like this one."""
+        return {}
+
+
+def checked_count(name: str, value: Any, lowest: int, highest: int) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    if not lowest <= operator.index(value) <= highest:
+        raise ValueError(f"{name} must be from {lowest} to {highest}, not {value}")
+    return operator.index(value)
+
+
+def narrow_indices(indices: Array, size: int) -> Array:
+    return indices.astype(np.min_scalar_type(size - 1))

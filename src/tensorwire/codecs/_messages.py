@@ -1,0 +1,141 @@
+"""Applying a codec to the leaves of a value.
+
+A message is the value with None in the place of each encoded leaf, the codec's name, and the
+encoded leaves by their numbers.
+"""
+
+import threading
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tensorwire._arrays import numpy_dtype
+from tensorwire._patterns.arrays import Array, from_numpy, is_array, library_of, to_numpy
+from tensorwire._patterns.trees import Path, leaves, path_text, replace_leaves
+from tensorwire.codecs._base import Codec
+from tensorwire.codecs._cast import Cast
+from tensorwire.codecs._quantize import Quantize
+from tensorwire.codecs._top_k import TopK
+
+Remainders: TypeAlias = dict[Path, Array]
+"""What error feedback holds back, for each leaf of a stream."""
+
+_BUILT_IN: dict[str, Codec] = {codec.name: codec for codec in (Cast(), Quantize(), TopK(1))}
+_WORKING_DTYPES = {"float16": "f4", "bfloat16": "f4", "float32": "f4", "float64": "f8"}
+_counting = threading.Lock()
+
+
+class Encoder:
+    """Compresses one stream of values for plain `send`, and keeps its error feedback."""
+
+    def __init__(self, codec: Codec) -> None:
+        (self._codec,) = checked([codec])
+        self._remainders: Remainders = {}
+
+    def encode(self, value: object) -> Any:
+        """A value to send, for `decode`. It shares the leaves that pass untouched."""
+        message, remainders = encode(value, self._codec, self._remainders)
+        self._remainders |= remainders
+        return message
+
+
+def checked(codecs: Iterable[Codec]) -> list[Codec]:
+    codecs = list(codecs)
+    for codec in codecs:
+        if not isinstance(codec, Codec):
+            raise TypeError(f"a codec is an instance of tensorwire.codecs.Codec, not {codec!r}")
+    return codecs
+
+
+def encode(
+    value: object, codec: Codec, held_back: Mapping[Path, Array] | None
+) -> tuple[Any, Remainders]:
+    """The message, and what to hold back once it is sent. None turns error feedback off."""
+    encoded, remainders = {}, {}
+    for number, (path, leaf) in enumerate(leaves(value)):
+        array = _compressible(path, leaf)
+        if array is None or not codec._shrinks(array.dtype):
+            continue
+        working = np.ascontiguousarray(array, _WORKING_DTYPES[array.dtype.name])
+        if held_back is not None and codec.error_feedback:
+            earlier = held_back.get(path)
+            with np.errstate(all="ignore"):
+                if earlier is not None and earlier.shape == working.shape:
+                    working = np.add(working, earlier, dtype=working.dtype)
+                else:
+                    working = working.copy()
+                # A codec of the user's may return views of what is about to be overwritten.
+                payload = _encode_leaf(codec, working if _is_built_in(codec) else working.copy())
+                remainders[path] = codec._remainder(working, payload, array.dtype)
+        else:
+            payload = _encode_leaf(codec, working)
+        _count(codec, array.nbytes, payload)
+        encoded[number] = int(library_of(leaf)), array.dtype.name, array.shape, payload
+    return (replace_leaves(value, dict.fromkeys(encoded)), codec.name, encoded), remainders
+
+
+def decode(message: Any, *codecs: Codec) -> Any:
+    """The value that an `Encoder` was given, as nearly as its codec allows.
+
+    The built-in codecs are always known. Pass any codec of your own that the sender may have used.
+    """
+    match message:
+        case (rest, str(name), dict(encoded)):
+            codec = _named(name, checked(codecs))
+        case _:
+            raise ValueError("this value was not made by an Encoder")
+    decoded = {}
+    for number, (library, dtype, shape, payload) in encoded.items():
+        array = np.asarray(codec.decode(payload, shape))
+        if array.shape != shape:
+            raise ValueError(f"{name}.decode returned the shape {array.shape} instead of {shape}")
+        with np.errstate(all="ignore"):
+            decoded[number] = from_numpy(array.astype(numpy_dtype(dtype), copy=False), library)
+    return replace_leaves(rest, decoded)
+
+
+def describe(codec: Codec) -> tuple[str, dict[str, Any] | None]:
+    """How to ask another rank to encode with this codec."""
+    return codec.name, codec._settings() if _is_built_in(codec) else None
+
+
+def described(name: str, settings: dict[str, Any] | None, codecs: Iterable[Codec]) -> Codec:
+    return _named(name, codecs) if settings is None else type(_BUILT_IN[name])(**settings)
+
+
+def _is_built_in(codec: Codec) -> bool:
+    return type(codec) in (Cast, Quantize, TopK)
+
+
+def _named(name: str, codecs: Iterable[Codec]) -> Codec:
+    for codec in (*codecs, *_BUILT_IN.values()):
+        if codec.name == name:
+            return codec
+    raise ValueError(f"the codec {name!r} is not built in, so both sides must be given it")
+
+
+def _compressible(path: Path, leaf: object) -> Array | None:
+    if not is_array(leaf):
+        return None
+    try:
+        array = to_numpy(leaf)
+    except TypeError as error:
+        raise TypeError(f"cannot send value{path_text(path)}: {error}") from None
+    is_float = array.dtype.isnative and array.dtype.name in _WORKING_DTYPES
+    return array if is_float and array.ndim > 0 and array.size > 0 else None
+
+
+def _encode_leaf(codec: Codec, array: Array) -> Any:
+    view = array.view()
+    view.flags.writeable = False
+    return codec.encode(view)
+
+
+def _count(codec: Codec, nbytes: int, payload: object) -> None:
+    sizes = (
+        len(part) if isinstance(part, bytes) else getattr(part, "nbytes", 0)
+        for _, part in leaves(payload)
+    )
+    with _counting:  # Through vars(), since a subclass may be a frozen dataclass.
+        vars(codec).update(bytes_in=codec.bytes_in + nbytes, bytes_out=codec.bytes_out + sum(sizes))
