@@ -1,0 +1,178 @@
+"""The file that `save` writes. docs/parameter-server.md specifies it.
+
+Files outlive the code that wrote them: a change to the format needs a new version, and every older
+version must still be read.
+"""
+
+import contextlib
+import json
+import os
+import secrets
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tensorwire import _extras
+from tensorwire._arrays.dtypes import dtype_name, numpy_dtype
+from tensorwire._arrays.library import Library
+from tensorwire._patterns.arrays import Array, from_numpy, is_array, library_of, to_numpy
+
+_VERSION = "1"
+_VERSION_KEY, _CONTENTS_KEY = "tensorwire.params.version", "tensorwire.params.contents"
+_KINDS: dict[str, int] = {
+    "numpy": Library.NUMPY,
+    "scalar": Library.NUMPY_SCALAR,
+    "torch": Library.TORCH,
+    "jax": Library.JAX,
+    "paddle": Library.PADDLE,
+}
+_KIND_NAMES = {library: name for name, library in _KINDS.items()} | {Library.TORCH_CUDA: "torch"}
+# What every supported release of safetensors reads through NumPy. The rest is stored as bytes.
+_NATIVE = {"bool", "bfloat16", "float16", "float32", "float64"}
+_NATIVE |= {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
+
+
+def write(path: str | os.PathLike[str], snapshot: Mapping[str, Any]) -> None:
+    _extras.require("safetensors", "params", "save()")
+    from safetensors import SafetensorError
+    from safetensors.numpy import save_file
+
+    writer = _Writer(snapshot["values"])
+    contents = {
+        "values": {key: writer.node(value, key, key) for key, value in snapshot["values"].items()},
+        "optimizer": writer.node(snapshot["optimizer"], "optimizer"),
+    }
+    metadata = {_VERSION_KEY: _VERSION, _CONTENTS_KEY: json.dumps(contents, allow_nan=False)}
+    target = Path(os.path.realpath(path))
+    draft = target.with_name(f".tensorwire-{secrets.token_hex(8)}.tmp")
+    try:
+        draft.touch(exist_ok=False)
+        mode = (target if target.exists() else draft).stat().st_mode
+        save_file(writer.tensors, draft, metadata)
+        _sync(draft)
+        draft.chmod(mode)
+        draft.replace(target)
+        _sync(target.parent)
+    except SafetensorError as error:
+        raise OSError(f"cannot write {target}: {error}") from None
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(target)) from None
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
+def read(path: str | os.PathLike[str]) -> dict[str, Any]:
+    _extras.require("safetensors", "params", "load()")
+    from safetensors import SafetensorError, safe_open
+
+    numpy_dtype("bfloat16")  # This teaches NumPy the name, which safetensors relies on.
+    Path(path).open("rb").close()  # For the usual error, with the name in it.
+    try:
+        with safe_open(path, "np") as file:
+            metadata = file.metadata() or {}
+            version = metadata.get(_VERSION_KEY)
+            if version == _VERSION:
+                contents = json.loads(metadata[_CONTENTS_KEY])
+                return {
+                    "values": {k: _value(node, file) for k, node in contents["values"].items()},
+                    "optimizer": _value(contents["optimizer"], file),
+                }
+    except (SafetensorError, ValueError, TypeError, LookupError, AttributeError) as error:
+        raise ValueError(f"{path} is damaged, or is not a safetensors file: {error}") from None
+    if version is None:
+        raise ValueError(f"{path} was not written by save(); use store_many() for its tensors")
+    raise ValueError(f"{path} is in version {version} of the format, and needs a newer tensorwire")
+
+
+def joined(shares: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    """One snapshot out of those of all servers."""
+    values, optimizer = {}, None
+    for share in shares:
+        values.update(share["values"])
+        if optimizer is None:
+            optimizer = share["optimizer"]
+        elif share["optimizer"] is not None:
+            optimizer["parameters"].update(share["optimizer"]["parameters"])
+    return {"values": values, "optimizer": optimizer}
+
+
+def share_of(snapshot: Mapping[str, Any], owns: Callable[[str], bool]) -> dict[str, Any]:
+    def own(entries: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: entry for key, entry in entries.items() if owns(key)}
+
+    optimizer = snapshot["optimizer"]
+    if optimizer is not None:
+        optimizer = optimizer | {"parameters": own(optimizer["parameters"])}
+    return {"values": own(snapshot["values"]), "optimizer": optimizer}
+
+
+class _Writer:
+    """Turns values into JSON, and collects their arrays."""
+
+    def __init__(self, keys: Iterable[str]) -> None:
+        self.tensors: dict[str, Array] = {}
+        self._keys = set(keys)
+        self._taken = {"__metadata__"}
+
+    def node(self, value: Any, name: str, key: str | None = None) -> Any:
+        """`key` is given for a whole value, which has the first claim to its key as a name."""
+        if is_array(value):
+            return {"array": self._array(value, name, key)}
+        if isinstance(value, dict):
+            pairs = [[self.node(k, name), self.node(v, f"{name}/{k}")] for k, v in value.items()]
+            return {"dict": pairs}
+        if isinstance(value, list | tuple):
+            items = [self.node(item, f"{name}/{index}") for index, item in enumerate(value)]
+            return {"list" if isinstance(value, list) else "tuple": items}
+        if value is None or isinstance(value, bool | str):
+            return value
+        if isinstance(value, int):
+            return {"int": hex(value)}
+        if isinstance(value, float | bytes):
+            return {"float" if isinstance(value, float) else "bytes": value.hex()}
+        raise TypeError(f"cannot save {name}: its type is {type(value).__name__}")
+
+    def _array(self, value: Any, name: str, key: str | None) -> dict[str, Any]:
+        array = np.require(to_numpy(value), requirements="C")
+        dtype = dtype_name(array.dtype)
+        name = name.encode(errors="backslashreplace").decode()
+        while name in self._taken or (name != key and name in self._keys):
+            name += "_"
+        self._taken.add(name)
+        self.tensors[name] = array if dtype in _NATIVE else array.reshape(-1).view(np.uint8)
+        kind = _KIND_NAMES.get(library_of(value), "numpy")
+        return {"tensor": name, "kind": kind, "dtype": dtype, "shape": array.shape}
+
+
+def _value(node: Any, file: Any) -> Any:
+    match node:
+        case None | bool() | str():
+            return node
+        case {"int": text}:
+            return int(text, 16)
+        case {"float": text}:
+            return float.fromhex(text)
+        case {"bytes": text}:
+            return bytes.fromhex(text)
+        case {"list": items}:
+            return [_value(item, file) for item in items]
+        case {"tuple": items}:
+            return tuple(_value(item, file) for item in items)
+        case {"dict": pairs}:
+            return {_value(key, file): _value(item, file) for key, item in pairs}
+        case {"array": {"tensor": name, "kind": kind, "dtype": dtype, "shape": shape}}:
+            # A copy, so that nothing depends on the file staying as it is.
+            stored = np.array(file.get_tensor(name)).reshape(-1)
+            return from_numpy(stored.view(numpy_dtype(dtype)).reshape(shape), _KINDS[kind])
+    raise ValueError(f"unknown entry {str(node)[:80]}")
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

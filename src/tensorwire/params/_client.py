@@ -1,0 +1,425 @@
+"""`params.Client`."""
+
+import contextlib
+import os
+import threading
+import weakref
+from collections.abc import Iterable, Mapping
+from types import TracebackType
+from typing import Any, Literal, Self, SupportsIndex, TypeAlias
+
+import numpy as np
+
+from tensorwire import _arrays, _errors
+from tensorwire._communicator import Communicator
+from tensorwire._patterns.arrays import Array, is_array, to_numpy
+from tensorwire._patterns.deadline import Deadline, Timeout
+from tensorwire._patterns.trees import Path, map_leaves
+from tensorwire._sentinels import DEFAULT
+from tensorwire.codecs import Codec, _messages
+from tensorwire.codecs._base import checked_count
+from tensorwire.params import _checkpoint
+from tensorwire.params import _protocol as protocol
+from tensorwire.params._calls import Calls, misfit
+from tensorwire.params._compression import Compression
+
+Mode: TypeAlias = Literal["overwrite", "first", "accumulate"]
+
+_RAISE: Any = object()
+
+
+class Client:
+    """A rank's access to the `Server`s at the ranks `servers`. Its threads may share it.
+
+    Every call is carried out whole or not at all, across servers too. A bad one raises `KeyError`,
+    `IndexError`, `ValueError` or `TypeError` here, and changes nothing.
+
+    `codec` compresses whatever is added to values: gradients, and stores and rows that accumulate.
+    A call's own `codec` takes its place, and can also compress what is overwritten or read.
+    """
+
+    __module__ = "tensorwire.params"
+
+    def __init__(
+        self,
+        comm: Communicator,
+        servers: SupportsIndex | Iterable[SupportsIndex] = 0,
+        *,
+        codec: Codec | None = None,
+        name: str = "",
+    ) -> None:
+        ranks = protocol.checked_ranks("servers", servers, comm.size)
+        if comm.rank in ranks:
+            raise ValueError(
+                f"rank {comm.rank} is a server, and gets its client from server.client()"
+            )
+        _messages.checked([] if codec is None else [codec])
+        self._set_up(protocol.Lines.open(comm, ranks, name), codec)
+
+    @classmethod
+    def _beside_server(cls, lines: protocol.Lines, codec: Codec | None) -> Self:
+        _messages.checked([] if codec is None else [codec])
+        client = cls.__new__(cls)
+        client._set_up(lines, codec)
+        return client
+
+    def _set_up(self, lines: protocol.Lines, codec: Codec | None) -> None:
+        self._lines, self._servers, self._codec = lines, lines.servers, codec
+        self._calls = Calls(lines)
+        self._compression = Compression()
+        self._feeding_back = threading.Lock()
+        self._leave = weakref.finalize(self, _say_goodbye, lines, self._calls)
+        self._leave.atexit = False
+
+    def get(
+        self,
+        key: str,
+        out: Any = None,
+        *,
+        shared: bool = False,
+        default: Any = _RAISE,
+        codec: Codec | None = None,
+        timeout: Timeout = DEFAULT,
+    ) -> Any:
+        """The value of a key, or `default` if it is missing and that is given.
+
+        It is newly allocated, or received into `out` as by `recv_into`. With `shared`, its arrays
+        are in memory from `tw.empty`.
+        """
+        outs = None if out is None else {key: out}
+        try:
+            if codec is not None or shared:
+                return self.get_many([key], outs, shared=shared, codec=codec, timeout=timeout)[key]
+            server = protocol.owner_of(key, self._servers)
+            return self._calls.ask(server, protocol.request(protocol.GET, [key]), timeout, outs)[
+                key
+            ]
+        except KeyError:
+            if default is _RAISE:
+                raise
+            return default
+
+    def get_many(
+        self,
+        keys: Iterable[str] | None = None,
+        out: Mapping[str, Any] | None = None,
+        *,
+        shared: bool = False,
+        codec: Codec | None = None,
+        timeout: Timeout = DEFAULT,
+    ) -> dict[str, Any]:
+        """The values of several keys as they were at one moment.
+
+        Without `keys`, they are those of `out`, such as a `state_dict()`, or else all there are.
+        """
+        if isinstance(keys, str) or not isinstance(out, Mapping | None):
+            raise TypeError("get_many() takes a list of keys, and an out that maps keys to buffers")
+        if shared and out is not None:
+            raise ValueError("give either out or shared=True")
+        deadline = Deadline(timeout, self._lines.requests.timeout)
+        if keys is None:
+            keys = self.keys(timeout=timeout) if out is None else out
+        wanted = dict.fromkeys(keys)
+        if out is not None:
+            if missing := wanted.keys() - out.keys():
+                raise ValueError(f"out has no buffer for {missing.pop()!r}")
+            wanted = {key: out[key] for key in wanted}
+        shares = self._split(wanted)
+        asked = _asking_for(codec)
+        parts = {
+            rank: (protocol.GET, [*share], None, False, asked) for rank, share in shares.items()
+        }
+        direct = out is not None and codec is None
+        found = {}
+        for result in self._run(parts, deadline.left(), shares if direct else None):
+            found.update(result if codec is None else _messages.decode(result, codec))
+        if out is not None and not direct:
+            self._copy(found, wanted)
+            return wanted
+        if shared:
+            found = map_leaves(_in_shared_memory, found)
+        return {key: found[key] for key in wanted}
+
+    def keys(self, *, timeout: Timeout = DEFAULT) -> list[str]:
+        """Every key, sorted."""
+        return sorted(key for keys in self._everywhere(protocol.KEYS, timeout) for key in keys)
+
+    def store(
+        self,
+        key: str,
+        value: object,
+        mode: Mode = "overwrite",
+        *,
+        codec: Codec | None = None,
+        timeout: Timeout = DEFAULT,
+    ) -> bool:
+        """Put any value under a key, and return whether it was stored.
+
+        With "first" a value that is already there stays. With "accumulate" the value is added to
+        the one that is there, whose dtypes and shapes it must have.
+        """
+        if codec is None and mode == "overwrite":
+            request = protocol.request(protocol.STORE, {key: value}, mode)
+            return bool(self._calls.ask(protocol.owner_of(key, self._servers), request, timeout))
+        return bool(self.store_many({key: value}, mode, codec=codec, timeout=timeout))
+
+    def store_many(
+        self,
+        values: Mapping[str, Any],
+        mode: Mode = "overwrite",
+        *,
+        codec: Codec | None = None,
+        timeout: Timeout = DEFAULT,
+    ) -> int:
+        """`store` several values, such as a `state_dict()`, as one update. Returns how many."""
+        if mode not in protocol.MODES:
+            raise ValueError(f"mode must be one of {protocol.MODES}, not {mode!r}")
+        stream = protocol.STORE if mode == "accumulate" else None
+        return sum(self._update(protocol.STORE, self._split(values), mode, codec, stream, timeout))
+
+    def swap(self, key: str, value: object, *, timeout: Timeout = DEFAULT) -> Any:
+        """Store a value and return the one that it replaced, or None, in one atomic step."""
+        request = protocol.request(protocol.SWAP, {key: value})
+        return self._calls.ask(protocol.owner_of(key, self._servers), request, timeout)[key]
+
+    def add(self, key: str, delta: object = 1, *, timeout: Timeout = DEFAULT) -> Any:
+        """Accumulate and return the sum, in one atomic step. A missing key counts as zero."""
+        request = protocol.request(protocol.ADD, {key: delta})
+        return self._calls.ask(protocol.owner_of(key, self._servers), request, timeout)[key]
+
+    def delete(self, key: str, *, timeout: Timeout = DEFAULT) -> None:
+        """Remove a key and free its value."""
+        request = protocol.request(protocol.DELETE, key)
+        self._calls.ask(protocol.owner_of(key, self._servers), request, timeout)
+
+    def pull_rows(
+        self,
+        key: str,
+        rows: Any,
+        out: Any = None,
+        *,
+        codec: Codec | None = None,
+        timeout: Timeout = DEFAULT,
+    ) -> Any:
+        """`table[rows]` of the array under a key, newly allocated or in `out`."""
+        server = protocol.owner_of(key, self._servers)
+        request = protocol.PULL_ROWS, key, _row_numbers(rows), False, _asking_for(codec)
+        if codec is None:
+            return self._calls.ask(server, request, timeout, out)
+        found = _messages.decode(self._calls.ask(server, request, timeout), codec)
+        return found if out is None else self._copy(found, out)
+
+    def push_rows(
+        self,
+        key: str,
+        rows: Any,
+        values: Any,
+        mode: Literal["accumulate", "overwrite"] = "accumulate",
+        *,
+        codec: Codec | None = None,
+        timeout: Timeout = DEFAULT,
+    ) -> None:
+        """Add to rows of the array under a key, or overwrite them.
+
+        A row that is named twice gets both additions, or the last of its new values.
+        """
+        if mode not in ("accumulate", "overwrite"):
+            raise ValueError(f'mode must be "accumulate" or "overwrite", not {mode!r}')
+        server, numbers = protocol.owner_of(key, self._servers), _row_numbers(rows)
+        codec = self._codec_for(codec, mode == "accumulate")
+        with self._turn_for(codec, timeout):
+            accept = None
+            if codec is not None and mode == "accumulate":
+                values, accept = self._compression.of_added_rows(key, numbers, values, codec)
+            elif codec is not None:
+                values, accept = self._compression.of_values(values, codec, None)
+            request = protocol.PUSH_ROWS, values, (key, numbers, mode), codec is not None, None
+            self._calls.ask(server, request, timeout)
+            if accept is not None:
+                accept()
+
+    def push(
+        self,
+        gradients: Mapping[str, Any],
+        *,
+        codec: Codec | None = None,
+        timeout: Timeout = DEFAULT,
+    ) -> int:
+        """Have the optimizer step on gradients, and return how many steps it has now made.
+
+        Gradients that are None are left out. If the server has `sync`, this waits until every
+        client has pushed. A timeout names those that have not, and withdraws these gradients.
+        """
+        shares = {
+            rank: {key: gradient for key, gradient in share.items() if gradient is not None}
+            for rank, share in self._split(gradients).items()
+        }
+        everywhere = {rank: shares.get(rank, {}) for rank in self._servers}
+        steps: int = self._update(protocol.PUSH, everywhere, None, codec, protocol.PUSH, timeout)[0]
+        return steps
+
+    def configure(
+        self, *, group: int | None = None, timeout: Timeout = DEFAULT, **options: Any
+    ) -> list[dict[str, Any]]:
+        """Change numbers of the optimizer, as in `configure(lr=0.01)`, in one group or in all.
+
+        It returns the options of every parameter group, so `configure()` only reads them.
+        """
+        number = None if group is None else checked_count("group", group, 0, 2**31)
+        plain = map_leaves(lambda _, x: x.item() if isinstance(x, np.generic) else x, options)
+        return list(self._everywhere(protocol.CONFIGURE, timeout, plain, number)[0])
+
+    def save(self, path: str | os.PathLike[str], *, timeout: Timeout = DEFAULT) -> None:
+        """Write all values and the optimizer's state, as of one moment, to a safetensors file.
+
+        The file is on this rank's host. It is replaced atomically.
+        """
+        _checkpoint.write(path, _checkpoint.joined(self._everywhere(protocol.SAVE, timeout)))
+
+    def load(
+        self, path: str | os.PathLike[str], *, optimizer: bool = True, timeout: Timeout = DEFAULT
+    ) -> None:
+        """Replace everything on the servers by what `save` wrote, with any number of servers.
+
+        With `optimizer=False` only the values are loaded.
+        """
+        saved = _checkpoint.read(path)
+        parts = {}
+        for rank in self._servers:
+            share = _checkpoint.share_of(
+                saved,
+                lambda key, rank=rank: protocol.owner_of(key, self._servers) == rank,  # type: ignore[misc]
+            )
+            option = bool(optimizer), share["optimizer"] if optimizer else None
+            parts[rank] = protocol.request(protocol.LOAD, share["values"], option)
+        self._run(parts, timeout)
+
+    def barrier(self, *, timeout: Timeout = DEFAULT) -> None:
+        """Wait until every client that is still alive has called this or `join`."""
+        self._calls.transact({self._servers[0]: protocol.request(protocol.BARRIER)}, timeout)
+
+    def join(self, *, timeout: Timeout = DEFAULT) -> None:
+        """Wait until every client has joined, closed or died, and close. The servers then end.
+
+        A timeout names the clients that are missing, and leaves this one open.
+        """
+        self._calls.transact({self._servers[0]: protocol.request(protocol.JOIN)}, timeout)
+        self.close()
+
+    def close(self) -> None:
+        """Leave without waiting for the other clients. Closing again does nothing."""
+        self._leave()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self.close()
+
+    def _split(self, values: Mapping[str, Any]) -> dict[int, dict[str, Any]]:
+        """By server. The lead is among several, since it commits for them."""
+        if not isinstance(values, Mapping):
+            raise TypeError(f"expected a mapping of keys to values, not a {type(values).__name__}")
+        shares: dict[int, dict[str, Any]] = {}
+        for key, value in values.items():
+            shares.setdefault(protocol.owner_of(key, self._servers), {})[key] = value
+        return shares if len(shares) == 1 else {self._servers[0]: {}} | shares
+
+    def _run(
+        self,
+        parts: Mapping[int, protocol.Request],
+        timeout: Timeout,
+        outs: Mapping[int, Any] | None = None,
+    ) -> list[Any]:
+        rank, request = next(iter(parts.items()))
+        if len(parts) > 1 or request[0] == protocol.PUSH:
+            return self._calls.transact(parts, timeout, outs)
+        return [self._calls.ask(rank, request, timeout, None if outs is None else outs[rank])]
+
+    def _everywhere(self, operation: int, timeout: Timeout, *arguments: Any) -> list[Any]:
+        request = protocol.request(operation, *arguments)
+        return self._run(dict.fromkeys(self._servers, request), timeout)
+
+    def _update(
+        self,
+        operation: int,
+        shares: Mapping[int, Any],
+        option: Any,
+        codec: Codec | None,
+        stream: int | None,
+        timeout: Timeout,
+    ) -> list[Any]:
+        codec = self._codec_for(codec, stream is not None)
+        with self._turn_for(codec, timeout):
+            parts, accepts = {}, []
+            for rank, share in shares.items():
+                if codec is not None:
+                    share, accept = self._compression.of_values(share, codec, stream)
+                    accepts.append(accept)
+                parts[rank] = operation, share, option, codec is not None, None
+            results = self._run(parts, timeout)
+            for accept in accepts:
+                accept()
+            return results
+
+    def _codec_for(self, given: Codec | None, adds: bool) -> Codec | None:
+        if given is not None:
+            return _messages.checked([given])[0]
+        return self._codec if adds else None
+
+    def _turn_for(
+        self, codec: Codec | None, timeout: Timeout
+    ) -> contextlib.AbstractContextManager[None]:
+        """Two threads must not both send what was held back."""
+        if codec is None or not codec.error_feedback:
+            return contextlib.nullcontext()
+        deadline = Deadline(timeout, self._lines.requests.timeout)
+        return deadline.holding(self._feeding_back, "the client")
+
+    def _copy(self, value: Any, out: Any) -> Any:
+        requests = self._lines.requests
+        with requests.group([requests.rank]) as alone:
+            sending = alone.isend((value,), 0)
+            try:
+                alone.recv_into((out,), 0)
+            except _errors.MismatchError as error:
+                raise misfit(error) from None
+            finally:
+                sending.cancel()
+        return out
+
+
+def _say_goodbye(lines: protocol.Lines, calls: Calls) -> None:
+    calls.closed = True
+    with contextlib.suppress(_errors.ClosedError):
+        if lines.requests.rank in lines.servers:  # The groups are this rank's server's too.
+            for server in lines.servers:
+                lines.requests.isend(protocol.request(protocol.LEAVE), server)
+        else:
+            lines.close()
+
+
+def _asking_for(codec: Codec | None) -> Any:
+    return None if codec is None else _messages.describe(_messages.checked([codec])[0])
+
+
+def _row_numbers(rows: Any) -> Array:
+    numbers = to_numpy(rows) if is_array(rows) else np.asarray(rows)
+    if numbers.size == 0:
+        return numbers.astype(np.int64)
+    if numbers.dtype.kind not in "iu":
+        raise TypeError(f"rows must be integers of up to 64 bits, not {numbers.dtype}")
+    return numbers
+
+
+def _in_shared_memory(path: Path, leaf: Any) -> Any:
+    if not (isinstance(leaf, np.ndarray) or _arrays.tensors.is_tensor(leaf)):
+        return leaf
+    shared = _arrays.empty(leaf.shape, leaf.dtype)
+    to_numpy(shared)[...] = to_numpy(leaf)
+    return shared

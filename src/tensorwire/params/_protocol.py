@@ -1,0 +1,108 @@
+"""What clients and servers say to each other.
+
+A request is `(operation, payload, option, encoded, reply_codec)`, and its tag is the tag of its
+reply. A reply is `(result,)` or a failure, `(kind, text)`.
+
+A request for one server is simply carried out. One for several takes two rounds. First each of
+them checks its part and holds it (STAGE). Then one message to the first server, the lead, commits
+it (COMMIT), and the lead tells the others (RUN). A client that dies at any point has therefore
+changed everything or nothing, and all servers carry out such requests in the same order.
+Whatever waits for other clients goes this way too, and waits at the lead.
+"""
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, SupportsIndex, TypeAlias
+
+from tensorwire import _errors
+from tensorwire._communicator import Communicator
+from tensorwire.codecs._base import checked_count
+
+# Operations on the data.
+GET, STORE, SWAP, ADD, DELETE, KEYS, PULL_ROWS, PUSH_ROWS, PUSH, CONFIGURE, SAVE, LOAD = range(12)
+# Operations that only wait.
+BARRIER, JOIN = range(20, 22)
+# From a client, about requests.
+STAGE, COMMIT, ABANDON, LEAVE = range(30, 34)
+# From the lead to the other servers.
+RUN, FORGET, RETIRE = range(40, 43)
+
+MAY_WAIT = frozenset({PUSH, BARRIER, JOIN})
+"""The operations that can wait for other clients."""
+
+MODES = ("overwrite", "first", "accumulate")
+
+Failure: TypeAlias = tuple[str, str]
+Request: TypeAlias = tuple[int, Any, Any, bool, Any]
+
+_ERRORS: tuple[type[Exception], ...] = (
+    _errors.TimeoutError,
+    _errors.ClosedError,
+    KeyError,
+    IndexError,
+    TypeError,
+    ValueError,
+    OverflowError,
+    MemoryError,
+)
+
+
+def request(operation: int, payload: Any = None, option: Any = None) -> Request:
+    return operation, payload, option, False, None
+
+
+def failure_of(error: Exception) -> Failure:
+    for kind in _ERRORS:
+        if isinstance(error, kind):
+            return kind.__name__, str(error.args[0] if kind is KeyError and error.args else error)
+    return "Error", repr(error)
+
+
+def error_of(failure: Failure) -> Exception:
+    name, text = failure
+    return next((kind for kind in _ERRORS if kind.__name__ == name), _errors.Error)(text)
+
+
+def owner_of(key: object, servers: list[int]) -> int:
+    """The rank of the server that holds a key."""
+    if not isinstance(key, str):
+        raise TypeError(f"a key must be a str, not {key!r}")
+    if len(servers) == 1:
+        return servers[0]
+    # Not a CRC, whose low bits would put keys that differ in one digit on few of the servers.
+    digest = hashlib.blake2b(key.encode(errors="surrogatepass"), digest_size=8).digest()
+    return servers[int.from_bytes(digest) % len(servers)]
+
+
+def checked_ranks(
+    what: str, ranks: SupportsIndex | Iterable[SupportsIndex], size: int
+) -> list[int]:
+    given = ranks if isinstance(ranks, Iterable) else [ranks]
+    chosen = sorted(checked_count(f"a rank in {what}", rank, 0, size - 1) for rank in given)
+    if len(set(chosen)) < len(chosen):
+        raise ValueError(f"a rank appears twice in {what}: {chosen}")
+    return chosen
+
+
+@dataclass
+class Lines:
+    """The groups of one service. Two, so that one rank can be both a server and a client."""
+
+    servers: list[int]
+    requests: Communicator
+    replies: Communicator
+
+    @classmethod
+    def open(cls, comm: Communicator, servers: list[int], name: str) -> "Lines":
+        if not servers:
+            raise ValueError("there must be at least one server")
+        if not isinstance(name, str):
+            raise TypeError(f"name must be a str, not {name!r}")
+        requests = comm.group(range(comm.size), f"tensorwire.params requests {name}")
+        replies = comm.group(range(comm.size), f"tensorwire.params replies {name}")
+        return cls(servers, requests, replies)
+
+    def close(self, error: BaseException | None = None) -> None:
+        for group in (self.replies, self.requests):
+            group.__exit__(None, error, None)

@@ -1,0 +1,147 @@
+"""`params.Server`."""
+
+import contextlib
+import os
+import threading
+import types
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, SupportsIndex
+
+import numpy as np
+
+from tensorwire import _errors
+from tensorwire._communicator import Communicator
+from tensorwire.codecs import Codec, _messages
+from tensorwire.params import _checkpoint
+from tensorwire.params import _protocol as protocol
+from tensorwire.params._client import Client
+from tensorwire.params._serving import Serving
+from tensorwire.params._shard import Shard
+
+if TYPE_CHECKING:
+    import torch
+
+
+class Server:
+    """Holds values for `Client`s, under keys that are strings.
+
+    It starts with a copy of `values`. `servers` lists the ranks that share the keys among them, by
+    default this one alone. Each may be given all the values, and keeps its share. `clients` are by
+    default all other ranks. `name` tells apart several services on one communicator.
+
+    `optimizer` is a `torch.optim` optimizer whose parameters are among the values. They are not
+    copied, so the model that they belong to is trained in place. It steps on each push, or with
+    `sync` on the mean of one push from every client. `known_codecs` are the codecs of your own
+    that clients use.
+    """
+
+    __module__ = "tensorwire.params"
+
+    def __init__(
+        self,
+        comm: Communicator,
+        values: Mapping[str, Any] | None = None,
+        *,
+        servers: SupportsIndex | Iterable[SupportsIndex] | None = None,
+        clients: Iterable[SupportsIndex] | None = None,
+        optimizer: "torch.optim.Optimizer | None" = None,
+        sync: bool = False,
+        known_codecs: Iterable[Codec] = (),
+        name: str = "",
+    ) -> None:
+        ranks = protocol.checked_ranks(
+            "servers", comm.rank if servers is None else servers, comm.size
+        )
+        if comm.rank not in ranks:
+            raise ValueError(f"rank {comm.rank} is not one of the servers {ranks}")
+        if clients is None:
+            clients = set(range(comm.size)) - set(ranks)
+        self._clients = protocol.checked_ranks("clients", clients, comm.size)
+        if sync and optimizer is None:
+            raise ValueError("sync=True needs an optimizer to step")
+        if not isinstance(values, Mapping | None):
+            raise TypeError(f"values must map keys to values, not be a {type(values).__name__}")
+        codecs = _messages.checked(known_codecs)
+        self._shard = _first_shard(comm, ranks, values or {}, optimizer)
+        # Last, so that a constructor that fails does not use up the groups that clients wait on.
+        self._lines = protocol.Lines.open(comm, ranks, name)
+        self._serving = Serving(self._lines, self._shard, self._clients, bool(sync), codecs)
+        self._busy = threading.Lock()
+        self._served = self._has_client = False
+
+    @property
+    def values(self) -> Mapping[str, Any]:
+        """This server's share of the values, to be read before or after `serve`."""
+        return types.MappingProxyType(self._shard.table.values)
+
+    @property
+    def steps(self) -> int:
+        """How often the optimizer has stepped."""
+        return self._shard.training.steps if self._shard.training else 0
+
+    def serve(self) -> None:
+        """Answer requests until every client has joined, closed or died."""
+        with self._idle("serve()"):
+            if self._served:
+                raise _errors.ClosedError("this server has already served")
+            self._served = True
+            try:
+                with np.errstate(all="ignore"):  # A warning could break off an update.
+                    self._serving.run()
+            except BaseException as error:
+                self._lines.close(error)
+                raise
+            # A client on this rank may still be reading its last replies from the same groups.
+            if self._lines.requests.rank not in self._clients:
+                self._lines.close()
+
+    def client(self, *, codec: Codec | None = None) -> Client:
+        """The client on this server's own rank, for use while another thread runs `serve`."""
+        rank = self._lines.requests.rank
+        if rank not in self._clients:
+            raise ValueError(f"rank {rank} must be among the clients, as in clients=range(size)")
+        if self._has_client:
+            raise ValueError("a rank has one client, which its threads may share")
+        client = Client._beside_server(self._lines, codec)
+        self._has_client = True
+        return client
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """`Client.save`, for the only server, before or after `serve`."""
+        if len(self._lines.servers) > 1:
+            raise ValueError("this server has only a share of the keys; use Client.save")
+        with self._idle("save()"):
+            _checkpoint.write(path, self._shard.snapshot())
+
+    def load(self, path: str | os.PathLike[str], *, optimizer: bool = True) -> None:
+        """`Client.load` for this server's share, before `serve`."""
+        with self._idle("load()"):
+            share = _checkpoint.share_of(_checkpoint.read(path), self._shard.owns)
+            self._shard.plan_load(share["values"], (optimizer, share["optimizer"]))()
+
+    @contextlib.contextmanager
+    def _idle(self, call: str) -> Iterator[None]:
+        if not self._busy.acquire(blocking=False):
+            raise _errors.Error(f"{call} cannot be called while the server runs; use a client")
+        try:
+            yield
+        finally:
+            self._busy.release()
+
+
+def _first_shard(
+    comm: Communicator,
+    servers: list[int],
+    values: Mapping[str, Any],
+    optimizer: "torch.optim.Optimizer | None",
+) -> Shard:
+    rank = comm.rank
+    shard = Shard(lambda key: protocol.owner_of(key, servers) == rank)
+    if optimizer is not None:
+        from tensorwire.params._training import Training
+
+        shard.training = Training(optimizer, values, shard.table, shard.owns)
+    rest = {k: v for k, v in values.items() if shard.owns(k) and k not in shard.table.parameters}
+    with comm.group([rank], "tensorwire.params copy") as alone:
+        shard.table.values.update(alone.sendrecv(rest, 0, 0, timeout=None))
+    return shard

@@ -1,0 +1,103 @@
+"""Carrying out operations on one server's share of the keys. Nothing here sends or receives."""
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from tensorwire._patterns.arrays import copy_of
+from tensorwire._patterns.trees import map_leaves
+from tensorwire.params import _protocol as protocol
+from tensorwire.params._table import Action, Table
+
+if TYPE_CHECKING:
+    from tensorwire.params._training import Training
+
+
+class Shard:
+    def __init__(self, owns: Callable[[str], bool]) -> None:
+        self.owns = owns
+        self.table = Table()
+        self.training: Training | None = None
+        self.planners: dict[int, Callable[[Any, Any], Action]] = {
+            protocol.GET: self._get,
+            protocol.STORE: self.table.plan_store,
+            protocol.SWAP: self._swap,
+            protocol.ADD: self._add,
+            protocol.DELETE: lambda key, _: self.table.plan_delete(key),
+            protocol.KEYS: lambda *_: lambda: [*self.table.values],
+            protocol.PULL_ROWS: lambda key, rows: lambda: self.table.pull_rows(key, rows),
+            protocol.PUSH_ROWS: self._push_rows,
+            protocol.PUSH: self._push,
+            protocol.CONFIGURE: lambda *given: self.trained().plan_configure(*given),
+            protocol.SAVE: lambda *_: self.snapshot,
+            protocol.LOAD: self.plan_load,
+            protocol.BARRIER: lambda *_: lambda: None,
+            protocol.JOIN: lambda *_: lambda: None,
+        }
+        """By operation: check a payload and an option, and return what carries it out."""
+
+    def trained(self) -> "Training":
+        if self.training is None:
+            raise ValueError('the server has no optimizer; to add to values, use mode="accumulate"')
+        return self.training
+
+    def snapshot(self) -> dict[str, Any]:
+        optimizer = self.training and self.training.snapshot()
+        return {"values": dict(self.table.values), "optimizer": optimizer}
+
+    def plan_load(self, values: Mapping[str, Any], option: tuple[bool, Any]) -> Action:
+        with_optimizer, saved = option
+        table = self.table
+        restore = None
+        if with_optimizer and (saved is None) != (self.training is None):
+            has, lacks = ("server", "file") if saved is None else ("file", "server")
+            raise ValueError(
+                f"the {has} has an optimizer and the {lacks} has none; "
+                "to load only the values, pass optimizer=False"
+            )
+        if with_optimizer and self.training is not None:
+            restore = self.training.plan_restore(saved)
+        if missing := sorted(table.parameters.keys() - values.keys()):
+            raise KeyError(f"the file lacks the optimizer's parameter {missing[0]!r}")
+        store = table.plan_store(values, "overwrite")
+
+        def load() -> None:
+            if restore is not None:
+                restore()
+            store()
+            for key in table.values.keys() - values.keys():
+                del table.values[key]
+
+        return load
+
+    def _get(self, keys: list[str], _: None) -> Action:
+        found = {key: self.table.read(key) for key in keys}
+        return lambda: found
+
+    def _swap(self, values: Mapping[str, Any], _: None) -> Action:
+        (key,) = values
+        old = self.table.values.get(key)
+        if key in self.table.parameters:
+            old = map_leaves(lambda _, leaf: copy_of(leaf), old)
+        return _then(self.table.plan_store(values, "overwrite"), lambda: {key: old})
+
+    def _add(self, values: Mapping[str, Any], _: None) -> Action:
+        (key,) = values
+        add = self.table.plan_store(values, "accumulate")
+        return _then(add, lambda: {key: self.table.values[key]})
+
+    def _push_rows(self, values: Any, option: tuple[str, Any, str]) -> Action:
+        key, rows, mode = option
+        return self.table.plan_push_rows(key, rows, values, mode)
+
+    def _push(self, gradients: Mapping[str, Any], _: None) -> Action:
+        training = self.trained()
+        training.check_gradients(gradients)
+        return lambda: training.step([gradients])
+
+
+def _then(first: Action, second: Action) -> Action:
+    def both() -> Any:
+        first()
+        return second()
+
+    return both

@@ -1,0 +1,202 @@
+"""The values that one server holds.
+
+An update comes in two steps. Planning it checks everything and allocates what it needs, and
+changes nothing that a client could see. The function that planning returns then cannot fail.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tensorwire._arrays.library import Library
+from tensorwire._core import Request
+from tensorwire._patterns.arrays import Array, copy_of, from_numpy, is_array, library_of, to_numpy
+from tensorwire._patterns.trees import Path, leaves, map_leaves, path_text
+
+Action: TypeAlias = Callable[[], Any]
+
+
+class Table:
+    def __init__(self) -> None:
+        self.values: dict[str, Any] = {}
+        self.parameters: dict[str, Any] = {}
+        """The optimizer's tensors. They share memory with the values of the same keys."""
+        self._readers: list[tuple[Request[None], set[str]]] = []
+
+    def read(self, key: str) -> Any:
+        try:
+            return self.values[key]
+        except KeyError:
+            raise KeyError(f"there is no key {key!r} on the parameter server") from None
+
+    def lend(self, keys: Iterable[str], reply: Request[None]) -> None:
+        """Note that a reply which is still on its way reads these values."""
+        self._readers = [reader for reader in self._readers if not reader[0].done()]
+        self._readers.append((reply, set(keys)))
+
+    def reclaim(self, key: str) -> Any:
+        """The value, safe to change in place. A slow reader keeps the old memory to itself."""
+        value = self.read(key)
+        readers = [keys for reply, keys in self._readers if key in keys and not reply.done()]
+        if readers:
+            if key in self.parameters:
+                value = self.parameters[key].data = value.clone()
+            else:
+                value = map_leaves(lambda _, leaf: copy_of(leaf), value)
+            self.values[key] = value
+            for keys in readers:
+                keys.remove(key)
+        return value
+
+    def plan_store(self, values: Mapping[str, Any], mode: str) -> Action:
+        """The action returns how many were stored."""
+        replacing: dict[str, Any] = {}
+        writes: list[tuple[Array, Array]] = []
+        count = 0
+        for key, value in values.items():
+            if key not in self.values:
+                if mode == "accumulate":
+                    _check_numbers(key, value)
+                replacing[key] = value
+            elif mode == "first":
+                continue
+            elif mode == "accumulate":
+                replacing[key] = self._plan_sum(key, value, writes)
+            elif key in self.parameters:
+                check_same_layout(key, self.values[key], value)
+                writes.append((to_numpy(self.reclaim(key)), to_numpy(value)))
+            else:
+                replacing[key] = value
+            count += 1
+
+        def store() -> int:
+            for target, source in writes:
+                if mode == "accumulate":
+                    target += source
+                else:
+                    target[...] = source
+            self.values.update(replacing)
+            return count
+
+        return store
+
+    def plan_delete(self, key: str) -> Action:
+        self.read(key)
+        if key in self.parameters:
+            raise ValueError(f"{key!r} belongs to the server's optimizer, and cannot be deleted")
+        return lambda: self.values.__delitem__(key)
+
+    def pull_rows(self, key: str, rows: Array) -> Any:
+        table = self._rows_of(key, rows)
+        return from_numpy(table.take(rows, axis=0), library_of(self.values[key]))
+
+    def plan_push_rows(self, key: str, rows: Array, values: Any, mode: str) -> Action:
+        table = self._rows_of(key, rows)
+        wanted = _array_text(table.dtype, rows.shape + table.shape[1:])
+        if _leaf_text(values) != wanted:
+            raise ValueError(f"these rows of {key!r} are {wanted}, but got {_leaf_text(values)}")
+        new = to_numpy(values).reshape(rows.size, *table.shape[1:])
+        distinct, firsts, places = np.unique(rows.reshape(-1)[::-1], True, True)
+        if mode == "overwrite":
+            result = new[::-1][firsts]
+        else:
+            _check_numbers(key, values)
+            result = table[distinct]
+            if distinct.size == rows.size:
+                result += new[::-1][firsts]
+            else:
+                np.add.at(result, places[::-1], new)
+        value = self.reclaim(key)
+        table = to_numpy(value) if _is_mutable(value) else to_numpy(value).copy()
+
+        def write() -> None:
+            table[distinct] = result
+            if not _is_mutable(value):
+                self.values[key] = from_numpy(table, library_of(value))
+
+        return write
+
+    def _rows_of(self, key: str, rows: Array) -> Array:
+        value = self.read(key)
+        if not is_array(value) or not (table := to_numpy(value)).ndim:
+            raise TypeError(f"{key!r} has no rows: it is {_leaf_text(value)}")
+        outside = rows[(rows < 0) | (rows >= len(table))]
+        if outside.size:
+            raise IndexError(f"row {outside[0]} is out of range: {key!r} has {len(table)} rows")
+        return table
+
+    def _plan_sum(self, key: str, delta: Any, writes: list[tuple[Array, Array]]) -> Any:
+        _check_numbers(key, delta)
+        held = dict(leaves(self.values[key]))
+        delta = map_leaves(lambda path, leaf: _scalar_like(held.get(path), leaf), delta)
+        check_same_layout(key, self.values[key], delta)
+        deltas = dict(leaves(delta))
+
+        def add(path: Path, leaf: Any) -> Any:
+            if not is_array(leaf):
+                return leaf + deltas[path]
+            if _is_mutable(leaf):
+                writes.append((to_numpy(leaf), to_numpy(deltas[path])))
+                return leaf
+            total = np.asarray(to_numpy(leaf) + to_numpy(deltas[path]))
+            return from_numpy(total, library_of(leaf))
+
+        return map_leaves(add, self.reclaim(key))
+
+
+def layout_of(value: Any) -> dict[Path, str]:
+    """What two values must have in common for one to be added to the other."""
+    return {path: _leaf_text(leaf) for path, leaf in leaves(value)}
+
+
+def check_same_layout(key: str, held: Any, given: Any) -> None:
+    ours, theirs = layout_of(held), layout_of(given)
+    if ours != theirs:
+        path = next(path for path in ours | theirs if ours.get(path) != theirs.get(path))
+        raise ValueError(
+            f"{key!r}{path_text(path)} is {ours.get(path, 'absent')} on the server, "
+            f"but {theirs.get(path, 'absent')} in the request"
+        )
+
+
+def _leaf_text(leaf: Any) -> str:
+    if is_array(leaf):
+        array = to_numpy(leaf)
+        return _array_text(array.dtype, array.shape)
+    return "a number" if type(leaf) in (int, float) else f"a {type(leaf).__name__}"
+
+
+def _array_text(dtype: np.dtype[Any], shape: tuple[int, ...]) -> str:
+    return f"{_DTYPE_TEXTS.get(dtype) or dtype}{list(shape)}"
+
+
+# NumPy takes microseconds to name a dtype.
+_DTYPE_TEXTS = {np.dtype(code): str(np.dtype(code)) for code in "?bBhHiIlLefdFD"}
+
+
+def _check_numbers(key: str, value: Any) -> None:
+    for path, leaf in leaves(value):
+        if is_array(leaf):
+            dtype = to_numpy(leaf).dtype
+            addable = dtype.kind in "biufc" or dtype.isbuiltin == 2  # The latter are ml_dtypes'.
+        else:
+            addable = type(leaf) in (int, float)
+        if not addable:
+            raise TypeError(f"{key!r}{path_text(path)} is {_leaf_text(leaf)}, and cannot be added")
+
+
+def _scalar_like(held: Any, given: Any) -> Any:
+    """Python's numbers and 0-d arrays may be added to each other, unless that cuts a fraction."""
+    if type(held) in (int, float) and is_array(given) and given.ndim == 0:
+        return to_numpy(given).item()
+    if type(given) in (int, float) and is_array(held) and held.ndim == 0:
+        dtype = to_numpy(held).dtype
+        if dtype.kind != "b" and (dtype.kind not in "iu" or type(given) is int):
+            return np.asarray(given, dtype)
+    return given
+
+
+def _is_mutable(array: Any) -> bool:
+    """Whether `to_numpy` gives its own memory, and that may be written."""
+    return isinstance(array, np.ndarray) or library_of(array) == Library.TORCH
