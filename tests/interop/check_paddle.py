@@ -83,8 +83,9 @@ def test_asynchronous_calls_return_at_once_and_finish_by_themselves(run):
         if place.rank == 0:
             tasks = begin()
             assert not any(task.is_completed() or task.is_sync() for task in tasks)
-            with pytest.raises(tw.TimeoutError):
-                tasks[0].wait(timedelta(milliseconds=10))
+            for timeout in (timedelta(milliseconds=10), 0.01):
+                with pytest.raises(tw.TimeoutError):
+                    tasks[0].wait(timeout)
         place.meet()
         if place.rank == 1:
             tasks = begin()
@@ -118,6 +119,11 @@ def test_every_collective(run, sync_op):
             group.all_gather(out, own, sync_op).wait()
             assert holds(x, every[2]) and holds(y, every[(rank + 1) % 3])
             assert all(map(holds, out, every))
+
+            whole = paddle.zeros([6, count // 2], dtype)
+            group.all_gather_into_tensor(whole, own, sync_op).wait()
+            group.scatter_tensor(y, whole, 0, sync_op).wait()
+            assert holds(whole, np.concatenate(every)) and holds(y, every[rank])
 
             out = copies(0, 0, 0) if rank == 2 else []
             group.gather(own, out, 2, sync_op).wait()

@@ -28,10 +28,11 @@ class Task:
         self._group = group  # Dropping it would close the connections.
         self._request = request
 
-    def wait(self, timeout: timedelta = timedelta(0)) -> bool:
+    def wait(self, timeout: timedelta | float = timedelta(0)) -> bool:
         """Raise if the call failed. A timeout only stops the waiting; zero means the group's."""
         if self._request is not None:
-            self._request.wait(timeout.total_seconds() or DEFAULT)
+            seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+            self._request.wait(seconds or DEFAULT)
         return True
 
     def synchronize(self) -> None:

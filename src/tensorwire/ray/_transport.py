@@ -91,7 +91,7 @@ class _Fetch(FetchRequest):  # type: ignore[misc]
 
     def finish(self, timeout: float | Default) -> list[Any]:
         try:
-            answer = self.request._wait_or_withdraw(timeout)
+            answer: Any = self.request._wait_or_withdraw(timeout)
         except _errors.MismatchError:
             if not isinstance(answer := self._comm.recv(*self._origin), str):
                 raise
