@@ -15,8 +15,8 @@ _EVERYTHING = 2**64 - 1
 
 
 def _leaves(copier: Copier, captured: Captured) -> list[Leaf]:
-    mirrored = ((*exported.mirrored, offset) for exported, offset in captured)
-    return [copier.leaf(*one) for one in mirrored]
+    mirrored = ((exported.mirrored, offset) for exported, offset in captured)
+    return [copier.leaf(gpu, array, mirror, offset) for (gpu, array, mirror), offset in mirrored]
 
 
 def begin(
