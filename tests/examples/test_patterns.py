@@ -1,0 +1,63 @@
+"""The examples of channels, autograd, codecs and the parameter server, as a user runs them."""
+
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support.children import clean_environment
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+pytestmark = pytest.mark.timeout(600)
+
+
+def run(size, name, options, *launcher_options, status=0):
+    launcher = [sys.executable, "-m", "tensorwire", "run", *launcher_options, "-n", str(size)]
+    done = subprocess.run(
+        [*launcher, EXAMPLES / name, *options.split()],
+        env=clean_environment(HF_HUB_OFFLINE=1),
+        capture_output=True,
+        text=True,
+        timeout=580,
+    )
+    assert done.returncode == status, done.stdout + done.stderr
+    return done.stdout
+
+
+def numbers(pattern, output):
+    return [float(found) for found in re.findall(pattern, output)]
+
+
+def test_distilgpt2_on_two_ranks_has_the_losses_of_one_process():
+    output = run(2, "split_gpt2.py", "--steps 2 --sequences 1 --length 16")
+    one, two, rough = (
+        numbers(rf"{title}, step .*: loss (\S+)", output)
+        for title in ("one process", "two ranks", "8 bits")
+    )
+    assert len(one) == 2 and two == pytest.approx(one, abs=1e-4)
+    assert rough != one and rough == pytest.approx(one, rel=0.05)
+    assert numbers(r"saving (\d+)%", output) == [72]
+
+
+def test_asynchronous_sgd_reaches_95_percent_although_a_worker_is_killed():
+    output = run(3, "async_sgd.py", "--steps 1000", "--keep-going", status=128 + signal.SIGKILL)
+    assert numbers(r"rank 2 is killed at batch (\d+)", output)[0] > 500
+    assert numbers(r"test accuracy (\S+)% after (?:999|1000) steps", output)[0] >= 95
+
+
+def test_federated_averaging_learns_from_every_site():
+    output = run(3, "federated_averaging.py", "--rounds 3")
+    accuracies = numbers(r"1397 examples, test accuracy (\S+)%", output)
+    assert len(accuracies) == 3 and accuracies[-1] > 90
+
+
+def test_streaming_inference_with_a_short_last_batch():
+    output = run(3, "streaming_inference.py", "--rows 203 --batch 8")
+    assert "26 batches, the last of 3 rows, equal to" in output
+
+
+def test_cumulative_sums_with_uneven_and_empty_blocks():
+    output = run(3, "cumulative_sum.py", "--shape 7 2 --split rows columns --axis 0 1")
+    assert output.count("equal to NumPy's") == 4
