@@ -62,7 +62,7 @@ class Copier:
     def __init__(self, stream: object) -> None:
         self._given_stream = stream
         self._streams: dict[Gpu, Any] = {}
-        self._marks: list[IsDone] = []
+        self._marks: list[tuple[Gpu, IsDone]] = []
         self._under_way: deque[_Copy] = deque()
 
     def stream_on(self, gpu: Gpu) -> Any:
@@ -76,7 +76,7 @@ class Copier:
 
     def mark_earlier_work(self) -> None:
         """The last thing that the calling thread does. The staging thread does the rest."""
-        self._marks = [gpu.mark(stream) for gpu, stream in self._streams.items()]
+        self._marks = [(gpu, gpu.mark(stream)) for gpu, stream in self._streams.items()]
 
     def download(
         self, leaves: Sequence[Leaf], on_ready: Callable[[int], object], is_off: Callable[[], bool]
@@ -135,7 +135,9 @@ class Copier:
 
     def _after_earlier_work(self, is_off: Callable[[], bool]) -> Job:
         while self._marks and not is_off():
-            if self._marks[-1]():
+            gpu, is_done = self._marks[-1]
+            gpu.own_stream()  # Or this thread's first call into CUDA could start GPU 0.
+            if is_done():
                 self._marks.pop()
             else:
                 yield Wait.GPU

@@ -5,9 +5,10 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from torch import Tensor
 from torch.futures import Future
 
 from tensorwire._completion import call_when_done
@@ -21,9 +22,12 @@ _completing = threading.Lock()
 _exiting = threading.Event()
 
 
-def after(request: Request[Any] | None, outcome: Callable[[], T]) -> Future[T]:
+def after(
+    request: Request[Any] | None, outcome: Callable[[], T], tensors: Sequence[Tensor]
+) -> Future[T]:
     """A future for what `outcome` returns or raises, once `request` is done or else at once."""
-    trigger: list[Future[None]] = [Future()]
+    # Torch orders the streams of its callbacks and waiters only on the GPUs that it is told of.
+    trigger: list[Future[None]] = [Future(devices=[*{x.device for x in tensors if x.is_cuda}])]
     # `set_exception` stores the error as a value, which DDP reads as tensors and crashes on.
     future = trigger[0].then(lambda _: outcome())
     if request is None or request.done() or _exiting.is_set():
@@ -50,14 +54,18 @@ def _stop_completing() -> None:
 
 
 def after_collective(
-    request: Request[Any], outcome: Callable[[], T], timeout: float, expire: Callable[[], None]
+    request: Request[Any],
+    outcome: Callable[[], T],
+    tensors: Sequence[Tensor],
+    timeout: float,
+    expire: Callable[[], None],
 ) -> Future[T]:
     """The same, but `expire` is called if the request is still running after `timeout` seconds."""
     if getattr(_thread, "runs_callbacks", False):
         # Hooks such as PowerSGD wait for a future inside another's callback. That occupies the
         # thread that would complete it, so `outcome` does the waiting now.
-        return after(None, outcome)
-    future = after(request, outcome)
+        return after(None, outcome, tensors)
+    future = after(request, outcome, tensors)
     if not future.done():
         _watchdog.watch(expire, timeout)
         future.add_done_callback(lambda _: _watchdog.forget(expire))

@@ -87,7 +87,7 @@ class Transfer(dist.Work):
         return self._future
 
     def _new_future(self) -> Future[list[Tensor]]:
-        return _futures.after(self._request, self.result)
+        return _futures.after(self._request, self.result, self._tensors)
 
 
 def _with_advice(error: MismatchError) -> MismatchError:
@@ -115,7 +115,9 @@ class Collective(Transfer):
         return True
 
     def _new_future(self) -> Future[list[Tensor]]:
-        return _futures.after_collective(self._request, self.result, self._timeout, self._expire)
+        return _futures.after_collective(
+            self._request, self.result, self._tensors, self._timeout, self._expire
+        )
 
     def _expire(self) -> None:
         with suppress(Error):
@@ -140,4 +142,4 @@ class Finished(dist.Work):
         return self._tensors
 
     def get_future(self) -> Future[list[Tensor]]:
-        return _futures.after(None, self.result)
+        return _futures.after(None, self.result, self._tensors)

@@ -1,4 +1,4 @@
-"""The part of CuPy that the product may use. tests/staging/check_cupy.py compares it with the real."""
+"""The part of CuPy that the product may use. `make test-cupy` compares it with the real one."""
 
 import math
 import sys

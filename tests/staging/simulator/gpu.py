@@ -2,9 +2,11 @@
 
 import ctypes
 import itertools
+import os
 import random
 import threading
 import time
+import traceback
 import weakref
 from collections import defaultdict, deque
 
@@ -77,7 +79,11 @@ class Stream:
                 self._changed.wait_for(lambda: self._finished < self._wanted)
                 work = self._work.popleft()
             time.sleep(delays.choice([0, 0, 0.0002, 0.002]))
-            work()
+            try:
+                work()
+            except Exception:
+                traceback.print_exc()
+                os._exit(1)
             with self._changed:
                 self._finished += 1
                 self._changed.notify_all()

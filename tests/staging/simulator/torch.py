@@ -156,6 +156,7 @@ def install():
     assert all(hasattr(cuda.Event, name) for name in ["query", "record"])
     stand_ins = {
         "is_available": lambda: True,
+        "get_device_capability": lambda device: (9, 0),  # `dist.broadcast` asks.
         "device_count": lambda: gpu.COUNT,
         "current_device": lambda: gpu.current.device,
     }
