@@ -1,0 +1,206 @@
+"""`NcclCommunicator`, on a simulation of CuPy's binding."""
+
+import sys
+import warnings
+
+import numpy as np
+import pytest
+from staging.helpers import FEW, both_libraries, gpu_ranks, numbers, same, simulate
+from staging.simulator import gpu as simulator
+from staging.simulator.nccl import State
+from support.children import wait_until
+from support.ranks import BRIEF
+
+import tensorwire as tw
+from tensorwire.cuda import NcclCommunicator
+
+
+def with_nccl(comm, library="cupy", major=14):
+    State.folder = comm.side.folder
+    gpu = simulate("cupy", major)
+    return gpu if library == "cupy" else simulate(library)
+
+
+@pytest.mark.parametrize("major", [13, 14])
+@both_libraries
+@gpu_ranks(2, torch=True)
+def test_sends_are_ordered_with_their_streams(comm, library, major):
+    gpu, other = with_nccl(comm, library, major), 1 - comm.rank
+    ours, theirs = (numbers(24, rank).reshape(4, 6) for rank in (comm.rank, other))
+    with NcclCommunicator(comm) as nccl:
+        stream = gpu.stream()
+        release = gpu.inner(stream).hold()
+        x, out = gpu.holding(ours, stream), gpu.holding(np.zeros((6, 8), "float32"), stream)
+        with nccl.group():
+            nccl.recv(gpu.view(out, lambda a: a[:, ::2]), other, stream=stream)
+            nccl.send(gpu.view(x, lambda a: a.T), other, stream=stream)
+        del x
+        gpu.inner().synchronize()  # Its memory would now be reused, if nothing held it.
+        with pytest.raises(tw.TimeoutError, match="still running"):
+            nccl.synchronize(timeout=BRIEF)
+        release()
+        gpu.inner(stream).synchronize()
+        assert same(gpu.peek(out)[:, ::2], theirs.T) and not gpu.peek(out)[:, 1::2].any()
+
+        out = gpu.holding(-ours)
+        with nccl.group():
+            nccl.recv(out, comm.rank)
+            nccl.send(gpu.holding(ours), comm.rank)
+        nccl.synchronize()
+        assert gpu.holds(out, ours)
+    assert State.ended == ["destroy"]
+    with pytest.raises(tw.ClosedError):
+        nccl.all_reduce(out)
+
+
+@both_libraries
+@gpu_ranks(3, torch=True)
+def test_collectives(comm, library):
+    gpu, rank = with_nccl(comm, library), comm.rank
+    terms = np.stack([numbers(6, seed) % 9 for seed in range(3)])
+    nccl = NcclCommunicator(comm)
+
+    def result(call, start, *args):
+        x = gpu.holding(start) if start.ndim < 3 else [gpu.holding(row[0]) for row in start]
+        call(x, *args)
+        nccl.synchronize()
+        return np.stack([*map(gpu.peek, x)]) if isinstance(x, list) else gpu.peek(x)
+
+    def mine():
+        return gpu.holding(terms[rank])
+
+    for op in "sum", "prod", "min", "max", "mean":
+        assert same(result(nccl.all_reduce, terms[rank], op), getattr(terms, op)(0))
+    total, zeros = terms.sum(0), np.zeros((3, 1, 6), "float32")
+    assert same(result(nccl.reduce, terms[rank], 1), total if rank == 1 else terms[rank])
+    assert same(result(nccl.broadcast, terms[rank], 2), terms[2])
+    assert same(result(nccl.reduce_scatter, total[:2], mine()), total[2 * rank :][:2])
+    assert same(result(nccl.all_gather, zeros[:, 0], mine()), terms)
+    assert same(result(nccl.all_gather, zeros, mine()), terms)
+    assert same(result(nccl.gather, zeros, mine(), 1), terms if rank == 1 else zeros[:, 0])
+    assert same(result(nccl.scatter, zeros[0, 0], [*map(gpu.holding, terms)], 2), terms[rank])
+    parts = [gpu.holding(terms[rank] + peer) for peer in range(3)]
+    assert same(result(nccl.all_to_all, zeros, parts), terms + rank)
+    assert same(result(nccl.all_reduce, terms[rank] * np.complex64(1j)), total * np.complex64(1j))
+    assert same(result(nccl.all_reduce, terms[rank] > 4), (terms > 4).any(0))
+    if library == "torch":
+        halves = gpu.empty((6,), "bfloat16")
+        gpu.write(halves, terms[rank])
+        nccl.all_reduce(halves)
+        nccl.barrier()
+        assert same(gpu.peek(halves), total)
+    comm.close()
+    assert State.ended == ["destroy"]
+
+
+@gpu_ranks(1)
+def test_bad_arguments_enqueue_nothing(comm):
+    gpu = with_nccl(comm)
+    with pytest.raises(ValueError, match="no GPU 2"):
+        NcclCommunicator(comm, 2)
+    x, integers = gpu.holding(numbers(FEW)), gpu.holding(np.arange(FEW))
+    with NcclCommunicator(comm) as nccl, NcclCommunicator(comm, 1) as elsewhere:
+        State.call_error = "a call reached NCCL"
+        expanded = gpu.view(x, lambda a: np.broadcast_to(a, (2, FEW)))
+        for error, text, call in [
+            (TypeError, "not ndarray", lambda: nccl.all_reduce(numbers(FEW))),
+            (ValueError, "on GPU 0, but NCCL is on GPU 1", lambda: elsewhere.all_reduce(x)),
+            (ValueError, "op must be", lambda: nccl.all_reduce(x, "xor")),
+            (TypeError, "mean of int64", lambda: nccl.all_reduce(integers, "mean")),
+            (ValueError, "expanded", lambda: nccl.all_reduce(expanded)),
+            (ValueError, "not a rank", lambda: nccl.send(x, 1)),
+            (ValueError, "group", lambda: nccl.send(x, 0)),
+            (ValueError, "is not 1 times", lambda: nccl.all_gather(integers, x)),
+            (ValueError, "each of 1 ranks", lambda: nccl.all_to_all([x, x], [x])),
+            (TypeError, "stream must be", lambda: nccl.broadcast(x, stream="fast")),
+        ]:
+            with pytest.raises(error, match=text):
+                call()
+        with pytest.raises(KeyError), nccl.group():
+            nccl.send(x, 0)
+            raise KeyError
+    assert State.ended == ["destroy", "destroy"]
+
+
+@gpu_ranks(3, killed=(2,))
+def test_a_death_aborts_a_waiting_receive(comm):
+    gpu = with_nccl(comm)
+    nccl = NcclCommunicator(comm)
+    with warnings.catch_warnings(record=True) as heard:
+        warnings.simplefilter("always")
+        if comm.rank < 2:
+            nccl.recv(out := gpu.holding(numbers(FEW)), 2)
+        comm.side.meet()
+        if comm.rank == 2:
+            return
+        if comm.rank == 0:
+            comm.side.kill(2)
+        gpu.inner().synchronize()
+        for call in nccl.synchronize, lambda: nccl.send(out, 1 - comm.rank):
+            with pytest.raises(tw.PeerLostError) as caught:
+                call()
+            assert caught.value.rank == 2
+        nccl.close()
+    assert State.ended == ["abort"] and "rank 2 was lost" in str(heard[0].message)
+
+
+@pytest.mark.parametrize("kind", ["async_error", "call_error", "exception"])
+@gpu_ranks(2)
+def test_an_error_aborts_every_member(comm, kind):
+    gpu = with_nccl(comm)
+    warnings.simplefilter("ignore")
+    x = gpu.holding(numbers(FEW))
+    expected = (KeyError, "ours") if kind == "exception" else (tw.Error, "NCCL_ERROR_SYSTEM")
+    error, text = expected if comm.rank == 0 else (tw.PeerLostError, "rank 0 was lost")
+    with pytest.raises(error, match=text), NcclCommunicator(comm) as nccl:
+        nccl.recv(x, 1 - comm.rank)
+        comm.side.meet()
+        if comm.rank == 0 and kind == "exception":
+            raise KeyError("ours")
+        if comm.rank == 0:
+            setattr(State, kind, "NCCL_ERROR_SYSTEM")
+            nccl.recv(x, 1)
+        nccl.synchronize()
+    assert State.ended == ["abort"] and comm.all_gather(comm.rank) == [0, 1]
+
+
+@gpu_ranks(2)
+def test_a_member_that_finishes_first_aborts_nobody(comm):
+    gpu, values = with_nccl(comm), numbers(FEW)
+    nccl = NcclCommunicator(comm)
+    if comm.rank == 0:
+        nccl.send(gpu.holding(values), 1)
+        comm.close()
+        return
+    wait_until(lambda: comm._unmatched()[1] or comm.lost)  # Rank 0 is closing.
+    nccl.recv(out := gpu.holding(-values), 0)
+    nccl.synchronize()
+    nccl.close()
+    assert gpu.holds(out, values) and State.ended == ["destroy"]
+
+
+@gpu_ranks(2)
+def test_a_start_that_fails_on_one_member_hangs_no_other(comm):
+    with_nccl(comm)
+    if comm.rank == 0:
+        State.call_error = "NCCL_ERROR_INVALID_USAGE"
+        with pytest.raises(tw.Error, match=r"INVALID_USAGE.*share a GPU"):
+            NcclCommunicator(comm)
+    else:
+        State.starts.clear()
+        with pytest.raises(tw.PeerLostError, match="rank 0"):
+            NcclCommunicator(comm)
+
+
+@pytest.mark.parametrize("missing", ["CuPy", "a GPU", "the NCCL library"])
+@gpu_ranks(1)
+def test_it_says_what_is_missing(comm, missing):
+    with_nccl(comm)
+    if missing == "CuPy":
+        sys.modules["cupy"] = None
+    elif missing == "a GPU":
+        simulator.COUNT = 0
+    else:
+        sys.modules["cupy.cuda.nccl"].available = False
+    with pytest.raises(tw.Error if missing == "a GPU" else ImportError, match=missing):
+        NcclCommunicator(comm)
