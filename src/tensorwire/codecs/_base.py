@@ -8,7 +8,7 @@ import numpy as np
 
 from tensorwire._patterns.arrays import Array
 
-CHUNK = 1 << 16
+CHUNK = 1 << 17
 """Elements to work on at a time, so that several passes stay in the processor's cache."""
 
 

@@ -8,7 +8,7 @@ from tensorwire._arrays import numpy_dtype
 from tensorwire._patterns.arrays import Array
 from tensorwire.codecs._base import CHUNK, Codec
 
-_SMALLEST_NORMALS = np.full(CHUNK // 2, 2.0**-14, np.float32)  # An array is faster than a scalar.
+_SMALLEST_NORMALS = np.full(CHUNK // 4, 2.0**-14, np.float32)  # An array is faster than a scalar.
 _REBIAS = -(113 << 10) % 2**16  # From float32's exponent to float16's, in the low 16 bits.
 
 
@@ -30,8 +30,8 @@ class Cast(Codec):
             if self.dtype == "bfloat16" or array.dtype != np.float32 or array.size < 4096:
                 return array.astype(numpy_dtype(self.dtype))
             flat, halves = array.reshape(-1), np.empty(array.size, np.float16)
-            for start in range(0, flat.size, CHUNK // 2):
-                part = slice(start, start + CHUNK // 2)
+            for start in range(0, flat.size, CHUNK // 4):
+                part = slice(start, start + CHUNK // 4)
                 _round_to_half(flat[part], halves[part])
             return halves
 

@@ -34,7 +34,7 @@ class Quantize(Codec):
         self.bucket = checked_count("bucket", bucket, 1, 2**62)
         self.stochastic = bool(stochastic)
         self.error_feedback = bool(error_feedback)
-        self._random = np.random.PCG64(seed) if stochastic else None
+        self._random = np.random.SFC64(seed) if stochastic else None
 
     def encode(self, array: Array) -> Any:
         flat = array.reshape(-1)
@@ -77,13 +77,13 @@ class Quantize(Codec):
         top = 2**self.bits - 1
         low, high, exponent = _tamed(bounds)
         levels = (values if exponent is None else np.ldexp(values, -exponent)) - low
-        levels *= np.where(high > low, top / (high - low), 0)
+        unit = 1 if self._random is None else 1 << 16
+        levels *= np.where(high > low, top * unit / (high - low), 0)
         flat: Array = levels.reshape(-1)
         if self._random is None:
             flat += 0.5
             return flat
         # In fixed point, 16 random bits do what a random float does at a fraction of the cost.
-        flat *= 1 << 16
         fixed = flat.astype(np.int32)
         fixed += self._random.random_raw(-(-flat.size // 4)).view(np.uint16)[: flat.size]
         fixed >>= 16
@@ -126,7 +126,7 @@ def _tamed(bounds: Array) -> tuple[Array, Array, Array | None]:
     """The bounds as columns. Where a step could overflow or vanish, divided by 2**exponent."""
     exponent = np.frexp(np.maximum(-bounds[0], bounds[1]))[1][:, None]
     low, high = bounds[:, :, None]
-    if np.abs(exponent).max() < 80:
+    if np.abs(exponent).max() < 64:
         return low, high, None
     return np.ldexp(low, -exponent), np.ldexp(high, -exponent), exponent
 

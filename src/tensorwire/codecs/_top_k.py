@@ -43,8 +43,7 @@ class TopK(Codec):
         flat = array.reshape(-1)
         # The slack keeps 0.07 * 100 from counting as more than 7.
         count = self.k or math.ceil((self.fraction or 0) * flat.size * (1 - 1e-12))
-        places = _largest(flat, min(count, flat.size))
-        return narrow_indices(places, flat.size), flat[places]
+        return _largest(flat, min(count, flat.size))
 
     def decode(self, payload: Any, shape: tuple[int, ...]) -> Array:
         places, values = payload
@@ -56,8 +55,8 @@ class TopK(Codec):
         if type(self) is not TopK:  # A subclass may have another payload.
             return super()._remainder(array, payload, dtype)
         places, values = payload
-        rounding = values - values.astype(dtype)
-        array.reshape(-1)[places] = np.where(np.isfinite(rounding), rounding, 0)
+        rounding = 0 if dtype == values.dtype else values - values.astype(dtype)
+        array.reshape(-1)[places.astype(np.intp)] = np.where(np.isfinite(rounding), rounding, 0)
         return array
 
     def _settings(self) -> dict[str, Any]:
@@ -75,10 +74,15 @@ def _magnitudes(values: Array) -> Array:
     return magnitudes
 
 
-def _above(flat: Array, floor: int) -> Array:
-    starts = range(0, flat.size, CHUNK)
-    found = [np.flatnonzero(_magnitudes(flat[at : at + CHUNK]) > floor) + at for at in starts]
-    return np.concatenate(found)
+def _above(flat: Array, floor: int) -> tuple[Array, Array]:
+    """The places and values of the elements whose magnitudes exceed `floor`."""
+    places, values = [], []
+    for start in range(0, flat.size, CHUNK):
+        chunk = flat[start : start + CHUNK]
+        found = np.flatnonzero(_magnitudes(chunk) > floor)
+        values.append(chunk.take(found))
+        places.append(narrow_indices(found + start, flat.size))
+    return np.concatenate(places), np.concatenate(values)
 
 
 def _likely_floor(flat: Array, count: int) -> int:
@@ -93,19 +97,18 @@ def _likely_floor(flat: Array, count: int) -> int:
     return 0 if position < 0 else max(int(np.sort(sample)[position]) - 1, 0)
 
 
-def _largest(flat: Array, count: int) -> Array:
-    """Their places, in order. Selecting among all elements would be several times slower."""
+def _largest(flat: Array, count: int) -> tuple[Array, Array]:
+    """Their places and values. Selecting among all elements would be several times slower."""
     infinity = int(_magnitudes(np.full(1, np.inf, flat.dtype))[0])
     floor = min(_likely_floor(flat, count), infinity - 1)
-    places = _above(flat, floor)
+    places, values = _above(flat, floor)
     if places.size < count and floor > 0:
-        places = _above(flat, 0)
+        places, values = _above(flat, 0)
     if places.size <= count:
-        return places
-    magnitudes = _magnitudes(flat[places])
+        return places, values
+    magnitudes = _magnitudes(values)
     least = min(np.partition(magnitudes, -count)[-count], infinity - 1)
     chosen = magnitudes > least
     ties = np.flatnonzero(magnitudes == least)
     chosen[ties[: max(count - np.count_nonzero(chosen), 0)]] = True
-    largest: Array = places[chosen]
-    return largest
+    return places[chosen], values[chosen]
