@@ -185,6 +185,10 @@ def test_either_library_takes_any_kind_of_stream(comm, major):
         with pytest.raises(ValueError, match="stream is on GPU 1"):
             comm.isend(x, 0, stream=elsewhere)
         assert comm.probe(0) is None
+        with pytest.raises(tw.Error, match="stream is on GPU 1"):
+            comm.send(gpu.holding(values), 0)
+            comm.recv(0, stream=elsewhere)
+        assert gpu.holds(comm.recv(0), values)
 
 
 def fill_now(gpu, array, values):

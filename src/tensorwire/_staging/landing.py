@@ -80,7 +80,11 @@ def land(
     if element.itemsize * math.prod(shape) != raw.size:
         raise TypeError(f"dtype {dtype} has another size here than at the sender")
     copier = Copier(where.stream)
-    array = gpu.empty(shape, dtype, copier.stream_on(gpu))
+    try:
+        stream = copier.stream_on(gpu)
+    except ValueError as error:  # A receive would take that for a value that cannot be built.
+        raise _errors.Error(f"{error}. The value can still be received.") from None
+    array = gpu.empty(shape, dtype, stream)
     leaves = [copier.leaf(gpu, array, raw, 0)]
     # The allocator may hand out memory that earlier work on the stream has still to use.
     copier.mark_earlier_work()
