@@ -1,0 +1,121 @@
+// Ranks that run the real protocol in one thread, over fake links.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <numeric>
+
+#include "data/recycler.hpp"
+#include "fake_link.hpp"
+#include "os/clock.hpp"
+#include "parcel.hpp"
+#include "protocol/protocol.hpp"
+
+namespace tw::test {
+
+class Cluster {
+ public:
+  struct Rank {
+    Rank(int rank, int size, size_t budget_bytes) : protocol(rank, size, budget_bytes) {}
+
+    Protocol protocol;
+    std::vector<std::unique_ptr<FakeLink>> links;
+    std::array<std::shared_ptr<Group>, 2> groups;  // each of all the ranks
+    std::deque<Parcel> parcels;                    // in the order started
+    bool ended = false;
+  };
+
+  Cluster(int size, size_t budget_bytes, Dice& dice, const std::function<Wiring()>& choose_wiring) {
+    Recycler::instance().attach(size_t{64} << 20);
+    std::vector<int> members(static_cast<size_t>(size));
+    std::iota(members.begin(), members.end(), 0);
+    std::map<std::pair<int, int>, Wiring> wirings;
+    for (const int rank : members) {
+      Rank& one = ranks_.emplace_back(rank, size, budget_bytes);
+      one.groups = {one.protocol.join(0, members), one.protocol.join(2, members)};
+      for (const int peer : members) {
+        if (peer >= rank) wirings[{rank, peer}] = wirings[{peer, rank}] = choose_wiring();
+        one.links.push_back(std::make_unique<FakeLink>(
+            rank, peer, wire(rank, peer), wire(peer, rank), wirings[{rank, peer}], dice));
+        one.protocol.roster[peer].link = one.links.back().get();
+      }
+    }
+  }
+  ~Cluster() {
+    for (auto& [ends, wire] : wires_) wire.closed = true;
+    for (Rank& rank : ranks_) {
+      for (int peer = 0; peer < size(); ++peer) {
+        if (rank.protocol.roster[peer].link != nullptr) rank.protocol.lose(peer, "the end", true);
+      }
+      rank.protocol.begin_close(nullptr);
+      rank.protocol.end_close(nullptr);
+    }
+    Recycler::instance().detach();
+  }
+
+  int size() const { return static_cast<int>(ranks_.size()); }
+  Rank& operator[](int rank) { return ranks_[static_cast<size_t>(rank)]; }
+  Wire& wire(int from, int to) { return wires_[{from, to}]; }
+
+  // An operation that is not started yet.
+  Parcel& prepare(int rank, Operation::Kind kind, int peer, int64_t tag, size_t group = 0) {
+    return (*this)[rank].parcels.emplace_back(kind, *(*this)[rank].groups[group], peer, tag);
+  }
+  Parcel& start(int rank, Parcel& parcel) {
+    (*this)[rank].protocol.start(parcel);
+    return parcel;
+  }
+
+  // Reads one record.
+  bool poll(int rank, int peer) {
+    Protocol& protocol = (*this)[rank].protocol;
+    try {
+      return protocol.roster[peer].link != nullptr && protocol.roster[peer].link->poll(protocol);
+    } catch (const LinkEnded& ended) {
+      protocol.lose(peer, ended.what(), true);
+      return true;
+    }
+  }
+  // What a blocked rank does after a while.
+  void do_chores(int rank) {
+    now_ += kSecond;
+    (*this)[rank].protocol.inbox.take_in(now_);
+    (*this)[rank].protocol.collectives.watch(now_);
+  }
+  // Runs one rank until it can do no more.
+  bool run(int rank) {
+    if ((*this)[rank].ended) return false;
+    for (bool moved_before = false;; moved_before = true) {
+      bool moved = (*this)[rank].protocol.advance();
+      for (int peer = 0; peer < size(); ++peer) moved |= poll(rank, peer);
+      if (!moved) return moved_before;
+    }
+  }
+  void settle(int stopped = kAny) {
+    for (bool moved = true; std::exchange(moved, false);) {
+      for (int rank = 0; rank < size(); ++rank) moved |= rank != stopped && run(rank);
+    }
+  }
+  // The rank takes no further step, and its peers read to the end of what it wrote.
+  void end(int rank) {
+    (*this)[rank].ended = true;
+    for (int peer = 0; peer < size(); ++peer) wire(rank, peer).closed = true;
+  }
+
+ private:
+  std::map<std::pair<int, int>, Wire> wires_;
+  std::deque<Rank> ranks_;
+  int64_t now_ = 0;
+};
+
+inline Wiring random_wiring(Dice& dice) {
+  const bool local = dice.one_in(2);
+  return {.local = local,
+          .can_copy = local && !dice.one_in(3),
+          .slots = local ? dice.one_of<size_t>({2, 8}) : 0,
+          .eager_limit = dice.one_of<size_t>({0, size_t{16} << 10, size_t{128} << 10}),
+          .roomy_up_to = dice.one_of<size_t>({0, 0, size_t{64} << 10}),
+          .refusal_odds = dice.one_of({0, 0, 4})};
+}
+
+}  // namespace tw::test

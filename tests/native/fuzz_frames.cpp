@@ -1,0 +1,113 @@
+// Rank 1's frames are damaged, repeated and dropped on their way to rank 0. That may cost rank 1
+// its link, and nothing else: rank 2's messages still arrive whole and in order.
+#include <set>
+
+#include "cluster.hpp"
+#include "mutation.hpp"
+
+namespace tw::test {
+namespace {
+
+using Kind = Operation::Kind;
+
+class Sabotage {
+ public:
+  explicit Sabotage(Dice& dice)
+      : dice_(dice), cluster_(3, dice.one_of<size_t>({0, 1 << 20}), dice, [&] {
+          Wiring wiring = random_wiring(dice);
+          // The kernel refuses a wild address, which a fake link would follow.
+          if (wiring.can_copy) wiring.refusal_odds = 1;
+          return wiring;
+        }) {}
+
+  // Adds what the ranks objected to, to `faults`.
+  void run(std::set<std::string>& faults) {
+    for (int steps = 0; steps < 300 && is_linked(0, 1); ++steps) {
+      const int rank = dice_.below(2);
+      switch (dice_.below(8)) {
+        case 0: send(rank, 1 - rank); break;
+        case 1: receive(rank, 1 - rank); break;
+        case 2: dice_.one_in(2) ? cancel(rank) : cluster_.do_chores(rank); break;
+        case 3: cluster_[rank].protocol.advance(); break;
+        case 4: dice_.one_in(4) ? send(2, 0) : speak_out_of_turn(); break;
+        default: poll(rank, faults);
+      }
+    }
+    cluster_.end(1);
+    while (is_linked(0, 1)) poll(0, faults);
+    cluster_.settle();
+    for (const Parcel& parcel : cluster_[0].parcels) REQUIRE(parcel.finished());
+    for (const Parcel& sent : cluster_[2].parcels) {
+      Parcel& received = cluster_.start(0, cluster_.prepare(0, Kind::kReceive, 2, kAny));
+      cluster_.settle();
+      REQUIRE(received.outcome == Outcome::kDone);
+      received.identify();
+      REQUIRE(received.id == sent.id);
+    }
+  }
+
+ private:
+  bool is_linked(int rank, int peer) {
+    return cluster_[rank].protocol.roster[peer].link != nullptr;
+  }
+  size_t any_size() { return dice_.one_of<size_t>({0, 4, 9 << 10, 40 << 10, 130 << 10}); }
+
+  void send(int rank, int peer) {
+    Parcel& parcel = cluster_.prepare(rank, Kind::kSend, peer, 0);
+    const size_t nbytes = any_size();
+    parcel.fill(++last_id_, nbytes, nbytes >= Storage::kLargeLeafBytes && dice_.one_in(2));
+    parcel.gives_away = dice_.one_in(2);
+    cluster_.start(rank, parcel);
+  }
+  void receive(int rank, int peer) {
+    Parcel& parcel = cluster_.prepare(rank, Kind::kReceive, peer, dice_.one_of({0, kAny}));
+    if (dice_.one_in(2)) parcel.give_buffer(any_size());
+    parcel.fit = dice_.one_of({Fit::kExact, Fit::kAtMost});
+    cluster_.start(rank, parcel);
+  }
+  void cancel(int rank) {
+    if (cluster_[rank].parcels.empty()) return;
+    cluster_[rank].protocol.withdraw(dice_.pick(cluster_[rank].parcels), Outcome::kCancelled);
+  }
+  // A well-formed frame of any kind, about a transfer that may well exist.
+  void speak_out_of_turn() {
+    if (!dice_.one_in(6)) return;
+    const auto type =
+        static_cast<FrameType>(4 + dice_.below(static_cast<int>(FrameType::kAbort) - 3));
+    const Verdict verdict{dice_.below(2U), dice_.below(4), dice_.below(10U)};
+    cluster_[1].protocol.roster[0].tell(type, 1 + dice_.below(last_id_ / 2 + 1), dice_.below(6U),
+                                        bytes_of(verdict));
+  }
+  void damage_next_record() {
+    auto& records = cluster_.wire(1, 0).records;
+    switch (dice_.below(8)) {
+      case 0: return records.push_back(records.front());
+      case 1: return records.pop_front();
+      case 2: return std::swap(records.front(), records.back());
+      case 3: records.front().stream = dice_.below(last_id_ + 1); return;
+      default: mutate(records.front().body, dice_, 100);
+    }
+  }
+  void poll(int rank, std::set<std::string>& faults) {
+    if (rank == 0 && !cluster_.wire(1, 0).records.empty() && dice_.one_in(8)) damage_next_record();
+    try {
+      cluster_.poll(rank, 1 - rank);
+    } catch (const Malformed& fault) {
+      faults.insert(fault.what());
+      cluster_[rank].protocol.lose(1 - rank, fault.what(), true);
+    }
+  }
+
+  Dice& dice_;
+  Cluster cluster_;
+  uint32_t last_id_ = 0;
+};
+
+TEST_CASE("damaged frames cost their sender its link and nothing else") {
+  std::set<std::string> faults;
+  for_each_seed(1500, [&](Dice& dice) { Sabotage(dice).run(faults); });
+  if (runs_every_seed()) CHECK(faults.size() >= 15);
+}
+
+}  // namespace
+}  // namespace tw::test

@@ -1,0 +1,138 @@
+// Interleavings that matter for promises 1, 4 and 5, each spelled out. Rank 0 receives.
+#include "cluster.hpp"
+
+namespace tw::test {
+namespace {
+
+using Kind = Operation::Kind;
+
+constexpr size_t kSmall = 8;
+constexpr size_t kOffered = size_t{200} << 10;
+constexpr Wiring kNetwork{};
+constexpr Wiring kOneHost{.local = true, .can_copy = true, .slots = 8};
+
+struct Scene {
+  explicit Scene(Wiring wiring = kNetwork) : cluster(3, 0, dice, [&] { return wiring; }) {}
+
+  // Its envelope has reached rank 0 when this returns.
+  Parcel& send(int rank, uint32_t id, size_t nbytes, int64_t tag = 0) {
+    Parcel& parcel = cluster.prepare(rank, Kind::kSend, 0, tag);
+    parcel.fill(id, nbytes);
+    cluster.start(rank, parcel);
+    cluster.poll(0, rank);
+    return parcel;
+  }
+  Parcel& receive(int source, size_t buffer_bytes = 0, Fit fit = Fit::kExact) {
+    Parcel& parcel = cluster.prepare(0, Kind::kReceive, source, 0);
+    if (buffer_bytes > 0) parcel.give_buffer(buffer_bytes);
+    parcel.fit = fit;
+    return cluster.start(0, parcel);
+  }
+  bool cancel(int rank, Parcel& parcel) {
+    cluster[rank].protocol.withdraw(parcel, Outcome::kCancelled);
+    return parcel.outcome == Outcome::kCancelled;
+  }
+
+  Dice dice{1};
+  Cluster cluster;
+};
+
+uint32_t id_in(Parcel& receive) {
+  if (receive.outcome != Outcome::kDone) return 0;
+  receive.identify();
+  return receive.id;
+}
+
+TEST_CASE("an offer withdrawn in flight does not reorder another sender's messages") {
+  for (const int second_source : {kAny, 2}) {
+    Scene scene;
+    Parcel& first = scene.receive(kAny);
+    Parcel& second = scene.receive(second_source);
+    Parcel& offer = scene.send(1, 11, kOffered);
+    scene.send(2, 21, kSmall);
+    scene.send(2, 22, kSmall);
+    REQUIRE(scene.cancel(1, offer));
+    scene.cluster.settle();
+    CHECK(id_in(first) == 21);
+    CHECK(id_in(second) == 22);
+  }
+}
+
+TEST_CASE("a stopped sender holds up only one of several like receives from any rank") {
+  Scene scene;
+  const std::array receives{&scene.receive(kAny, kOffered), &scene.receive(kAny, kOffered),
+                            &scene.receive(kAny, kOffered)};
+  scene.send(1, 11, kOffered);
+  scene.send(2, 21, kOffered);
+  scene.send(2, 22, kOffered);
+  scene.cluster.settle(1);
+  CHECK(id_in(*receives[0]) == 21);
+  CHECK(id_in(*receives[1]) == 22);
+  scene.cluster.settle();
+  CHECK(id_in(*receives[2]) == 11);
+}
+
+TEST_CASE("a receive that waits only for a third rank's answer can be withdrawn") {
+  Scene scene;
+  Parcel& first = scene.receive(kAny);
+  Parcel& second = scene.receive(2);
+  scene.send(1, 11, kOffered);
+  scene.send(2, 21, kSmall);
+  CHECK_FALSE(scene.cancel(0, first));
+  CHECK(scene.cancel(0, second));
+  scene.cluster.settle();
+  CHECK(id_in(first) == 11);
+  CHECK(id_in(scene.receive(2)) == 21);
+}
+
+TEST_CASE("a receive whose sender dies waits again, unless that would reorder messages") {
+  for (const bool overtaken : {false, true}) {
+    Scene scene({.local = true, .slots = 8});
+    Parcel& first = scene.receive(kAny);
+    scene.send(1, 11, kOffered);
+    if (overtaken) scene.receive(kAny);
+    scene.send(2, 21, kSmall);
+    scene.send(2, 22, kSmall);
+    scene.cluster.end(1);
+    scene.cluster.settle();
+    CHECK(first.outcome == (overtaken ? Outcome::kPeerLost : Outcome::kDone));
+    CHECK(first.matched.peer == (overtaken ? 1 : 2));
+    CHECK(id_in(scene.receive(2)) == 22);
+  }
+}
+
+TEST_CASE("a close does not wait for a receive whose offer was withdrawn") {
+  Scene scene;
+  Parcel& receive = scene.receive(1);
+  Parcel& offer = scene.send(1, 11, kOffered);
+  scene.cluster[0].protocol.begin_close(nullptr);
+  REQUIRE(scene.cancel(1, offer));
+  scene.cluster.settle();
+  CHECK(receive.outcome == Outcome::kClosed);
+}
+
+TEST_CASE("an empty message that had to be offered outlives its sender") {
+  Scene scene;
+  for (size_t sent = 0; sent < kCreditBytes; sent += 256) scene.send(1, 10, 0, 1);
+  Parcel& receive = scene.receive(1);
+  Parcel& offer = scene.send(1, 11, 0);
+  REQUIRE_FALSE(offer.finished());
+  scene.cluster.run(1);
+  REQUIRE(offer.outcome == Outcome::kDone);
+  scene.cluster.end(1);
+  while (scene.cluster.poll(0, 1)) {
+  }
+  scene.cluster.settle();
+  CHECK(id_in(receive) == 11);
+}
+
+TEST_CASE("a direct copy fills the front of a larger buffer") {
+  Scene scene(kOneHost);
+  Parcel& receive = scene.receive(1, 2 * kOffered, Fit::kAtMost);
+  scene.send(1, 11, kOffered);
+  scene.cluster.settle();
+  CHECK(id_in(receive) == 11);
+}
+
+}  // namespace
+}  // namespace tw::test
