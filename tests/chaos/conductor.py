@@ -21,7 +21,7 @@ from support.hosts import SECRET, Network
 HOST_OF = (0, 0, 1, 0, 1, 2, 2, 2)  # by slot
 KEEPERS = (0, 1, 2)
 FAULTS = {"stop": 6, "partition": 2, "kill": 2, "cut": 1}
-MEMORY_SLACK = 4 << 20
+MEMORY_SLACK = 6 << 20  # The 4.5 MiB of the lasting job's link become resident bit by bit.
 
 
 class Remote:

@@ -1,6 +1,7 @@
 """Joining and closing again and again, by shared memory and by TCP in turn."""
 
 import contextlib
+import ctypes
 
 from support.children import DEADLINE, Child, tell
 from support.footprint import Footprint
@@ -9,7 +10,22 @@ from support.ranks import LARGE, SMALL, pattern
 import tensorwire as tw
 
 BATCH = 20  # The first warms up.
-MEMORY_SLACK = 256 << 10
+# Resident memory wanders as Python's caches fill. What malloc has handed out is exact.
+MEMORY_SLACK, HEAP_SLACK = 1 << 20, 64 << 10
+
+
+class Mallinfo2(ctypes.Structure):
+    _fields_ = (
+        ("_before", ctypes.c_size_t * 7),
+        ("uordblks", ctypes.c_size_t),
+        ("_after", ctypes.c_size_t * 2),
+    )
+
+
+def heap_in_use():
+    mallinfo2 = ctypes.CDLL(None).mallinfo2
+    mallinfo2.restype = Mallinfo2
+    return mallinfo2().uordblks
 
 
 def join_and_close(rank, store, cycle):
@@ -28,9 +44,10 @@ def be_rank(rank, store, batches):
     for _ in range(1 + batches):
         for cycle in range(BATCH):
             join_and_close(rank, store, cycle)
-        warm = warm or Footprint.measure()
+        if not warm:
+            warm, warm_heap = Footprint.measure(), heap_in_use()
         tell()
-    return warm, Footprint.measure(warm)
+    return warm, Footprint.measure(warm), heap_in_use() - warm_heap
 
 
 def check_cycles(folder, count):
@@ -42,6 +59,7 @@ def check_cycles(folder, count):
         for rank in ranks * (1 + batches):
             rank.hear()
         for rank in ranks:
-            warm, footprint = rank.result()
-            print(f"{count} cycles: from {warm} to {footprint}")
+            warm, footprint, heap_growth = rank.result()
+            print(f"{count} cycles: from {warm} to {footprint}; heap {heap_growth:+} bytes")
             footprint.check_flat_since(warm, MEMORY_SLACK)
+            assert heap_growth <= HEAP_SLACK
