@@ -1,7 +1,6 @@
 #include "binding/arguments.hpp"
 
 #include <cmath>
-#include <optional>
 
 #include "protocol/queue_table.hpp"
 
@@ -12,28 +11,34 @@ PyObject* default_sentinel = nullptr;
 
 namespace {
 
-// Empty if it is out of range.
-std::optional<int64_t> integer_of(PyObject* value, const char* name) {
+[[noreturn, gnu::noinline]] void refuse_integer(PyObject* value, const char* name) {
+  if (PyErr_Occurred() != nullptr && PyErr_ExceptionMatches(PyExc_TypeError) == 0) {
+    throw nb::python_error();
+  }
+  PyErr_Clear();
+  raise(PyExc_TypeError, std::string(name) + " must be an integer, not " + repr_of(value));
+}
+
+[[noreturn, gnu::noinline]] void refuse_rank(PyObject* rank, const Group& group, const char* name) {
+  raise(PyExc_ValueError, std::string(name) + "=" + repr_of(rank) +
+                              " is not a rank of this communicator, whose ranks are 0 to " +
+                              std::to_string(group.members.size() - 1));
+}
+
+// Negative if it is out of range.
+int64_t integer_of(PyObject* value, const char* name) {
   int overflow = 0;
   const int64_t number = PyLong_AsLongLongAndOverflow(value, &overflow);
-  const bool failed = number == -1 && PyErr_Occurred() != nullptr;
-  if (failed && PyErr_ExceptionMatches(PyExc_TypeError) == 0) throw nb::python_error();
-  if (failed || PyBool_Check(value)) {
-    PyErr_Clear();
-    raise(PyExc_TypeError, std::string(name) + " must be an integer, not " + repr_of(value));
+  if (PyBool_Check(value) || (number == -1 && PyErr_Occurred() != nullptr)) {
+    refuse_integer(value, name);
   }
-  if (overflow != 0 || number < 0) return std::nullopt;
   return number;
 }
 
 int member_of(PyObject* rank, const Group& group, const char* name) {
-  const std::optional<int64_t> number = integer_of(rank, name);
-  if (!number || static_cast<size_t>(*number) >= group.members.size()) {
-    raise(PyExc_ValueError, std::string(name) + "=" + repr_of(rank) +
-                                " is not a rank of this communicator, whose ranks are 0 to " +
-                                std::to_string(group.members.size() - 1));
-  }
-  return group.members[static_cast<size_t>(*number)];
+  const auto number = static_cast<size_t>(integer_of(rank, name));
+  if (number >= group.members.size()) refuse_rank(rank, group, name);
+  return group.members[number];
 }
 
 }  // namespace
@@ -78,9 +83,9 @@ int64_t tag_of(PyObject* tag, bool may_be_any) {
     if (!may_be_any) raise(PyExc_ValueError, "tag cannot be ANY in a send");
     return kAny;
   }
-  const std::optional<int64_t> number = integer_of(tag, "tag");
-  if (!number) raise(PyExc_ValueError, "tag must be from 0 to 2**63 - 1, not " + repr_of(tag));
-  return *number;
+  const int64_t number = integer_of(tag, "tag");
+  if (number < 0) raise(PyExc_ValueError, "tag must be from 0 to 2**63 - 1, not " + repr_of(tag));
+  return number;
 }
 
 int64_t timeout_ns_of(PyObject* seconds, int64_t default_ns) {

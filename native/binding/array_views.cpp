@@ -45,6 +45,15 @@ void view_numpy(PyObject* object, ArrayView& view) {
   view.owner = nb::borrow(object);
 }
 
+bool is_plainly_contiguous(const dlpack::Tensor& tensor) {
+  uint64_t step = 1;
+  for (int axis = tensor.ndim; axis-- > 0 && tensor.strides != nullptr;) {
+    if (static_cast<uint64_t>(tensor.strides[axis]) != step) return false;
+    step *= static_cast<uint64_t>(tensor.shape[axis]);
+  }
+  return true;
+}
+
 // False unless it is plain memory of this host, of a known dtype.
 bool view_dlpack(const dlpack::Tensor& tensor, ArrayView& view) {
   const uint8_t code = code_of(tensor);
@@ -53,8 +62,7 @@ bool view_dlpack(const dlpack::Tensor& tensor, ArrayView& view) {
   if (code == 0 || tensor.device_type != dlpack::kCpu || !has_memory) return false;
   view.data = static_cast<char*>(tensor.data) + tensor.byte_offset;
   view.dtype = Dtype::known(code);
-  const bool plainly_contiguous = tensor.ndim == 1 && tensor.strides && tensor.strides[0] == 1;
-  view.strides = plainly_contiguous ? nullptr : tensor.strides;
+  view.strides = is_plainly_contiguous(tensor) ? nullptr : tensor.strides;
   view.stride_bytes = kDtypes[code].itemsize;
   return true;
 }

@@ -11,6 +11,8 @@
 namespace tw {
 
 struct ArrayView {
+  ArrayView() {}  // NOLINT(modernize-use-equals-default): GCC would clear it with a slow `rep stos`
+
   char* data = nullptr;
   Library library = Library::kNumpy;
   Dtype dtype;

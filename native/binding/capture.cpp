@@ -278,6 +278,19 @@ class Capture {
   size_t nodes_ = 0;
 };
 
+[[gnu::hot]] bool capture_plain_array(PyObject* object, Value& value) {
+  ArrayView view;
+  if (Gift::any() || !view_quickly(object, view) || view.strides != nullptr ||
+      view.shape.size() > kMaxDimensions) {
+    return false;
+  }
+  size_t nbytes = view.dtype.itemsize;
+  for (const int64_t extent : view.shape) nbytes *= static_cast<size_t>(extent);
+  value.layout.add(view.data, nbytes);
+  put_array(value.description, view.library, view.dtype, view.shape);
+  return true;
+}
+
 void Hold::capture(PyObject* object, Access access, Value& value) {
   Capture capture(*this, access, value);
   capture.node({object});

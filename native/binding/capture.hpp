@@ -10,6 +10,10 @@ namespace tw {
 
 enum class Access : uint8_t { kRead, kWrite, kGiveAway };
 
+// The usual value, which needs no `Hold` while the GIL is held: one contiguous array of a common
+// kind. False, with `value` untouched, for any other.
+bool capture_plain_array(PyObject* object, Value& value);
+
 // Keeps a captured value's leaves alive while an operation uses their memory.
 class Hold {
  public:

@@ -10,12 +10,14 @@ namespace {
 
 using Kind = Operation::Kind;
 
-Address destination(const Endpoint& self, PyObject* dst, PyObject* tag) {
+// Inlined, because a copy of a returned address waits for its narrow store.
+[[gnu::always_inline]] inline Address destination(const Endpoint& self, PyObject* dst,
+                                                  PyObject* tag) {
   const int peer = destination_of(dst, self.group());
   return {.context = self.group().context, .tag = tag_of(tag, false), .peer = peer};
 }
 
-Address source(const Endpoint& self, PyObject* src, PyObject* tag) {
+[[gnu::always_inline]] inline Address source(const Endpoint& self, PyObject* src, PyObject* tag) {
   const int peer = source_of(src, self.group());
   return {.context = self.group().context, .tag = tag_of(tag, true), .peer = peer};
 }
@@ -86,13 +88,24 @@ nb::object finish_receive(Endpoint& self, std::span<Operation* const> operations
   return take_value(self, receive, placement);
 }
 
+// Most sends are of one array that is buffered at once, and need no operation.
+[[gnu::hot]] bool send_at_once(Endpoint& self, PyObject* object, const Address& to) {
+  Value value;
+  return capture_plain_array(object, value) && self.engine().try_buffer(self.group(), to, value);
+}
+
 nb::object send(Endpoint& self, const Call& call) {
   const auto [value, dst, tag, timeout, copy, stream] =
       bind(call, {"send", 2, 3}, {"value", "dst", "tag", "timeout", "copy", "stream"});
   const int64_t timeout_ns = timeout_ns_of(timeout, self.state.timeout_ns);
+  const Address to = destination(self, dst, tag);
+  if (copy == nullptr && stream == nullptr && send_at_once(self, value, to)) {
+    reap(self.engine());
+    return nb::none();
+  }
   Hold hold;
   Operation send(Kind::kSend);
-  prepare_send(self, send, hold, value, destination(self, dst, tag), copy);
+  prepare_send(self, send, hold, value, to, copy);
   if (hold.on_device() != nullptr) [[unlikely]] {
     stage_or_download(self, send, hold, stream, timeout_ns);
   }

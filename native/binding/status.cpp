@@ -16,12 +16,15 @@ struct Status {
 };
 
 PyTypeObject* status_type = nullptr;
+PyObject* spare = nullptr;  // the memory of a dropped one, since most are dropped at once
 
 Status& self_of(PyObject* self) { return *reinterpret_cast<Status*>(self); }
 
 void dealloc(PyObject* self) {
   std::destroy_at(&self_of(self).array);
-  free_instance(self);
+  if (spare != nullptr) return free_instance(self);
+  spare = self;
+  Py_DECREF(status_type);
 }
 
 template <class Get>
@@ -110,7 +113,9 @@ void add_status_type(nb::module_& module) {
 }
 
 nb::object make_status(int source, int64_t tag, size_t nbytes, ByteView description) {
-  Status* status = PyObject_New(Status, status_type);
+  Status* status = spare != nullptr
+                       ? &self_of(PyObject_Init(std::exchange(spare, nullptr), status_type))
+                       : PyObject_New(Status, status_type);
   nb::object object = checked(as_object(status));
   status->source = source;
   status->tag = tag;

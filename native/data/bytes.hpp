@@ -20,9 +20,13 @@ struct Malformed : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+[[noreturn, gnu::noinline]] inline void throw_malformed(const char* fault) {
+  throw Malformed(fault);
+}
+
 inline void require(bool condition, const char* fault) {
   if (!condition) [[unlikely]] {
-    throw Malformed(fault);
+    throw_malformed(fault);
   }
 }
 

@@ -34,7 +34,10 @@ class Layout {
   Layout& operator=(const Layout&) = delete;
   ~Layout() = default;
 
-  void add(char* data, size_t nbytes) { add({data, 0, nbytes, nullptr, 0}); }
+  void add(char* data, size_t nbytes) {
+    *regions_.extend(1) = {data, nbytes_, nbytes, nullptr, 0};
+    nbytes_ += nbytes;
+  }
   void add(char* first, size_t nbytes, const Strides& strides) {
     add({first, 0, nbytes, &strides_.emplace_front(strides), 0});
   }

@@ -8,6 +8,8 @@
 #include <span>
 #include <type_traits>
 
+#include "os/copy.hpp"
+
 namespace tw {
 
 // A vector of plain values whose first few need no allocation.
@@ -47,7 +49,7 @@ class SmallVector {
   void push_back(const T& value) { *extend(1) = value; }
   T pop_back() { return data_[--size_]; }
   void append(const T* values, size_t count) {
-    if (count > 0) std::memcpy(extend(count), values, count * kElement);
+    if (count > 0) copy_few(extend(count), values, count * kElement);
   }
   void assign(std::span<const T> values) {
     clear();

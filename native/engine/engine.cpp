@@ -10,10 +10,6 @@ namespace {
 
 // A waiter polls holding the GIL, then without it, then yields its core between polls, then sleeps.
 constexpr int64_t kSpinWithGil = 2 * kMicrosecond;
-constexpr int64_t kSpinWithoutYield = 30 * kMicrosecond;
-constexpr int64_t kImpatientSpin = 60 * kMicrosecond;
-constexpr int64_t kPatientSpin = kMillisecond;
-constexpr int64_t kYieldToNobody = 2 * kMicrosecond;
 
 constexpr int64_t kBlockedBeforeTakeIn = kMillisecond;
 constexpr size_t kSelfRingBytes = size_t{128} << 10;
@@ -93,12 +89,12 @@ template <class IsOver>
 bool Engine::spin_locked(IsOver is_over) {
   if (is_over()) return true;
   count_wait();
-  const unsigned polls_per_look = crowded_ || links_.has_remote() ? 1 : 8;
+  const unsigned polls_per_look = links_.has_remote() ? 1 : 8;
   int64_t give_up_at = 0;
   for (unsigned polls = 1;; ++polls) {
     const bool moved = progress();
     if (moved && is_over()) return true;
-    if (!moved && (crowded_ || shares_core_)) return false;
+    if (!moved && pacing_.gives_way()) return false;
     if (polls % polls_per_look != 0 && !protocol_.has_work()) continue;
     const int64_t now = now_ns();
     if (give_up_at == 0) give_up_at = now + kSpinWithGil;
@@ -160,26 +156,20 @@ void Engine::check_sockets(int64_t now) {
 
 void Engine::idle(Wait& wait, int64_t now, int64_t wake_at) {
   const int64_t idle_ns = now - wait.idle_since;
-  if (!crowded_ && !shares_core_ && idle_ns < kSpinWithoutYield) {
+  const Pacing::Step step = pacing_.next(now, idle_ns);
+  if (step == Pacing::Step::kPoll) {
     lock_.let_others_in();
-  } else if (idle_ns < (patient_ ? kPatientSpin : kImpatientSpin) ||
-             wake_at - now < kMillisecond / 2) {
-    yield(now);
+  } else if (step == Pacing::Step::kYield || wake_at - now < kMillisecond / 2) {
+    lock_.unlock();
+    sched_yield();
+    const int64_t back = now_ns();
+    lock_.lock();
+    pacing_.yielded(now, back);
   } else {
     if (wait.polls) wake_at = std::min(wake_at, now + std::max(kMillisecond, idle_ns / 8));
     sleep(Sleeper::kWaiter, wake_at - now);
-    patient_ = now_ns() - wait.idle_since < 2 * kPatientSpin;
+    pacing_.slept(now_ns() - wait.idle_since);
   }
-}
-
-// A core that comes back after a moment was used by a peer that waits in turn, so spinning would
-// only hold that peer up. One that stays away went to other work, and is better not given up.
-void Engine::yield(int64_t now) {
-  lock_.unlock();
-  sched_yield();
-  const int64_t away_ns = crowded_ ? 0 : now_ns() - now;
-  lock_.lock();
-  shares_core_ = away_ns > kYieldToNobody && away_ns < 2 * kSpinWithoutYield;
 }
 
 void Engine::sleep(Sleeper who, int64_t duration_ns) {

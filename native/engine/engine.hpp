@@ -13,6 +13,7 @@
 #include "engine/fair_lock.hpp"
 #include "engine/link_set.hpp"
 #include "engine/notifier.hpp"
+#include "engine/pacing.hpp"
 
 namespace tw {
 
@@ -133,7 +134,6 @@ class Engine : public std::enable_shared_from_this<Engine> {
   int64_t do_chores(int64_t now, int64_t blocked_since);
   void check_sockets(int64_t now);
   void idle(Wait& wait, int64_t now, int64_t wake_at);
-  void yield(int64_t now);
   void sleep(Sleeper who, int64_t duration_ns);
   void kick();
   void announce_changes();
@@ -157,8 +157,6 @@ class Engine : public std::enable_shared_from_this<Engine> {
   FairLock lock_;
   Protocol protocol_;
   LinkSet links_;
-  bool crowded_ = false;
-  bool shares_core_ = false;  // with a peer, for now, though the host has cores to spare
   bool stopped_ = false;
   bool forked_ = false;
 
@@ -169,7 +167,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   bool kicked_ = false;
   uint64_t announced_changes_ = 0;
   std::condition_variable_any followers_wake_;
-  bool patient_ = true;  // the last long wait ended soon enough that spinning would have paid
+  Pacing pacing_;
   int64_t sockets_checked_ns_ = 0;
 
   std::thread helper_;

@@ -21,7 +21,7 @@ constexpr int64_t kSpin = 20 * kMicrosecond;
 
 void Engine::start_helper(bool crowded) {
   const Visit visit(*this);
-  crowded_ = crowded;
+  pacing_.set_crowded(crowded);
   // The new thread inherits this mask, so that signals go to Python's threads.
   sigset_t all;
   sigset_t before;
@@ -90,7 +90,7 @@ void Engine::run_helper() {
     // A request that is awaited counts as a blocked call.
     const int64_t due = do_chores(now, watches_.empty() ? kNever : 0);
     if (moved) moved_at = now;
-    if (moved || due <= now || (!crowded_ && now - moved_at < kSpin && is_busy())) {
+    if (moved || due <= now || (!pacing_.gives_way() && now - moved_at < kSpin && is_busy())) {
       lock_.let_others_in();
     } else {
       sleep(Sleeper::kHelper, std::min(due - now, kHouseKeepingPeriod));

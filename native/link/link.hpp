@@ -28,8 +28,10 @@ struct Frame {
     return head.size() + body.size() + (payload != nullptr ? payload->nbytes() : 0);
   }
   void write_to(char* out) const {
-    out += head.copy(out, head.size());
-    out += body.copy(out, body.size());
+    for (const ByteView part : {head, body}) {
+      if (!part.empty()) copy_few(out, part.data(), part.size());
+      out += part.size();
+    }
     if (payload != nullptr) payload->gather(0, out, payload->nbytes());
   }
 };

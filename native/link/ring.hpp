@@ -7,7 +7,6 @@
 
 #include <atomic>
 #include <cstdint>
-#include <optional>
 
 #include "data/bytes.hpp"
 #include "os/copy.hpp"
@@ -115,15 +114,16 @@ class RingReader : public RingEnd {
 
   bool empty() const { return header_at(position_).load(std::memory_order_acquire) == 0; }
 
-  // The next record, which stays in place until `consume`.
-  std::optional<RecordHeader> peek() {
+  // The next record, which stays in place until `consume`. Its kind is kNone if there is none.
+  RecordHeader peek() {
     for (;;) {
       const uint64_t word = header_at(position_).load(std::memory_order_acquire);
-      if (word == 0) return std::nullopt;
+      if (word == 0) return {};
       const auto header = std::bit_cast<RecordHeader>(word);
       const size_t to_end = capacity_ - index(position_);
       if (header.kind != RecordHeader::kPadding) {
-        require(header.footprint() <= to_end, "a record runs past its ring");
+        require(header.kind != RecordHeader::kNone && header.footprint() <= to_end,
+                "a record is of no kind, or runs past its ring");
         return header;
       }
       require(to_end < capacity_, "a ring is all padding");

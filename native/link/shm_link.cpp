@@ -254,20 +254,21 @@ void ShmLink::disarm() { ours_.asleep.store(0, std::memory_order_relaxed); }
 
 bool ShmLink::poll(LinkSink& sink) {
   const bool flushed = !backlog_.empty() && flush();
-  std::optional<RecordHeader> header = reader_.peek();
-  if (!header) {
+  RecordHeader header = reader_.peek();
+  if (header.kind == RecordHeader::kNone) {
     if (hung_up_) throw LinkEnded("its process ended");
     return flushed;
   }
-  deliver(*header, sink);
+  deliver(header, sink);
   // An answer may follow, and the peer's prefetcher has run past our last frame by now.
   if (to_reclaim_ > 0) writer_.reclaim(std::exchange(to_reclaim_, 0));
-  bool made_room = reader_.consume(*header);
-  for (size_t cells = 1; header->kind == RecordHeader::kCell && cells < kBatchBytes / kCellBytes; ++cells) {
+  bool made_room = reader_.consume(header);
+  for (size_t cells = 1; header.kind == RecordHeader::kCell && cells < kBatchBytes / kCellBytes;
+       ++cells) {
     header = reader_.peek();
-    if (!header || header->kind != RecordHeader::kCell) break;
-    deliver(*header, sink);
-    made_room |= reader_.consume(*header);
+    if (header.kind != RecordHeader::kCell) break;
+    deliver(header, sink);
+    made_room |= reader_.consume(header);
   }
   if (made_room) wake_if(kForRoom);
   return true;
