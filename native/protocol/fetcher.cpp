@@ -124,6 +124,11 @@ void Fetcher::start_direct(Message& message) {
   Fetch& fetch = *message.fetch;
   fetch.route = Route::kDirect;
   fetch.touched_target = true;
+  if (message.into_buffer && fetch.target->nbytes() == message.nbytes) {
+    for (const Region& region : fetch.target->regions()) {
+      huge_pages_.note_filling(region.data, region.nbytes);
+    }
+  }
   fetch.piece_bytes = direct_piece_bytes(message.nbytes);
   fetch.pieces_unaccounted =
       static_cast<uint32_t>((message.nbytes + fetch.piece_bytes - 1) / fetch.piece_bytes);

@@ -8,6 +8,7 @@
 #include <unordered_map>
 
 #include "data/pages.hpp"
+#include "os/huge_pages.hpp"
 #include "protocol/message.hpp"
 #include "protocol/roster.hpp"
 
@@ -67,6 +68,7 @@ class Fetcher {
   std::function<void(Message&)> on_landed_;
   std::vector<Source> sources_;
   std::deque<Message*> copying_;
+  HugePages huge_pages_;
   size_t under_way_ = 0;
 };
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+import mmap
 import os
 import platform
 import struct
@@ -190,3 +191,19 @@ def test_a_large_transfer_into_a_posted_buffer_needs_no_second_copy(comm):
     request.wait() if request else comm.send(array, 1)
     assert peak() - before <= 16 * MIB
     assert array.max() == 1
+
+
+@ranks(2, paths=["shm"])
+def test_a_buffer_that_moves_to_huge_pages_keeps_its_neighbours(comm):
+    nbytes, margin = 9 * MIB + 3, 3 * MIB + 5
+    if comm.rank == 0:
+        for seed in range(5):
+            comm.send(pattern(nbytes, seed), 1)
+        return
+    # Unlike NumPy's own memory, this starts on small pages.
+    whole = np.frombuffer(mmap.mmap(-1, nbytes + 2 * margin, mmap.MAP_PRIVATE), np.uint8)
+    whole[:] = 7
+    for seed in range(5):
+        comm.recv_into(whole[margin:-margin])
+        assert is_pattern(whole[margin:-margin], nbytes, seed)
+        assert (whole[:margin] == 7).all() and (whole[-margin:] == 7).all()
