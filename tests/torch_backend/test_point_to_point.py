@@ -77,7 +77,7 @@ def test_is_completed_turns_true_without_a_wait(run):
         while not work.is_completed():
             time.sleep(0.001)
         assert (x == 1).all() and work.is_success() and work.wait() and work.wait()
-        assert work.get_future().wait()[0] is x
+        assert [*map(id, work.get_future().wait())] == ([id(x)] if place.rank == 0 else [])
 
     run(2, check)
 

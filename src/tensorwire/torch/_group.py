@@ -19,9 +19,11 @@ from tensorwire.torch._collective_methods import CollectiveMethods
 from tensorwire.torch._dynamo import opaque
 from tensorwire.torch._monitored_barrier import MonitoredBarrier
 from tensorwire.torch._profiling import profiled
-from tensorwire.torch._work import Transfer
+from tensorwire.torch._work import Finished, Transfer
 
 NAME = "tensorwire"
+# Making a `Work` takes longer than a small send, so all that are over at once share this one.
+_SENT = Finished([])
 
 
 @opaque
@@ -45,9 +47,10 @@ class Group(CollectiveMethods):
 
     def send(self, tensors: list[Tensor], dstRank: int, tag: int) -> dist.Work:
         if len(tensors) == 1 and type(tensors[0]) is Tensor and not profiler._is_profiler_enabled:
-            return Transfer(self._comm.isend(tensors[0], dstRank, tag), tensors, self._timeout)
+            request = self._comm.isend(tensors[0], dstRank, tag)
+            return Transfer(request, [], self._timeout) if request.status is None else _SENT
         with profiled("send"):
-            return Transfer(self._comm.isend(only(tensors), dstRank, tag), tensors, self._timeout)
+            return Transfer(self._comm.isend(only(tensors), dstRank, tag), [], self._timeout)
 
     def recv(self, tensors: list[Tensor], srcRank: Any, tag: int) -> dist.Work:
         receive = self._comm.irecv_into
