@@ -201,7 +201,7 @@ size_t ShmLink::put_in_cell(uint32_t stream, const Layout& data, size_t offset) 
   const Cells::Taken cell = cells_.take();
   const size_t piece = std::min(bytes_per_cell(data.nbytes()), data.nbytes() - offset);
   if (cell.read_here) {
-    data.gather(offset, cells_.data(cell.index), piece);
+    gather_for_peer(data, offset, cells_.data(cell.index), piece);
   } else {
     cold_stores_.gather(data, offset, cells_.data(cell.index), piece);
   }

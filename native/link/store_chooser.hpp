@@ -13,6 +13,13 @@
 
 namespace tw {
 
+inline void gather_for_peer(const Layout& data, size_t offset, char* to, size_t nbytes) {
+  if (const char* run = data.run_at(offset, nbytes)) {
+    return copy_bytes(to, run, nbytes, Reuse::kSoonByPeer);
+  }
+  data.gather(offset, to, nbytes);
+}
+
 class StoreChooser {
  public:
   void gather(const Layout& data, size_t offset, char* to, size_t nbytes) {
@@ -24,7 +31,7 @@ class StoreChooser {
     if (around) {
       gather_around_cache(data, offset, to, nbytes);
     } else {
-      data.gather(offset, to, nbytes);
+      gather_for_peer(data, offset, to, nbytes);
     }
     const int64_t cost = (now_ns() - began) * kCostBytes / static_cast<int64_t>(nbytes);
     int64_t& estimate = around ? around_cost_ : cached_cost_;

@@ -21,7 +21,7 @@ __attribute__((target("avx2"))) __m256i load(const char* from) {
   return _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
 }
 
-// These two copy an even number of steps.
+// These three copy an even number of steps.
 //
 // The processor prefetches within each page that is being read, so reading two runs in turn keeps
 // more lines on their way from another core than software prefetches do.
@@ -34,6 +34,18 @@ __attribute__((target("avx2"))) void copy_in_two_runs(char* to, const char* from
           _mm256_storeu_si256(reinterpret_cast<__m256i*>(to + at), load(from + at));
         }
       }
+    }
+  }
+}
+
+__attribute__((target("avx2"))) void copy_with_prefetch(char* to, const char* from, size_t nbytes) {
+  for (size_t step = 0; step < nbytes; step += kStep) {
+    for (size_t ahead = step + kAhead; ahead < step + kAhead + kStep; ahead += kLine) {
+      __builtin_prefetch(from + ahead);  // past the end lies the next piece
+      if (ahead < nbytes) prefetch_for_writing(to + ahead);
+    }
+    for (size_t at = step; at < step + kStep; at += sizeof(__m256i)) {
+      _mm256_storeu_si256(reinterpret_cast<__m256i*>(to + at), load(from + at));
     }
   }
 }
@@ -65,11 +77,13 @@ void copy_large(char* to, const char* from, size_t nbytes, Reuse reuse) {
     std::memcpy(to, from, nbytes);
     return;
   }
-  const size_t lead = reuse == Reuse::kSoon ? 0 : -reinterpret_cast<uintptr_t>(to) % kLine;
+  const size_t lead = reuse != Reuse::kLate ? 0 : -reinterpret_cast<uintptr_t>(to) % kLine;
   const size_t body = (nbytes - lead) / (2 * kStep) * (2 * kStep);
   std::memcpy(to, from, lead);
   if (reuse == Reuse::kSoon) {
     copy_in_two_runs(to + lead, from + lead, body);
+  } else if (reuse == Reuse::kSoonByPeer) {
+    copy_with_prefetch(to + lead, from + lead, body);
   } else {
     copy_around_cache(to + lead, from + lead, body);
   }

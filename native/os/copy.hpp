@@ -1,12 +1,17 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <cstring>
 
 namespace tw {
 
-// Whether the destination of a copy is likely to be read while it could still be in a cache.
-enum class Reuse : bool { kSoon, kLate };
+// When the destination of a copy will be read.
+enum class Reuse : uint8_t {
+  kSoon,
+  kSoonByPeer,  // so the source is ours, and not in another core's cache
+  kLate,        // after it would have left the cache
+};
 
 void copy_large(char* to, const char* from, size_t nbytes, Reuse reuse);
 
