@@ -61,9 +61,10 @@ def send(
     }
     ticket = next(lines.tickets)
     stream = "values", dst, tag
-    body, remainders = lines.encode(value, codec, stream)
-    lines.values.send((ticket, [*tracked], codec is not None, body), dst, tag, timeout=timeout)
-    lines.hold_back(stream, remainders)
+    with lines.turn_for(codec, stream, deadline):
+        body, remainders = lines.encode(value, codec, stream)
+        lines.values.send((ticket, [*tracked], codec is not None, body), dst, tag, timeout=timeout)
+        lines.hold_back(stream, remainders)
     if not tracked:
         return torch.zeros((), requires_grad=torch.is_grad_enabled())
     # Posted now, so that the gradients move at once, and are freed if nobody asks for them.
@@ -123,6 +124,16 @@ class _Lines:
         self.gradients = comm.group(range(comm.size), "tensorwire.autograd gradients")
         self.tickets = itertools.count()
         self._remainders: dict[object, _messages.Remainders] = {}
+        self._turns: dict[object, threading.Lock] = {}
+
+    def turn_for(
+        self, codec: Codec | None, stream: object, deadline: Deadline
+    ) -> contextlib.AbstractContextManager[None]:
+        """Two threads must not both send what was held back."""
+        if codec is None or not codec.error_feedback:
+            return contextlib.nullcontext()
+        turn = self._turns.setdefault(stream, threading.Lock())
+        return deadline.holding(turn, "the error feedback of this peer and tag")
 
     def encode(
         self, value: object, codec: Codec | None, stream: object
@@ -205,11 +216,12 @@ class _Owed:
     def pay(self, gradients: Iterable[torch.Tensor | None]) -> None:
         # Copies, since the caller may change a gradient while it is still on its way.
         copies = [None if one is None else _dense_copy(one) for one in gradients]
-        body, remainders = self._lines.encode(copies, self._codec, self._stream)
         word = _GRADIENTS if self._codec is None else _ENCODED
-        request = self._lines.gradients.isend((word, body), self._peer, self._ticket)
-        self._unpaid.detach()
-        self._lines.hold_back(self._stream, remainders)
+        with self._lines.turn_for(self._codec, self._stream, Deadline(None, None)):
+            body, remainders = self._lines.encode(copies, self._codec, self._stream)
+            request = self._lines.gradients.isend((word, body), self._peer, self._ticket)
+            self._unpaid.detach()
+            self._lines.hold_back(self._stream, remainders)
         if request.done():
             request.wait()
 

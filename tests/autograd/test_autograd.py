@@ -2,11 +2,12 @@
 
 import copy
 import random
+import time
 
 import pytest
 import torch
 from support.children import wait_until
-from support.ranks import BRIEF, NO_BUDGET, counter, ranks
+from support.ranks import BRIEF, NO_BUDGET, counter, in_thread, ranks
 
 import tensorwire as tw
 from tensorwire import autograd, codecs
@@ -225,3 +226,28 @@ def test_sending_to_oneself_and_bad_arguments(comm):
     comm.close()
     with pytest.raises(tw.ClosedError):
         autograd.recv(comm)
+
+
+class Whole(codecs.Codec):
+    """Rounds down, and lets other threads run meanwhile."""
+
+    error_feedback = True
+
+    def encode(self, array):
+        time.sleep(0.01)
+        return array // 1
+
+    def decode(self, payload, shape):
+        return payload.copy()
+
+
+@ranks(1, torch=True, paths=["shm"])
+def test_threads_on_one_stream_neither_lose_nor_repeat_what_is_held_back(comm):
+    x, codec = torch.full([1], 0.25, requires_grad=True), Whole()
+    sending = [in_thread(lambda: autograd.send(comm, x, 0, codec=codec)) for _ in range(8)]
+    received = [autograd.recv(comm, codec=codec) for _ in sending]
+    assert sum(received).item() == 2
+    for paying in [in_thread(one.backward, x.detach()) for one in received]:
+        paying.result()
+    sum(one.result() for one in sending).backward()
+    assert x.grad.item() == 2
