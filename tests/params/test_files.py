@@ -1,6 +1,7 @@
 """The files that `save` writes."""
 
 import json
+import os
 import resource
 import signal
 from pathlib import Path
@@ -101,3 +102,12 @@ def test_a_file_that_cannot_be_loaded_says_why(comm, tmp_path):
         safetensors.numpy.save_file({"w": np.ones(1)}, path, metadata)
         with pytest.raises(ValueError, match=text):
             reloaded(comm, path)
+
+
+@ranks(1, paths=["shm"])
+def test_a_save_does_not_replace_a_special_file(comm):
+    pipe = comm.side.folder / "pipe"
+    os.mkfifo(pipe)
+    with pytest.raises(OSError, match="not a regular file"):
+        params.Server(comm, {"n": 1}).save(pipe)
+    assert pipe.is_fifo()

@@ -202,3 +202,48 @@ def test_a_file_for_another_model_or_optimizer_is_refused_whole(comm):
     other = server(kind=torch.optim.SGD)
     other.load(path, optimizer=False)
     assert other.values["w"].tolist() == [1, 1]
+
+
+def serving(comm, weight, optimizer):
+    server = params.Server(comm, {"w": weight}, clients=[0], optimizer=optimizer)
+    return server.client(), in_thread(server.serve)
+
+
+@ranks(1, torch=True, paths=["shm"])
+def test_an_option_that_would_break_the_next_step_is_refused(comm):
+    for kind, options in [
+        (torch.optim.RMSprop, {"momentum": 0.9}),
+        (torch.optim.SGD, {"lr": 1e39}),
+        (torch.optim.Muon, {"ns_steps": 2.5}),
+    ]:
+        weight = torch.nn.Parameter(torch.ones(2, 2))
+        client, served = serving(comm, weight, kind([weight]))
+        with client:
+            client.configure(momentum=0.5)
+            before = client.configure(momentum=0)
+            client.push({"w": torch.ones(2, 2)})
+            with pytest.raises(ValueError, match="could not step"):
+                client.configure(**options)
+            assert client.configure() == before and client.push({"w": torch.ones(2, 2)}) == 2
+        served.result()
+
+
+@pytest.mark.parametrize(("kind", "options"), [("Adam", {"fused": True}), ("NAdam", {})])
+@ranks(1, torch=True, paths=["shm"])
+def test_a_channels_last_float64_weight_trains_and_resumes_exactly(comm, kind, options):
+    torch.manual_seed(0)
+    start = torch.randn(2, 3, 4, 4).double().to(memory_format=torch.channels_last)
+    weight, expected = (torch.nn.Parameter(start.clone()) for _ in range(2))
+    ours, alone = (getattr(torch.optim, kind)([one], **options) for one in (weight, expected))
+    client, served = serving(comm, weight, ours)
+    with client:
+        for _ in range(4):
+            gradient = torch.randn(start.shape).double()
+            alone.zero_grad()
+            expected.backward(gradient)
+            alone.step()
+            client.push({"w": gradient})
+            assert torch.equal(client.get("w"), expected)
+            client.save(comm.side.folder / "checkpoint.safetensors")
+            client.load(comm.side.folder / "checkpoint.safetensors")
+    served.result()

@@ -46,6 +46,8 @@ def write(path: str | os.PathLike[str], snapshot: Mapping[str, Any]) -> None:
     }
     metadata = {_VERSION_KEY: _VERSION, _CONTENTS_KEY: json.dumps(contents, allow_nan=False)}
     target = Path(os.path.realpath(path))
+    if target.exists() and not (target.is_file() or target.is_dir()):
+        raise OSError(f"cannot write {target}: it is not a regular file, and would be replaced")
     draft = target.with_name(f".tensorwire-{secrets.token_hex(8)}.tmp")
     try:
         draft.touch(exist_ok=False)

@@ -65,7 +65,7 @@ class Training:
             self._table.reclaim(key)
             parameter = self._table.parameters[key]
             mean = total.div_(len(pushes)) if len(pushes) > 1 else total
-            parameter.grad = mean.to(parameter.dtype)
+            parameter.grad = _laid_out_like(parameter, mean.to(parameter.dtype))
         self._optimizer.step()
         for key in totals:
             parameter = self._table.parameters[key]
@@ -83,7 +83,7 @@ class Training:
             for name, value in options.items():
                 _check_option(group, name, value)
             if options:
-                self._try_out(_options_of(group) | dict(options))
+                self._try_out(group, options)
 
         def configure() -> list[dict[str, Any]]:
             for group in chosen:
@@ -121,30 +121,49 @@ class Training:
                     f"{key!r} is in parameter group {theirs.get(key)} in the file, "
                     f"but {self._groups.get(key)} on the server"
                 )
-        # The form that `load_state_dict` takes, in which any distinct numbers name the parameters.
         states = {
-            id(self._table.parameters[key]): map_leaves(_own_tensor, entry["state"])
+            self._table.parameters[key]: _own_state(self._table.parameters[key], entry["state"])
             for key, entry in saved["parameters"].items()
             if entry["state"]
         }
+        # The form that `load_state_dict` takes, in which any distinct numbers name the parameters.
+        numbered = {id(parameter): state for parameter, state in states.items()}
         restored = [
             group | map_leaves(_own_tensor, options) | {"params": [*map(id, group["params"])]}
             for group, options in zip(groups, saved["groups"], strict=True)
         ]
 
         def restore() -> None:
-            self._optimizer.load_state_dict({"state": states, "param_groups": restored})
+            self._optimizer.load_state_dict({"state": numbered, "param_groups": restored})
+            for parameter, state in states.items():  # Torch has cast them to the parameter's dtype.
+                self._optimizer.state[parameter].update(state)
             self.steps = saved["steps"]
 
         return restore
 
-    def _try_out(self, options: Mapping[str, Any]) -> None:
-        """Let torch's own constructor refuse what it would refuse, such as a beta of 1."""
+    def _try_out(self, group: Mapping[str, Any], changes: Mapping[str, Any]) -> None:
+        """Rehearse a change on a tiny optimizer, since a real step that raises ends the server."""
         kind = type(self._optimizer)
-        if kind.__module__.startswith("torch.optim."):
-            accepted = kind.__init__.__code__.co_varnames
-            arguments = {name: value for name, value in options.items() if name in accepted}
-            kind([torch.zeros(1, 1, requires_grad=True)], **arguments)
+        if kind.__module__.split(".")[:2] != ["torch", "optim"]:
+            return
+        before = _options_of(group)
+        after = before | dict(changes)
+        dtypes = {parameter.dtype for parameter in group["params"]}
+        tiny = [torch.zeros(1, 1, dtype=dtype) for dtype in dtypes]
+        accepted = kind.__init__.__code__.co_varnames
+        arguments = {name: value for name, value in after.items() if name in accepted}
+        trial = kind([{"params": tiny}], **arguments)
+        for parameter in tiny:
+            parameter.grad = torch.ones_like(parameter)
+        try:
+            # State that earlier steps made may lack what the new options need.
+            for options in [before, after] if self.steps else [after]:
+                trial.param_groups[0].update(options)
+                trial.step()
+        except Exception as error:
+            raise ValueError(
+                f"{kind.__name__} could not step after a change to {dict(changes)}: {error!r}"
+            ) from None
 
 
 def _place(tensor: torch.Tensor) -> object:
@@ -178,6 +197,18 @@ def _as_tensor(array: Any) -> torch.Tensor:
 def _own_tensor(path: Path, leaf: Any) -> Any:
     is_tensor = is_array(leaf) and not isinstance(leaf, np.generic)
     return _as_tensor(leaf).detach().clone() if is_tensor else leaf
+
+
+def _own_state(parameter: torch.Tensor, state: Any) -> Any:
+    return map_leaves(lambda path, leaf: _laid_out_like(parameter, _own_tensor(path, leaf)), state)
+
+
+def _laid_out_like(parameter: torch.Tensor, leaf: Any) -> Any:
+    """Fused optimizers pair elements by their places in memory, as in a channels-last weight."""
+    is_alike = isinstance(leaf, torch.Tensor) and leaf.shape == parameter.shape
+    if is_alike and leaf.stride() != parameter.stride():
+        return torch.empty_like(parameter, dtype=leaf.dtype).copy_(leaf)
+    return leaf
 
 
 def _options_of(group: Mapping[str, Any]) -> dict[str, Any]:
