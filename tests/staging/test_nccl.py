@@ -164,6 +164,20 @@ def test_an_error_aborts_every_member(comm, kind):
     assert State.ended == ["abort"] and comm.all_gather(comm.rank) == [0, 1]
 
 
+@pytest.mark.parametrize("kind", ["async_error", "call_error"])
+@gpu_ranks(1)
+def test_a_result_that_cupy_cannot_name_aborts_too(comm, kind):
+    gpu = with_nccl(comm)
+    warnings.simplefilter("ignore")
+    with NcclCommunicator(comm) as nccl:
+        gpu.inner().hold()
+        setattr(State, kind, 8)
+        with pytest.raises(tw.Error, match=r"aborted.*NCCL's result 8"):
+            nccl.all_reduce(gpu.holding(numbers(FEW)))
+            nccl.synchronize()
+    assert State.ended == ["abort"]
+
+
 @gpu_ranks(2)
 def test_a_member_that_finishes_first_aborts_nobody(comm):
     gpu, values = with_nccl(comm), numbers(FEW)

@@ -248,6 +248,15 @@ def test_a_failed_copy_raises_and_frees_its_pieces(comm):
     assert gpu.holds(comm.sendrecv(x, 0, 0), VALUES)
 
 
+@gpu_ranks(1, env=NO_BUDGET)
+def test_a_crashed_kernel_raises_instead_of_hanging(comm):
+    late, stream, _ = held(simulate(), VALUES)
+    request = comm.isend(late, 0, stream=stream)
+    simulator.kernel_error = 700
+    with pytest.raises(tw.Error, match="CUDA error 700"):
+        request.wait()
+
+
 @gpu_ranks(2, paths=TWO_PATHS)
 def test_a_send_that_breaks_off_is_a_loss_and_not_wrong_data(comm):
     if comm.rank == 1:

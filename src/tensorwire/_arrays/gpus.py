@@ -7,7 +7,7 @@ import contextlib
 import importlib
 import sys
 from collections.abc import Callable, Iterator
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -20,6 +20,7 @@ Bytes = NDArray[np.uint8]
 IsDone = Callable[[], bool]
 
 _DEFAULT_STREAMS = (0, 1)  # The null stream, and cudaStreamLegacy.
+_NOT_READY = 600  # cudaErrorNotReady
 
 
 class Gpu(Protocol):
@@ -180,7 +181,14 @@ class CupyGpu:
         with self._cuda.Device(self.index):
             event = self._cuda.Event(disable_timing=True)
             event.record(stream)
-        return lambda: bool(event.done)
+        return partial(self._has_passed, event)
+
+    def _has_passed(self, event: Any) -> bool:
+        """Not `event.done`, which after a CUDA error stays false for ever."""
+        status: int = self._cuda.runtime.eventQuery(event.ptr)
+        if status not in (0, _NOT_READY):
+            raise self._cuda.runtime.CUDARuntimeError(status)
+        return status == 0
 
     def dtype_name(self, array: Any) -> str:
         return dtypes.dtype_name(array.dtype)

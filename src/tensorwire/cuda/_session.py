@@ -120,7 +120,9 @@ class Session:
         members._shut(after_exception=True)
 
     def _error(self, error: Exception) -> Callable[[], _errors.Error]:
-        text = f"NCCL was aborted on rank {self._members.rank}, after this error: {error}"
+        # CuPy raises a KeyError for a result that is newer than its table of names.
+        cause = f"NCCL's result {error}" if isinstance(error, KeyError) else error
+        text = f"NCCL was aborted on rank {self._members.rank}, after this error: {cause}"
         return lambda: _errors.Error(text)
 
     def _watch(self) -> None:
@@ -130,7 +132,7 @@ class Session:
                 self._handle.check_async_error()
                 self._let_go()
                 failure = self._loss()
-            except RuntimeError as error:
+            except (RuntimeError, KeyError) as error:
                 failure = self._loss() or self._error(error)
             if failure and self._end(failure, self._handle.abort):
                 # The program may only ever wait on its streams, which now go on as if all was well.
@@ -168,7 +170,7 @@ class Session:
                     getattr(self._handle, calls[0][0])(*calls[0][1])
                 else:
                     self._issue_as_group(calls)
-        except self._nccl.NcclError as error:
+        except (self._nccl.NcclError, KeyError) as error:
             failure = self._loss() or self._error(error)
             self._end(failure, self._handle.abort)
             raise (self._failure or failure)() from error

@@ -60,17 +60,26 @@ def _current():
     return gpu.stream_of(get_current_stream().ptr)
 
 
+_events = []
+
+
 class Event:
     def __init__(self, block=False, disable_timing=False):
-        self._device = gpu.current.device
+        self._device, self.ptr = gpu.current.device, len(_events)
+        _events.append(self)
 
     def record(self, stream=None):
         assert gpu.stream_of(stream.ptr).device == self._device
         self._is_done = gpu.stream_of(stream.ptr).mark()
 
-    @property
-    def done(self):
-        return self._is_done()
+
+def eventQuery(event):
+    return gpu.kernel_error or (0 if _events[event]._is_done() else 600)
+
+
+class CUDARuntimeError(RuntimeError):
+    def __init__(self, status):
+        super().__init__(f"CUDA error {status}")
 
 
 class ndarray:
@@ -136,10 +145,11 @@ def modules(major):
     if major >= 14:
         Stream.from_external = staticmethod(from_external)
     cuda = named(Device, Event, Stream, alloc_pinned_memory, get_current_stream)
+    runtime = named(CUDARuntimeError, eventQuery, getDevice, getDeviceCount, memcpyAsync)
     return {
         "cupy": named(ndarray, empty, copyto, ascontiguousarray),
         "cupy.cuda": cuda | (named(ExternalStream) if major < 14 else {}),
-        "cupy.cuda.runtime": named(getDevice, getDeviceCount, memcpyAsync) | CONSTANTS,
+        "cupy.cuda.runtime": runtime | CONSTANTS,
         "cupy.cuda.nccl": nccl.members(major),
     }
 

@@ -18,6 +18,7 @@ _STALE, _REUSED = 0xEE, 0xDD
 
 pinned = []  # All that was ever pinned.
 faults = []  # While it has an exception, every copy raises that.
+kernel_error = 0  # Once a kernel has crashed, CuPy's every query returns its status.
 _backing = []  # Never freed, so that a use after free shows as wrong data.
 
 

@@ -34,6 +34,11 @@ class NcclError(RuntimeError):
     pass
 
 
+def _error(result):
+    """A number stands for a result that CuPy has no name for."""
+    return KeyError(result) if isinstance(result, int) else NcclError(result)
+
+
 def get_unique_id():
     return State.id_type(os.urandom(128))
 
@@ -55,7 +60,7 @@ def _launch(stream, work):
 
 def _enqueue(stream, work, order=1):
     if State.call_error:
-        raise NcclError(State.call_error)
+        raise _error(State.call_error)
     if getattr(_thread, "group", None) is None:
         return _launch(stream, work)
     _thread.group.append((order, stream, work))
@@ -71,7 +76,7 @@ class NcclCommunicator:
         assert type(commId) is State.id_type and len(commId) == 128
         State.starts.wait()
         if State.call_error:
-            raise NcclError(State.call_error)
+            raise _error(State.call_error)
         self._prefix = f"{State.folder}/nccl-{bytes(commId)[:8].hex()}"
         self._size, self._rank, self._over = ndev, rank, False
         self._numbers = defaultdict(itertools.count)
@@ -147,7 +152,7 @@ class NcclCommunicator:
     def check_async_error(self):
         assert not self._over, "the communicator was freed"
         if State.async_error:
-            raise NcclError(State.async_error)
+            raise _error(State.async_error)
 
     def abort(self):
         self._over = True
