@@ -1,7 +1,14 @@
 import importlib.util
 
 import pytest
-from support.ranks import torch_rank_forker  # noqa: F401
+from support.forker import Forker
+
+
+@pytest.fixture(scope="session")
+def torch_rank_forker():
+    """The other suites' one also needs hypothesis, which a machine with a GPU may lack."""
+    with Forker("support.ranks", "torch") as forker:
+        yield forker
 
 
 @pytest.fixture(autouse=True)

@@ -2,18 +2,21 @@
 
 # A machine with a GPU usually has its own torch and CuPy, and may have no network. If $(PYTHON)
 # has all that it takes to build and test, it is used as it is and nothing is fetched.
-GPU_NEEDS := import nanobind, numpy, pytest, scikit_build_core, torch
+GPU_NEEDS := cloudpickle ml_dtypes nanobind numpy pip psutil pytest scikit_build_core torch typer
+GPU_LACKS := import importlib.util as u, sys; print(*(m for m in sys.argv[1:] if not u.find_spec(m)))
 GPU_SITE := $(abspath $(BUILD))/gpu/site
 
 test-gpu:
 	@export PATH="$${PATH#$(BIN):}"; \
-	if $(PYTHON) -c '$(GPU_NEEDS)' 2> /dev/null; then \
+	lacks=$$($(PYTHON) -c '$(GPU_LACKS)' $(GPU_NEEDS)) || exit; \
+	if [ -z "$$lacks" ]; then \
 	  python=$$(command -v $(PYTHON)) && rm -rf $(GPU_SITE) && \
 	  CMAKE_BUILD_PARALLEL_LEVEL=$(CORES) $$python -m pip install --quiet --no-index --no-deps \
 	    --disable-pip-version-check --no-build-isolation --target $(GPU_SITE) \
 	    --config-settings=build-dir=$(BUILD)/gpu/wheel . && \
 	  PYTHONPATH=$(GPU_SITE)$${PYTHONPATH:+:$$PYTHONPATH} $(MAKE) test-gpu-with GPU_PYTHON=$$python; \
 	else \
+	  echo "$(PYTHON) lacks: $$lacks. Using $(VENV) instead, whose set-up needs a network."; \
 	  $(MAKE) $(VENV)/.installed $(VENV)/.extra-test && \
 	  $(MAKE) test-gpu-with GPU_PYTHON=$(BIN)/python; \
 	fi
