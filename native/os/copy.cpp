@@ -41,7 +41,7 @@ __attribute__((target("avx2"))) void copy_in_two_runs(char* to, const char* from
 __attribute__((target("avx2"))) void copy_with_prefetch(char* to, const char* from, size_t nbytes) {
   for (size_t step = 0; step < nbytes; step += kStep) {
     for (size_t ahead = step + kAhead; ahead < step + kAhead + kStep; ahead += kLine) {
-      __builtin_prefetch(from + ahead);  // past the end lies the next piece
+      __builtin_prefetch(from + ahead + kAhead);  // it may be in main memory
       if (ahead < nbytes) prefetch_for_writing(to + ahead);
     }
     for (size_t at = step; at < step + kStep; at += sizeof(__m256i)) {
