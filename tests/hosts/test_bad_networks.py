@@ -118,12 +118,14 @@ def test_a_stopped_or_busy_rank_is_never_declared_lost(network):
 
     net = network(3)
     sender = net.hosts[0]
-    sender.slow("20mbit")
+    sender.slow("2mbit")
+    # Left to itself, the kernel may grow the stopped rank's buffer until the whole array fits.
+    net.hosts[1].shell("echo 4096 131072 1048576 > /proc/sys/net/ipv4/tcp_rmem")
     ranks = net.job(rank, net.hosts, env=IMPATIENT)
     wait_until(lambda: sender.bytes_sent() > 300_000)
     ranks[1].process.send_signal(signal.SIGSTOP)
     sender.shell("tc qdisc del dev eth0 root")
-    wait_until(lambda: "persist" in sender.shell("ss -Htno"))
+    wait_until(lambda: "backoff" in sender.shell("ss -Htni"))
     time.sleep(2.5 * LIMIT)  # The length of the stop.
     assert ranks[0].is_quiet()
     ranks[1].process.send_signal(signal.SIGCONT)
