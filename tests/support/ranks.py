@@ -90,6 +90,7 @@ class Side:
         self.rank, self.size, self.folder, self.path = place.rank, place.size, place.folder, path
         self._peers = [peer for peer in range(self.size) if peer != self.rank]
         self._meetings = np.zeros(self.size, np.int64)  # With each peer, so far.
+        self._board = os.open(self.folder / "meetings", os.O_RDWR | os.O_CREAT)
         self._to = {peer: self._pipe(self.rank, peer) for peer in self._peers}
         self._from = {peer: self._pipe(peer, self.rank) for peer in self._peers}
         for peer in self._peers:
@@ -127,15 +128,14 @@ class Side:
         peers = [peer for peer in self._peers if peer not in without]
         # One write tells them all, since the first to go on may kill or stop this rank.
         self._meetings[peers] += 1
-        with open(os.open(self.folder / "meetings", os.O_RDWR | os.O_CREAT), "r+b", 0) as board:
-            row_bytes = self._meetings.nbytes
-            os.pwrite(board.fileno(), self._meetings.tobytes(), self.rank * row_bytes)
+        row_bytes = self._meetings.nbytes
+        os.pwrite(self._board, self._meetings.tobytes(), self.rank * row_bytes)
 
-            def has_come(peer):
-                count = os.pread(board.fileno(), 8, peer * row_bytes + 8 * self.rank)
-                return int.from_bytes(count, sys.byteorder) >= self._meetings[peer]
+        def has_come(peer):
+            count = os.pread(self._board, 8, peer * row_bytes + 8 * self.rank)
+            return int.from_bytes(count, sys.byteorder) >= self._meetings[peer]
 
-            wait_until(lambda: all(map(has_come, peers)))
+        wait_until(lambda: all(map(has_come, peers)))
 
     @contextlib.contextmanager
     def stopped(self, peer):
