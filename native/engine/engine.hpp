@@ -89,6 +89,13 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void take_finished(SmallVector<Operation*, 64>& out) {
     const std::scoped_lock lock(lock_);
     protocol_.ledger.take_finished(out);
+    reminded_ = false;
+  }
+  // The helper calls `remind`, under the lock, when no call has come to take what has finished.
+  // It must not throw or block, and is not called again until `take_finished` has been.
+  void call_when_unreaped(std::function<void()> remind) {
+    const std::scoped_lock lock(lock_);
+    remind_ = std::move(remind);
   }
   // Posts `token` when the operation finishes. The helper drives it meanwhile.
   void watch(Operation& operation, std::shared_ptr<Notifier> notifier, uint64_t token);
@@ -144,6 +151,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   // helper.cpp
   void run_helper();
   void keep_house(int64_t now);
+  void remind_of_finished();
   void nap_while_callers_drive();
   void stop_helper();
 
@@ -177,6 +185,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
   bool helper_attentive_ = false;  // it is taking short naps
   uint64_t waits_seen_by_helper_ = 0;
   int64_t house_kept_ns_ = 0;
+  std::function<void()> remind_;
+  bool reminded_ = false;
   std::unordered_multimap<Operation*, Watch> watches_;
 };
 

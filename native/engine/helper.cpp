@@ -46,10 +46,15 @@ void Engine::stop_helper() {
   nap_.close();
 }
 
+void Engine::remind_of_finished() {
+  if (has_finished() && remind_ && !std::exchange(reminded_, true)) remind_();
+}
+
 void Engine::keep_house(int64_t now) {
   check_sockets(now);
   if (now - house_kept_ns_ < kHouseKeepingPeriod) return;
   house_kept_ns_ = now;
+  remind_of_finished();
   links_.check_hosts(now);
   protocol_.outbox.recall_freed_pages();
   lock_.unlock();
@@ -93,6 +98,7 @@ void Engine::run_helper() {
     if (moved || due <= now || (!pacing_.gives_way() && now - moved_at < kSpin && is_busy())) {
       lock_.let_others_in();
     } else {
+      remind_of_finished();
       sleep(Sleeper::kHelper, std::min(due - now, kHouseKeepingPeriod));
     }
   }
