@@ -308,6 +308,16 @@ void Hold::confirm_slowly() {
   while (!written_.empty()) bump_version(written_.pop_back());
 }
 
+// Gifts are shared with their registry, and refer to their arrays only weakly.
+int Hold::traverse(visitproc visit, void* arg) const {
+  for (PyObject* leaf : leaves_) Py_VISIT(leaf);
+  if (on_device_) {
+    Py_VISIT(on_device_->sources.ptr());
+    Py_VISIT(on_device_->targets.ptr());
+  }
+  return 0;
+}
+
 void Hold::leave_device() {
   const std::unique_ptr<OnDevice> leaves = std::move(on_device_);
   if (leaves->staging && leaves->staging->stage == Staging::Stage::kNew) {

@@ -50,6 +50,9 @@ class Hold {
   // For memory that a peer may still write to.
   void keep_for_ever() { leaves_.clear(); }
 
+  // For the garbage collector: visits each strong reference that this owns.
+  int traverse(visitproc visit, void* arg) const;
+
  private:
   friend class Capture;
 
