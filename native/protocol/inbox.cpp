@@ -119,6 +119,45 @@ void Inbox::put_back(std::unique_ptr<Message> message) {
   arrive(*message.release());
 }
 
+uint64_t Inbox::disown(Operation& receive) {
+  Message* message = fetcher_.find(receive.matched.peer, receive.transfer_id);
+  if (message != nullptr && !message->provisional) {
+    const uint64_t sequence = message->sequence;
+    pairings_.end(receive);
+    message->receive = nullptr;
+    ledger_.finish(receive, Outcome::kCancelled);
+    arrive(*message);
+    return sequence;
+  }
+  // The fetcher does not know a message that is whole, and only follows a provisional one.
+  std::vector<Message*> unpaired =
+      message != nullptr ? pairings_.release(*message) : pairings_.release_all();
+  uint64_t sequence = 0;
+  if (const auto own = std::ranges::find(unpaired, &receive, &Message::receive);
+      own != unpaired.end()) {
+    sequence = (*own)->sequence;
+    (*own)->receive = nullptr;
+    ledger_.finish(receive, Outcome::kCancelled);
+  }
+  match_again(std::move(unpaired));
+  return sequence;
+}
+
+Message* Inbox::find_waiting(const Address& from, uint64_t sequence) {
+  Message* const first = matcher_.first_message(from);
+  Message* message = first;
+  while (message != nullptr && message->sequence < sequence) {
+    message = message->hooks[0].next != first ? message->hooks[0].next : nullptr;
+  }
+  return message != nullptr && message->sequence == sequence ? message : nullptr;
+}
+
+void Inbox::reclaim(Operation& receive, Message& message) {
+  ledger_.begin(receive);
+  receive.outcome = Outcome::kPending;
+  pair(receive, message);
+}
+
 void Inbox::count_received(int peer, size_t nbytes) {
   ++roster_[peer].traffic.messages_received;
   roster_[peer].traffic.bytes_received += nbytes;
@@ -256,6 +295,7 @@ bool Inbox::bind(Operation& receive, Message& message, Fitting fitting) {
   note_match(receive, message.address, view(message.description), message.nbytes);
   receive.detail = std::move(fitting.misfit);
   receive.reordered = std::move(fitting.reordered);
+  receive.transfer_id = message.fetch ? message.fetch->id : 0;
   message.receive = &receive;
   if (pairings_.hold_if_unsure(message)) return true;
   pairings_.begin(message);
