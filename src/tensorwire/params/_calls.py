@@ -1,13 +1,15 @@
-"""A client's side of the protocol: one call at a time, to one server or several."""
+"""A client's side of the protocol: calls to one server or several."""
 
 import contextlib
 import itertools
 import re
 import threading
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tensorwire import _errors
+from tensorwire._core import Request
 from tensorwire._patterns.deadline import Deadline, Timeout
 from tensorwire._sentinels import DEFAULT
 from tensorwire.params import _protocol as protocol
@@ -15,92 +17,155 @@ from tensorwire.params import _protocol as protocol
 # The lead ends a wait for other clients, since only it knows whom to name and whether it is too
 # late to withdraw. This is how long its answer may take.
 _GRACE_SECONDS = 5.0
+_FIRST_OFFER_SECONDS = 0.1
 
 
 class Calls:
+    """Every call has tags of its own, and one that does not end well is abandoned.
+
+    That is tried twice, since the interrupt may land in the abandoning of a call that had failed.
+    """
+
     def __init__(self, lines: protocol.Lines) -> None:
         self._requests, self._replies = lines.requests, lines.replies
         self._lead = lines.servers[0]
-        self._tags = itertools.count(1)
-        self._turn = threading.Lock()
+        self.timeout = lines.requests.timeout
+        self.tickets = itertools.count(1, 2)
+        self._waiting, self._writing = threading.Lock(), threading.Lock()
+        self._abandoned: dict[int, deque[tuple[Request[Any], int]]] = {}
+        """By server, the receipts and tickets of calls whose replies may lie around."""
+        self._listing = threading.RLock()  # A signal's handler may use the client too.
         self.closed = False
 
-    def ask(self, server: int, request: protocol.Request, timeout: Timeout, out: Any = None) -> Any:
+    def run(
+        self,
+        parts: Mapping[int, protocol.Request],
+        timeout: Timeout | Deadline,
+        outs: Mapping[int, Any] | None = None,
+        ticket: int = 0,
+    ) -> list[Any]:
+        """`ask` or `transact`, as the parts need."""
+        rank, request = next(iter(parts.items()))
+        if len(parts) > 1 or request[0] == protocol.PUSH:
+            return self.transact(parts, timeout, outs, ticket)
+        return [self.ask(rank, request, timeout, None if outs is None else outs[rank], ticket)]
+
+    def ask(
+        self,
+        server: int,
+        request: protocol.Request,
+        timeout: Timeout | Deadline,
+        out: Any = None,
+        ticket: int = 0,
+    ) -> Any:
         """Have one server carry out a request. With `out`, the result is received into that."""
-        tag = next(self._tags)
-        if timeout is not DEFAULT:
-            deadline = Deadline(timeout, None)
-            self._send(request, server, tag, deadline.left())
-            return self._receive(server, tag, deadline.left(), out)
-        self._send(request, server, tag, timeout)
-        return self._receive(server, tag, timeout, out)
+        if self._abandoned:
+            self._tidy()
+        ticket = ticket or next(self.tickets)
+        deadline = None if timeout is DEFAULT else self._deadline(timeout)
+        try:
+            self._send(request, server, ticket, deadline.left() if deadline else self.timeout)
+            reply = self._receive(server, ticket, deadline.left() if deadline else DEFAULT, out)
+        except BaseException:
+            try:
+                self._abandon([server], ticket, False)
+            except BaseException:
+                self._abandon([server], ticket, False)
+                raise
+            raise
+        if len(reply) == 1:
+            return reply[0]
+        raise protocol.error_of(reply, self._lead)
 
     def transact(
         self,
         parts: Mapping[int, protocol.Request],
-        timeout: Timeout,
+        timeout: Timeout | Deadline,
         outs: Mapping[int, Any] | None = None,
+        ticket: int = 0,
     ) -> list[Any]:
         """Have all these servers carry out their parts, or none. The lead must be the first."""
-        deadline = Deadline(timeout, self._requests.timeout)
-        grace = _GRACE_SECONDS if parts[self._lead][0] in protocol.MAY_WAIT else 0.0
-        with deadline.holding(self._turn, "the client"):
-            ticket, tag = next(self._tags), next(self._tags)
-            unanswered: list[tuple[int, int]] = []
-            deciding = [*parts]
+        if self._abandoned:
+            self._tidy()
+        deadline, operation = self._deadline(timeout), parts[self._lead][0]
+        grace, turn = 0.0, threading.Lock()
+        if operation in protocol.MAY_WAIT:  # A client has one place in the lobby.
+            grace, turn = _GRACE_SECONDS, self._waiting
+        elif operation in protocol.WRITES:  # Or one thread's shapes would be refused for another's.
+            turn = self._writing
+        with deadline.holding(turn, "the client"):
+            ticket, committed = ticket or next(self.tickets), False
             try:
                 for server, part in parts.items():
                     staging = protocol.request(protocol.STAGE, part)
                     self._send(staging, server, ticket, deadline.left())
-                    unanswered.append((server, ticket))
-                while unanswered:
-                    self._receive(*unanswered.pop(0), deadline.left(grace))
-                deciding = [self._lead]
+                for server in parts:
+                    self._result(self._receive(server, ticket, deadline.left(grace)))
                 terms = [*parts], deadline.seconds, deadline.left()
-                commit = protocol.request(protocol.COMMIT, ticket, terms)
-                self._send(commit, self._lead, tag, deadline.left(grace))
-                unanswered = [(server, tag) for server in parts]
+                commit, committed = protocol.request(protocol.COMMIT, ticket, terms), True
+                self._send(commit, self._lead, ticket + 1, deadline.left(grace))
                 results = []
-                while unanswered:
-                    server, _ = unanswered.pop(0)
+                for server in parts:
                     out = None if outs is None else outs[server]
-                    results.append(self._receive(server, tag, deadline.left(grace), out))
+                    reply = self._receive(server, ticket + 1, deadline.left(grace), out)
+                    results.append(self._result(reply))
                 return results
             except BaseException:
-                with contextlib.suppress(_errors.ClosedError):
-                    for server in deciding:
-                        self._requests.isend(protocol.request(protocol.ABANDON, ticket), server)
-                for server, its_tag in unanswered:
-                    self._ignore(server, its_tag)
+                try:
+                    self._abandon(parts, ticket, committed)
+                except BaseException:
+                    self._abandon(parts, ticket, committed)
+                    raise
                 raise
 
-    def _send(self, request: protocol.Request, server: int, tag: int, timeout: Timeout) -> None:
+    def _result(self, reply: Any) -> Any:
+        if len(reply) == 1:
+            return reply[0]
+        raise protocol.error_of(reply, self._lead)
+
+    def _deadline(self, timeout: Timeout | Deadline) -> Deadline:
+        return timeout if isinstance(timeout, Deadline) else Deadline(timeout, self.timeout)
+
+    def _send(self, request: protocol.Request, server: int, tag: int, left: float | None) -> None:
+        """A server with no memory for a request cannot get it out of the way, and only says so.
+
+        So one that is not taken is withdrawn now and then, to look for such a refusal.
+        """
         if self.closed:
             raise _errors.ClosedError("the client is closed")
-        try:
-            self._requests.send(request, server, tag, timeout=timeout)
-        except _errors.Error as error:
-            raise self._explained(error, server, "The request had no effect.") from None
-        except (TypeError, ValueError) as error:
-            raise _without_envelope(error) from None
+        seconds = _FIRST_OFFER_SECONDS
+        while True:
+            if left is not None and left < seconds:
+                seconds = left
+            try:
+                return self._requests.send(request, server, tag, timeout=seconds)
+            except _errors.Error as error:
+                timed_out = isinstance(error, _errors.TimeoutError)
+                if timed_out and self._replies.probe(server, tag):
+                    refusal = self._receive(server, tag, DEFAULT)
+                    raise protocol.error_of(refusal, self._lead) from None
+                if not timed_out or seconds == left:
+                    raise self._explained(error, server, "The request had no effect.") from None
+            except (TypeError, ValueError) as error:
+                raise _without_envelope(error) from None
+            left = None if left is None else left - seconds
+            seconds *= 2
 
     def _receive(self, server: int, tag: int, timeout: Timeout, out: Any = None) -> Any:
         try:
             if out is None:
-                reply = self._replies.recv(server, tag, timeout=timeout)
-            else:
-                reply = self._fill(out, server, tag, timeout)
+                return self._replies.recv(server, tag, timeout=timeout)
+            return self._fill(out, server, tag, timeout)
         except _errors.MismatchError:
             raise
-        except BaseException as error:
-            self._ignore(server, tag)
-            if isinstance(error, _errors.Error):
-                outlook = "The request may yet be carried out, as a whole."
-                raise self._explained(error, server, outlook) from None
-            raise
-        if len(reply) == 1:
-            return reply[0]
-        raise protocol.error_of(reply)
+        except _errors.Error as error:
+            outlook = "The request may yet be carried out, as a whole."
+            raise self._explained(error, server, outlook) from None
+        except MemoryError:
+            raise MemoryError(
+                f"rank {self._requests.rank} has no memory for the answer of the parameter server "
+                f"at rank {server}. The request may have been carried out, as a whole."
+            ) from None
 
     def _fill(self, out: Any, server: int, tag: int, timeout: Timeout) -> Any:
         try:
@@ -114,10 +179,30 @@ class Calls:
             return reply
         return (out,)
 
-    def _ignore(self, server: int, tag: int) -> None:
-        """Take a reply out of the way, whenever it comes."""
+    def _abandon(self, servers: Iterable[int], ticket: int, committed: bool) -> None:
+        if self.closed:
+            return
         with contextlib.suppress(_errors.ClosedError):
-            self._replies.irecv(server, tag)
+            for server in servers:
+                tag = next(self.tickets)
+                request = protocol.request(protocol.ABANDON, ticket, (committed, tag))
+                self._requests.isend(request, server)
+                receipt = self._replies.irecv(server, tag)
+                with self._listing:
+                    self._abandoned.setdefault(server, deque()).append((receipt, ticket))
+
+    def _tidy(self) -> None:
+        """Drop the replies to abandoned calls. Once the receipt is here, no more can come."""
+        with self._listing, contextlib.suppress(_errors.ClosedError):
+            for server, calls in [*self._abandoned.items()]:
+                while calls and calls[0][0].done():
+                    for tag in (calls[0][1], calls[0][1] + 1):
+                        while self._replies.probe(server, tag):
+                            if self._replies.irecv(server, tag)._failed():
+                                break
+                    calls.popleft()
+                if not calls:
+                    self._abandoned.pop(server, None)
 
     def _explained(self, error: Exception, server: int, outlook: str) -> Exception:
         where = f"the parameter server at rank {server}"

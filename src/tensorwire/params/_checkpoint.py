@@ -1,13 +1,11 @@
 """The file that `save` writes. docs/parameter-server.md specifies it.
 
-Files outlive the code that wrote them: a change to the format needs a new version, and every older
-version must still be read.
+Files outlive the code that wrote them: a change that older readers would misread needs a new
+version, and every older version must still be read.
 """
 
-import contextlib
 import json
 import os
-import secrets
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -18,6 +16,7 @@ from tensorwire import _extras
 from tensorwire._arrays.dtypes import dtype_name, numpy_dtype
 from tensorwire._arrays.library import Library
 from tensorwire._patterns.arrays import Array, from_numpy, is_array, library_of, to_numpy
+from tensorwire.params import _checksum, _drafts
 
 _VERSION = "1"
 _VERSION_KEY, _CONTENTS_KEY = "tensorwire.params.version", "tensorwire.params.contents"
@@ -32,6 +31,7 @@ _KIND_NAMES = {library: name for name, library in _KINDS.items()} | {Library.TOR
 # What every supported release of safetensors reads through NumPy. The rest is stored as bytes.
 _NATIVE = {"bool", "bfloat16", "float16", "float32", "float64"}
 _NATIVE |= {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
+_MALFORMED = ValueError, TypeError, LookupError, AttributeError, OverflowError
 
 
 def write(path: str | os.PathLike[str], snapshot: Mapping[str, Any]) -> None:
@@ -43,27 +43,32 @@ def write(path: str | os.PathLike[str], snapshot: Mapping[str, Any]) -> None:
     contents = {
         "values": {key: writer.node(value, key, key) for key, value in snapshot["values"].items()},
         "optimizer": writer.node(snapshot["optimizer"], "optimizer"),
+        # Damage to the checksum's key must not pass for a file that never had one.
+        "checksum": "sha256",
     }
-    metadata = {_VERSION_KEY: _VERSION, _CONTENTS_KEY: json.dumps(contents, allow_nan=False)}
+    metadata = {
+        _VERSION_KEY: _VERSION,
+        _CONTENTS_KEY: json.dumps(contents, allow_nan=False),
+        _checksum.KEY: _checksum.BLANK,
+    }
     target = Path(os.path.realpath(path))
     if target.exists() and not (target.is_file() or target.is_dir()):
         raise OSError(f"cannot write {target}: it is not a regular file, and would be replaced")
-    draft = target.with_name(f".tensorwire-{secrets.token_hex(8)}.tmp")
-    try:
-        draft.touch(exist_ok=False)
-        mode = (target if target.exists() else draft).stat().st_mode
+
+    def fill(draft: Path) -> None:
         save_file(writer.tensors, draft, metadata)
-        _sync(draft)
-        draft.chmod(mode)
-        draft.replace(target)
-        _sync(target.parent)
-    except SafetensorError as error:
+        with draft.open("r+b") as file:
+            _checksum.fill_in(file)
+            os.fsync(file.fileno())
+
+    try:
+        _drafts.replace(target, fill)
+    except (SafetensorError, ValueError) as error:
         raise OSError(f"cannot write {target}: {error}") from None
     except OSError as error:
+        if error.errno is None:  # Such as the TimeoutError of a signal's handler.
+            raise
         raise OSError(error.errno, error.strerror, str(target)) from None
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
 
 
 def read(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -71,22 +76,31 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
     from safetensors import SafetensorError, safe_open
 
     numpy_dtype("bfloat16")  # This teaches NumPy the name, which safetensors relies on.
-    Path(path).open("rb").close()  # For the usual error, with the name in it.
-    try:
-        with safe_open(path, "np") as file:
-            metadata = file.metadata() or {}
-            version = metadata.get(_VERSION_KEY)
-            if version == _VERSION:
-                contents = json.loads(metadata[_CONTENTS_KEY])
-                return {
-                    "values": {k: _value(node, file) for k, node in contents["values"].items()},
-                    "optimizer": _value(contents["optimizer"], file),
-                }
-    except (SafetensorError, ValueError, TypeError, LookupError, AttributeError) as error:
-        raise ValueError(f"{path} is damaged, or is not a safetensors file: {error}") from None
+    with Path(path).open("rb") as raw:
+        try:
+            verified = _checksum.verify(raw)
+            # By its descriptor, because another save may have replaced the file since.
+            with safe_open(f"/proc/self/fd/{raw.fileno()}", "np") as file:
+                metadata = file.metadata() or {}
+                if _checksum.KEY in metadata and not verified:
+                    raise ValueError("its checksum is not where it was written")
+                version = metadata.get(_VERSION_KEY)
+                if version == _VERSION:
+                    return _snapshot(json.loads(metadata[_CONTENTS_KEY]), verified, file)
+        except (SafetensorError, *_MALFORMED) as error:
+            raise ValueError(f"{path} is damaged, or is not a safetensors file: {error}") from None
     if version is None:
         raise ValueError(f"{path} was not written by save(); use store_many() for its tensors")
     raise ValueError(f"{path} is in version {version} of the format, and needs a newer tensorwire")
+
+
+def _snapshot(contents: Any, verified: bool, file: Any) -> dict[str, Any]:
+    if not verified and contents.keys() - {"values", "optimizer"}:
+        raise ValueError("its checksum is missing")
+    return {
+        "values": {key: _value(node, file) for key, node in contents["values"].items()},
+        "optimizer": _value(contents["optimizer"], file),
+    }
 
 
 def joined(shares: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
@@ -170,11 +184,3 @@ def _value(node: Any, file: Any) -> Any:
             stored = np.array(file.get_tensor(name)).reshape(-1)
             return from_numpy(stored.view(numpy_dtype(dtype)).reshape(shape), _KINDS[kind])
     raise ValueError(f"unknown entry {str(node)[:80]}")
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

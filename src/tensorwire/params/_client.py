@@ -2,9 +2,8 @@
 
 import contextlib
 import os
-import threading
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import TracebackType
 from typing import Any, Literal, Self, SupportsIndex, TypeAlias
 
@@ -13,7 +12,7 @@ import numpy as np
 from tensorwire import _arrays, _errors
 from tensorwire._communicator import Communicator
 from tensorwire._patterns.arrays import Array, is_array, to_numpy
-from tensorwire._patterns.deadline import Deadline, Timeout
+from tensorwire._patterns.deadline import Timeout
 from tensorwire._patterns.trees import Path, map_leaves
 from tensorwire._sentinels import DEFAULT
 from tensorwire.codecs import Codec, _messages
@@ -22,6 +21,7 @@ from tensorwire.params import _checkpoint
 from tensorwire.params import _protocol as protocol
 from tensorwire.params._calls import Calls, misfit
 from tensorwire.params._compression import Compression
+from tensorwire.params._feedback import Feedback
 
 Mode: TypeAlias = Literal["overwrite", "first", "accumulate"]
 
@@ -67,7 +67,7 @@ class Client:
         self._lines, self._servers, self._codec = lines, lines.servers, codec
         self._calls = Calls(lines)
         self._compression = Compression()
-        self._feeding_back = threading.Lock()
+        self._feedback = Feedback(self._calls)
         self._leave = weakref.finalize(self, _say_goodbye, lines, self._calls)
         self._leave.atexit = False
 
@@ -116,29 +116,28 @@ class Client:
             raise TypeError("get_many() takes a list of keys, and an out that maps keys to buffers")
         if shared and out is not None:
             raise ValueError("give either out or shared=True")
-        deadline = Deadline(timeout, self._lines.requests.timeout)
-        if keys is None:
-            keys = self.keys(timeout=timeout) if out is None else out
-        wanted = dict.fromkeys(keys)
+        listed = out if keys is None else keys
+        wanted = dict.fromkeys(() if listed is None else listed)
         if out is not None:
             if missing := wanted.keys() - out.keys():
                 raise ValueError(f"out has no buffer for {missing.pop()!r}")
             wanted = {key: out[key] for key in wanted}
-        shares = self._split(wanted)
+        shares = dict.fromkeys(self._servers) if listed is None else self._split(wanted)
         asked = _asking_for(codec)
         parts = {
-            rank: (protocol.GET, [*share], None, False, asked) for rank, share in shares.items()
+            rank: (protocol.GET, None if share is None else [*share], None, protocol.PLAIN, asked)
+            for rank, share in shares.items()
         }
         direct = out is not None and codec is None
         found = {}
-        for result in self._run(parts, deadline.left(), shares if direct else None):
+        for result in self._calls.run(parts, timeout, shares if direct else None):
             found.update(result if codec is None else _messages.decode(result, codec))
         if out is not None and not direct:
             self._copy(found, wanted)
             return wanted
         if shared:
             found = map_leaves(_in_shared_memory, found)
-        return {key: found[key] for key in wanted}
+        return {key: found[key] for key in (sorted(found) if listed is None else wanted)}
 
     def keys(self, *, timeout: Timeout = DEFAULT) -> list[str]:
         """Every key, sorted."""
@@ -203,7 +202,7 @@ class Client:
     ) -> Any:
         """`table[rows]` of the array under a key, newly allocated or in `out`."""
         server = protocol.owner_of(key, self._servers)
-        request = protocol.PULL_ROWS, key, _row_numbers(rows), False, _asking_for(codec)
+        request = protocol.PULL_ROWS, key, _row_numbers(rows), protocol.PLAIN, _asking_for(codec)
         if codec is None:
             return self._calls.ask(server, request, timeout, out)
         found = _messages.decode(self._calls.ask(server, request, timeout), codec)
@@ -226,17 +225,20 @@ class Client:
         if mode not in ("accumulate", "overwrite"):
             raise ValueError(f'mode must be "accumulate" or "overwrite", not {mode!r}')
         server, numbers = protocol.owner_of(key, self._servers), _row_numbers(rows)
-        codec = self._codec_for(codec, mode == "accumulate")
-        with self._turn_for(codec, timeout):
-            accept = None
-            if codec is not None and mode == "accumulate":
-                values, accept = self._compression.of_added_rows(key, numbers, values, codec)
-            elif codec is not None:
-                values, accept = self._compression.of_values(values, codec, None)
-            request = protocol.PUSH_ROWS, values, (key, numbers, mode), codec is not None, None
-            self._calls.ask(server, request, timeout)
-            if accept is not None:
-                accept()
+        option, adds = (key, numbers, mode), mode == "accumulate"
+        chosen = self._codec_for(codec, adds)
+        if chosen is None:
+            self._calls.ask(server, protocol.request(protocol.PUSH_ROWS, values, option), timeout)
+            return
+
+        def encode(share: Any) -> tuple[Any, Callable[[], None]]:
+            if adds:
+                return self._compression.of_added_rows(key, numbers, share, chosen)
+            return self._compression.of_values(share, chosen, None)
+
+        feeds_back = adds and chosen.error_feedback
+        shares = {server: values}
+        self._feedback.update(protocol.PUSH_ROWS, shares, option, encode, feeds_back, timeout)
 
     def push(
         self,
@@ -292,7 +294,7 @@ class Client:
             )
             option = bool(optimizer), share["optimizer"] if optimizer else None
             parts[rank] = protocol.request(protocol.LOAD, share["values"], option)
-        self._run(parts, timeout)
+        self._calls.run(parts, timeout)
 
     def barrier(self, *, timeout: Timeout = DEFAULT) -> None:
         """Wait until every client that is still alive has called this or `join`."""
@@ -308,7 +310,13 @@ class Client:
 
     def close(self) -> None:
         """Leave without waiting for the other clients. Closing again does nothing."""
-        self._leave()
+        if self._leave.alive:
+            try:
+                _say_goodbye(self._lines, self._calls)
+            except BaseException as error:  # The servers would wait for a client that is half gone.
+                _say_goodbye(self._lines, self._calls, error)
+                raise
+            self._leave.detach()
 
     def __enter__(self) -> Self:
         return self
@@ -330,20 +338,9 @@ class Client:
             shares.setdefault(protocol.owner_of(key, self._servers), {})[key] = value
         return shares if len(shares) == 1 else {self._servers[0]: {}} | shares
 
-    def _run(
-        self,
-        parts: Mapping[int, protocol.Request],
-        timeout: Timeout,
-        outs: Mapping[int, Any] | None = None,
-    ) -> list[Any]:
-        rank, request = next(iter(parts.items()))
-        if len(parts) > 1 or request[0] == protocol.PUSH:
-            return self._calls.transact(parts, timeout, outs)
-        return [self._calls.ask(rank, request, timeout, None if outs is None else outs[rank])]
-
     def _everywhere(self, operation: int, timeout: Timeout, *arguments: Any) -> list[Any]:
         request = protocol.request(operation, *arguments)
-        return self._run(dict.fromkeys(self._servers, request), timeout)
+        return self._calls.run(dict.fromkeys(self._servers, request), timeout)
 
     def _update(
         self,
@@ -354,54 +351,44 @@ class Client:
         stream: int | None,
         timeout: Timeout,
     ) -> list[Any]:
-        codec = self._codec_for(codec, stream is not None)
-        with self._turn_for(codec, timeout):
-            parts, accepts = {}, []
-            for rank, share in shares.items():
-                if codec is not None:
-                    share, accept = self._compression.of_values(share, codec, stream)
-                    accepts.append(accept)
-                parts[rank] = operation, share, option, codec is not None, None
-            results = self._run(parts, timeout)
-            for accept in accepts:
-                accept()
-            return results
+        chosen = self._codec_for(codec, stream is not None)
+        if chosen is None:
+            parts = {rank: protocol.request(operation, one, option) for rank, one in shares.items()}
+            return self._calls.run(parts, timeout)
+
+        def encode(share: Any) -> tuple[Any, Callable[[], None]]:
+            return self._compression.of_values(share, chosen, stream)
+
+        feeds_back = stream is not None and chosen.error_feedback
+        return self._feedback.update(operation, shares, option, encode, feeds_back, timeout)
 
     def _codec_for(self, given: Codec | None, adds: bool) -> Codec | None:
         if given is not None:
             return _messages.checked([given])[0]
         return self._codec if adds else None
 
-    def _turn_for(
-        self, codec: Codec | None, timeout: Timeout
-    ) -> contextlib.AbstractContextManager[None]:
-        """Two threads must not both send what was held back."""
-        if codec is None or not codec.error_feedback:
-            return contextlib.nullcontext()
-        deadline = Deadline(timeout, self._lines.requests.timeout)
-        return deadline.holding(self._feeding_back, "the client")
-
     def _copy(self, value: Any, out: Any) -> Any:
         requests = self._lines.requests
         with requests.group([requests.rank]) as alone:
-            sending = alone.isend((value,), 0)
+            # Receives first, because closing cancels those, and would wait for a send.
+            filling, otherwise = alone.irecv_into((out,), 0), alone.irecv(0)
+            alone.send((value,), 0, timeout=None)
+            otherwise.cancel()
             try:
-                alone.recv_into((out,), 0)
+                filling.wait(None)
             except _errors.MismatchError as error:
                 raise misfit(error) from None
-            finally:
-                sending.cancel()
         return out
 
 
-def _say_goodbye(lines: protocol.Lines, calls: Calls) -> None:
+def _say_goodbye(lines: protocol.Lines, calls: Calls, error: BaseException | None = None) -> None:
     calls.closed = True
     with contextlib.suppress(_errors.ClosedError):
         if lines.requests.rank in lines.servers:  # The groups are this rank's server's too.
             for server in lines.servers:
                 lines.requests.isend(protocol.request(protocol.LEAVE), server)
         else:
-            lines.close()
+            lines.close(error)
 
 
 def _asking_for(codec: Codec | None) -> Any:

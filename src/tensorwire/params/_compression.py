@@ -10,7 +10,10 @@ from tensorwire.codecs import Codec, _messages
 
 
 class Compression:
-    """Each method returns a message, and what to call once the server has accepted it."""
+    """Each method returns a message, and what to call once the server has accepted it.
+
+    Calling that twice does no harm, so an interrupt in the middle can be made good.
+    """
 
     def __init__(self) -> None:
         self._of_streams: dict[int, _messages.Remainders] = {}
@@ -40,12 +43,8 @@ class Compression:
             if row in held_back and held_back[row].shape == row_shape:
                 carried[place] = held_back[row]
         message, remainders = _messages.encode(values, codec, {(): carried.reshape(shape)})
-
-        def accept() -> None:
-            if remainders:
-                totals: dict[int, Array] = {}
-                for row, rest in zip(numbers, remainders[()].reshape(carried.shape), strict=True):
-                    totals[row] = rest + totals.get(row, 0)
-                held_back.update(totals)
-
-        return message, accept
+        totals: dict[int, Array] = {}
+        if remainders:
+            for row, rest in zip(numbers, remainders[()].reshape(carried.shape), strict=True):
+                totals[row] = rest + totals.get(row, 0)
+        return message, lambda: held_back.update(totals)

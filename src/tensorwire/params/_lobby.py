@@ -1,5 +1,6 @@
 """Which clients wait for which, at the lead server."""
 
+import math
 import time
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -18,7 +19,6 @@ class Commit(NamedTuple):
     operation: int
     ticket: int
     """The tag of its STAGE requests."""
-    tag: int
     servers: list[int]
     timeout: float | None
     end: float | None
@@ -30,6 +30,13 @@ class Lobby:
         self.clients = set(clients)
         """Those that have not left or died."""
         self.waiting: dict[int, Commit] = {}
+        self._soonest = math.inf
+        """No timeout runs out before this."""
+
+    def enter(self, commit: Commit) -> None:
+        self.waiting[commit.client] = commit
+        if commit.end is not None:
+            self._soonest = min(self._soonest, commit.end)
 
     def take_ready(self) -> list[Commit]:
         """Those that wait for nobody any more, in rank order. They all wait for the same thing.
@@ -45,15 +52,18 @@ class Lobby:
         return []
 
     def patience(self) -> float | None:
-        """Seconds until the next timeout."""
-        ends = [one.end for one in self.waiting.values() if one.end is not None]
-        return max(min(ends) - time.monotonic(), 0) if ends else None
+        """Seconds within which no timeout runs out."""
+        return None if self._soonest == math.inf else max(self._soonest - time.monotonic(), 0)
 
     def take_expired(self) -> list[tuple[Commit, list[int]]]:
         """Those whose time has run out, each with the ranks that it still waited for."""
-        now, absent = time.monotonic(), sorted(self.clients - self.waiting.keys())
-        expired = [one for one in self.waiting.values() if one.end is not None and now >= one.end]
-        return [(self.waiting.pop(one.client), absent) for one in expired]
+        now = time.monotonic()
+        if now < self._soonest:
+            return []
+        absent = sorted(self.clients - self.waiting.keys())
+        ends = {rank: one.end for rank, one in self.waiting.items() if one.end is not None}
+        self._soonest = min((end for end in ends.values() if end > now), default=math.inf)
+        return [(self.waiting.pop(rank), absent) for rank, end in ends.items() if end <= now]
 
 
 def timeout_text(commit: Commit, absent: list[int]) -> str:

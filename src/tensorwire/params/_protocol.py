@@ -1,13 +1,21 @@
 """What clients and servers say to each other.
 
-A request is `(operation, payload, option, encoded, reply_codec)`, and its tag is the tag of its
-reply. A reply is `(result,)` or a failure, `(kind, text)`.
+A request is `(operation, payload, option, encoding, reply_codec)`, and its tag is the tag of its
+reply. A reply is `(result,)` or a failure, `(kind, text)`. Tag 0 is for what must never be refused.
 
 A request for one server is simply carried out. One for several takes two rounds. First each of
-them checks its part and holds it (STAGE). Then one message to the first server, the lead, commits
-it (COMMIT), and the lead tells the others (RUN). A client that dies at any point has therefore
-changed everything or nothing, and all servers carry out such requests in the same order.
-Whatever waits for other clients goes this way too, and waits at the lead.
+them checks its part and holds it (STAGE), under a tag that is the call's ticket. Then one message
+to the first server, the lead, commits it (COMMIT), and the lead tells the others (RUN). Results
+come under the ticket plus one. A client that dies at any point has therefore changed everything or
+nothing. Whatever waits for other clients goes this way too, and waits at the lead.
+
+Such a call takes effect at the moment when the lead carries it out, and the others hear of that a
+little later. So before one of them serves a request that conflicts with a part that it holds, it
+asks the lead for an echo (SYNC, SYNCED), which comes behind every RUN that has been sent. Servers
+thus wait for the lead, and never for a client.
+
+A client that gives up on a call says so (ABANDON). The server withdraws what it still can, and its
+receipt is the last that it sends about that call.
 """
 
 import hashlib
@@ -24,17 +32,28 @@ GET, STORE, SWAP, ADD, DELETE, KEYS, PULL_ROWS, PUSH_ROWS, PUSH, CONFIGURE, SAVE
 # Operations that only wait.
 BARRIER, JOIN = range(20, 22)
 # From a client, about requests.
-STAGE, COMMIT, ABANDON, LEAVE = range(30, 34)
+STAGE, COMMIT, ABANDON, LEAVE, OUTCOME = range(30, 35)
 # From the lead to the other servers.
-RUN, FORGET, RETIRE = range(40, 43)
+RUN, FORGET, RETIRE, SYNCED = range(40, 44)
+# From the other servers to the lead.
+SYNC, DISCARD = range(50, 52)
+# Within one server.
+WAKE, LOST, REFUSED = range(60, 63)
+
+# Encodings. The OUTCOME of a client's latest request with error feedback can be asked for.
+PLAIN, ENCODED, FED_BACK = range(3)
 
 MAY_WAIT = frozenset({PUSH, BARRIER, JOIN})
 """The operations that can wait for other clients."""
 
+READS = frozenset({GET, KEYS, PULL_ROWS, SAVE})
+WRITES = frozenset({STORE, SWAP, ADD, LOAD})
+"""The operations whose payload maps keys to values, which may be of new shapes."""
+
 MODES = ("overwrite", "first", "accumulate")
 
 Failure: TypeAlias = tuple[str, str]
-Request: TypeAlias = tuple[int, Any, Any, bool, Any]
+Request: TypeAlias = tuple[int, Any, Any, int, Any]
 
 _ERRORS: tuple[type[Exception], ...] = (
     _errors.TimeoutError,
@@ -49,18 +68,29 @@ _ERRORS: tuple[type[Exception], ...] = (
 
 
 def request(operation: int, payload: Any = None, option: Any = None) -> Request:
-    return operation, payload, option, False, None
+    return operation, payload, option, PLAIN, None
+
+
+def is_shortage(error: Exception) -> bool:
+    """Torch's allocator for the CPU raises a plain `RuntimeError`."""
+    from_torch = type(error) is RuntimeError and "DefaultCPUAllocator" in str(error)
+    return from_torch or isinstance(error, MemoryError)
 
 
 def failure_of(error: Exception) -> Failure:
+    if is_shortage(error):
+        text = "the parameter server has no memory for this request, which had no effect"
+        return "MemoryError", f"{text}: {error}" if error.args else text
     for kind in _ERRORS:
         if isinstance(error, kind):
             return kind.__name__, str(error.args[0] if kind is KeyError and error.args else error)
     return "Error", repr(error)
 
 
-def error_of(failure: Failure) -> Exception:
+def error_of(failure: Failure, lead: int) -> Exception:
     name, text = failure
+    if name == "PeerLostError":
+        return _errors.PeerLostError(text, lead)
     return next((kind for kind in _ERRORS if kind.__name__ == name), _errors.Error)(text)
 
 

@@ -1,20 +1,22 @@
 """`params.Server`."""
 
-import contextlib
 import os
 import threading
 import types
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
 import numpy as np
 
 from tensorwire import _errors
 from tensorwire._communicator import Communicator
+from tensorwire._patterns.deadline import Deadline
 from tensorwire.codecs import Codec, _messages
 from tensorwire.params import _checkpoint
 from tensorwire.params import _protocol as protocol
 from tensorwire.params._client import Client
+from tensorwire.params._interrupts import without_interrupts
 from tensorwire.params._serving import Serving
 from tensorwire.params._shard import Shard
 
@@ -62,7 +64,7 @@ class Server:
         if not isinstance(values, Mapping | None):
             raise TypeError(f"values must map keys to values, not be a {type(values).__name__}")
         codecs = _messages.checked(known_codecs)
-        self._shard = _first_shard(comm, ranks, values or {}, optimizer)
+        self._shard = _first_shard(comm, ranks, values or {}, optimizer, bool(sync))
         # Last, so that a constructor that fails does not use up the groups that clients wait on.
         self._lines = protocol.Lines.open(comm, ranks, name)
         self._serving = Serving(self._lines, self._shard, self._clients, bool(sync), codecs)
@@ -80,20 +82,28 @@ class Server:
         return self._shard.training.steps if self._shard.training else 0
 
     def serve(self) -> None:
-        """Answer requests until every client has joined, closed or died."""
+        """Answer requests until every client has joined, closed or died.
+
+        Ctrl-C ends it between two requests. It can then be called again, to go on.
+        """
         with self._idle("serve()"):
             if self._served:
                 raise _errors.ClosedError("this server has already served")
-            self._served = True
-            try:
-                with np.errstate(all="ignore"):  # A warning could break off an update.
-                    self._serving.run()
-            except BaseException as error:
-                self._lines.close(error)
-                raise
+            self._serving.pausing = False
+            without_interrupts(self._serve, self._serving.pause)
             # A client on this rank may still be reading its last replies from the same groups.
             if self._lines.requests.rank not in self._clients:
                 self._lines.close()
+            self._served = True
+
+    def _serve(self) -> None:
+        try:
+            with np.errstate(all="ignore"):  # A warning could break off an update.
+                self._serving.run()
+        except BaseException as error:
+            self._served = True
+            self._lines.close(error)
+            raise
 
     def client(self, *, codec: Codec | None = None) -> Client:
         """The client on this server's own rank, for use while another thread runs `serve`."""
@@ -111,22 +121,27 @@ class Server:
         if len(self._lines.servers) > 1:
             raise ValueError("this server has only a share of the keys; use Client.save")
         with self._idle("save()"):
+            if self._shard.torn:
+                raise _errors.Error("cannot save: the server failed in the middle of an update")
             _checkpoint.write(path, self._shard.snapshot())
 
     def load(self, path: str | os.PathLike[str], *, optimizer: bool = True) -> None:
         """`Client.load` for this server's share, before `serve`."""
         with self._idle("load()"):
             share = _checkpoint.share_of(_checkpoint.read(path), self._shard.owns)
-            self._shard.plan_load(share["values"], (optimizer, share["optimizer"]))()
 
-    @contextlib.contextmanager
-    def _idle(self, call: str) -> Iterator[None]:
-        if not self._busy.acquire(blocking=False):
+            def load() -> None:
+                action = self._shard.plan_load(share["values"], (optimizer, share["optimizer"]))
+                torn, self._shard.torn = self._shard.torn, True
+                action()
+                self._shard.torn = torn and not optimizer
+
+            without_interrupts(load)
+
+    def _idle(self, call: str) -> AbstractContextManager[None]:
+        if self._busy.locked():
             raise _errors.Error(f"{call} cannot be called while the server runs; use a client")
-        try:
-            yield
-        finally:
-            self._busy.release()
+        return Deadline(0, None).holding(self._busy, "the server")
 
 
 def _first_shard(
@@ -134,13 +149,14 @@ def _first_shard(
     servers: list[int],
     values: Mapping[str, Any],
     optimizer: "torch.optim.Optimizer | None",
+    sync: bool,
 ) -> Shard:
     rank = comm.rank
     shard = Shard(lambda key: protocol.owner_of(key, servers) == rank)
     if optimizer is not None:
         from tensorwire.params._training import Training
 
-        shard.training = Training(optimizer, values, shard.table, shard.owns)
+        shard.training = Training(optimizer, values, shard.table, shard.owns, sync)
     rest = {k: v for k, v in values.items() if shard.owns(k) and k not in shard.table.parameters}
     with comm.group([rank], "tensorwire.params copy") as alone:
         shard.table.values.update(alone.sendrecv(rest, 0, 0, timeout=None))

@@ -1,29 +1,24 @@
 """A server's loop. It never waits for any one rank, so a stalled client holds up nobody."""
 
+import contextlib
 import time
-import warnings
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, ClassVar
 
 from tensorwire import _errors
-from tensorwire._core import Request, wait_any
-from tensorwire._sentinels import ANY
+from tensorwire._core import Request
 from tensorwire.codecs import Codec, _messages
 from tensorwire.params import _protocol as protocol
+from tensorwire.params._holds import Holds, Part
+from tensorwire.params._listener import Listener
 from tensorwire.params._lobby import Commit, Lobby, timeout_text
+from tensorwire.params._memory import Spare, is_small
 from tensorwire.params._shard import Shard
-from tensorwire.params._table import layout_of
+from tensorwire.params._table import Action
 
-_WRITES = frozenset({protocol.STORE, protocol.SWAP, protocol.ADD, protocol.LOAD})
-
-
-class Part(NamedTuple):
-    """What a staged request asks of this server."""
-
-    operation: int
-    payload: Any
-    option: Any
-    codec: Codec | None
+_CLOSED = "ClosedError", "the client is closed"
+_ABANDONED = "Error", "it was abandoned"
 
 
 class Serving:
@@ -37,143 +32,232 @@ class Serving:
     ) -> None:
         self._lines, self._shard, self._sync, self._codecs = lines, shard, sync, codecs
         self._rank, self._lead = lines.requests.rank, lines.servers[0]
+        self._spare = Spare()
+        self._listener = Listener(lines.requests, self._spare)
         self._lobby = Lobby(clients)
-        self._staged: dict[tuple[int, int], Part] = {}
+        self._staged, self._deferred = Holds(), Holds()
+        self._syncing: deque[tuple[int, int, int, bool]] = deque()
+        """For each deferred request: its SYNC's number, client, ticket, and if it is a STAGE."""
+        self._syncs = 0
+        self._answering: dict[int, dict[int, Request[None]]] = {}
+        """By client and tag, the answers that may still be on their way."""
+        self._fed_back: dict[int, int] = {}
+        """The ticket of each client's latest request with error feedback that was applied."""
         self._forgotten: set[int] = set()
         self._follows = self._rank != self._lead
-        self._handlers: dict[int, Callable[[int, int, Any, Any], None]] = {
-            protocol.COMMIT: self._on_commit,
-            protocol.ABANDON: self._on_abandon,
-            protocol.LEAVE: lambda rank, *_: self._drop(rank),
-            protocol.RUN: lambda rank, tag, entries, failure: self._run(entries, failure),
-            protocol.FORGET: lambda rank, tag, client, _: self._forget(client),
-            protocol.RETIRE: lambda *_: self._lose_lead(),
-        }
+        self._leads = not self._follows
+        self.pausing = False
 
     def run(self) -> None:
-        requests, lobby = self._lines.requests, self._lobby
-        # A receive for each rank, because one from ANY would not report a death.
-        listening = {requests.irecv(rank, ANY): rank for rank in range(requests.size)}
+        """Until nobody is left to serve, or `pause`."""
+        lobby, take, handlers = self._lobby, self._listener.take, self._HANDLERS
         try:
-            while lobby.clients or self._follows:
-                try:
-                    arrived = wait_any(listening, lobby.patience() if lobby.waiting else None)
-                except _errors.TimeoutError:
-                    pass
+            while (lobby.clients or self._follows) and not self.pausing:
+                rank, tag, message = take(lobby.patience() if lobby.waiting else None)
+                handler = handlers.get(message[0])
+                if handler is None:
+                    self._on_request(rank, tag, message)
                 else:
-                    rank = listening.pop(arrived)
-                    if self._take(arrived, rank):
-                        listening[requests.irecv(rank, ANY)] = rank
+                    handler(self, rank, tag, message[1], message[2])
+                del message  # Its memory may be needed for the next.
+                if self._syncing and not self._staged.parts:
+                    self._resume(self._syncs)
                 if lobby.waiting:
                     self._release()
         finally:
-            for request in listening:
-                request.cancel()
-        if self._rank == self._lead:
+            self._listener.stop()
+        if self._leads and not lobby.clients:
+            self._leads = False
             self._tell(self._lines.servers, protocol.RETIRE)
 
-    def _take(self, arrived: Request[Any], rank: int) -> bool:
-        """Deal with one request, and say whether to go on listening to its rank."""
-        try:
-            message = arrived.wait()
-        except (_errors.PeerLostError, MemoryError) as error:
-            if isinstance(error, MemoryError):  # The message cannot be got out of the way.
-                text = f"the parameter server drops rank {rank}: {error}"
-                warnings.warn(text, RuntimeWarning, stacklevel=1)
-            self._drop(rank)
-            if rank == self._lead:
-                self._lose_lead()
-            return False
-        except (TypeError, ValueError) as error:  # It holds what cannot be built here.
-            self._reply(rank, _tag_of(arrived), protocol.failure_of(error))
-            return True
-        handler = self._handlers.get(message[0])
-        if handler is None:
-            self._on_request(rank, _tag_of(arrived), message)
-        else:
-            handler(rank, _tag_of(arrived), message[1], message[2])
-        return True
+    def pause(self) -> None:
+        """For a signal's handler, at any point of `run`."""
+        self.pausing = True
+        with contextlib.suppress(_errors.ClosedError):
+            self._lines.requests.isend(protocol.request(protocol.WAKE), self._rank)
 
     def _on_request(self, client: int, tag: int, request: protocol.Request) -> None:
         staging = request[0] == protocol.STAGE
-        operation, payload, option, encoded, reply_codec = request[1] if staging else request
+        operation, payload, option, encoding, reply_codec = request[1] if staging else request
         try:
             if client not in self._lobby.clients:
                 raise ValueError(
                     f"rank {client} is not a client of the server at rank {self._rank}"
                 )
-            if encoded:
+            if encoding:
                 payload = _messages.decode(payload, *self._codecs)
             codec = reply_codec and _messages.described(*reply_codec, self._codecs)  # type: ignore[call-arg]
-            if operation in _WRITES:
-                self._check_write(payload)
-            action = self._shard.planners[operation](payload, option)
-            if not staging:
-                self._answer(client, tag, operation, action(), codec)
-                return
         except Exception as error:
-            self._reply(client, tag, protocol.failure_of(error))
+            self._refuse(client, tag, error)
             return
-        if client not in self._forgotten:
-            self._staged[client, tag] = Part(operation, payload, option, codec)
-        self._reply(client, tag, (None,))
+        if staging or self._staged.parts:
+            part = Part(client, tag, operation, payload, option, encoding, codec)
+            if staging:
+                return self._stage(part, may_defer=True)
+            if self._may_be_stale(part):
+                return self._defer(part, staging=False)
+        self._carry_out(client, tag, operation, payload, option, encoding, codec)
+
+    def _carry_out(
+        self,
+        client: int,
+        tag: int,
+        operation: int,
+        payload: Any,
+        option: Any,
+        encoding: int,
+        codec: Codec | None,
+    ) -> None:
+        shard = self._shard
+        try:
+            if operation in protocol.WRITES:
+                self._check_write(payload)
+            action = shard.planners[operation](payload, option)
+            shard.torn = True
+            result = action()
+        except Exception as error:
+            shard.torn = False
+            self._refuse(client, tag, error)
+            return
+        shard.torn = False
+        if encoding == protocol.FED_BACK:
+            self._fed_back[client] = tag
+        self._answer(client, tag, operation, result, codec)
+
+    def _stage(self, part: Part, may_defer: bool) -> None:
+        try:
+            if part.operation in protocol.WRITES:
+                self._check_write(part.payload)
+            plan = self._shard.planners[part.operation](part.payload, part.option)
+        except Exception as error:
+            if may_defer and self._may_be_stale(part):
+                self._defer(part, staging=True)
+            else:
+                self._refuse(part.client, part.ticket, error)
+            return
+        if part.client not in self._forgotten:
+            part.plan = plan if part.operation in protocol.WRITES else None
+            self._staged.add(part)
+        self._reply(part.client, part.ticket, (None,))
 
     def _check_write(self, values: Mapping[str, Any]) -> None:
+        held = self._shard.table.values
         for key in values:
-            if key not in self._shard.table.values and not self._shard.owns(key):
+            if key not in held and not self._shard.owns(key):
                 raise ValueError(
                     f"{key!r} belongs to another of the servers {self._lines.servers}: "
                     "every client and server must be given the same servers"
                 )
-        # What was staged has been promised to succeed, so its keys must keep their shapes.
-        for (client, _), part in self._staged.items():
-            if part.operation in _WRITES:
-                for key in values.keys() & part.payload.keys():
-                    if layout_of(values[key]) != layout_of(part.payload[key]):
-                        raise ValueError(
-                            f"rank {client} is just writing another shape or dtype to {key!r}"
-                        )
+        if self._staged.parts:
+            self._staged.check_shapes(values)
+        is_full = self._spare.mapping is None and not self._spare.regain()
+        if is_full and not (values.keys() <= held.keys() and is_small(values)):
+            raise MemoryError
+
+    def _may_be_stale(self, part: Part) -> bool:
+        """Whether the lead may already have carried out something that this must come after."""
+        return self._follows and (
+            self._staged.conflict_with(part) or self._deferred.conflict_with(part)
+        )
+
+    def _defer(self, part: Part, staging: bool) -> None:
+        self._syncs += 1
+        self._deferred.add(part)
+        self._syncing.append((self._syncs, part.client, part.ticket, staging))
+        self._tell([self._lead], protocol.SYNC, self._syncs)
+
+    def _resume(self, synced: int) -> None:
+        while self._syncing and self._syncing[0][0] <= synced:
+            _, client, ticket, staging = self._syncing.popleft()
+            part = self._deferred.pop(client, ticket)
+            if part is not None and staging:
+                self._stage(part, may_defer=False)
+            elif part is not None:
+                what = part.operation, part.payload, part.option, part.encoding, part.codec
+                self._carry_out(client, ticket, *what)
 
     def _answer(
         self, client: int, tag: int, operation: int, result: Any, codec: Codec | None
     ) -> None:
-        body = result if codec is None else _messages.encode(result, codec, None)[0]
-        reply = self._lines.replies.isend((body,), client, tag)
+        try:
+            body = result if codec is None else _messages.encode(result, codec, None)[0]
+            reply = self._lines.replies.isend((body,), client, tag)
+        except Exception as error:
+            if operation in protocol.READS or not protocol.is_shortage(error):
+                return self._refuse(client, tag, error)
+            reply = self._spare.insist(self._lines.replies.isend, (result,), client, tag)
         if not reply.done():
+            earlier = self._answering.get(client, {}).items()
+            self._answering[client] = {its: one for its, one in earlier if not one.done()}
+            self._answering[client][tag] = reply
             if operation == protocol.SAVE:
                 self._shard.table.lend(result["values"], reply)
             elif operation in (protocol.GET, protocol.ADD):
                 self._shard.table.lend(result, reply)
 
+    def _refuse(self, client: int, tag: int, error: Exception) -> None:
+        if protocol.is_shortage(error):
+            self._spare.give_up()
+        self._reply(client, tag, protocol.failure_of(error))
+
     def _reply(self, client: int, tag: int, reply: object) -> None:
-        self._lines.replies.isend(reply, client, tag)
+        self._spare.insist(self._lines.replies.isend, reply, client, tag)
 
     def _tell(
         self, servers: Iterable[int], operation: int, payload: Any = None, option: Any = None
     ) -> None:
+        request = protocol.request(operation, payload, option)
         for server in servers:
             if server != self._rank:
-                self._lines.requests.isend(protocol.request(operation, payload, option), server)
+                self._spare.insist(self._lines.requests.isend, request, server)
 
     def _on_commit(self, client: int, tag: int, ticket: int, option: Any) -> None:
-        if (client, ticket) not in self._staged:  # Another of its threads has closed the client.
-            self._reply(client, tag, ("ClosedError", "the client is closed"))
+        part = self._staged.get(client, ticket)
+        if part is None:  # Another of its threads has closed the client.
+            self._reply(client, tag, _CLOSED)
             return
-        operation = self._staged[client, ticket].operation
         servers, timeout, left = option
         end = None if left is None else time.monotonic() + left
-        commit = Commit(client, operation, ticket, tag, servers, timeout, end)
-        in_step = self._sync and operation == protocol.PUSH
-        if in_step or operation in (protocol.BARRIER, protocol.JOIN):
-            self._lobby.waiting[client] = commit
+        commit = Commit(client, part.operation, ticket, servers, timeout, end)
+        in_step = self._sync and part.operation == protocol.PUSH
+        if in_step or part.operation in (protocol.BARRIER, protocol.JOIN):
+            self._lobby.enter(commit)
         else:
             self._order([commit])
 
-    def _on_abandon(self, client: int, tag: int, ticket: int, _: None) -> None:
-        if client in self._lobby.waiting:
-            self._order([self._lobby.waiting.pop(client)], ("Error", "it was abandoned"))
-        elif self._staged.pop((client, ticket), None) and self._rank == self._lead:
-            self._tell(self._lines.servers, protocol.RUN, [(client, ticket, None)], ("Error", ""))
+    def _on_abandon(self, client: int, tag: int, ticket: int, option: tuple[bool, int]) -> None:
+        committed, receipt = option
+        self._withdraw(client, ticket, committed)
+        self._reply(client, receipt, (None,))
+
+    def _on_outcome(self, client: int, tag: int, ticket: int, _: None) -> None:
+        self._withdraw(client, ticket, committed=True)
+        self._reply(client, tag, (self._fed_back.get(client) == ticket,))
+
+    def _withdraw(self, client: int, ticket: int, committed: bool) -> None:
+        for tag in (ticket, ticket + 1):
+            self._listener.refused.discard((client, tag))
+            if answer := self._answering.get(client, {}).pop(tag, None):
+                answer.cancel()
+        self._deferred.pop(client, ticket)
+        part = self._staged.get(client, ticket)
+        if part is None:
+            return
+        part.abandoned = True
+        if self._rank == self._lead:
+            self._discard(client, ticket)
+        elif committed:  # This goes ahead of the SYNC for any later request of that client.
+            self._tell([self._lead], protocol.DISCARD, client, ticket)
+        else:
+            self._staged.pop(client, ticket)
+
+    def _discard(self, client: int, ticket: int) -> None:
+        commit = self._lobby.waiting.get(client)
+        if commit is not None and commit.ticket == ticket:
+            del self._lobby.waiting[client]
+        if self._staged.get(client, ticket):
+            self._tell(self._lines.servers, protocol.RUN, [(client, ticket)], _ABANDONED)
+            self._run([(client, ticket)], _ABANDONED)
 
     def _release(self) -> None:
         if ready := self._lobby.take_ready():
@@ -182,49 +266,104 @@ class Serving:
             self._order([commit], ("TimeoutError", timeout_text(commit, absent)))
 
     def _order(self, commits: list[Commit], failure: protocol.Failure | None = None) -> None:
-        entries = [(commit.client, commit.ticket, commit.tag) for commit in commits]
+        entries = [(commit.client, commit.ticket) for commit in commits]
+        parts, action = self._unstage(entries), None
+        try:
+            action = None if failure else self._plan(parts)
+        except Exception as error:  # Nobody has been told yet, so it can still be called off.
+            failure = protocol.failure_of(error)
         self._tell(commits[0].servers, protocol.RUN, entries, failure)
-        self._run(entries, failure)
+        self._finish(parts, failure or action)
 
     def _run(self, entries: list[Any], failure: protocol.Failure | None) -> None:
-        """Carry out staged requests, or with a `failure` discard them."""
-        parts = [self._staged.pop((client, ticket), None) for client, ticket, _ in entries]
-        pushes = [part.payload for part in parts if part and part.operation == protocol.PUSH]
-        # If the optimizer raises, the step may be half made. That ends the server, unseen by all.
-        steps = self._shard.trained().step(pushes) if pushes and not failure else None
-        for (client, _, tag), part in zip(entries, parts, strict=True):
-            if part is None or tag is None:
-                continue
-            if failure or pushes:
-                self._reply(client, tag, failure or (steps,))
-                continue
+        """Do as the lead has done: carry out staged parts, or with a `failure` discard them."""
+        parts, action = self._unstage(entries), None
+        if not parts:
+            return
+        if failure is None and parts[0].operation in protocol.READS:
             try:
-                result = self._shard.planners[part.operation](part.payload, part.option)()
-                self._answer(client, tag, part.operation, result, part.codec)
+                action = self._plan(parts)
             except Exception as error:
-                self._reply(client, tag, protocol.failure_of(error))
+                failure = protocol.failure_of(error)
+        elif failure is None:
+            action = self._spare.insist(self._plan, parts)
+        self._finish(parts, failure or action)
+
+    def _unstage(self, entries: list[Any]) -> list[Part]:
+        return [part for entry in entries if (part := self._staged.pop(*entry))]
+
+    def _plan(self, parts: list[Part]) -> Action:
+        """Several are the pushes of one step, or only wait."""
+        first = parts[0]
+        first.plan = None
+        if first.operation == protocol.PUSH:
+            return self._shard.trained().plan_step([part.payload for part in parts])
+        return self._shard.planners[first.operation](first.payload, first.option)
+
+    def _finish(self, parts: list[Part], verdict: Action | protocol.Failure | None) -> None:
+        result = None
+        if callable(verdict) and parts[0].operation in protocol.READS:
+            try:
+                result = verdict()
+            except Exception as error:
+                verdict = protocol.failure_of(error)
+        elif callable(verdict):
+            # If this raises, as an optimizer may, the server ends and nobody sees half an update.
+            self._shard.torn = True
+            may_repeat = parts[0].operation in protocol.WRITES
+            result = self._spare.insist(verdict) if may_repeat else verdict()
+            self._shard.torn = False
+        for part in parts:
+            if callable(verdict) and part.encoding == protocol.FED_BACK:
+                self._fed_back[part.client] = part.ticket
+            if part.abandoned:
+                continue
+            if callable(verdict):
+                self._answer(part.client, part.ticket + 1, part.operation, result, part.codec)
+            else:
+                self._reply(part.client, part.ticket + 1, verdict)
+
+    def _on_lost(self, rank: int, *_: Any) -> None:
+        self._drop(rank)
+        if rank == self._lead:
+            self._lose_lead()
 
     def _drop(self, client: int) -> None:
         if client in self._lobby.clients:
             self._lobby.clients.remove(client)
             # Its commit may still be on the way from the lead, so only the lead can decide this.
             if self._rank == self._lead:
-                if commit := self._lobby.waiting.pop(client, None):
-                    self._order([commit], ("ClosedError", "the client is closed"))
+                self._lobby.waiting.pop(client, None)
                 self._tell(self._lines.servers, protocol.FORGET, client)
-                self._forget(client)
+                self._forget(client, _CLOSED)
 
-    def _forget(self, client: int) -> None:
+    def _forget(self, client: int, failure: protocol.Failure) -> None:
         self._forgotten.add(client)
-        self._staged = {place: part for place, part in self._staged.items() if place[0] != client}
+        for ticket in [*self._staged.parts.get(client, ())]:
+            self._run([(client, ticket)], failure)
 
     def _lose_lead(self) -> None:
         self._follows = False
+        failure = (
+            "PeerLostError",
+            f"the parameter server at rank {self._lead} has ended or was lost",
+        )
         for client in range(self._lines.requests.size):
-            self._forget(client)
+            self._forget(client, failure)
 
-
-def _tag_of(request: Request[Any]) -> int:
-    status = request.status
-    assert status is not None
-    return status.tag
+    # Not bound methods, whose cycle would keep the groups of a dropped server open.
+    _HANDLERS: ClassVar[dict[int, Callable[["Serving", int, int, Any, Any], None]]] = {
+        protocol.COMMIT: _on_commit,
+        protocol.ABANDON: _on_abandon,
+        protocol.OUTCOME: _on_outcome,
+        protocol.LEAVE: lambda self, rank, *_: self._drop(rank),
+        protocol.RUN: lambda self, rank, tag, entries, failure: self._run(entries, failure),
+        protocol.FORGET: lambda self, rank, tag, client, _: self._forget(client, _CLOSED),
+        protocol.RETIRE: lambda self, *_: self._lose_lead(),
+        protocol.SYNC: lambda self, rank, tag, count, _: self._tell([rank], protocol.SYNCED, count),
+        protocol.SYNCED: lambda self, rank, tag, count, _: self._resume(count),
+        protocol.DISCARD: lambda self, rank, tag, client, ticket: self._discard(client, ticket),
+        protocol.WAKE: lambda *_: None,
+        protocol.LOST: _on_lost,
+        protocol.REFUSED: lambda self, rank, tag, failure, _: self._reply(rank, tag, failure),
+    }

@@ -17,6 +17,8 @@ class Shard:
         self.owns = owns
         self.table = Table()
         self.training: Training | None = None
+        self.torn = False
+        """Whether an update is under way, or was broken off."""
         self.planners: dict[int, Callable[[Any, Any], Action]] = {
             protocol.GET: self._get,
             protocol.STORE: self.table.plan_store,
@@ -58,19 +60,19 @@ class Shard:
             restore = self.training.plan_restore(saved)
         if missing := sorted(table.parameters.keys() - values.keys()):
             raise KeyError(f"the file lacks the optimizer's parameter {missing[0]!r}")
-        store = table.plan_store(values, "overwrite")
+        store = table.plan_store(values, "overwrite", restore)
+        unwanted = table.values.keys() - values.keys()
 
         def load() -> None:
-            if restore is not None:
-                restore()
             store()
-            for key in table.values.keys() - values.keys():
+            for key in unwanted:
                 del table.values[key]
 
         return load
 
-    def _get(self, keys: list[str], _: None) -> Action:
-        found = {key: self.table.read(key) for key in keys}
+    def _get(self, keys: list[str] | None, _: None) -> Action:
+        table = self.table
+        found = dict(table.values) if keys is None else {key: table.read(key) for key in keys}
         return lambda: found
 
     def _swap(self, values: Mapping[str, Any], _: None) -> Action:
@@ -92,7 +94,7 @@ class Shard:
     def _push(self, gradients: Mapping[str, Any], _: None) -> Action:
         training = self.trained()
         training.check_gradients(gradients)
-        return lambda: training.step([gradients])
+        return training.plan_step([gradients])
 
 
 def _then(first: Action, second: Action) -> Action:

@@ -1,7 +1,8 @@
 """The values that one server holds.
 
 An update comes in two steps. Planning it checks everything and allocates what it needs, and
-changes nothing that a client could see. The function that planning returns then cannot fail.
+changes nothing that a client could see. If the function that planning returns then fails for want
+of memory, it has changed nothing either.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -49,8 +50,11 @@ class Table:
                 keys.remove(key)
         return value
 
-    def plan_store(self, values: Mapping[str, Any], mode: str) -> Action:
-        """The action returns how many were stored."""
+    def plan_store(
+        self, values: Mapping[str, Any], mode: str, first: Action | None = None
+    ) -> Action:
+        """The action returns how many were stored. If its `first` step raises, it stores none."""
+        fresh: list[str] = []
         replacing: dict[str, Any] = {}
         writes: list[tuple[Array, Array]] = []
         count = 0
@@ -58,6 +62,7 @@ class Table:
             if key not in self.values:
                 if mode == "accumulate":
                     _check_numbers(key, value)
+                fresh.append(key)
                 replacing[key] = value
             elif mode == "first":
                 continue
@@ -71,6 +76,15 @@ class Table:
             count += 1
 
         def store() -> int:
+            try:
+                for key in fresh:  # The dict may have to grow.
+                    self.values[key] = None
+                if first is not None:
+                    first()
+            except Exception:
+                for key in fresh:
+                    self.values.pop(key, None)
+                raise
             for target, source in writes:
                 if mode == "accumulate":
                     target += source

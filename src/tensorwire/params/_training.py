@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from tensorwire._arrays.library import Library
-from tensorwire._patterns.arrays import from_numpy, is_array, to_numpy
+from tensorwire._patterns.arrays import Array, from_numpy, is_array, to_numpy
 from tensorwire._patterns.trees import Path, leaves, map_leaves
 from tensorwire.params._table import Action, Table, check_same_layout
 
@@ -22,15 +22,19 @@ class Training:
         values: Mapping[str, Any],
         table: Table,
         owns: Callable[[str], bool],
+        averages: bool,
     ) -> None:
         """Put the optimizer's parameters that this server owns in the table."""
         if not isinstance(optimizer, torch.optim.Optimizer):
             raise TypeError(f"optimizer must be a torch.optim.Optimizer, not {optimizer!r}")
         if isinstance(optimizer, torch.optim.LBFGS | torch.optim.SparseAdam):
             raise TypeError(f"{type(optimizer).__name__} cannot step on dense gradients alone")
-        self._optimizer, self._table = optimizer, table
+        self._optimizer, self._table, self._averages = optimizer, table, averages
         self._groups: dict[str, int] = {}
         self.steps = 0
+        self._stepped: set[str] = set()
+        self._room: list[Array] = []
+        """Untouched memory, which is let go of just before a step."""
         keys: dict[object, list[str]] = {}
         for key, value in values.items():
             if isinstance(value, torch.Tensor):
@@ -52,8 +56,41 @@ class Training:
             if not np.isfinite(to_numpy(gradient)).all():
                 raise ValueError(f"the gradient of {key!r} holds NaN or infinity")
 
-    def step(self, pushes: Sequence[Mapping[str, Any]]) -> int:
+    def plan_step(self, pushes: Sequence[Mapping[str, Any]]) -> Action:
+        """A step cannot be undone, so the memory that it will need is set aside first."""
+        keys = {key for gradients in pushes for key in gradients}
+        for key in keys:
+            self._table.reclaim(key)
+        sizes, more = self._needs(keys), []
+        lacking = sum(sizes) - sum(piece.size for piece in self._room)
+        while lacking > 0:
+            more.append(np.empty(min(sizes.pop(), lacking), np.uint8))
+            lacking -= more[-1].size
+        self._room += more
+        return lambda: self._step(pushes)
+
+    def _needs(self, keys: set[str]) -> list[int]:
+        """The allocations of a step, by a generous estimate for torch's own optimizers."""
+        optimizer = self._optimizer
+        copies = 1 if isinstance(optimizer, torch.optim.SGD) else 3
+        sizes, largest = [], 0
+        for key in keys:
+            parameter = self._table.parameters[key]
+            nbytes = parameter.nbytes
+            largest = max(largest, nbytes)
+            if key not in self._stepped and not optimizer.state.get(parameter):
+                sizes += [nbytes] * copies  # Its state.
+            if optimizer.param_groups[self._groups[key]].get("foreach"):
+                sizes += [nbytes] * copies  # Temporaries, for all parameters at once.
+            if not parameter.is_contiguous():
+                sizes.append(nbytes)
+            if self._averages and parameter.element_size() < 4:
+                sizes += [2 * nbytes, nbytes]
+        return sizes + [largest] * copies
+
+    def _step(self, pushes: Sequence[Mapping[str, Any]]) -> int:
         """Step on the mean of checked gradients. One that a client left out counts as zero."""
+        self._room = []
         totals: dict[str, torch.Tensor] = {}
         for gradients in pushes:
             for key, gradient in gradients.items():
@@ -62,7 +99,6 @@ class Training:
                     tensor = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
                 totals[key] = totals[key].add_(tensor) if key in totals else tensor
         for key, total in totals.items():
-            self._table.reclaim(key)
             parameter = self._table.parameters[key]
             mean = total.div_(len(pushes)) if len(pushes) > 1 else total
             parameter.grad = _laid_out_like(parameter, mean.to(parameter.dtype))
@@ -71,6 +107,7 @@ class Training:
             parameter = self._table.parameters[key]
             parameter.grad = None
             self._table.values[key] = parameter.detach()  # Some optimizers replace its memory.
+        self._stepped.update(totals)
         self.steps += 1
         return self.steps
 
@@ -138,6 +175,7 @@ class Training:
             for parameter, state in states.items():  # Torch has cast them to the parameter's dtype.
                 self._optimizer.state[parameter].update(state)
             self.steps = saved["steps"]
+            self._stepped.clear()
 
         return restore
 
@@ -160,6 +198,8 @@ class Training:
             for options in [before, after] if self.steps else [after]:
                 trial.param_groups[0].update(options)
                 trial.step()
+        except MemoryError:
+            raise
         except Exception as error:
             raise ValueError(
                 f"{kind.__name__} could not step after a change to {dict(changes)}: {error!r}"

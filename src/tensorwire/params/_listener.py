@@ -1,0 +1,98 @@
+"""Taking in a server's requests. One that there is no memory for holds up only its own rank."""
+
+import time
+from typing import Any
+
+from tensorwire import _errors
+from tensorwire._communicator import Communicator
+from tensorwire._core import Request, wait_any
+from tensorwire._sentinels import ANY
+from tensorwire.params import _protocol as protocol
+from tensorwire.params._memory import RETRY_SECONDS, Spare
+
+_NOTHING = 0, 0, protocol.request(protocol.WAKE)
+
+
+class Listener:
+    def __init__(self, requests: Communicator, spare: Spare) -> None:
+        self._requests, self._spare = requests, spare
+        # A receive for each rank, because one from ANY would not report a death.
+        self._listening: dict[Request[Any], int] = {}
+        self._unheard = [*range(requests.size)]
+        self._resting: list[int] = []
+        """Ranks whose next message there was no memory for, until `_rest_ends`."""
+        self._rest_ends = 0.0
+        self._stuck: dict[int, int] = {}
+        """The tag of each rank's latest such message."""
+        self.refused: set[tuple[int, int]] = set()
+        """The ranks and tags of those that must be dropped, should memory be found after all."""
+
+    def take(self, patience: float | None) -> tuple[int, int, protocol.Request]:
+        """The next rank, tag and request. That may be a WAKE, LOST or REFUSED that is made here."""
+        listening, unheard = self._listening, self._unheard
+        try:
+            if self._resting:
+                patience = self._rest(patience)
+            while unheard:
+                listening[self._requests.irecv(unheard[-1], ANY)] = unheard[-1]
+                unheard.pop()
+            if not listening:
+                time.sleep(RETRY_SECONDS)
+                return _NOTHING
+            arrived = wait_any(listening, patience)
+        except _errors.TimeoutError:
+            return _NOTHING
+        except MemoryError:
+            self._spare.give_up()
+            time.sleep(RETRY_SECONDS)
+            return _NOTHING
+        rank = listening.pop(arrived)
+        try:
+            message = arrived.wait()
+        except _errors.PeerLostError:
+            return rank, 0, protocol.request(protocol.LOST)
+        except (MemoryError, TypeError, ValueError) as error:  # It cannot be built here.
+            if isinstance(error, MemoryError):
+                self._spare.give_up()
+            if arrived.status is None:
+                return self._starve(rank)
+            message = protocol.request(protocol.REFUSED, protocol.failure_of(error))
+            if arrived.status.tag == 0:
+                message = self._spare.insist(arrived.wait)
+        unheard.append(rank)
+        tag = arrived.status.tag  # type: ignore[union-attr]
+        if self.refused and (rank, tag) in self.refused:
+            self.refused.remove((rank, tag))
+            return _NOTHING
+        return rank, tag, message
+
+    def stop(self) -> None:
+        """Until the next `take`. A receive that is posted would keep the group open."""
+        for request in [*self._listening]:
+            if request.cancel():
+                self._unheard.append(self._listening.pop(request))
+
+    def _rest(self, patience: float | None) -> float | None:
+        left = self._rest_ends - time.monotonic()
+        if left > 0:
+            return left if patience is None else min(left, patience)
+        self._unheard += self._resting
+        self._resting = []
+        return patience
+
+    def _starve(self, rank: int) -> tuple[int, int, protocol.Request]:
+        """The message stays until its sender withdraws it, which a refusal prompts."""
+        if not self._resting:
+            self._rest_ends = time.monotonic() + RETRY_SECONDS
+        self._resting.append(rank)
+        status = self._spare.insist(self._requests.probe, rank, ANY)
+        if status is None:
+            return _NOTHING
+        # It is only certain that this is the message that failed if it was first before as well.
+        tag, before = status.tag, self._stuck.get(rank)
+        self._stuck[rank] = tag
+        if tag == 0 or tag != before or (rank, tag) in self.refused:
+            return _NOTHING
+        self.refused.add((rank, tag))
+        failure = protocol.failure_of(MemoryError(f"it has {status.nbytes:,} bytes"))
+        return rank, tag, protocol.request(protocol.REFUSED, failure)

@@ -1,0 +1,54 @@
+"""How a server gets by when memory is short."""
+
+import mmap
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from tensorwire._patterns.trees import leaves
+from tensorwire.params import _protocol as protocol
+
+T = TypeVar("T")
+
+RETRY_SECONDS = 0.02
+_INSIST_SECONDS = 5.0
+_SPARE_BYTES = 8 << 20
+_SMALL_BYTES = 4 << 10
+
+
+class Spare:
+    """Address space that is given up in a shortage, so that a full server can still be emptied."""
+
+    def __init__(self) -> None:
+        self.mapping: mmap.mmap | None = None
+        self.regain()
+
+    def give_up(self) -> None:
+        self.mapping = None
+
+    def regain(self) -> bool:
+        try:
+            self.mapping = mmap.mmap(-1, _SPARE_BYTES, mmap.MAP_PRIVATE)
+        except (OSError, MemoryError):
+            return False
+        return True
+
+    def insist(self, call: Callable[..., T], *arguments: Any) -> T:
+        """For what it is too late to refuse. A shortage that does not pass ends the server."""
+        end = time.monotonic() + _INSIST_SECONDS
+        while True:
+            try:
+                return call(*arguments)
+            except Exception as error:
+                if not protocol.is_shortage(error) or time.monotonic() > end:
+                    raise
+                self.give_up()
+            time.sleep(RETRY_SECONDS)
+
+
+def is_small(value: Any) -> bool:
+    sizes = (
+        len(leaf) if isinstance(leaf, str | bytes) else getattr(leaf, "nbytes", 8)
+        for _, leaf in leaves(value)
+    )
+    return sum(sizes) <= _SMALL_BYTES
