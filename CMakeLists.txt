@@ -41,6 +41,8 @@ if(TENSORWIRE_MODULE)
     # By default GCC stops inlining long before it reaches the small functions on a message's path.
     target_link_options(_core PRIVATE --param=inline-unit-growth=150)
   endif()
+  # See native/binding/thread_exit.cpp.
+  target_link_options(_core PRIVATE LINKER:--wrap=__gxx_personality_v0)
   target_link_libraries(_core PRIVATE core Python::NumPy)
   install(TARGETS _core LIBRARY DESTINATION tensorwire)
 endif()

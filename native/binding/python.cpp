@@ -1,7 +1,5 @@
 #include "binding/python.hpp"
 
-#include <unistd.h>
-
 #include <cstring>
 #include <system_error>
 #include <vector>
@@ -32,15 +30,6 @@ void translate_exception() {
     PyErr_SetString(PyExc_ValueError, error.what());
   } catch (const std::exception& error) {
     PyErr_SetString(PyExc_RuntimeError, error.what());
-  }
-}
-
-void take_gil_back(PyThreadState* state) {
-  try {
-    PyEval_RestoreThread(state);
-  } catch (...) {
-    // CPython ends the thread by unwinding it, which would run our destructors without the GIL.
-    for (;;) pause();
   }
 }
 

@@ -34,14 +34,13 @@ PyObject* guarded(Body body) {
   }
 }
 
-// A thread that returns while the interpreter is exiting never gets the GIL back.
-void take_gil_back(PyThreadState* state);
-
+// A thread that returns while the interpreter is exiting never gets the GIL back: see
+// thread_exit.cpp.
 template <class Body>
 auto without_gil(Body body) {
   struct Released {
     PyThreadState* state = PyEval_SaveThread();
-    ~Released() { take_gil_back(state); }
+    ~Released() { PyEval_RestoreThread(state); }
   } released;
   return body();
 }
