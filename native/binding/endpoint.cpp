@@ -3,6 +3,7 @@
 
 #include <nanobind/stl/vector.h>
 
+#include "binding/abandon.hpp"
 #include "binding/request.hpp"
 #include "binding/waiting.hpp"
 
@@ -33,6 +34,7 @@ nb::object join(Endpoint::State& state, nb::handle arguments) {
   state.rank = static_cast<int>(own - members.begin());
   state.timeout_ns = timeout_ns_of(nb::object(arguments[3]).ptr(), kNever);
   state.is_world = nb::cast<bool>(arguments[4]);
+  if (state.is_world) state.reaper = std::make_unique<Reaper>(engine);
   state.group =
       engine->with_protocol([&](Protocol& protocol) { return protocol.join(context, members); });
   state.engine = std::move(engine);
@@ -47,7 +49,9 @@ int init(PyObject* self, PyObject* arguments, PyObject* /*keywords*/) {
 // Requests keep their endpoint alive, so a group that is dropped has nothing left to wait for.
 void dealloc(PyObject* self) {
   Endpoint::State& state = state_of(self);
-  if (state.engine && !state.is_world && !state.engine->is_forked()) {
+  if (state.engine && state.engine->is_forked()) {
+    std::ignore = state.reaper.release();
+  } else if (state.engine && !state.is_world) {
     state.engine->end_close(state.group.get());
   }
   std::destroy_at(&state);
@@ -59,9 +63,11 @@ nb::object close(Endpoint& self, const Call& call) {
   Engine& engine = self.engine();
   Group* group = self.state.is_world ? nullptr : &self.group();
   Blocked blocked(engine, timeout_ns_of(timeout, self.state.timeout_ns));
+  reclaim_all(self);
   engine.with_protocol([&](Protocol& protocol) { protocol.begin_close(group); });
   blocked.until([&] { return engine.is_drained(group); }, true);
   const Engine::Undelivered undelivered = without_gil([&] { return engine.end_close(group); });
+  if (const std::unique_ptr<Reaper> reaper = std::move(self.state.reaper)) reaper->stop();
   reap(engine);
   blocked.pass_on_interrupt();
   nb::list sends;
@@ -71,6 +77,7 @@ nb::object close(Endpoint& self, const Call& call) {
 
 nb::object stop_receiving(Endpoint& self, const Call& /*call*/) {
   Group* group = self.state.is_world ? nullptr : &self.group();
+  reclaim_all(self);
   self.engine().with_protocol([&](Protocol& protocol) {
     protocol.begin_close(group);
     protocol.try_leave(group);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "binding/arguments.hpp"
+#include "binding/reaper.hpp"
 #include "engine/engine.hpp"
 
 namespace tw {
@@ -10,7 +11,8 @@ struct Endpoint {
   struct State {
     std::shared_ptr<Engine> engine;
     std::shared_ptr<Group> group;
-    int rank = 0;  // in the group
+    std::unique_ptr<Reaper> reaper;  // of the world, until it closes
+    int rank = 0;                    // in the group
     bool is_world = false;
     int64_t timeout_ns = kNever;
     Fit fit = Fit::kExact;

@@ -1,5 +1,5 @@
 // Sending and receiving.
-#include "binding/decode.hpp"
+#include "binding/delivery.hpp"
 #include "binding/request.hpp"
 #include "binding/staging.hpp"
 #include "binding/status.hpp"
@@ -39,53 +39,37 @@ void prepare_receive(Endpoint& self, Operation& receive, Address from) {
   receive.discards_misfit = self.state.discards_misfits;
 }
 
-// A value that cannot reach the caller goes back to waiting, so that it is not lost.
-void put_back(Endpoint& self, Operation& receive) {
-  if (!receive.message) return;
-  self.engine().with_protocol(
-      [&](Protocol& protocol) { protocol.inbox.put_back(std::move(receive.message)); });
-}
-
-// Python would raise a pending interrupt just after the return, and drop the value.
-nb::object take_value(Endpoint& self, Operation& receive, nb::handle placement) {
-  nb::object value;
-  try {
-    value = decode(*receive.message, placement);
-    if (PyErr_CheckSignals() != 0) throw nb::python_error();
-    return value;
-  } catch (const nb::python_error& error) {
-    // A value that can never be built here would block its tag for good.
-    const bool unbuildable =
-        !value && (error.matches(PyExc_TypeError) || error.matches(PyExc_ValueError));
-    if (!unbuildable) put_back(self, receive);
-    throw;
-  } catch (const std::bad_alloc&) {
-    put_back(self, receive);
-    throw;
-  }
-}
-
-// A blocking receive that allocates. `operations` is it alone, or it and then a send.
-nb::object finish_receive(Endpoint& self, std::span<Operation* const> operations, Hold& sent,
-                          int64_t timeout_ns, nb::handle placement) {
+// Runs a blocking receive that allocates. `operations` is it alone, or it and then a send.
+nb::object run_receive(Endpoint& self, std::span<Operation* const> operations, Hold& sent,
+                       int64_t timeout_ns, nb::handle placement, Delivery& delivery) {
   Operation& receive = *operations.front();
   const auto all_finished = [&] { return std::ranges::all_of(operations, &Operation::finished); };
+  OnStack on_stack(self.engine(), operations, sent);
+  if (operations.size() > 1) self.engine().start(*operations.back());
   std::optional<Blocked> blocked;
   if (!self.engine().start_and_spin(receive) || !all_finished()) {
     blocked.emplace(self.engine(), timeout_ns).until_finished(operations);
   }
-  if (operations.size() > 1) settle(*operations.back(), sent);
+  delivery.take_from(receive);
+  on_stack.finish();
   // kCancelled only says that the other one failed.
   const auto failed = std::ranges::find_if(operations, [](const Operation* one) {
     return one->outcome != Outcome::kDone && one->outcome != Outcome::kCancelled;
   });
   if (failed != operations.end() || (blocked && blocked->was_interrupted())) {
-    put_back(self, receive);
+    delivery.put_back();
     if (blocked) blocked->pass_on_interrupt();
     raise_failure(self, **failed, timeout_ns);
   }
   reap(self.engine());
-  return take_value(self, receive, placement);
+  return delivery.build(placement);
+}
+
+// A call that returns a new value. All of `kCall` is over before the last look for an interrupt.
+template <nb::object (*kCall)(Endpoint&, const Call&, Delivery&)>
+nb::object delivering(Endpoint& self, const Call& call) {
+  Delivery delivery(self);
+  return delivery.hand_over(kCall(self, call, delivery));
 }
 
 // Most sends are of one array that is buffered at once, and need no operation.
@@ -126,13 +110,14 @@ nb::object recv_into(Endpoint& self, const Call& call) {
   Operation receive(Kind::kReceive);
   prepare_receive(self, receive, source(self, src, tag));
   hold.capture(out, Access::kWrite, receive.value);
+  nb::object status = blank_status(receive.value);
   stage(self, receive, hold, stream);
   run_blocking(self, receive, hold, timeout_ns);
-  return status_of(receive);
+  return filled(std::move(status), receive);
 }
 
 template <bool kWithStatus>
-nb::object recv(Endpoint& self, const Call& call) {
+nb::object recv(Endpoint& self, const Call& call, Delivery& delivery) {
   const auto [src, tag, timeout, device, stream] =
       bind(call, {kWithStatus ? "recv_from" : "recv", 0, 2},
            {"src", "tag", "timeout", "device", "stream"});
@@ -142,12 +127,12 @@ nb::object recv(Endpoint& self, const Call& call) {
   prepare_receive(self, receive, source(self, src, tag));
   Operation* only = &receive;
   nb::object value =
-      finish_receive(self, {&only, 1}, nothing, timeout_ns, placement_of(device, stream));
-  if constexpr (kWithStatus) return nb::make_tuple(value, status_of(receive));
+      run_receive(self, {&only, 1}, nothing, timeout_ns, placement_of(device, stream), delivery);
+  if constexpr (kWithStatus) return checked(PyTuple_Pack(2, value.ptr(), status_of(receive).ptr()));
   return value;
 }
 
-nb::object sendrecv(Endpoint& self, const Call& call) {
+nb::object sendrecv(Endpoint& self, const Call& call, Delivery& delivery) {
   const auto [value, dst, src, tag, timeout, copy, device, stream] =
       bind(call, {"sendrecv", 3, 4},
            {"value", "dst", "src", "tag", "timeout", "copy", "device", "stream"});
@@ -159,9 +144,8 @@ nb::object sendrecv(Endpoint& self, const Call& call) {
   prepare_send(self, send, hold, value, destination(self, dst, tag), copy);
   const nb::object placement = placement_of(device, stream);
   stage(self, send, hold, stream);
-  self.engine().start(send);
   const std::array<Operation*, 2> both{&receive, &send};
-  return finish_receive(self, both, hold, timeout_ns, placement);
+  return run_receive(self, both, hold, timeout_ns, placement, delivery);
 }
 
 nb::object probe(Endpoint& self, const Call& call) {
@@ -234,11 +218,11 @@ std::vector<PyMethodDef> message_methods() {
                    "send($self, value, dst, tag=0, *, timeout=..., copy=True, stream=None)\n--\n\n"
                    "Send a value, and return once it may be changed again.\n\n"
                    "With copy=False it is given away, and arrays from `empty` are not copied."),
-      define<recv<false>>(
+      define<delivering<recv<false>>>(
           "recv",
           "recv($self, src=..., tag=0, *, timeout=..., device=None, stream=None)\n--\n\n"
           "Receive a value, newly allocated. The source is ANY by default."),
-      define<recv<true>>(
+      define<delivering<recv<true>>>(
           "recv_from",
           "recv_from($self, src=..., tag=0, *, timeout=..., device=None, stream=None)\n--\n\n"
           "Like `recv`, but return (value, Status)."),
@@ -246,10 +230,11 @@ std::vector<PyMethodDef> message_methods() {
                         "recv_into($self, out, src=..., tag=0, *, timeout=..., stream=None)\n--\n\n"
                         "Fill an array or a tree of arrays, and return the Status.\n\n"
                         "A message that does not fit raises MismatchError, and stays."),
-      define<sendrecv>("sendrecv",
-                       "sendrecv($self, value, dst, src, tag=0, *, timeout=..., copy=True, "
-                       "device=None, stream=None)\n--\n\n"
-                       "Send and receive at once. If it raises, it may already have sent."),
+      define<delivering<sendrecv>>(
+          "sendrecv",
+          "sendrecv($self, value, dst, src, tag=0, *, timeout=..., copy=True, "
+          "device=None, stream=None)\n--\n\n"
+          "Send and receive at once. If it raises, it may already have sent."),
       define<probe>("probe",
                     "probe($self, src=..., tag=0, *, timeout=0)\n--\n\n"
                     "Return the Status of a waiting message, which stays; else None."),

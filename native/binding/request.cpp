@@ -3,7 +3,9 @@
 #include <nanobind/stl/shared_ptr.h>
 #include <structmember.h>
 
+#include "binding/abandon.hpp"
 #include "binding/decode.hpp"
+#include "binding/delivery.hpp"
 #include "binding/status.hpp"
 #include "binding/waiter.hpp"
 #include "binding/waiting.hpp"
@@ -17,20 +19,59 @@ PyTypeObject* request_type = nullptr;
 
 void dealloc(PyObject* self) {
   auto& request = *reinterpret_cast<Request*>(self);
+  PyObject_GC_UnTrack(self);
+  // First, since a close from inside a weak reference's callback would look for it.
+  forget(request);
   if (request.weak_references != nullptr) PyObject_ClearWeakRefs(self);
   std::destroy_at(&request.state);
   free_instance(self);
 }
 
-// Lets go of the user's arrays.
-void retire(Request& request) {
-  const nb::object own_reference = nb::steal(&request.base);
-  settle(request.operation(), request.state.hold);
-  request.state.hold.release();
-  request.state.transfer.value.shared.clear();
-  if (request.state.call) {
-    request.state.call->collective.value.shared.clear();
-    request.state.call->more_values.clear();
+// Its reference to itself is left out, which keeps a running request alive. It needs no `tp_clear`:
+// a cycle is closed by changing some other object, and that one breaks it.
+int traverse(PyObject* self, visitproc visit, void* arg) {
+  const Request::State& state = reinterpret_cast<Request*>(self)->state;
+  Py_VISIT(Py_TYPE(self));
+  Py_VISIT(state.endpoint.ptr());
+  Py_VISIT(state.placement.ptr());
+  Py_VISIT(state.result.ptr());
+  Py_VISIT(state.error.ptr());
+  if (state.call) Py_VISIT(state.call->finish.ptr());
+  return state.hold.traverse(visit, arg);
+}
+
+// Lets go of the user's arrays. Whoever reports that the request has finished calls this first, as
+// another thread may have taken it from the engine and not yet got to it.
+void let_go(Request& request) noexcept {
+  Request::State& state = request.state;
+  if (std::exchange(state.is_settled, true)) return;
+  try {
+    settle(request.operation(), state.hold);
+  } catch (const nb::python_error& error) {
+    state.error = nb::borrow(error.value());
+  }
+  state.hold.release();
+  state.transfer.value.shared.clear();
+  if (state.call) {
+    state.call->collective.value.shared.clear();
+    state.call->more_values.clear();
+  }
+}
+
+nb::object build_value(Request& request) {
+  Request::State& state = request.state;
+  if (state.call) return state.call->finish(state.call->new_values(state.placement));
+  const Message& message = *state.transfer.message;
+  state.attempt = Request::Attempt::kFailed;
+  try {
+    nb::object value = decode(message, state.placement);
+    state.attempt = Request::Attempt::kNone;
+    return value;
+  } catch (const nb::python_error& error) {
+    if (is_unbuildable(error, message, state.placement)) {
+      state.attempt = Request::Attempt::kUnbuildable;
+    }
+    throw;
   }
 }
 
@@ -39,6 +80,7 @@ nb::object done(Request& request, const Call& call) {
   Engine& engine = request.endpoint().engine();
   if (!request.operation().finished()) engine.glance();
   const bool finished = request.operation().finished();
+  if (finished) let_go(request);
   reap(engine);
   return nb::bool_(finished);
 }
@@ -47,6 +89,7 @@ nb::object wait(Request& request, const Call& call) {
   const auto [timeout] = bind(call, {"wait", 0, 1}, {"timeout"});
   Endpoint& endpoint = request.endpoint();
   const int64_t timeout_ns = timeout_ns_of(timeout, endpoint.state.timeout_ns);
+  const Claim claim(request);
   const Operation& operation = request.operation();
   const auto finished = [&] { return operation.finished(); };
   if (!finished() && !endpoint.engine().spin(finished)) {
@@ -65,11 +108,13 @@ nb::object wait_or_withdraw(Request& request, const Call& call) {
   const auto [timeout] = bind(call, {"_wait_or_withdraw", 0, 1}, {"timeout"});
   Endpoint& endpoint = request.endpoint();
   const int64_t timeout_ns = timeout_ns_of(timeout, endpoint.state.timeout_ns);
+  const Claim claim(request);
   Operation* operation = &request.operation();
   const auto finished = [&] { return operation->finished(); };
   if (!finished() && !endpoint.engine().spin(finished)) {
     Blocked blocked(endpoint.engine(), timeout_ns);
     blocked.until_finished({&operation, 1});
+    let_go(request);
     reap(endpoint.engine());
     blocked.pass_on_interrupt();
     if (operation->outcome != Outcome::kDone) raise_failure(endpoint, *operation, timeout_ns);
@@ -89,8 +134,21 @@ nb::object cancel(Request& request, const Call& call) {
         protocol.withdraw(operation, Outcome::kCancelled);
         return operation.finished();
       });
+  if (withdrawn) let_go(request);
   reap(engine);
   return nb::bool_(withdrawn);
+}
+
+nb::object abandon_method(Request& request, const Call& /*call*/) {
+  abandon(request);
+  if (request.operation().finished()) let_go(request);
+  reap(request.endpoint().engine());
+  return nb::none();
+}
+
+nb::object reclaim_method(Request& request, const Call& /*call*/) {
+  reclaim(request);
+  return nb::none();
 }
 
 nb::object failed(Request& request, const Call& /*call*/) {
@@ -130,15 +188,25 @@ PyObject* status(PyObject* self, void* /*closure*/) {
       return make_status(request.endpoint().state.rank, operation.address.tag,
                          operation.value.layout.nbytes(), view(operation.value.description));
     }
-    const bool met = outcome == Outcome::kDone || outcome == Outcome::kMismatch;
+    const bool met =
+        outcome == Outcome::kDone || outcome == Outcome::kMismatch || can_reclaim(request);
     return operation.kind == Kind::kReceive && met ? status_of(operation) : nb::none();
   });
 }
 
-PyObject* awaited(PyObject* self) {
-  return guarded(
-      [&] { return from_python("tensorwire._completion", "awaiting")(nb::handle(self)); });
+// Calls the function of `_awaiting` with this name. No C++ exception carries what it raises, since
+// StopIteration is the usual case.
+PyObject* forward(const char* name, PyObject* self, PyObject* arguments = nullptr) {
+  const nb::object function =
+      nb::steal(guarded([&] { return from_python("tensorwire._awaiting", name); }));
+  return function ? PyObject_CallFunctionObjArgs(function.ptr(), self, arguments, nullptr)
+                  : nullptr;
 }
+
+PyObject* awaited(PyObject* self) { return forward("awaiting", self); }
+PyObject* send(PyObject* self, PyObject* /*value*/) { return forward("step", self); }
+PyObject* throw_in(PyObject* self, PyObject* error) { return forward("throw", self, error); }
+PyObject* close(PyObject* self, PyObject* /*nothing*/) { return forward("close", self); }
 
 constexpr int kFast = METH_FASTCALL | METH_KEYWORDS;
 
@@ -151,6 +219,11 @@ PyMethodDef methods[] = {
     {"cancel", as_method(method<cancel>), kFast,
      "cancel($self)\n--\n\nWithdraw it, if it has not committed. True if this call did so."},
     {"_wait_or_withdraw", as_method(method<wait_or_withdraw>), kFast, nullptr},
+    {"send", send, METH_O, "For asyncio, which runs a request as a coroutine."},
+    {"throw", throw_in, METH_VARARGS, "For asyncio, which runs a request as a coroutine."},
+    {"close", close, METH_NOARGS, "For asyncio, which runs a request as a coroutine."},
+    {"_abandon", as_method(method<abandon_method>), kFast, nullptr},
+    {"_reclaim", as_method(method<reclaim_method>), kFast, nullptr},
     {"_failed", as_method(method<failed>), kFast, nullptr},
     {"_watch", as_method(method<watch>), kFast, nullptr},
     {"_unwatch", as_method(method<unwatch>), kFast, nullptr},
@@ -171,11 +244,12 @@ PyMemberDef members[] = {
 }  // namespace
 
 nb::object Request::create(Endpoint& endpoint, Kind kind) {
-  Request* request = PyObject_New(Request, request_type);
+  Request* request = PyObject_GC_New(Request, request_type);
   nb::object object = checked(as_object(request));
   request->weak_references = nullptr;
   std::construct_at(&request->state, kind);
   request->state.endpoint = nb::borrow(endpoint.object());
+  PyObject_GC_Track(request);
   return object;
 }
 
@@ -188,8 +262,8 @@ nb::object started(nb::object object) {
   Operation& operation = request.operation();
   operation.detached = true;
   operation.owner = &request;
-  object.inc_ref();  // until `retire`
   request.endpoint().engine().start(operation);
+  request.keep_until_reaped();  // in time, since reaping takes the GIL
   reap(request.endpoint().engine());
   if (operation.outcome == Outcome::kClosed) request.result();
   return object;
@@ -197,7 +271,11 @@ nb::object started(nb::object object) {
 
 nb::object Request::result() {
   Operation& finished = operation();
+  let_go(*this);
+  if (state.given_back != 0)
+    raise(from_python("tensorwire._awaiting", "taken")(status_of(finished)));
   if (finished.outcome != Outcome::kDone) raise_failure(endpoint(), finished, 0);
+  if (state.error) raise(state.error);
   if (finished.kind == Kind::kSend) return nb::none();
   if (finished.kind == Kind::kReceive && !finished.allocates()) return status_of(finished);
   if (state.result) return state.result;
@@ -205,8 +283,7 @@ nb::object Request::result() {
   ++state.decoders;
   const auto stop_decoding = [](State* self) { --self->decoders; };
   std::unique_ptr<State, decltype(stop_decoding)> decoding(&state, stop_decoding);
-  nb::object made = state.call ? state.call->finish(state.call->new_values(state.placement))
-                               : decode(*finished.message, state.placement);
+  nb::object made = build_value(*this);
   if (!state.result) state.result = std::move(made);
   decoding.reset();
   if (state.decoders == 0) {
@@ -216,18 +293,30 @@ nb::object Request::result() {
   return state.result;
 }
 
-void reap_slowly(Engine& engine) {
+bool reap_slowly(Engine& engine) noexcept {
   SmallVector<Operation*, 64> finished;
-  engine.take_finished(finished);
-  for (const Operation* operation : finished) retire(*static_cast<Request*>(operation->owner));
+  bool took_all = true;
+  try {
+    engine.take_finished(finished);
+  } catch (const std::bad_alloc&) {
+    took_all = false;
+  }
+  for (const Operation* operation : finished) {
+    auto& request = *static_cast<Request*>(operation->owner);
+    let_go(request);
+    --request.state.unreaped;
+    Py_DECREF(&request.base);
+  }
+  return took_all;
 }
 
 void add_request_type(nb::module_& module) {
   request_type = add_type(
-      module, "tensorwire._core.Request", sizeof(Request), Py_TPFLAGS_DISALLOW_INSTANTIATION,
+      module, "tensorwire._core.Request", sizeof(Request),
+      Py_TPFLAGS_DISALLOW_INSTANTIATION | Py_TPFLAGS_HAVE_GC,
       {slot(Py_tp_doc, "A call that runs by itself. Leave its arrays alone until it is done."),
-       slot(Py_tp_dealloc, dealloc), slot(Py_tp_methods, methods), slot(Py_tp_getset, attributes),
-       slot(Py_tp_members, members), slot(Py_am_await, awaited)});
+       slot(Py_tp_dealloc, dealloc), slot(Py_tp_traverse, traverse), slot(Py_tp_methods, methods),
+       slot(Py_tp_getset, attributes), slot(Py_tp_members, members), slot(Py_am_await, awaited)});
 }
 
 }  // namespace tw

@@ -1,6 +1,6 @@
 // A non-blocking call. While it runs, the request holds a reference to itself, so that dropping the
 // handle changes nothing. The engine cannot touch Python objects; the next call `reap`s what it
-// has finished.
+// has finished, or else the `Reaper` does.
 #pragma once
 
 #include "binding/capture.hpp"
@@ -18,6 +18,9 @@ struct CollectiveCall {
 };
 
 struct Request {
+  // How the last try at building a received value ended.
+  enum class Attempt : uint8_t { kNone, kFailed, kUnbuildable };
+
   struct State {
     explicit State(Operation::Kind kind) : transfer(kind) {}
 
@@ -27,7 +30,13 @@ struct Request {
     nb::object endpoint;
     nb::object placement;
     nb::object result;
+    nb::object error;         // from settling the hold
+    uint64_t given_back = 0;  // the sequence of its message, after `abandon`
     int decoders = 0;
+    int claims = 0;
+    int unreaped = 0;  // references to itself
+    Attempt attempt = Attempt::kNone;
+    bool is_settled = false;
   };
 
   PyObject base;
@@ -42,12 +51,18 @@ struct Request {
   Operation& operation() { return state.call ? state.call->collective : state.transfer; }
   // Of a finished request: what the blocking call would have returned or raised.
   nb::object result();
+  // Once its operation has started.
+  void keep_until_reaped() {
+    Py_INCREF(&base);
+    ++state.unreaped;
+  }
 };
 
 // Starts a request and returns it. A closed communicator refuses at once, not through the request.
 nb::object started(nb::object object);
 
-void reap_slowly(Engine& engine);
+// False if there was no memory to take them, so that they are left for the next time.
+bool reap_slowly(Engine& engine) noexcept;
 inline void reap(Engine& engine) {
   if (engine.has_finished()) reap_slowly(engine);
 }

@@ -16,15 +16,37 @@ struct Status {
 };
 
 PyTypeObject* status_type = nullptr;
-PyObject* spare = nullptr;  // the memory of a dropped one, since most are dropped at once
+PyObject* spare = nullptr;  // a dropped one, with its array's room, since most are dropped at once
+constexpr size_t kLongestSpareBytes = 4096;
 
 Status& self_of(PyObject* self) { return *reinterpret_cast<Status*>(self); }
 
 void dealloc(PyObject* self) {
+  if (spare == nullptr && self_of(self).array.size() <= kLongestSpareBytes) {
+    spare = self;
+    Py_DECREF(status_type);
+    return;
+  }
   std::destroy_at(&self_of(self).array);
-  if (spare != nullptr) return free_instance(self);
-  spare = self;
-  Py_DECREF(status_type);
+  free_instance(self);
+}
+
+nb::object new_status() {
+  if (spare != nullptr) return nb::steal(PyObject_Init(std::exchange(spare, nullptr), status_type));
+  nb::object object = checked(as_object(PyObject_New(Status, status_type)));
+  std::construct_at(&self_of(object.ptr()).array);
+  return object;
+}
+
+bool is_one_array(ByteView description) {
+  return !description.empty() && static_cast<NodeType>(description[0]) == NodeType::kArray;
+}
+
+void fill(Status& status, int source, int64_t tag, size_t nbytes, ByteView description) {
+  status.source = source;
+  status.tag = tag;
+  status.nbytes = nbytes;
+  status.array.assign(is_one_array(description) ? description : ByteView());
 }
 
 template <class Get>
@@ -113,23 +135,29 @@ void add_status_type(nb::module_& module) {
 }
 
 nb::object make_status(int source, int64_t tag, size_t nbytes, ByteView description) {
-  Status* status = spare != nullptr
-                       ? &self_of(PyObject_Init(std::exchange(spare, nullptr), status_type))
-                       : PyObject_New(Status, status_type);
-  nb::object object = checked(as_object(status));
-  status->source = source;
-  status->tag = tag;
-  status->nbytes = nbytes;
-  std::construct_at(&status->array);
-  if (!description.empty() && static_cast<NodeType>(description[0]) == NodeType::kArray) {
-    status->array.assign(description);
-  }
-  return object;
+  nb::object status = new_status();
+  fill(self_of(status.ptr()), source, tag, nbytes, description);
+  return status;
 }
 
-nb::object status_of(const Operation& receive) {
-  return make_status(receive.group->rank_of[static_cast<size_t>(receive.matched.peer)],
-                     receive.matched.tag, receive.matched_bytes, view(receive.matched_description));
+nb::object status_of(const Operation& receive) { return filled(new_status(), receive); }
+
+nb::object blank_status(const Value& buffer) {
+  // An array that fits differs from the buffer only in its shape.
+  constexpr size_t kLongestShapeBytes = kMaxDimensions * 10;
+  nb::object status = new_status();
+  Bytes& array = self_of(status.ptr()).array;
+  array.clear();
+  if (is_one_array(view(buffer.description))) {
+    array.extend(buffer.description.size() + kLongestShapeBytes);
+  }
+  return status;
+}
+
+nb::object filled(nb::object status, const Operation& receive) {
+  fill(self_of(status.ptr()), receive.group->rank_of[static_cast<size_t>(receive.matched.peer)],
+       receive.matched.tag, receive.matched_bytes, view(receive.matched_description));
+  return status;
 }
 
 }  // namespace tw

@@ -12,4 +12,9 @@ nb::object make_status(int source, int64_t tag, size_t nbytes, ByteView descript
 // Of the message that a receive met.
 nb::object status_of(const Operation& receive);
 
+// The same in two steps, of which the second cannot run out of memory: a message that has filled a
+// buffer cannot go back to waiting.
+nb::object blank_status(const Value& buffer);
+nb::object filled(nb::object status, const Operation& receive);
+
 }  // namespace tw

@@ -1,10 +1,27 @@
 // `tw.wait_all` and `tw.wait_any`.
+#include "binding/abandon.hpp"
 #include "binding/request.hpp"
 #include "binding/waiter.hpp"
 #include "binding/waiting.hpp"
 
 namespace tw {
 namespace {
+
+// A `Claim` on each of many requests.
+struct Claimed : SmallVector<Request*, 64> {
+  Claimed() = default;
+  Claimed(const Claimed&) = delete;
+  Claimed& operator=(const Claimed&) = delete;
+  ~Claimed() {
+    for (Request* request : *this) --request->state.claims;
+  }
+
+  void add(Request& request) {
+    reclaim(request);
+    push_back(&request);
+    ++request.state.claims;
+  }
+};
 
 // The requests of one call.
 class Batch {
@@ -17,8 +34,8 @@ class Batch {
       if (request == nullptr) {
         raise(PyExc_TypeError, std::string(function) + "() takes requests, not " + repr_of(item));
       }
-      requests_.push_back(request);
       const Engine* engine = &Endpoint::usable(request->state.endpoint.ptr()).engine();
+      requests_.add(*request);
       one_engine_ = one_engine_ && engine == &requests_[0]->endpoint().engine();
     }
     timeout_ns_ =
@@ -92,7 +109,7 @@ class Batch {
   }
 
   nb::object items_;
-  SmallVector<Request*, 64> requests_;
+  Claimed requests_;
   int64_t timeout_ns_ = 0;
   bool one_engine_ = true;
 };

@@ -18,16 +18,27 @@ nb::object explain(Endpoint& endpoint, const Operation& operation, Outcome outco
   };
   const bool ended = outcome != Outcome::kPending;
   const bool collective = operation.kind == Operation::Kind::kCollective;
-  const bool met = !collective && (outcome == Outcome::kMismatch || outcome == Outcome::kNoMemory);
+  const bool met = !collective &&
+                   (outcome == Outcome::kMismatch || outcome == Outcome::kNoMemory) &&
+                   !operation.matched_description.empty();
+  std::string_view detail;
+  if (ended) {
+    detail = operation.detail;
+  } else if (collective) {
+    detail = *static_cast<const Collective&>(operation).plan->call;
+  }
   const nb::object failure = from_python("tensorwire._explain", "Failure")(
       static_cast<int>(outcome), static_cast<int>(operation.kind),
       collective ? kAny : in_group(operation.address.peer), operation.address.tag,
-      ended ? in_group(operation.matched.peer) : kAny,
-      to_str(ended ? operation.detail
-                   : (collective ? *static_cast<const Collective&>(operation).plan->call : "")),
+      ended ? in_group(operation.matched.peer) : kAny, to_str(detail),
       met ? status_of(operation) : nb::none(), operation.discards_misfit,
       static_cast<double>(timeout_ns) / kSecond, others);
   return failure.attr("exception")(nb::handle(endpoint.object()));
+}
+
+// Under the engine's lock. An operation whose start threw is neither this nor finished.
+bool is_running(const Operation* operation) {
+  return operation->hooks[Operation::kPendingHook].next != nullptr;
 }
 
 }  // namespace
@@ -84,18 +95,53 @@ void Blocked::until_finished(std::span<Operation* const> operations) {
 
 void settle(const Operation& operation, Hold& hold) {
   const bool wrote = operation.kind == Operation::Kind::kCollective || operation.wrote_partly;
-  if (operation.outcome == Outcome::kDone || wrote) hold.confirm();
+  try {
+    if (operation.outcome == Outcome::kDone || wrote) hold.confirm();
+  } catch (const std::exception&) {
+    translate_exception();
+    nb::python_error error;
+    if (!error.matches(PyExc_MemoryError)) {
+      if (operation.peer_may_write) hold.keep_for_ever();
+      throw std::move(error);
+    }
+    // MemoryError from a call means that it did not happen, and this one did.
+    error.discard_as_unraisable(nb::handle());
+  }
   if (operation.peer_may_write) hold.keep_for_ever();
 }
 
+void OnStack::unwind() noexcept {
+  const auto none_runs = [&] { return std::ranges::none_of(operations_, is_running); };
+  const auto withdraw = [&](Protocol& protocol) {
+    for (Operation* operation : operations_) {
+      if (is_running(operation)) protocol.withdraw(*operation, Outcome::kInterrupted);
+    }
+    return none_runs();
+  };
+  for (Wait wait; !engine_.with_protocol(withdraw);) {
+    without_gil([&] { engine_.wait(none_runs, wait, now_ns() + kSignalPeriod); });
+  }
+  if (Operation& first = *operations_.front(); first.message) {
+    engine_.with_protocol(
+        [&](Protocol& protocol) { protocol.inbox.put_back(std::move(first.message)); });
+  }
+  if (!operations_.back()->finished()) return;
+  try {
+    settle(*operations_.back(), hold_);
+  } catch (nb::python_error& error) {
+    error.discard_as_unraisable(nb::handle());
+  }
+}
+
 void run_blocking(Endpoint& self, Operation& operation, Hold& hold, int64_t timeout_ns) {
+  Operation* only = &operation;
+  OnStack on_stack(self.engine(), {&only, 1}, hold);
   if (self.engine().start_and_spin(operation)) {
-    settle(operation, hold);
+    on_stack.finish();
   } else {
     Blocked blocked(self.engine(), timeout_ns);
-    Operation* only = &operation;
     blocked.until_finished({&only, 1});
-    settle(operation, hold);
+    on_stack.finish();
     blocked.pass_on_interrupt();
   }
   reap(self.engine());

@@ -33,8 +33,38 @@ class Blocked {
   std::optional<nb::python_error> interrupt_;
 };
 
-// Tells `hold` what became of its operation, which has finished.
+// Tells `hold` what became of its operation, which has finished. Throws only python_error.
 void settle(const Operation& operation, Hold& hold);
+
+// Operations on the caller's stack. Make one before starting them: if an exception unwinds the
+// call, they are withdrawn or waited for, so that the engine points to nothing that is gone.
+class OnStack {
+ public:
+  // Only the first may be a receive that allocates. `hold` belongs to the last.
+  OnStack(Engine& engine, std::span<Operation* const> operations, Hold& hold)
+      : engine_(engine), operations_(operations), hold_(hold) {}
+  OnStack(const OnStack&) = delete;
+  OnStack& operator=(const OnStack&) = delete;
+  ~OnStack() {
+    if (!finished_) [[unlikely]] {
+      unwind();
+    }
+  }
+
+  // All have finished.
+  void finish() {
+    finished_ = true;
+    settle(*operations_.back(), hold_);
+  }
+
+ private:
+  void unwind() noexcept;
+
+  Engine& engine_;
+  std::span<Operation* const> operations_;
+  Hold& hold_;
+  bool finished_ = false;
+};
 
 // The whole of a blocking call on the caller's memory. Raises unless it succeeds.
 void run_blocking(Endpoint& self, Operation& operation, Hold& hold, int64_t timeout_ns);

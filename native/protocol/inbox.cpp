@@ -121,6 +121,7 @@ void Inbox::put_back(std::unique_ptr<Message> message) {
 
 uint64_t Inbox::disown(Operation& receive) {
   Message* message = fetcher_.find(receive.matched.peer, receive.transfer_id);
+  if (message != nullptr && message->receive != &receive) message = nullptr;
   if (message != nullptr && !message->provisional) {
     const uint64_t sequence = message->sequence;
     pairings_.end(receive);

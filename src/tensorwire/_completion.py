@@ -1,21 +1,18 @@
 """Learning that requests have finished, without a thread or a polling loop for each."""
 
+import functools
 import itertools
 import os
 import select
 import sys
 import threading
 import time
-import weakref
-from collections.abc import Callable, Generator, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from tensorwire._core import Notifier, Request
 
-if TYPE_CHECKING:
-    import asyncio
-
-T = TypeVar("T")
+_SECONDS_AFTER_SHORTAGE = 0.01
 
 _tokens = itertools.count()
 
@@ -25,20 +22,30 @@ class Watcher:
 
     def __init__(self) -> None:
         self._notifier = Notifier()
-        self._callbacks: dict[int, Callable[[], object]] = {}
+        self._watched: dict[int, tuple[Request[Any], Callable[[], object]]] = {}
+        self._may_have_missed = False
 
     def fileno(self) -> int:
         return self._notifier.fileno()
 
     def watch(self, request: Request[Any], callback: Callable[[], object]) -> int:
+        """If an interrupt ends `callback`, or comes just after it, it is run again."""
         token = next(_tokens)
-        self._callbacks[token] = callback
-        request._watch(self._notifier, token)
+        try:
+            self._watched[token] = (request, callback)
+            request._watch(self._notifier, token)
+        except BaseException:
+            self.unwatch(request, token)
+            raise
         return token
 
     def unwatch(self, request: Request[Any], token: int) -> None:
-        if self._callbacks.pop(token, None) is not None:
+        if self._watched.pop(token, None) is not None:
             request._unwatch(token)
+
+    def unwatch_all(self) -> None:
+        for token, (request, _) in [*self._watched.items()]:
+            self.unwatch(request, token)
 
     def wait(self, seconds: float | None = None) -> None:
         poller = select.poll()
@@ -46,44 +53,23 @@ class Watcher:
         poller.poll(None if seconds is None else min(seconds, 3600) * 1000)
 
     def run_callbacks(self) -> None:
-        for token in self._notifier.take():
-            callback = self._callbacks.pop(token, None)
-            try:
-                if callback is not None:
-                    callback()
-            except Exception:  # One faulty callback must not strand the others.
-                sys.excepthook(*sys.exc_info())
-
-
-_of_loop: "weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, Watcher]"
-_of_loop = weakref.WeakKeyDictionary()
-
-
-def awaiting(request: Request[T]) -> Generator[Any, None, T]:
-    """`Request.__await__`."""
-    import asyncio
-
-    if not request.done():
-        loop = asyncio.get_running_loop()
-        watcher = _of_loop.get(loop)
-        if watcher is None:
-            watcher = _of_loop[loop] = Watcher()
-            loop.add_reader(watcher.fileno(), watcher.run_callbacks)
-        finished: asyncio.Future[None] = loop.create_future()
-
-        def wake() -> None:
-            if not finished.done():
-                finished.set_result(None)
-
-        token = watcher.watch(request, wake)
         try:
-            yield from finished
-        except asyncio.CancelledError:
-            request.cancel()
+            tokens = self._notifier.take()
+            if self._may_have_missed:
+                tokens = [token for token, (one, _) in [*self._watched.items()] if one.done()]
+                self._may_have_missed = False
+            for token in tokens:
+                self._run(token)
+        except BaseException:
+            # An interrupt or a shortage has dropped tokens, so next time ask the requests.
+            self._may_have_missed = True
+            self._notifier.post(next(_tokens))
             raise
-        finally:
-            watcher.unwatch(request, token)
-    return request.wait()
+
+    def _run(self, token: int) -> None:
+        if (watched := self._watched.get(token)) is not None:
+            watched[1]()
+            self._watched.pop(token, None)
 
 
 def wait_across(requests: Sequence[Request[Any]], for_any: bool, seconds: float | None) -> bool:
@@ -91,8 +77,9 @@ def wait_across(requests: Sequence[Request[Any]], for_any: bool, seconds: float 
     deadline = None if seconds is None else time.monotonic() + seconds
     watcher = Watcher()
     finished: list[Request[Any]] = []
-    tokens = [watcher.watch(one, lambda one=one: finished.append(one)) for one in requests]  # type: ignore[misc]
     try:
+        for request in requests:
+            watcher.watch(request, functools.partial(finished.append, request))
         left = len(requests)
         while True:
             watcher.wait(None if deadline is None else max(deadline - time.monotonic(), 0))
@@ -104,8 +91,7 @@ def wait_across(requests: Sequence[Request[Any]], for_any: bool, seconds: float 
             if deadline is not None and time.monotonic() >= deadline:
                 return False
     finally:
-        for request, token in zip(requests, tokens, strict=True):
-            watcher.unwatch(request, token)
+        watcher.unwatch_all()
 
 
 class _CallbackThread:
@@ -121,20 +107,21 @@ class _CallbackThread:
     def watcher(self) -> Watcher:
         with self._lock:
             if self._watcher is None:
-                self._watcher = Watcher()
+                watcher = Watcher()
                 threading.Thread(
-                    target=self._serve,
-                    args=[self._watcher],
-                    name="tensorwire-callbacks",
-                    daemon=True,
+                    target=self._serve, args=[watcher], name="tensorwire-callbacks", daemon=True
                 ).start()
+                self._watcher = watcher  # Only now, as the thread may fail to start.
             return self._watcher
 
     @staticmethod
     def _serve(watcher: Watcher) -> None:
         while True:
-            watcher.wait()
-            watcher.run_callbacks()
+            try:
+                watcher.wait()
+                watcher.run_callbacks()
+            except MemoryError:
+                time.sleep(_SECONDS_AFTER_SHORTAGE)
 
 
 _callback_thread = _CallbackThread()
@@ -143,4 +130,11 @@ os.register_at_fork(after_in_child=_callback_thread.reset)
 
 def call_when_done(request: Request[Any], callback: Callable[[], object]) -> None:
     """Run `callback` on a shared thread once the request has finished, failed or been cancelled."""
-    _callback_thread.watcher().watch(request, callback)
+
+    def run() -> None:
+        try:
+            callback()
+        except Exception:  # One faulty callback must not strand the others.
+            sys.excepthook(*sys.exc_info())
+
+    _callback_thread.watcher().watch(request, run)

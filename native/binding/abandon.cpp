@@ -1,0 +1,107 @@
+#include "binding/abandon.hpp"
+
+#include <set>
+
+namespace tw {
+namespace {
+
+// The living requests that have given a message back. The GIL guards it.
+using Givers = std::set<std::pair<Endpoint*, Request*>>;
+
+Givers& givers = *new Givers;  // must outlive the interpreter
+
+// Returns the message's sequence, or 0 if the receive has none.
+uint64_t give_back(Protocol& protocol, Operation& receive) {
+  if (!receive.finished()) {
+    if (const uint64_t sequence = protocol.inbox.disown(receive)) return sequence;
+    while (!receive.finished() && protocol.advance()) {
+    }
+  }
+  if (!receive.message) return 0;
+  const uint64_t sequence = receive.message->sequence;
+  receive.outcome = Outcome::kCancelled;
+  protocol.inbox.put_back(std::move(receive.message));
+  return sequence;
+}
+
+Message* message_of(Protocol& protocol, Request& request) {
+  const Operation& receive = request.operation();
+  if (receive.group->state != Group::State::kOpen) return nullptr;
+  return protocol.inbox.find_waiting(receive.matched, request.state.given_back);
+}
+
+}  // namespace
+
+void abandon(Request& request) {
+  Request::State& state = request.state;
+  Operation& operation = request.operation();
+  // The other members count on a collective.
+  if (operation.kind == Operation::Kind::kCollective) return;
+  if (state.claims > 0 || state.result || state.given_back != 0) return;
+  const bool gives_back = operation.kind == Operation::Kind::kReceive && operation.allocates() &&
+                          state.attempt != Request::Attempt::kUnbuildable;
+  state.given_back = request.endpoint().engine().with_protocol([&](Protocol& protocol) {
+    protocol.withdraw(operation, Outcome::kCancelled);
+    const bool open = operation.group->state == Group::State::kOpen;
+    return gives_back && open ? give_back(protocol, operation) : 0;
+  });
+  if (state.given_back == 0) return;
+  try {
+    givers.emplace(&request.endpoint(), &request);
+  } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch)
+    // It can still take the message back, though not after a close.
+  }
+}
+
+bool can_reclaim(Request& request) {
+  Engine& engine = request.endpoint().engine();
+  return request.state.given_back != 0 && !engine.is_forked() &&
+         engine.with_protocol(
+             [&](Protocol& protocol) { return message_of(protocol, request) != nullptr; });
+}
+
+void reclaim_slowly(Request& request) {
+  // The operation must have left the list of finished ones before it can finish again.
+  while (request.endpoint().engine().has_finished() && request.state.unreaped > 0) {
+    if (!reap_slowly(request.endpoint().engine())) throw std::bad_alloc();
+  }
+  request.endpoint().engine().with_protocol([&](Protocol& protocol) {
+    Message* message = message_of(protocol, request);
+    if (message == nullptr) return;
+    protocol.inbox.reclaim(request.operation(), *message);
+    request.keep_until_reaped();
+    request.state.given_back = 0;
+    givers.erase({&request.endpoint(), &request});
+  });
+}
+
+void reclaim_all(Endpoint& endpoint) {
+  const bool all_groups = endpoint.state.is_world;
+  // Reclaiming may run Python code, which may change the set.
+  auto giver = all_groups ? givers.begin() : givers.lower_bound({&endpoint, nullptr});
+  while (giver != givers.end() && (all_groups || giver->first == &endpoint)) {
+    const auto [owner, request] = *giver;
+    if (&owner->engine() == &endpoint.engine()) {
+      const nb::object alive = nb::borrow(&request->base);
+      try {
+        reclaim(*request);
+      } catch (const std::bad_alloc&) {
+        return;  // the close must go on
+      }
+    }
+    giver = givers.upper_bound({owner, request});
+  }
+}
+
+void forget(Request& request) {
+  Request::State& state = request.state;
+  if (state.given_back != 0) givers.erase({&request.endpoint(), &request});
+  // The caller of a `wait` that failed to build the value was told that the message stays.
+  if (state.attempt == Request::Attempt::kFailed && !state.result && state.transfer.message &&
+      !request.endpoint().engine().is_forked()) {
+    request.endpoint().engine().with_protocol(
+        [&](Protocol& protocol) { give_back(protocol, state.transfer); });
+  }
+}
+
+}  // namespace tw
