@@ -5,14 +5,19 @@ After its tensors each takes torch's options object, or else a root, an op and a
 
 # mypy: disable-error-code="override, assignment"
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch.distributed as dist
 from torch import Tensor
 
 from tensorwire._collectives import calls
 from tensorwire._collectives.calls import Call, Split
+from tensorwire._collectives.steps import NOTHING, WAIT, recv
 from tensorwire._communicator import Communicator
+from tensorwire._core import Plan
+from tensorwire._errors import Error
 from tensorwire.torch import _sparse
 from tensorwire.torch._arguments import (
     Options,
@@ -23,29 +28,59 @@ from tensorwire.torch._arguments import (
     split_counts,
 )
 from tensorwire.torch._dynamo import opaque
+from tensorwire.torch._overlap import check_independent
 from tensorwire.torch._profiling import profiled
 from tensorwire.torch._work import Collective, Finished
 
 Tensors = Tensor | Sequence[Tensor]
+
+# A step that raises one of these has not started, or has failed the group already.
+_WITHOUT_EFFECT = TypeError, ValueError, MemoryError, Error
+_REPEATABLE_OPS = frozenset(["min", "max", "and", "or"])
 
 
 @opaque
 class CollectiveMethods(dist.ProcessGroup):
     _comm: Communicator
     _timeout: float
+    _sparse_sums: WeakValueDictionary[int, dist.Work]  # By the id of the tensor, which each holds.
+    _broken_by: str | None = None
 
     def _launch(
         self, name: str, batch: list[Call], results: list[Tensor], options: Options
     ) -> dist.Work:
-        timeout = options.timeout or self._timeout
-        with profiled(name):
-            if batch and not options.blocking:
-                # They run in order and a failure fails the rest, so the last stands for all.
-                *_, last = [self._comm._begin(call) for call in batch]
-                return Collective(last, results, timeout)
-            for call in batch:
-                self._comm._perform(call, timeout)
-            return Finished(results)
+        if self._broken_by is not None:
+            self._break_group(self._broken_by)
+        timeout, has_begun = options.timeout or self._timeout, False
+        try:
+            with profiled(name):
+                if batch and not options.blocking:
+                    requests: list[Any] = [None] * len(batch)
+                    for index, call in enumerate(batch):
+                        requests[index], has_begun = self._comm._begin(call), True
+                    return Collective(requests, results, timeout)
+                for call in batch:
+                    self._comm._perform(call, timeout)
+                    has_begun = True
+                return Finished(results)
+        except BaseException as error:
+            if has_begun or not isinstance(error, _WITHOUT_EFFECT):
+                self._broken_by = name
+                self._break_group(name)
+            raise
+
+    def _break_group(self, name: str) -> None:
+        """Fail this and every later collective on all ranks.
+
+        A call that broke off has run some of its steps, so this rank's next one could be taken for
+        the step that the others are in. If this fails too, the next call does it first.
+        """
+        if self._comm.size > 1:
+            never = recv((self._comm.rank + 1) % self._comm.size, NOTHING)
+            plan = Plan(f"the rest of a {name} call that broke off", "", [(1, [never, WAIT])])
+            with suppress(Error):
+                self._comm._run(plan, (), 0, None)
+        self._broken_by = None
 
     def barrier(self, *args: Any, **kwargs: Any) -> dist.Work:
         options = read_options(*args, **kwargs)
@@ -61,14 +96,18 @@ class CollectiveMethods(dist.ProcessGroup):
         if not x.is_sparse:
             call = calls.all_reduce(self._comm, x, options.op)
             return self._launch("all_reduce", [call], [x], options)
+        if earlier := self._sparse_sums.get(id(x)):
+            earlier.wait()  # The entries are read here and now, not when the call's turn comes.
         call = _sparse.all_reduce(self._comm, x, options.op)
-        work = self._launch("sparse_all_reduce", [call], [x], options)
+        work = self._sparse_sums[id(x)] = self._launch("sparse_all_reduce", [call], [x], options)
         work.get_future()  # so that the sum is written even if nobody waits for it
         return work
 
     def allreduce_coalesced(self, tensors: list[Tensor], *args: Any, **kwargs: Any) -> dist.Work:
         xs, options = [plain(x) for x in tensors], read_options(*args, **kwargs)
         batch = [calls.all_reduce(self._comm, x, options.op) for x in xs]
+        if options.op not in _REPEATABLE_OPS:
+            check_independent([[x] for x in xs], [])
         return self._launch("all_reduce", batch, xs, options)
 
     def reduce(self, tensors: Tensors, *args: Any, **kwargs: Any) -> dist.Work:
@@ -106,6 +145,7 @@ class CollectiveMethods(dist.ProcessGroup):
             calls.all_gather_into(self._comm, [of_rank[i] for of_rank in outs], plain(x))
             for i, x in enumerate(inputs)
         ]
+        check_independent([*zip(*outs, strict=True)], inputs)
         results = [out for of_rank in outs for out in of_rank]
         return self._launch("all_gather", batch, results, read_options(*args, **kwargs))
 
@@ -122,6 +162,7 @@ class CollectiveMethods(dist.ProcessGroup):
             calls.all_gather_into(self._comm, Split(out), plain(x))
             for out, x in zip(outs, inputs, strict=True)
         ]
+        check_independent([[out] for out in outs], inputs)
         return self._launch("all_gather", batch, outs, read_options(*args, **kwargs))
 
     def reduce_scatter(
@@ -144,6 +185,7 @@ class CollectiveMethods(dist.ProcessGroup):
             calls.reduce_scatter_into(self._comm, out, Split(plain(x)), options.op)
             for out, x in zip(outs, inputs, strict=True)
         ]
+        check_independent([[out] for out in outs], inputs)
         return self._launch("reduce_scatter", batch, outs, options)
 
     def alltoall(

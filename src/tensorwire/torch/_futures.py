@@ -23,18 +23,29 @@ _exiting = threading.Event()
 
 
 def after(
-    request: Request[Any] | None, outcome: Callable[[], T], tensors: Sequence[Tensor]
+    requests: Sequence[Request[Any]], outcome: Callable[[], T], tensors: Sequence[Tensor]
 ) -> Future[T]:
-    """A future for what `outcome` returns or raises, once `request` is done or else at once."""
+    """A future for what `outcome` returns or raises, once all of `requests` are done."""
     # Torch orders the streams of its callbacks and waiters only on the GPUs that it is told of.
     trigger: list[Future[None]] = [Future(devices=[*{x.device for x in tensors if x.is_cuda}])]
     # `set_exception` stores the error as a value, which DDP reads as tensors and crashes on.
     future = trigger[0].then(lambda _: outcome())
-    if request is None or request.done() or _exiting.is_set():
+    pending = [request for request in requests if not request.done()]
+    if not pending or _exiting.is_set():
         trigger.pop().set_result(None)
     else:
-        call_when_done(request, lambda: _pull(trigger))
+        _pull_after(pending, trigger)
     return future
+
+
+def _pull_after(pending: list[Request[Any]], trigger: list[Future[None]]) -> None:
+    """It watches the last first, since the others are nearly always done by then."""
+
+    def go_on() -> None:
+        rest = [request for request in pending[:-1] if not request.done()]
+        _pull_after(rest, trigger) if rest else _pull(trigger)
+
+    call_when_done(pending[-1], go_on)
 
 
 def _pull(trigger: list[Future[None]]) -> None:
@@ -54,18 +65,18 @@ def _stop_completing() -> None:
 
 
 def after_collective(
-    request: Request[Any],
+    requests: Sequence[Request[Any]],
     outcome: Callable[[], T],
     tensors: Sequence[Tensor],
     timeout: float,
     expire: Callable[[], None],
 ) -> Future[T]:
-    """The same, but `expire` is called if the request is still running after `timeout` seconds."""
+    """The same, but `expire` is called if any is still running after `timeout` seconds."""
     if getattr(_thread, "runs_callbacks", False):
         # Hooks such as PowerSGD wait for a future inside another's callback. That occupies the
         # thread that would complete it, so `outcome` does the waiting now.
-        return after(None, outcome, tensors)
-    future = after(request, outcome, tensors)
+        return after([], outcome, tensors)
+    future = after(requests, outcome, tensors)
     if not future.done():
         _watchdog.watch(expire, timeout)
         future.add_done_callback(lambda _: _watchdog.forget(expire))

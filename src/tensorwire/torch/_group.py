@@ -3,6 +3,7 @@
 # mypy: disable-error-code="override"
 from datetime import timedelta
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 import torch.distributed as dist
@@ -24,6 +25,7 @@ from tensorwire.torch._work import Finished, Transfer
 NAME = "tensorwire"
 # Making a `Work` takes longer than a small send, so all that are over at once share this one.
 _SENT = Finished([])
+_NOT_YET: Any = None
 
 
 @opaque
@@ -41,6 +43,7 @@ class Group(CollectiveMethods):
         self._devices = devices
         self._name: str = options.group_id
         self._description = ""
+        self._sparse_sums = WeakValueDictionary()
         self._monitor = MonitoredBarrier(comm)
 
     # A small message spends most of its time in Python, so the usual case is tested for first.
@@ -48,16 +51,27 @@ class Group(CollectiveMethods):
     def send(self, tensors: list[Tensor], dstRank: int, tag: int) -> dist.Work:
         if len(tensors) == 1 and type(tensors[0]) is Tensor and not profiler._is_profiler_enabled:
             request = self._comm.isend(tensors[0], dstRank, tag)
-            return Transfer(request, [], self._timeout) if request.status is None else _SENT
+            try:
+                return Transfer(request, [], self._timeout) if request.status is None else _SENT
+            except MemoryError:
+                if request.cancel():
+                    raise
+            request._wait_or_withdraw(self._timeout)  # It has committed, so it must succeed.
+            return _SENT
         with profiled("send"):
-            return Transfer(self._comm.isend(only(tensors), dstRank, tag), [], self._timeout)
+            work = Transfer(_NOT_YET, [], self._timeout)
+            work._request = self._comm.isend(only(tensors), dstRank, tag)
+            return work
 
     def recv(self, tensors: list[Tensor], srcRank: Any, tag: int) -> dist.Work:
-        receive = self._comm.irecv_into
+        # First, so that a `MemoryError` leaves no receive behind to swallow a message.
+        work = Transfer(_NOT_YET, tensors, self._timeout)
         if len(tensors) == 1 and type(tensors[0]) is Tensor and not profiler._is_profiler_enabled:
-            return Transfer(receive(tensors[0], srcRank, tag), tensors, self._timeout)
+            work._request = self._comm.irecv_into(tensors[0], srcRank, tag)
+            return work
         with profiled("recv"):
-            return Transfer(receive(only(tensors), srcRank, tag), tensors, self._timeout)
+            work._request = self._comm.irecv_into(only(tensors), srcRank, tag)
+            return work
 
     def recv_anysource(self, tensors: list[Tensor], tag: int) -> dist.Work:
         return self.recv(tensors, ANY, tag)

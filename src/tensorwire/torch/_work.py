@@ -1,5 +1,6 @@
 """`dist.Work` on top of requests."""
 
+import time
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
@@ -57,9 +58,11 @@ class Transfer(dist.Work):
     def is_completed(self) -> bool:
         return self._request.done()
 
+    _is_done = is_completed
+
     def exception(self) -> Exception | None:
         try:
-            if self._request.done():
+            if self._is_done():
                 self.wait()
         except Error as error:
             return error
@@ -87,7 +90,7 @@ class Transfer(dist.Work):
         return self._future
 
     def _new_future(self) -> Future[list[Tensor]]:
-        return _futures.after(self._request, self.result, self._tensors)
+        return _futures.after([self._request], self.result, self._tensors)
 
 
 def _with_advice(error: MismatchError) -> MismatchError:
@@ -102,26 +105,42 @@ def _with_advice(error: MismatchError) -> MismatchError:
 
 @opaque
 class Collective(Transfer):
-    """A collective under way."""
+    """The collectives of one call. They run in order, but staged ones may finish later."""
+
+    def __init__(self, requests: list[Request[Any]], tensors: list[Tensor], timeout: float) -> None:
+        _init_work(self)
+        self._requests, self._request = requests, requests[-1]
+        self._tensors = tensors
+        self._timeout = timeout
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        self._wait_in_full(seconds(timeout))
+        limit = seconds(timeout)
+        with profiled("wait"):
+            left = limit or self._timeout
+            deadline = time.monotonic() + left
+            for request in self._requests:
+                request._wait_or_withdraw(left) if limit is None else request.wait(left)
+                left = max(deadline - time.monotonic(), 0)
         return True
 
+    def _is_done(self) -> bool:
+        return all(request.done() for request in self._requests)
+
     def is_completed(self) -> bool:
-        if not self._request.done():
+        if not self._is_done():
             return False
         self.exception()  # a sparse sum is written to its tensor when it is first asked for
         return True
 
     def _new_future(self) -> Future[list[Tensor]]:
         return _futures.after_collective(
-            self._request, self.result, self._tensors, self._timeout, self._expire
+            self._requests, self.result, self._tensors, self._timeout, self._expire
         )
 
     def _expire(self) -> None:
-        with suppress(Error):
-            self._request._wait_or_withdraw(0)
+        for request in self._requests:
+            with suppress(Error):
+                request._wait_or_withdraw(0)
 
 
 @opaque
@@ -142,4 +161,4 @@ class Finished(dist.Work):
         return self._tensors
 
     def get_future(self) -> Future[list[Tensor]]:
-        return _futures.after(None, self.result, self._tensors)
+        return _futures.after([], self.result, self._tensors)

@@ -1,0 +1,96 @@
+"""Overlapping tensors, rebinding, and calls that break off between two of their steps."""
+
+import pytest
+
+import tensorwire as tw
+
+torch = pytest.importorskip("torch")
+dist = torch.distributed
+
+
+def overlap_in_coalesced_calls(place):
+    group, ones = dist.group.WORLD, torch.ones
+    x, y, wide = ones(4), ones(4), ones(8)
+    for call in [
+        lambda: group.allreduce_coalesced([x, y, x]),
+        lambda: group.allreduce_coalesced([wide[:5], wide[4:]]),
+        lambda: group.allreduce_coalesced([wide[::2], wide.view(2, 4)[:, 2]]),
+        lambda: group.allgather_coalesced([[x, ones(4)], [ones(4), x]], [y, y]),
+        lambda: group.allgather_into_tensor_coalesced([wide, wide], [x, y]),
+        lambda: group.allgather_into_tensor_coalesced([wide, ones(8)], [x, wide[4:]]),
+        lambda: group.reduce_scatter_tensor_coalesced([wide[:4], y], [ones(8), wide]),
+    ]:
+        with pytest.raises(ValueError, match="overlap in memory"):
+            call()
+    assert x.sum() + y.sum() + wide.sum() == 16
+
+    group.allreduce_coalesced([*wide.view(4, 2).T, wide[:0], wide[:0]]).wait()
+    assert wide.tolist() == [2] * 8
+    group.allreduce_coalesced([x.mul_(place.rank), x], dist.ReduceOp.MAX).wait()
+    assert x.tolist() == [1] * 4
+    group.reduce_scatter_tensor_coalesced([x, wide[:4]], [wide, wide.clone()]).wait()
+    assert x.tolist() == wide[:4].tolist() == [4] * 4
+    group.allgather_into_tensor_coalesced([wide, other := ones(8)], [x, x]).wait()
+    assert wide.tolist() == other.tolist() == [4] * 8
+
+
+def test_a_coalesced_call_refuses_to_use_what_it_has_written(run):
+    run(2, overlap_in_coalesced_calls)
+
+
+def break_off(place, is_ctrl_c, blocking, twice):
+    kind = KeyboardInterrupt if is_ctrl_c else MemoryError
+    group, options = dist.group.WORLD, dist.AllreduceCoalescedOptions()
+    options.asyncOp, xs = not blocking, [torch.ones(4), torch.ones(4)]
+    if place.rank == 1:
+        with pytest.raises(tw.Error, match="all_reduce call that broke off"):
+            group.allreduce_coalesced(xs, options).wait()
+        assert xs[1].tolist() == [1] * 4
+        return
+    name = "_perform" if blocking else "_begin"
+    step = getattr(group._comm, name)
+
+    def fail(*_):
+        raise kind
+
+    def first(*args):
+        setattr(group._comm, name, fail)
+        result = step(*args)
+        if twice:  # Telling the others fails as well.
+            group._comm._run = fail
+        return result
+
+    setattr(group._comm, name, first)
+    with pytest.raises(kind):
+        group.allreduce_coalesced(xs, options)
+    for patched in name, "_run":
+        vars(group._comm).pop(patched, None)
+    with pytest.raises(tw.Error, match="all_reduce call that broke off"):
+        dist.all_reduce(torch.full([4], 100.0))
+
+
+@pytest.mark.parametrize("blocking", [True, False])
+def test_a_call_that_breaks_off_is_not_continued_by_the_next(run, blocking):
+    run(2, break_off, True, blocking, False)
+    run(2, break_off, False, blocking, not blocking)
+
+
+def run_short_of_works(place):
+    from tensorwire.torch import _group
+
+    def no_memory(*_):
+        raise MemoryError
+
+    x, real = torch.zeros(1 << 20), _group.Transfer
+    _group.Transfer = no_memory
+    with pytest.raises(MemoryError):
+        dist.isend(x, 1) if place.rank == 0 else dist.irecv(x, 0)
+    _group.Transfer = real
+    place.meet()
+    y = torch.full_like(x, 1 - place.rank)
+    dist.send(y, 1) if place.rank == 0 else dist.recv(y, 0)
+    assert y.all() and not x.any()
+
+
+def test_a_transfer_that_finds_no_memory_for_its_work_has_no_effect(run):
+    run(2, run_short_of_works, env={"TENSORWIRE_BUDGET": "0"})
