@@ -1,13 +1,14 @@
+import contextlib
 import importlib.util
 
 import pytest
-from support.forker import Forker
+from gpu.deadline import BoundedForker
 
 
 @pytest.fixture(scope="session")
 def torch_rank_forker():
     """The other suites' one also needs hypothesis, which a machine with a GPU may lack."""
-    with Forker("support.ranks", "torch") as forker:
+    with contextlib.closing(BoundedForker("support.ranks", "torch")) as forker:
         yield forker
 
 

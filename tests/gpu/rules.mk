@@ -21,11 +21,14 @@ test-gpu:
 	  $(MAKE) test-gpu-with GPU_PYTHON=$(BIN)/python; \
 	fi
 
-# The benchmark runs even if a test fails, since time on a GPU is scarce.
+# The benchmark runs even if a test fails, since time on a GPU is scarce. The tests end by
+# themselves (tests/gpu/deadline.py); their `timeout` is for a driver that hangs pytest too.
 test-gpu-with:
-	$(GPU_PYTHON) -m pytest --junitxml=$(BUILD)/reports/test-gpu.xml --maxfail=4 tests/gpu; \
+	timeout --kill-after=5 280 $(GPU_PYTHON) -m pytest --junitxml=$(BUILD)/reports/test-gpu.xml \
+	  --maxfail=4 tests/gpu; \
 	  tests=$$?; \
-	  timeout 150 $(GPU_PYTHON) -m tensorwire run -n 2 benchmarks/gpu.py && exit $$tests
+	  timeout --kill-after=5 150 $(GPU_PYTHON) -m tensorwire run -n 2 benchmarks/gpu.py && \
+	  exit $$tests
 
 # Compares the stand-in for CuPy with the real packages, which need no GPU for that.
 CUPY_VERSIONS := 13.6.0 14.2.0
