@@ -5,15 +5,29 @@ namespace {
 
 // Waking the copying thread for less would cost more than the copy.
 constexpr size_t kWorthWaking = size_t{256} << 10;
+constexpr size_t kNamesGroup = size_t{1} << 63;
+
+bool is_collective(const Operation& operation) {
+  return operation.kind == Operation::Kind::kCollective;
+}
 
 }  // namespace
 
+void Staging::enter(Stage next) {
+  if (next == Stage::kRunning && is_collective(*operation)) {
+    arrived = kNamesGroup | reinterpret_cast<uintptr_t>(operation->group);
+  }
+  stage = next;
+  wake();
+}
+
 bool Staging::holds_back(Outcome& outcome) {
   const bool done = outcome == Outcome::kDone;
+  const bool copier_has_work = is_collective(*operation) ? done : uploads && (done || arrived > 0);
   if (!failure.empty()) {
     outcome = Outcome::kDeviceFailed;
     operation->detail = failure;
-  } else if (uploads && !is_held_back() && (done || arrived > 0)) {
+  } else if (copier_has_work && !is_held_back()) {
     reached = outcome;
     const bool receives = operation->kind == Operation::Kind::kReceive;
     if (done) arrived = receives ? operation->matched_bytes : SIZE_MAX;

@@ -2,7 +2,8 @@
 // and another thread copies between the two. This is where that thread and the protocol meet.
 //
 // A send streams as much of its payload as is `ready`, and a collective runs once all of its is.
-// An operation that has written to mirrors stays pending until they have been uploaded.
+// An operation that has written to mirrors stays pending until they have been uploaded. So does
+// every collective, until the copying thread has seen those before it in its group finish.
 #pragma once
 
 #include <atomic>
@@ -23,10 +24,7 @@ struct Staging {
   };
 
   bool is_held_back() const { return stage == Stage::kArrived || stage == Stage::kBroken; }
-  void enter(Stage next) {
-    stage = next;
-    wake();
-  }
+  void enter(Stage next);
   // Called instead of finishing the operation. False if it may finish now, with `outcome`.
   bool holds_back(Outcome& outcome);
   // The first `nbytes` of a receive's buffer are final.
@@ -42,6 +40,7 @@ struct Staging {
   std::string failure;                  // of the device
 
   std::atomic<Stage> stage = Stage::kNew;
+  // A collective arrives all at once. Until then this has its top bit set, and names its group.
   std::atomic<size_t> arrived = 0;
 };
 

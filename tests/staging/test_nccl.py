@@ -1,5 +1,7 @@
 """`NcclCommunicator`, on a simulation of CuPy's binding."""
 
+import os
+import signal
 import sys
 import warnings
 
@@ -9,7 +11,7 @@ from staging.helpers import FEW, both_libraries, gpu_ranks, numbers, same, simul
 from staging.simulator import gpu as simulator
 from staging.simulator.nccl import State
 from support.children import wait_until
-from support.ranks import BRIEF
+from support.ranks import BRIEF, in_thread
 
 import tensorwire as tw
 from tensorwire.cuda import NcclCommunicator
@@ -19,6 +21,12 @@ def with_nccl(comm, library="cupy", major=14):
     State.folder = comm.side.folder
     gpu = simulate("cupy", major)
     return gpu if library == "cupy" else simulate(library)
+
+
+def connect(nccl, gpu):
+    """After this, sends and receives only enqueue."""
+    nccl.all_to_all(*([gpu.holding(numbers(1)) for _ in range(nccl.size)] for _ in "io"))
+    nccl.barrier()
 
 
 @pytest.mark.parametrize("major", [13, 14])
@@ -126,6 +134,7 @@ def test_bad_arguments_enqueue_nothing(comm):
 def test_a_death_aborts_a_waiting_receive(comm):
     gpu = with_nccl(comm)
     nccl = NcclCommunicator(comm)
+    connect(nccl, gpu)
     with warnings.catch_warnings(record=True) as heard:
         warnings.simplefilter("always")
         if comm.rank < 2:
@@ -144,6 +153,78 @@ def test_a_death_aborts_a_waiting_receive(comm):
     assert State.ended == ["abort"] and "rank 2 was lost" in str(heard[0].message)
 
 
+@pytest.mark.parametrize("call", ["recv", "all_reduce"])
+@pytest.mark.parametrize("why", ["a loss", "Ctrl-C", "the timeout"])
+@gpu_ranks(2)
+def test_a_first_call_can_be_left_and_nccl_is_not_aborted_under_it(comm, why, call):
+    gpu = with_nccl(comm)
+    warnings.simplefilter("ignore")
+    nccl, x = NcclCommunicator(comm), gpu.holding(numbers(FEW))
+    if comm.rank == 1:
+        if why == "a loss":
+            comm.side.hear(0)
+        else:
+            wait_until(lambda: State.ended)  # It is told at once, even so.
+        return nccl.abort()
+
+    def once_it_is_inside():
+        wait_until(lambda: State.inside)
+        comm.side.tell(1) if why == "a loss" else os.kill(os.getpid(), signal.SIGINT)
+
+    if why == "the timeout":
+        nccl._session._members._timeout = BRIEF
+    else:
+        in_thread(once_it_is_inside)
+    errors = {"a loss": tw.PeerLostError, "Ctrl-C": KeyboardInterrupt}
+    with pytest.raises(errors.get(why, tw.TimeoutError)):
+        nccl.recv(x, 1) if call == "recv" else nccl.all_reduce(x)
+    with pytest.raises(tw.Error, match="NCCL was aborted"):
+        nccl.send(x, 1)
+    nccl.close()
+    assert not (State.ended and State.inside)
+    State.connect_error = "NCCL_ERROR_REMOTE"
+    wait_until(lambda: State.ended)
+    assert State.ended == ["abort"]
+
+
+@both_libraries
+@gpu_ranks(1, torch=True)
+def test_a_graph_is_captured_while_earlier_calls_are_watched(comm, library):
+    gpu, values = with_nccl(comm, library), numbers(FEW)
+    late, capturing = gpu.stream(), gpu.stream()
+    x, out = gpu.holding(values), gpu.holding(-values)
+    gpu.inner().synchronize()
+    with NcclCommunicator(comm) as nccl:
+        release = gpu.inner(late).hold()
+        nccl.all_reduce(x, stream=late)
+        with gpu.inner(capturing).capture() as graph:
+            nccl.all_gather(out, x, stream=capturing)
+            looks = State.looks
+            wait_until(lambda: State.looks > looks + 1 or State.ended)
+        release()
+        nccl.synchronize()
+        del x
+        gpu.inner().synchronize()  # Its memory would now be reused, if nothing held it.
+        for work in graph:
+            work()
+        assert gpu.holds(out, values)
+    assert State.ended == ["destroy"]
+
+
+@gpu_ranks(1, torch=True)
+def test_a_tensor_may_be_rebound_while_nccl_has_it(comm):
+    gpu, values = with_nccl(comm, "torch"), numbers(FEW)
+    x, out, stream = gpu.holding(values), gpu.holding(-values), gpu.stream()
+    gpu.inner().synchronize()
+    with NcclCommunicator(comm) as nccl:
+        release = gpu.inner(stream).hold()
+        nccl.all_gather(out, x, stream=stream)
+        x.data = gpu.holding(0 * values)
+        gpu.inner().synchronize()
+        release()
+    assert gpu.holds(out, values)
+
+
 @pytest.mark.parametrize("kind", ["async_error", "call_error", "exception"])
 @gpu_ranks(2)
 def test_an_error_aborts_every_member(comm, kind):
@@ -153,6 +234,7 @@ def test_an_error_aborts_every_member(comm, kind):
     expected = (KeyError, "ours") if kind == "exception" else (tw.Error, "NCCL_ERROR_SYSTEM")
     error, text = expected if comm.rank == 0 else (tw.PeerLostError, "rank 0 was lost")
     with pytest.raises(error, match=text), NcclCommunicator(comm) as nccl:
+        connect(nccl, gpu)
         nccl.recv(x, 1 - comm.rank)
         comm.side.meet()
         if comm.rank == 0 and kind == "exception":
@@ -182,6 +264,7 @@ def test_a_result_that_cupy_cannot_name_aborts_too(comm, kind):
 def test_a_member_that_finishes_first_aborts_nobody(comm):
     gpu, values = with_nccl(comm), numbers(FEW)
     nccl = NcclCommunicator(comm)
+    connect(nccl, gpu)
     if comm.rank == 0:
         nccl.send(gpu.holding(values), 1)
         comm.close()

@@ -79,13 +79,13 @@ CHECKS = [
 REMOVALS = {
     "earlier work, before a download": (
         "copying",
-        "leaves:\n            yield from self._after_earlier_work(is_off)",
+        "leaves:\n            yield from self.after_earlier_work(is_off)",
         "leaves:",
         a_send_reads_after_earlier_work,
     ),
     "earlier work, before an upload": (
         "copying",
-        "arrived, is_off)\n                yield from self._after_earlier_work(is_off)",
+        "arrived, is_off)\n                yield from self.after_earlier_work(is_off)",
         "arrived, is_off)",
         a_receive_writes_after_earlier_work,
     ),
@@ -104,19 +104,19 @@ REMOVALS = {
     "a piece's upload, before the piece is used again": (
         "copying",
         "if not copy.is_done():",
-        "if (copy.then or not self._under_way) and not copy.is_done():",
+        "if (copy.then or len(self._under_way) == 1) and not copy.is_done():",
         later_work_sees_what_was_received,
     ),
     "the last download": (
         "copying",
-        "yield Wait.TURN\n        yield from self._drain()",
-        "yield Wait.TURN",
+        "yield Wait.TURN\n        yield from self.drain()",
+        "yield Wait.TURN\n        self._under_way.clear()",
         a_send_reads_after_earlier_work,
     ),
     "the last upload": (
         "copying",
-        "leaf.dense, stream)\n        yield from self._drain()",
-        "leaf.dense, stream)",
+        "leaf.dense, leaf.gpu.own_stream())\n        yield from self.drain()",
+        "leaf.dense, leaf.gpu.own_stream())\n        self._under_way.clear()",
         later_work_sees_what_was_received,
     ),
     "the payload, before an upload": (
@@ -127,13 +127,13 @@ REMOVALS = {
     ),
     "the download, before the engine reads the mirror": (
         "operations",
-        "    try:\n",
-        "    try:\n        staged.publish(_EVERYTHING)\n        yield Wait.ENGINE\n",
+        "is_collective()\n",
+        "is_collective()\n        staged.publish(_EVERYTHING)\n        yield Wait.ENGINE\n",
         a_collective_runs_after_its_download,
     ),
     "a new array's upload": (
         "landing",
-        "worker.run(job, None)",
+        "worker.run(job, None, copier.wind_down)",
         "pass",
         a_new_array_is_written_after_its_memory_is_free,
     ),

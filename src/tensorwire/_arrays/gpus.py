@@ -13,7 +13,8 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorwire._arrays import dtypes, tensors
+from tensorwire._arrays import dtypes, graphs, tensors
+from tensorwire._arrays.extents import Extent
 from tensorwire._arrays.library import Library
 
 Bytes = NDArray[np.uint8]
@@ -37,6 +38,10 @@ class Gpu(Protocol):
     def dtype_name(self, array: Any) -> str: ...
     def is_expanded(self, array: Any) -> bool: ...
     def address(self, array: Any) -> int: ...
+    def extent(self, array: Any) -> Extent: ...
+    def alias(self, array: Any) -> Any:
+        """The same elements, whatever `array` is rebound to later. It keeps their memory."""
+
     def empty(self, shape: tuple[int, ...], dtype: str, stream: Any) -> Any: ...
     def dense(self, array: Any, stream: Any) -> Any:
         """`array` itself if its bytes are its elements in C order; else such a copy."""
@@ -55,10 +60,28 @@ class Gpu(Protocol):
 
 def stream_handle(stream: Any) -> int:
     """The `cudaStream_t` of a torch stream, a CuPy stream, or an integer."""
+    if _is_neutral(stream):
+        return 0 if stream.device.type == "cpu" else int(_as_cuda(stream).cuda_stream)
     handle = stream.ptr if hasattr(stream, "ptr") else getattr(stream, "cuda_stream", stream)
     if isinstance(handle, bool) or not isinstance(handle, int) or handle < 0:
         raise TypeError(f"stream must be a torch or CuPy stream, or its handle, not {stream!r}")
     return handle
+
+
+def _is_neutral(stream: object) -> bool:
+    """Whether it is a plain `torch.Stream`, which serves every kind of device."""
+    kind = getattr(sys.modules.get("torch"), "Stream", ())
+    return isinstance(stream, kind) and not hasattr(stream, "cuda_stream")
+
+
+def _as_cuda(stream: Any) -> Any:
+    if stream.device.type != "cuda":
+        raise ValueError(f"the stream is on the device {stream.device}, not on a CUDA GPU")
+    return sys.modules["torch"].cuda.Stream(
+        stream_id=stream.stream_id,
+        device_index=stream.device_index,
+        device_type=stream.device_type,
+    )
 
 
 def _check_place(stream_index: int, index: int) -> None:
@@ -75,6 +98,8 @@ class TorchGpu:
         cuda = self._torch.cuda
         if given is None:
             return cuda.current_stream(self.index)
+        if _is_neutral(given):
+            given = _as_cuda(given)
         if isinstance(given, cuda.Stream):
             _check_place(given.device.index, self.index)
             return given
@@ -95,6 +120,12 @@ class TorchGpu:
 
     def address(self, array: Any) -> int:
         return int(array.data_ptr())
+
+    def extent(self, array: Any) -> Extent:
+        return Extent.of_tensor(array)
+
+    def alias(self, array: Any) -> Any:
+        return array.detach()
 
     def empty(self, shape: tuple[int, ...], dtype: str, stream: Any) -> Any:
         with self._torch.cuda.stream(stream):
@@ -129,6 +160,7 @@ class TorchGpu:
     def own_stream(self) -> Any:
         # Going back to the thread's first device afterwards would put a context on GPU 0.
         self._torch.cuda.set_device(self.index)
+        graphs.relax_for_good()
         self._torch.cuda.set_stream(self._own_stream)
         return self._own_stream
 
@@ -156,6 +188,10 @@ class CupyGpu:
     def stream(self, given: Any) -> Any:
         if given is None:
             return self._cuda.get_current_stream(self.index)
+        if _is_neutral(given):
+            given = _as_cuda(given)
+        if hasattr(given, "cuda_stream") and hasattr(given, "device"):
+            _check_place(given.device.index, self.index)
         handle = stream_handle(given)
         if hasattr(given, "ptr"):
             _check_place(given.device_id, self.index)
@@ -199,6 +235,12 @@ class CupyGpu:
     def address(self, array: Any) -> int:
         return int(array.data.ptr)
 
+    def extent(self, array: Any) -> Extent:
+        return Extent.of(self.address(array), array.shape, array.strides, array.dtype.itemsize)
+
+    def alias(self, array: Any) -> Any:
+        return array  # CuPy cannot point an array at other memory.
+
     def empty(self, shape: tuple[int, ...], dtype: str, stream: Any) -> Any:
         with self._using(stream):
             return self._cupy.empty(shape, dtypes.numpy_dtype(dtype))
@@ -223,6 +265,7 @@ class CupyGpu:
 
     def own_stream(self) -> Any:
         self._cuda.Device(self.index).use()
+        graphs.relax_for_good()
         self._own_stream.use()
         return self._own_stream
 

@@ -90,7 +90,7 @@ def land(
     copier.mark_earlier_work()
 
     def job(is_off: Callable[[], bool]) -> Job:
-        return copier.cleanly(copier.upload(leaves, lambda: (raw.size, True), is_off))
+        return copier.upload(leaves, lambda: (raw.size, True), is_off)
 
-    worker.run(job, None)
+    worker.run(job, None, copier.wind_down)
     return array

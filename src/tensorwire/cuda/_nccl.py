@@ -8,7 +8,7 @@ from types import TracebackType
 from typing import Any, NamedTuple, Self, SupportsIndex
 
 from tensorwire import _lifetime
-from tensorwire._arrays import gpus, tensors
+from tensorwire._arrays import gpus, graphs, tensors
 from tensorwire._arrays.library import Library
 from tensorwire._communicator import Communicator, _checked_timeout
 from tensorwire._sentinels import DEFAULT, Default
@@ -55,6 +55,7 @@ class NcclCommunicator:
     stream of the array's library. They take CUDA tensors and CuPy arrays, with any strides. NCCL
     has no tags and compares nothing between ranks: calls must match in order, dtype and size.
 
+    A first call to a peer, or of a kind of collective, also waits for the other side to call.
     When a member is lost or NCCL reports an error, it is aborted and every later call raises.
     """
 
@@ -223,6 +224,8 @@ class NcclCommunicator:
             raise TypeError(f"NCCL takes CUDA tensors and CuPy arrays, not {what}")
         if gpu.index != self.device:
             raise ValueError(f"the array is on GPU {gpu.index}, but NCCL is on GPU {self.device}")
+        if given is not None or self._batch.pending:  # It is then kept beyond this call.
+            array = gpu.alias(array)
         stream = gpu.stream(given)
         dense = gpu.dense(array, stream)
         if is_written and dense is not array and gpu.is_expanded(array):
@@ -260,7 +263,10 @@ class NcclCommunicator:
             else:
                 self._session.note_stream(one.handle, one.gpu, one.stream)
         for one in foreign.values():
-            self._session.keep(one.gpu.mark(one.stream), operands)
+            if graphs.is_capturing(one.handle):
+                self._session.keep_for_a_graph(operands)
+            else:
+                self._session.keep(one.gpu.mark(one.stream), operands)
 
 
 def _moving(method: str, it: _Operand, peer: int) -> Call:

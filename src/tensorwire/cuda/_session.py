@@ -9,17 +9,20 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
+from functools import partial
 from typing import Any
 
 from tensorwire import _errors, _lifetime
-from tensorwire._arrays import gpus
+from tensorwire._arrays import gpus, graphs
 from tensorwire._arrays.library import Library
 from tensorwire._communicator import Communicator
 
-Call = tuple[str, tuple[int, ...]]  # A method of CuPy's communicator, and its arguments.
+# A method of CuPy's communicator, and its arguments, of which the last is the stream.
+Call = tuple[str, tuple[int, ...]]
 
 _WATCH_SECONDS = 0.05
-_CALL_SECONDS = 1.0  # A call that takes longer is blocked, and only an abort ends it.
+_CALL_SECONDS = 5.0  # A call that only enqueues and takes longer is stuck behind full queues.
+_PER_THREAD_STREAM = 2  # cudaStreamPerThread
 
 
 def load_nccl() -> Any:
@@ -57,6 +60,9 @@ class Session:
         self._unwatched = threading.Event()
         self._streams: dict[int, tuple[gpus.Gpu, Any]] = {}
         self._kept: deque[tuple[gpus.IsDone, object]] = deque()
+        self._kept_for_graphs: list[object] = []
+        self._connected: set[tuple[object, ...]] = set()
+        self._connecting: Future[None] | None = None  # The latest call on a thread of its own.
         try:
             self._handle = self._connect()
         except BaseException:
@@ -69,22 +75,27 @@ class Session:
     def _use_device(self) -> None:
         importlib.import_module("cupy.cuda").Device(self._device).use()
 
+    def _aside(self, function: Callable[..., Any], *arguments: object) -> Future[Any]:
+        """Call it on a thread that can be left behind."""
+        outcome: Future[Any] = Future()
+
+        def call() -> None:
+            try:
+                self._use_device()
+                outcome.set_result(function(*arguments))
+            except Exception as error:
+                outcome.set_exception(error)
+
+        threading.Thread(target=call, name="tensorwire-nccl-start", daemon=True).start()
+        return outcome
+
     def _connect(self) -> Any:
         """On another thread, since NCCL would wait for ever for a member that has died."""
         members = self._members
         ours = self._nccl.get_unique_id() if members.rank == 0 else None
         # Unlike a broadcast, this also waits until every member has come this far.
         unique_id = members.all_gather(ours)[0]
-        made: Future[Any] = Future()
-
-        def make() -> None:
-            try:
-                self._use_device()
-                made.set_result(self._nccl.NcclCommunicator(members.size, unique_id, members.rank))
-            except Exception as error:
-                made.set_exception(error)
-
-        threading.Thread(target=make, name="tensorwire-nccl-start", daemon=True).start()
+        made = self._aside(self._nccl.NcclCommunicator, members.size, unique_id, members.rank)
         deadline = _deadline(members.timeout)
         while not wait([made], _WATCH_SECONDS).done:
             if loss := self._loss():
@@ -119,9 +130,10 @@ class Session:
                 members.send(self._first_lost, peer, timeout=0)
         members._shut(after_exception=True)
 
-    def _error(self, error: Exception) -> Callable[[], _errors.Error]:
+    def _error(self, error: BaseException) -> Callable[[], _errors.Error]:
         # CuPy raises a KeyError for a result that is newer than its table of names.
         cause = f"NCCL's result {error}" if isinstance(error, KeyError) else error
+        cause = str(cause) or type(error).__name__
         text = f"NCCL was aborted on rank {self._members.rank}, after this error: {cause}"
         return lambda: _errors.Error(text)
 
@@ -130,8 +142,11 @@ class Session:
         while not self._unwatched.wait(_WATCH_SECONDS):
             try:
                 self._handle.check_async_error()
-                self._let_go()
+                if graphs.relax_for_good():
+                    self._let_go()
                 failure = self._loss()
+            except MemoryError:
+                continue
             except (RuntimeError, KeyError) as error:
                 failure = self._loss() or self._error(error)
             if failure and self._end(failure, self._handle.abort):
@@ -145,11 +160,23 @@ class Session:
             return False
         self._failure = failure
         self._stop_watching()
-        if self._calling.acquire(timeout=_CALL_SECONDS):
-            self._calling.release()
-        free()
-        self._leave()
+        try:
+            self._free_when_unused(free)
+        finally:
+            self._leave()
         return True
+
+    def _free_when_unused(self, free: Callable[[], None]) -> None:
+        """NCCL forbids an abort while a thread is inside it. No call enters after a failure."""
+        deadline = time.monotonic() + _CALL_SECONDS
+        while self._calling.locked():
+            if (call := self._connecting) is not None and not call.done():
+                call.add_done_callback(lambda _: self._free_when_unused(free))
+                return
+            if time.monotonic() > deadline:
+                break  # That thread is the user's, and nothing else will ever release it.
+            time.sleep(1e-3)
+        free()
 
     def _stop_watching(self) -> None:
         self._unwatched.set()
@@ -163,18 +190,47 @@ class Session:
     def issue(self, calls: Sequence[Call]) -> None:
         """Enqueue the calls, as one group if there are several."""
         try:
-            with self._calling:
-                if self._failure is not None:
-                    pass
-                elif len(calls) == 1:
-                    getattr(self._handle, calls[0][0])(*calls[0][1])
-                else:
-                    self._issue_as_group(calls)
+            if self._connected.issuperset(map(_connection, calls)):
+                self._enter(calls)
+            else:
+                self._issue_first(calls)
         except (self._nccl.NcclError, KeyError) as error:
             failure = self._loss() or self._error(error)
             self._end(failure, self._handle.abort)
             raise (self._failure or failure)() from error
+        except (KeyboardInterrupt, SystemExit, MemoryError) as error:
+            # Nobody can tell how many of the calls NCCL has, so later ones could pair up wrongly.
+            self._end(self._error(error), self._handle.abort)
+            raise
         self.check()
+
+    def _issue_first(self, calls: Sequence[Call]) -> None:
+        """These may block until the peers call too, and a thread inside NCCL hears of nothing."""
+        self.check()
+        if any(arguments[-1] == _PER_THREAD_STREAM for _, arguments in calls):
+            return self._enter(calls)
+        self._connecting = call = self._aside(self._enter, calls)
+        seconds = self._members.timeout
+        deadline = _deadline(seconds)
+        while not wait([call], _WATCH_SECONDS).done:
+            self.check()
+            if time.monotonic() > deadline:
+                text = (
+                    f"NCCL was aborted on rank {self._members.rank}: a first {calls[0][0]} timed "
+                    f"out after {seconds:g} s, waiting for the other side to call too"
+                )
+                self._end(partial(_errors.TimeoutError, text), self._handle.abort)
+        call.result()
+        self._connected.update(map(_connection, calls))
+
+    def _enter(self, calls: Sequence[Call]) -> None:
+        with self._calling:
+            if self._failure is not None:
+                pass
+            elif len(calls) == 1:
+                getattr(self._handle, calls[0][0])(*calls[0][1])
+            else:
+                self._issue_as_group(calls)
 
     def _issue_as_group(self, calls: Sequence[Call]) -> None:
         self._nccl.groupStart()
@@ -187,9 +243,15 @@ class Session:
     def note_stream(self, handle: int, gpu: gpus.Gpu, stream: Any) -> None:
         self._streams[handle] = gpu, stream
 
+    def keep_for_a_graph(self, arrays: object) -> None:
+        """A captured call runs whenever its graph is launched, which only closing ends."""
+        self._kept_for_graphs.append(arrays)
+
     def keep(self, is_done: gpus.IsDone, arrays: object) -> None:
         """Hold arrays until a stream that their allocator knows nothing of is through with them."""
-        self._let_go()
+        if self._kept:
+            with graphs.relaxed():
+                self._let_go()
         self._kept.append((is_done, arrays))
 
     def _let_go(self) -> None:
@@ -199,6 +261,13 @@ class Session:
 
     def synchronize(self, seconds: float | None) -> None:
         self.check()
+        if any(map(graphs.is_capturing, [*self._streams])):
+            raise _errors.Error("cannot wait for a stream while it is capturing a CUDA graph")
+        with graphs.relaxed():
+            self._wait_for_streams(seconds)
+        self.check()  # An abort also ends the work.
+
+    def _wait_for_streams(self, seconds: float | None) -> None:
         marks = [gpu.mark(stream) for gpu, stream in [*self._streams.values()]]
         marks += [is_done for is_done, _ in self._kept.copy()]
         began, deadline = time.monotonic(), _deadline(seconds)
@@ -213,7 +282,6 @@ class Session:
                     "streams that have NCCL calls on them. The calls are still running."
                 )
             time.sleep(min((now - began) / 8, 1e-3))
-        self.check()  # An abort also ends the work.
 
     def barrier(self, seconds: float | None) -> None:
         self.synchronize(seconds)
@@ -244,6 +312,14 @@ class Session:
         except _errors.Error:
             return False
         return True
+
+
+def _connection(call: Call) -> tuple[object, ...]:
+    """NCCL connects a peer, or an algorithm, on first use. It picks the algorithm by size."""
+    method, arguments = call
+    if method in ("send", "recv"):
+        return method, arguments[3]
+    return method, arguments[2].bit_length(), arguments[3:-1]
 
 
 def _deadline(seconds: float | None) -> float:

@@ -70,7 +70,7 @@ class Event:
 
     def record(self, stream=None):
         assert gpu.stream_of(stream.ptr).device == self._device
-        self._is_done = gpu.stream_of(stream.ptr).mark()
+        self._is_done = gpu.stream_of(stream.ptr).event()
 
 
 def eventQuery(event):
@@ -155,6 +155,7 @@ def modules(major):
 
 
 def install(major=14):
+    gpu.install_driver()
     for name, members in modules(major).items():
         sys.modules[name] = module = types.ModuleType(name)
         vars(module).update(members)

@@ -1,5 +1,6 @@
 """Memory, streams and events."""
 
+import contextlib
 import ctypes
 import itertools
 import os
@@ -7,6 +8,7 @@ import random
 import threading
 import time
 import traceback
+import types
 import weakref
 from collections import defaultdict, deque
 
@@ -15,10 +17,12 @@ import numpy as np
 COUNT = 2
 _ON_DEVICE = 1 << 62  # No process can map an address with this bit.
 _STALE, _REUSED = 0xEE, 0xDD
+_RELAXED = 2
 
 pinned = []  # All that was ever pinned.
 faults = []  # While it has an exception, every copy raises that.
 kernel_error = 0  # Once a kernel has crashed, CuPy's every query returns its status.
+captures = []  # Those under way.
 _backing = []  # Never freed, so that a use after free shows as wrong data.
 
 
@@ -26,6 +30,7 @@ class _Current(threading.local):
     def __init__(self):
         self.device = 0
         self.streams = {}  # By library and device.
+        self.capture_mode = 0  # Global: another thread's capture forbids this one to query events.
 
 
 current = _Current()
@@ -38,7 +43,7 @@ class Stream:
     _handles = itertools.count(16, 16)
 
     def __init__(self, device, handle=None):
-        self.device = device
+        self.device, self.graph = device, None
         self.handle = next(self._handles) if handle is None else handle
         self.by_handle[self.handle] = self
         self._changed = threading.Condition()
@@ -46,7 +51,34 @@ class Stream:
         self._put = self._wanted = self._finished = 0
         threading.Thread(target=self._run, daemon=True).start()
 
+    @contextlib.contextmanager
+    def capture(self):
+        """Record a graph: a list of the work that is put on this stream meanwhile."""
+        self.graph = graph = types.SimpleNamespace(work=[], is_spoilt=False)
+        captures.append(graph)
+        try:
+            yield graph.work
+        finally:
+            captures.remove(graph)
+            self.graph = None
+        assert not graph.is_spoilt, "the capture was invalidated"
+
+    def event(self):
+        """As `mark`, but under CUDA's rules for querying an event."""
+        was_captured, is_done = self.graph is not None, self.mark()
+
+        def query():
+            if was_captured or (captures and current.capture_mode != _RELAXED):
+                for graph in captures:
+                    graph.is_spoilt = True
+                raise RuntimeError("operation not permitted when stream is capturing")
+            return is_done()
+
+        return query
+
     def put(self, work):
+        if self.graph is not None:
+            return self.graph.work.append(work)
         with self._changed:
             self._work.append(work)
             self._put += 1
@@ -116,6 +148,26 @@ class Block:
 def _reuse(memory, stream):
     stream.put(lambda: memory.fill(_REUSED))
     stream.mark()()
+
+
+class _Driver:
+    """libcuda, as ctypes shows it."""
+
+    def cuThreadExchangeStreamCaptureMode(self, mode):
+        current.capture_mode, mode[0] = mode[0], current.capture_mode
+        return 0
+
+    def cuStreamIsCapturing(self, stream, status):
+        status[0] = stream_of(stream.value).graph is not None
+        return 0
+
+
+def install_driver():
+    class Library(ctypes.CDLL):
+        def __new__(cls, name, *args, **keywords):
+            return _Driver() if name == "libcuda.so.1" else super().__new__(cls)
+
+    ctypes.CDLL = Library
 
 
 def device_address(host_address):

@@ -1,4 +1,7 @@
-"""CuPy's NCCL binding. Ranks exchange files, and a receive blocks its stream as a kernel would."""
+"""CuPy's NCCL binding. Ranks exchange files, and a receive blocks its stream as a kernel would.
+
+A first call to a peer, or a first collective, also blocks the host until the other side calls.
+"""
 
 import functools
 import itertools
@@ -23,6 +26,9 @@ class State:
     starts = threading.Event()  # Making a communicator blocks while this is clear.
     async_error = None
     call_error = None
+    connect_error = None  # Ends a call that is waiting for its peer.
+    looks = 0  # For an asynchronous error.
+    inside = 0  # The threads that are blocked in a call.
     ended = []  # noqa: RUF012
 
 
@@ -44,13 +50,25 @@ def get_unique_id():
 
 
 def groupStart():
-    _thread.group = []
+    _thread.group, _thread.awaited = [], []
 
 
 def groupEnd():
     calls, _thread.group = _thread.group, None
+    _block_until(_thread.awaited)
     for _, stream, work in sorted(calls, key=lambda call: call[0]):  # Sends go first.
         _launch(stream, work)
+
+
+def _block_until(files):
+    State.inside += 1
+    try:
+        while not all(file.exists() for file in files):
+            if State.connect_error:
+                raise _error(State.connect_error)
+            time.sleep(0.002)
+    finally:
+        State.inside -= 1
 
 
 def _launch(stream, work):
@@ -85,6 +103,15 @@ class NcclCommunicator:
         assert not self._over, "the communicator was freed"
         return Path("-".join(map(str, [self._prefix, *route, next(self._numbers[route])])))
 
+    def _connect(self, ours, theirs):
+        if State.call_error:
+            raise _error(State.call_error)
+        Path(f"{self._prefix}-called-{ours}").touch()
+        files = [Path(f"{self._prefix}-called-{name}") for name in theirs]
+        if getattr(_thread, "group", None) is None:
+            return _block_until(files)
+        _thread.awaited += files
+
     def _write(self, file, elements):
         elements.tofile(f"{file}.part")
         os.rename(f"{file}.part", file)
@@ -99,6 +126,7 @@ class NcclCommunicator:
         return elements
 
     def _collective(self, source, stream, finish):
+        self._connect(f"all-{self._rank}", [f"all-{rank}" for rank in range(self._size)])
         files = [self._file("all", rank) for rank in range(self._size)]
 
         def work():
@@ -119,11 +147,13 @@ class NcclCommunicator:
 
     def send(self, sendbuf, count, datatype, peer, stream):
         self._check_peer(peer)
+        self._connect(f"send-{self._rank}-{peer}", [f"recv-{self._rank}-{peer}"])
         file, source = self._file(self._rank, peer, "out"), _elements(sendbuf, count, datatype)
         _enqueue(stream, lambda: self._write(str(file).replace("-out", ""), source), 0)
 
     def recv(self, recvbuf, count, datatype, peer, stream):
         self._check_peer(peer)
+        self._connect(f"recv-{peer}-{self._rank}", [f"send-{peer}-{self._rank}"])
         file, target = self._file(peer, self._rank), _elements(recvbuf, count, datatype)
         _enqueue(stream, lambda: np.copyto(target, self._read(file, target)))
 
@@ -151,12 +181,13 @@ class NcclCommunicator:
 
     def check_async_error(self):
         assert not self._over, "the communicator was freed"
+        State.looks += 1
         if State.async_error:
             raise _error(State.async_error)
 
     def abort(self):
         self._over = True
-        State.ended.append("abort")
+        State.ended.append("abort with a thread inside" if State.inside else "abort")
 
     def destroy(self):
         self._over = True

@@ -11,11 +11,22 @@ from staging.simulator import gpu
 
 _real_empty, _real_copy = torch.empty, torch.Tensor.copy_
 _inner = torch._C.TensorBase  # Its methods see the host memory behind a tensor.
+_CUDA = 1  # Among torch's types of device.
+_FIRST_ID = 1001  # A stream's id is not its handle.
 
 
 class Stream:
-    def __init__(self, device=None, priority=0):
-        self._become(gpu.Stream(gpu.current.device if device is None else device))
+    def __init__(self, device=None, priority=0, **known):
+        if known:
+            assert torch.Stream(**known).device.type == "cuda"
+            self._become(gpu.Stream.by_handle[known["stream_id"] - _FIRST_ID])
+        else:
+            self._become(gpu.Stream(gpu.current.device if device is None else device))
+
+    def as_neutral(self):
+        """What `torch.Stream("cuda")` and `torch.accelerator.current_stream()` return."""
+        known = {"device_index": self.device.index, "device_type": _CUDA}
+        return torch.Stream(stream_id=self.inner.handle + _FIRST_ID, **known)
 
     def _become(self, inner):
         self.inner = inner
@@ -24,7 +35,7 @@ class Stream:
         return self
 
     def record_event(self):
-        return types.SimpleNamespace(query=self.inner.mark())
+        return types.SimpleNamespace(query=self.inner.event())
 
 
 def ExternalStream(stream_ptr, device=None):
@@ -85,6 +96,15 @@ class CudaTensor(torch.Tensor):
     as_strided, conj, detach, view, __getitem__ = map(
         _viewing, ["as_strided", "conj", "detach", "view", "__getitem__"]
     )
+
+    @property
+    def data(self):
+        return self.detach()
+
+    @data.setter
+    def data(self, other):
+        _inner.data.__set__(self, other)
+        self._block = other._block
 
     def data_ptr(self):
         return gpu.device_address(_inner.data_ptr(self))
@@ -150,6 +170,7 @@ def _fitting(real, stand_in):
 
 
 def install():
+    gpu.install_driver()
     cuda = torch.cuda
     Stream.__init__ = _fitting(cuda.Stream.__new__, Stream.__init__)
     Stream.record_event = _fitting(cuda.Stream.record_event, Stream.record_event)
