@@ -1,14 +1,14 @@
 """`tw.init` and the communicator. Sending and receiving are native; collectives are mixed in."""
 
 import hashlib
-import itertools
 import json
 import math
 import numbers
 import operator
+import threading
+import traceback
 import warnings
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from types import TracebackType
 from typing import Any, Literal, Self, SupportsIndex
@@ -28,6 +28,7 @@ class World:
     engine: _core.Engine
     mesh: _rendezvous.Mesh
     transports: list[str]
+    links: _links.Links
 
 
 class Communicator(Collectives):
@@ -41,13 +42,16 @@ class Communicator(Collectives):
     def __init__(
         self, world: World, context: int, members: list[int], timeout: float | None
     ) -> None:
-        super().__init__(world.engine, context, members, timeout, context == 0)
         self._world = world
         self._context = context
         self._members = members
         self._timeout = timeout
-        self._groups_made: dict[str, Iterator[int]] = defaultdict(itertools.count)
+        self._groups_made: dict[str, int] = {}
+        self._unreturned: dict[tuple[str, int], Communicator] = {}
+        self._grouping = threading.RLock()
         self._observer: Observer | None = None
+        # Last, so that one which has a size is whole.
+        super().__init__(world.engine, context, members, timeout, context == 0)
 
     @property
     def timeout(self) -> float | None:
@@ -90,10 +94,27 @@ class Communicator(Collectives):
         if self.closed:
             raise _errors.ClosedError("cannot make a group: the communicator is closed")
         key = json.dumps([self._context, chosen, name])
-        digest = hashlib.blake2b(f"{key}{next(self._groups_made[key])}".encode(), digest_size=8)
-        context = int.from_bytes(digest.digest()) & ~1 or 2
         members = [self._members[rank] for rank in chosen]
-        return Communicator(self._world, context, members, self._timeout)
+        # A call that raises, by Ctrl-C say, does not count. It leaves its group for the next one,
+        # because dropping that would close it.
+        group = None
+        try:
+            with self._grouping:
+                number = self._groups_made.setdefault(key, 0)
+                group = self._unreturned.setdefault(
+                    (key, number), Communicator.__new__(Communicator)
+                )
+                if not group.size:
+                    context = _context_of(key, number)
+                    Communicator.__init__(group, self._world, context, members, self._timeout)
+                self._groups_made[key] = number + 1
+                del self._unreturned[key, number]
+            return group
+        except BaseException:
+            if group is not None and self._groups_made[key] == number + 1:
+                self._groups_made[key] = number
+                self._unreturned[key, number] = group
+            raise
 
     def close(self) -> None:
         """Cancel pending receives, then wait up to the timeout for sends to reach their peers.
@@ -141,11 +162,12 @@ class Communicator(Collectives):
                 _lifetime.close_dependents(self._world, after_exception)
             sends, unflushed = self._close(seconds)
         finally:
-            if self._context == 0:
-                _lifetime.forget(self)
+            # If Ctrl-C came before the closing began, the exit has still to do it.
+            if self._context == 0 and self._is_closed():
                 self._world.mesh.close()
-            if self._observer is not None:
-                self._observer.stop()
+                if self._observer is not None:
+                    self._observer.stop()
+                _lifetime.forget(self)
         if sends or unflushed:
             text = _explain.undelivered(self._world.mesh.rank, seconds, sends, unflushed)
             warnings.warn(text, RuntimeWarning, stacklevel=3)
@@ -191,14 +213,35 @@ def join(
         rank, size, store, name=name, timeout=timeout, transport=transport, interface=interface
     )
     try:
-        engine, transports = _links.connect(mesh, settings, timeout)
-    except BaseException:
+        return _open(mesh, name, timeout, settings, observing)
+    except BaseException as error:
         mesh.close()
+        traceback.clear_frames(error.__traceback__)  # They may hold the engine, and its sockets.
         raise
-    comm = Communicator(World(name, engine, mesh, transports), 0, [*range(mesh.size)], timeout)
-    _lifetime.close_at_exit(comm)
-    comm._observer = Observer(Subject(comm, name, mesh.job, transports), observing)
+
+
+def _open(
+    mesh: _rendezvous.Mesh,
+    name: str,
+    timeout: float | None,
+    settings: _links.LinkSettings,
+    observing: ObserverSettings,
+) -> Communicator:
+    links = _links.connect(mesh, settings, timeout)
+    world = World(name, links.engine, mesh, links.transports, links)
+    comm = Communicator(world, 0, [*range(mesh.size)], timeout)
+    try:
+        _lifetime.close_at_exit(comm, {pid for rank, pid in mesh.pids.items() if rank != mesh.rank})
+        comm._observer = Observer(Subject(comm, name, mesh.job, links.transports), observing)
+    except BaseException:
+        comm._shut(after_exception=True)
+        raise
     return comm
+
+
+def _context_of(key: str, number: int) -> int:
+    digest = hashlib.blake2b(f"{key}{number}".encode(), digest_size=8)
+    return int.from_bytes(digest.digest()) & ~1 or 2
 
 
 def _checked_timeout(timeout: object) -> float | None:

@@ -13,7 +13,7 @@ from typing import Literal
 
 import numpy as np
 
-from tensorwire import _core, _settings
+from tensorwire import _core, _links, _settings
 from tensorwire._arrays import empty
 from tensorwire._communicator import Communicator
 from tensorwire._launch import spawn
@@ -41,8 +41,8 @@ def examine() -> Iterator[Finding]:
     yield _huge_pages()
     yield _vector_copy()
     yield Finding("cores", "note", f"{len(os.sched_getaffinity(0))} usable of {os.cpu_count()}")
-    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    yield Finding("descriptors", "note", f"up to {limit}; a rank uses 3 for each local peer")
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]  # A join raises the soft one.
+    yield Finding("descriptors", "note", f"up to {limit}; a rank uses 2 for each local peer")
     yield Finding("packages", "note", ", ".join(_packages()))
 
 
@@ -104,10 +104,15 @@ def _try_cross_memory(comm: Communicator) -> Finding:
     subject, fallback = "single copy", "so large messages are copied twice, through shared memory"
     if not _settings.CROSS_MEMORY.read():
         return Finding(subject, "no", f"TENSORWIRE_CROSS_MEMORY is off, {fallback}")
-    probe = np.frombuffer(os.urandom(16), np.uint8)
+    probe = _links.new_probe()
     ours = (os.getpid(), probe.ctypes.data, probe.tobytes())
     pid, address, expected = comm.all_gather(ours)[1 - comm.rank]
-    refusal = None if _core.can_reach(pid, address, expected) else _why_refused(pid, address)
+    if comm._world.links.reached:
+        refusal = None
+    elif _links.finds_probe(pid, address, expected):
+        refusal = "the kernel gives the wrong process id for a socket's peer, as older gVisor does"
+    else:
+        refusal = _why_refused(pid, address)
     if refusals := [text for text in comm.all_gather(refusal) if text]:
         return Finding(subject, "no", f"{refusals[0]}, {fallback}")
     return Finding(subject, "yes", "cross-memory attach copies large messages between processes")

@@ -1,22 +1,58 @@
 """Turning the rendezvous's sockets into an engine with a link to every rank."""
 
+import errno
 import math
 import os
 import socket
 import struct
 import time
+import traceback
+import weakref
+from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tensorwire import _core, _errors, _settings
+from tensorwire._net import descriptors
+from tensorwire._net.line import decode, encode
+from tensorwire._net.sockets import out_of_descriptors, peer_process
 from tensorwire._rendezvous import Mesh
+from tensorwire._rendezvous.needs import no_thread
+from tensorwire._rendezvous.party import failure_message, raise_if_failed
 
 # What a rank tells each local peer: where its probe lies, the probe, and its CPUs as a bit mask.
 _HELLO = struct.Struct("<Q16s512s")
-_PROBE = np.frombuffer(os.urandom(16), np.uint8)
+# In place of the address, from a rank that has failed. The last field then says why.
+_FAILED = 1
+_ENGINE_DESCRIPTORS = 10
+
+Probe = NDArray[np.uint8]
+_probes: "weakref.WeakValueDictionary[int, Probe]" = weakref.WeakValueDictionary()
+
+
+def new_probe() -> Probe:
+    """Random bytes for one peer to find in our memory, which shows that its id for us is right."""
+    probe = np.frombuffer(os.urandom(16), np.uint8).copy()
+    _probes[probe.ctypes.data] = probe
+    return probe
+
+
+def finds_probe(pid: int, address: int, expected: bytes) -> bool:
+    # A kernel may give our own id for the peer, and we hold a copy of the bytes that it sent.
+    # That id is right only if the peer is one of our threads.
+    return (pid != os.getpid() or address in _probes) and _core.can_reach(pid, address, expected)
+
+
+def _wipe_probes() -> None:
+    for probe in [*_probes.values()]:
+        probe[:] = 0
+
+
+os.register_at_fork(after_in_child=_wipe_probes)
 
 
 @dataclass(frozen=True)
@@ -38,15 +74,51 @@ class LinkSettings:
         )
 
 
-def connect(
-    mesh: Mesh, settings: LinkSettings, timeout: float | None
-) -> tuple[_core.Engine, list[str]]:
-    """Take over the mesh's sockets. Returns the running engine, and each rank's transport."""
+@dataclass(frozen=True)
+class Links:
+    engine: _core.Engine
+    transports: list[str]
+    probes: dict[int, Probe]
+    """A peer may look for its probe after we have finished."""
+    reached: set[int]
+    """The peers whose probe we found, and whose memory we may therefore copy."""
+
+
+def connect(mesh: Mesh, settings: LinkSettings, timeout: float | None) -> Links:
+    """Take over the mesh's sockets, and start an engine on them."""
+    unspoken = {peer: sock for peer, sock in mesh.sockets.items() if sock.family == socket.AF_UNIX}
+    try:
+        with descriptors.room_for(len(unspoken) + _ENGINE_DESCRIPTORS):
+            return _connect(mesh, settings, timeout, unspoken)
+    except BaseException as error:
+        # While the traceback holds the half-made engine, its sockets stay open and its peers wait.
+        traceback.clear_frames(error.__traceback__)
+        cause = mesh.needs.shortage() if out_of_descriptors(error) else error
+        _tell_of_failure(unspoken.values(), mesh.rank, cause)
+        if cause is error:
+            raise
+        raise cause from None
+
+
+def _tell_of_failure(waiting: Iterable[socket.socket], rank: int, error: BaseException) -> None:
+    message = failure_message(error, rank)
+    message["failed"] = message["failed"][:400]
+    for sock in waiting:
+        with suppress(OSError):
+            sock.setblocking(False)
+            sock.send(_HELLO.pack(_FAILED, b"", encode(message)), socket.MSG_NOSIGNAL)
+
+
+def _connect(
+    mesh: Mesh, settings: LinkSettings, timeout: float | None, unspoken: dict[int, socket.socket]
+) -> Links:
+    """`unspoken` keeps the local peers that still wait for our hello."""
     deadline = None if timeout is None else time.monotonic() + max(timeout, 10)
     engine = _core.Engine(mesh.rank, mesh.size, settings.budget, settings.recycle_limit)
     transports = ["self"] * mesh.size
     ranks_here = 1 + sum(map(_is_on_this_host, mesh.sockets.values()))
     cpus = _own_cpus()
+    links = Links(engine, transports, {peer: new_probe() for peer in unspoken}, set())
     # Every rank takes its peers in ascending order, so these exchanges cannot deadlock.
     for peer, sock in sorted(mesh.sockets.items()):
         if sock.family != socket.AF_UNIX:
@@ -55,54 +127,72 @@ def connect(
             continue
         transports[peer] = "shm"
         sock.settimeout(None if deadline is None else max(deadline - time.monotonic(), 1e-3))
-        try:
-            cpus |= _attach_shm(engine, mesh.rank, peer, sock, ranks_here, settings)
-        except ConnectionError:
-            raise _errors.PeerLostError(f"rank {peer} was lost while joining", peer) from None
-        except TimeoutError:
-            raise _errors.TimeoutError(
-                f"rank {mesh.rank} timed out waiting for rank {peer} to set up shared memory"
-            ) from None
+        cpus |= _attach_shm(links, mesh.rank, peer, unspoken, ranks_here, settings)
     # Ranks that TCP joins on one host do not tell each other their CPUs.
     usable = cpus.bit_count() + (ranks_here - 1 - transports.count("shm")) * (cpus.bit_count() == 1)
-    engine.start(ranks_here > min(usable, os.cpu_count() or 1, _cpu_quota()))
-    return engine, transports
+    crowded = ranks_here > min(usable, os.cpu_count() or 1, _cpu_quota())
+    try:
+        engine.start(crowded)
+    except (OSError, RuntimeError):
+        raise no_thread(mesh.rank) from None
+    return links
 
 
 def _attach_shm(
-    engine: _core.Engine,
+    links: Links,
     rank: int,
     peer: int,
-    sock: socket.socket,
+    unspoken: dict[int, socket.socket],
     ranks_here: int,
     settings: LinkSettings,
 ) -> int:
     """Swap doorbells, and share the rings that the lower rank makes. Returns the peer's CPUs."""
+    engine, probe = links.engine, links.probes[peer]
     with ExitStack() as unless_attached:
         made = [_core.create_link_memory(*_ring_bytes_and_cells(ranks_here))] if rank < peer else []
         for fd in made:
             unless_attached.callback(os.close, fd)
-        address = _PROBE.ctypes.data if settings.cross_memory else 0
-        hello = _HELLO.pack(address, _PROBE.tobytes(), _own_cpus().to_bytes(512, "little"))
-        socket.send_fds(sock, [hello], [engine.doorbell, *made])
-        answer, passed, _, _ = socket.recv_fds(sock, _HELLO.size, 2)
+        address = probe.ctypes.data if settings.cross_memory else 0
+        hello = _HELLO.pack(address, probe.tobytes(), _own_cpus().to_bytes(512, "little"))
+        sock = unspoken.pop(peer)
+        answer, passed = _swap(sock, hello, [engine.doorbell, *made], rank, peer)
         for fd in passed:
             unless_attached.callback(os.close, fd)
             os.set_inheritable(fd, False)
         if len(answer) != _HELLO.size:
-            raise ConnectionResetError
+            raise _errors.PeerLostError(f"rank {peer} was lost while joining", peer)
+        address, expected, cpus = _HELLO.unpack(answer)
+        if address == _FAILED:
+            raise_if_failed(decode(cpus.rstrip(b"\0")))
         if len(passed) + len(made) != 2:
-            raise _errors.Error(
-                f"rank {rank} ran out of file descriptors while joining; raise `ulimit -n`"
-            )
-        address, probe, cpus = _HELLO.unpack(answer)
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
         # The kernel gives the id in our namespace, or 0 if the peer is outside it.
-        pid = struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
-        reachable = settings.cross_memory and address != 0 and _core.can_reach(pid, address, probe)
+        pid = peer_process(sock)[0]
+        if settings.cross_memory and address != 0 and finds_probe(pid, address, expected):
+            links.reached.add(peer)
         unless_attached.pop_all()
     doorbell, memory = *passed, *made
-    engine.attach_shm(peer, sock.detach(), memory, doorbell, pid if reachable else 0)
+    engine.attach_shm(peer, sock.detach(), memory, doorbell, pid if peer in links.reached else 0)
     return int.from_bytes(cpus, "little")
+
+
+def _swap(
+    sock: socket.socket, hello: bytes, fds: list[int], rank: int, peer: int
+) -> tuple[bytes, list[int]]:
+    try:
+        with suppress(ConnectionError):  # A peer that has gone may have said why.
+            socket.send_fds(sock, [hello], fds, socket.MSG_NOSIGNAL)
+        return socket.recv_fds(sock, _HELLO.size, 2)[:2]
+    except ConnectionError:
+        return b"", []
+    except TimeoutError:
+        raise _errors.TimeoutError(
+            f"rank {rank} timed out waiting for rank {peer} to set up shared memory"
+        ) from None
+    except OSError as error:
+        if error.errno == errno.ETOOMANYREFS:  # The limit also counts a user's that are in flight.
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE)) from None
+        raise
 
 
 def _ring_bytes_and_cells(ranks_here: int) -> tuple[int, int]:

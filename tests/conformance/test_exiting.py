@@ -1,6 +1,7 @@
 """Promises 5 and 9 for a real interpreter that exits, forks or is killed. The test is rank 1."""
 
 import contextlib
+import multiprocessing.popen_fork
 import os
 import signal
 import socket
@@ -132,6 +133,171 @@ def test_a_multiprocessing_child_delivers_its_sends_when_it_returns(start):
         child.join()
         sys.exit(child.exitcode)
     """)
+    wait_until(lambda: comm.lost)
+    assert comm.recv(0).sum() == LARGE
+    assert script.end() == (0, "")
+
+
+FINALIZERS = {
+    "thread": "threading.Thread(target=late(send)).start()",
+    "executor": "ThreadPoolExecutor().submit(late(send))",
+    "Finalize": "util.Finalize(None, send, exitpriority=-100)",
+    "atexit": "atexit.register(send)",
+    "weakref": "weakref.finalize(sys, send)",
+}
+# Python itself runs no exit handler in a child that it forked, until 3.12.4.
+FORKS_RUN_ATEXIT = hasattr(multiprocessing.popen_fork, "atexit")
+LAST_WORDS = """
+import atexit, functools, multiprocessing, sys, threading, time, weakref
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing import util
+
+def late(function):
+    def run():
+        while not threading._SHUTTING_DOWN:
+            time.sleep(0.01)
+        time.sleep(0.1)  # Only so that closing too early would show.
+        function()
+    return run
+
+def rank(store, finalizers):
+    def say(text):
+        comm.send(text, 1)
+        comm.isend(bytes({large}), 1, 1)
+
+    def register(when):
+        for name, code in finalizers.items():
+            exec(code, globals(), {{"send": functools.partial(say, f"{{name}} {{when}}")}})
+
+    register("before")
+    import tensorwire as tw
+    comm = tw.init(0, 2, store, timeout={deadline})
+    register("after")
+
+if __name__ == "__main__":
+    arguments = sys.argv[1], {finalizers}
+    if "{method}" == "script":
+        sys.exit(rank(*arguments))
+    if "{method}" == "fork":
+        import tensorwire
+    child = multiprocessing.get_context("{method}").Process(target=rank, args=arguments)
+    child.start()
+    child.join()
+    sys.exit(child.exitcode)
+"""
+
+
+def run_file(path, text):
+    """Script text that becomes a program in a file, which a spawned child can import."""
+    path.write_text(text)
+    return f"os.execv(sys.executable, [sys.executable, {str(path)!r}, sys.argv[1]])"
+
+
+@pytest.mark.parametrize(
+    ("start", "method"),
+    [("shm", "script"), ("tcp", "fork"), ("shm", "fork"), ("tcp", "spawn"), ("shm", "forkserver")],
+    indirect=["start"],
+)
+def test_threads_and_finalizers_still_communicate(start, method, tmp_path):
+    finalizers = dict(FINALIZERS)
+    if method.startswith("fork") and not FORKS_RUN_ATEXIT:
+        del finalizers["atexit"], finalizers["weakref"]
+    text = LAST_WORDS.format(large=LARGE, deadline=DEADLINE, finalizers=finalizers, method=method)
+    script, comm = start(run_file(tmp_path / "program.py", text))
+    expected = [f"{name} {when}" for name in finalizers for when in ("before", "after")]
+    assert sorted(comm.recv(0) for _ in expected) == sorted(expected)
+    wait_until(lambda: comm.lost)
+    assert all(len(comm.recv(0, 1)) == LARGE for _ in expected)
+    assert script.end() == (0, "")
+
+
+@pytest.mark.parametrize("start", ["shm"], indirect=True)
+@pytest.mark.parametrize(
+    "text",
+    [
+        "import atexit; atexit.register(lambda: join().isend(large, 1))",
+        """
+        import multiprocessing
+        def joins_late():
+            threading.main_thread().join()
+            join().isend(large, 1)
+        child = multiprocessing.get_context("fork").Process(
+            target=lambda: threading.Thread(target=joins_late).start()
+        )
+        child.start()
+        child.join()
+        """,
+    ],
+    ids=["exit handler", "thread of a child"],
+)
+def test_a_communicator_made_during_the_exit_delivers_its_sends(start, text):
+    script, comm = start(text)
+    wait_until(lambda: comm.lost)
+    assert comm.recv(0).sum() == LARGE
+    assert script.end() == (0, "")
+
+
+@pytest.mark.parametrize("start", ["shm"], indirect=True)
+def test_a_multiprocessing_child_that_raises_waits_one_second(start):
+    script, _ = start("""
+        import multiprocessing
+        child = multiprocessing.get_context("fork").Process(
+            target=lambda: (join().isend(large, 1), {}["mine"])
+        )
+        child.start()
+        child.join()
+        sys.exit(child.exitcode)
+    """)
+    status, errors = script.end()
+    assert status == 1 and "KeyError: 'mine'" in errors and "after 1 s" in errors
+
+
+@pytest.mark.parametrize("start", ["shm", "tcp"], indirect=True)
+def test_a_parent_closes_before_it_waits_for_a_child_that_is_its_peer(start):
+    script, _ = start("""
+        import multiprocessing
+        def serve():
+            try:
+                tw.init(1, 2, sys.argv[1], name="family").recv(0)
+            except tw.PeerLostError:
+                print("the parent left")
+        multiprocessing.get_context("fork").Process(target=serve).start()
+        tw.init(0, 2, sys.argv[1], name="family")
+        join()
+    """)
+    assert script.process.communicate(timeout=DEADLINE / 2) == ("the parent left\n", "")
+
+
+@pytest.mark.parametrize("start", ["shm"], indirect=True)
+def test_an_error_in_closing_one_communicator_does_not_cost_another_its_sends(start):
+    script, comm = start("""
+        import warnings
+        warnings.simplefilter("error")
+        first = tw.init(name="alone")
+        first._shut = lambda failed: warnings.warn("undelivered", RuntimeWarning)
+        join().isend(large, 1)
+    """)
+    wait_until(lambda: comm.lost)
+    assert comm.recv(0).sum() == LARGE
+    assert "undelivered" in script.end()[1]
+
+
+@pytest.mark.parametrize("threads", [True, False])
+def test_dropping_an_adapter_neither_waits_nor_loses_a_send(start, threads):
+    script, comm = start(f"""
+        import _thread
+        from tensorwire.compat._ownership import close_when_dropped
+        class Owner: pass
+        def refuse(*_): raise RuntimeError("can't start new thread")
+        owner, comm = Owner(), join()
+        if not {threads}:
+            _thread.start_new_thread = refuse
+        close_when_dropped(owner, comm)
+        comm.isend(large, 1)
+        del owner, comm
+        print("dropped", flush=True)
+    """)
+    assert script.line() == "dropped"
     wait_until(lambda: comm.lost)
     assert comm.recv(0).sum() == LARGE
     assert script.end() == (0, "")

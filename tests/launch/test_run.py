@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import pty
+import resource
 import signal
 import subprocess
 import sys
@@ -282,3 +283,18 @@ def test_the_keep_going_example():
         f"20 tasks done, total {sum(task**2 for task in range(20))}",
         "3 of 4 ranks carry on: [0, 1, 2]",
     ]
+
+
+@pytest.mark.parametrize("hard", [24, 200])
+def test_a_soft_descriptor_limit_is_raised_and_a_hard_one_is_explained(launch, hard):
+    def squeeze():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (24, hard))
+
+    job = launch("", "-n", "12", preexec_fn=squeeze)
+    status, _, err = finish(job)
+    if hard == 200:
+        assert (status, err) == (0, "")
+    else:
+        assert (
+            status == 1 and "cannot start 12 ranks: too many open files: the launcher needs" in err
+        )

@@ -1,5 +1,6 @@
 """`tw.spawn`."""
 
+import atexit
 import contextlib
 import os
 import signal
@@ -172,3 +173,19 @@ def test_the_job_ends_with_its_caller(tmp_path, number):
 def test_bad_arguments_start_nothing(arguments, kind, cause):
     with pytest.raises(kind, match=cause):
         tw.spawn(**{"fn": rank, "n": 2} | arguments)
+
+
+def test_the_communicator_outlives_the_function_for_threads_and_exit_handlers(tmp_path):
+    def work(comm):
+        def last_words():
+            threading.main_thread().join()
+            (tmp_path / f"thread-{comm.rank}").write_text(str(comm.all_gather(comm.rank)))
+
+        def handler():
+            (tmp_path / f"handler-{comm.rank}").write_text(str(comm.all_gather(comm.rank)))
+
+        threading.Thread(target=last_words).start()
+        atexit.register(handler)
+
+    tw.spawn(work, 2, timeout=DEADLINE)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["[0, 1]"] * 4

@@ -83,7 +83,7 @@ def test_junk_and_silence_are_dropped(server, monkeypatch):
 
 def test_silent_callers_neither_delay_nor_crowd_out_a_member(monkeypatch):
     monkeypatch.setattr(gate, "PATIENCE_S", 3600)
-    monkeypatch.setattr(gate.resource, "getrlimit", lambda _: (64, 64))
+    monkeypatch.setattr(gate.descriptors, "limit", lambda: 64)
     with TCPStore("127.0.0.1", 0, serve=True) as server, contextlib.ExitStack() as stack:
         server.set("kept", b"value")
         address = ("127.0.0.1", server.port)

@@ -14,7 +14,8 @@ from tensorwire import _errors
 from tensorwire._launch import parcels, processes
 from tensorwire._launch.environment import job_environment
 from tensorwire._launch.spawned import Order, Outcome
-from tensorwire._launch.supervisor import KILL_ALL, Failure, first_of
+from tensorwire._launch.supervisor import KILL_ALL, SPARE_DESCRIPTORS, Failure, first_of
+from tensorwire._net import descriptors
 
 _BOOTSTRAP = (
     "import sys; sys.path[:] = sys.argv[2:]; "
@@ -39,6 +40,7 @@ def gather(
         parcel, preload = parcels.pack(call)
     except (pickle.PicklingError, TypeError) as error:
         raise TypeError(f"cannot send fn and args to new processes: {error}") from error
+    descriptors.require(size + SPARE_DESCRIPTORS, f"spawning {size} ranks")
     processes.settle_standard_streams()
     with contextlib.ExitStack() as stack:
         files = []

@@ -10,7 +10,16 @@ from typing import NoReturn
 from tensorwire._launch import processes
 from tensorwire._launch.environment import job_environment
 from tensorwire._launch.relay import Relay
-from tensorwire._launch.supervisor import ENDING, HANDLED, RELAYED, Failure, Supervisor, first_of
+from tensorwire._launch.supervisor import (
+    ENDING,
+    HANDLED,
+    RELAYED,
+    SPARE_DESCRIPTORS,
+    Failure,
+    Supervisor,
+    first_of,
+)
+from tensorwire._net import descriptors
 
 
 def run_job(
@@ -38,9 +47,10 @@ def run_job(
             os.environ.clear()
             os.environ.update(variables)
             relay = Relay.for_job(size, label)
+            descriptors.require(len(relay.streams) * size + SPARE_DESCRIPTORS, "the launcher")
             supervisor = Supervisor(launcher, size, keep_going=keep_going, grace=grace, relay=relay)
             status = _supervise(supervisor, command, keep_going)
-        except OSError as error:
+        except (OSError, RuntimeError) as error:  # Out of descriptors, processes or threads.
             _say(f"cannot start {size} ranks: {error}")
         except BaseException:
             traceback.print_exc()

@@ -11,6 +11,7 @@ import time
 import traceback
 from dataclasses import dataclass
 
+from tensorwire import _lifetime
 from tensorwire._communicator import init
 from tensorwire._launch import parcels
 from tensorwire._launch.supervisor import Supervisor
@@ -76,22 +77,24 @@ def _reseed() -> None:
 
 def _run(order: Order, outcome_file: int) -> int:
     pid = os.getpid()
-    failed_at = None
+    comm = None
     try:
         function, args = pickle.loads(order.call)
-        with init() if order.joins else contextlib.nullcontext() as comm:
-            try:
-                result = function(comm, *args) if order.joins else function(*args)
-            except BaseException:
-                failed_at = time.monotonic()  # Before closing makes the others fail too.
-                raise
+        # It is left to the exit to close, since threads and exit handlers may still use it.
+        comm = init() if order.joins else None
+        result = function(*args) if comm is None else function(comm, *args)
         outcome = Outcome(parcels.pack(result)[0])
     except BaseException as error:
-        if isinstance(error, SystemExit) and not error.code:
+        if not _lifetime.is_failure(error):
             outcome = Outcome(pickle.dumps(None))
         else:
+            failed_at = time.monotonic()  # Before closing makes the others fail too.
+            _lifetime.note_failure()
             blame.excuse_if_peer_was_lost()
-            outcome = _failure(error, failed_at or time.monotonic())
+            outcome = _failure(error, failed_at)
+            if comm is not None:
+                with contextlib.suppress(RuntimeWarning):  # Made an error, it would hide this one.
+                    comm._shut(after_exception=True)
     if os.getpid() == pid:  # Not a child that the function forked.
         parcels.put(outcome_file, outcome)
     return 1 if outcome.traceback else 0

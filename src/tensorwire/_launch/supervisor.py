@@ -26,6 +26,9 @@ KILL_ALL = signal.SIGRTMIN
 """Asks a supervisor to kill the job at once."""
 
 HANDLED = (*ENDING, *RELAYED, KILL_ALL, signal.SIGCHLD)
+SPARE_DESCRIPTORS = 10
+"""What starting a job takes besides the descriptors for each rank."""
+
 _SETTLE_S = 1.0  # After a failure, the others get this long to report the loss and exit.
 _MAIL_LIMIT = 4096  # More than the mailbox holds, yet a flood cannot keep us from our other work.
 

@@ -12,20 +12,23 @@ changes: it is how ranks of different versions get far enough to say so.
 
 import hashlib
 import hmac
+import math
 import os
-import resource
 import socket
 import time
 from collections.abc import Awaitable, Callable
 
-from tensorwire._net import sockets
+from tensorwire._net import descriptors, sockets
 from tensorwire._net.line import GarbledError, Line
 from tensorwire._net.loop import READ, Loop, Task, ready, sleep
+from tensorwire._net.sockets import out_of_descriptors
 
 _CALL, _GATE = b"twcall", b"twgate"
 _NONCE_BYTES = 16
 _REFUSAL = bytes(32)
 PATIENCE_S = 10.0
+_HANDSHAKE_S = 1.0  # With no descriptor left, a caller gets this long before it must make way.
+_RETRY_S = 0.01
 
 
 class RefusedError(ConnectionError):
@@ -89,14 +92,20 @@ class Gate:
 
     A line is closed when `serve` ends, unless it has been marked as `kept`. Strangers are
     bounded in number, the oldest making way, so they can neither stall nor crowd out a member.
+    `starved` is called while there is no descriptor to accept with, and none is coming free.
     """
 
-    def __init__(self, loop: Loop, door: Door, serve: Callable[[Line], Awaitable[None]]) -> None:
-        self._loop, self._door, self._serve = loop, door, serve
+    def __init__(
+        self,
+        loop: Loop,
+        door: Door,
+        serve: Callable[[Line], Awaitable[None]],
+        starved: Callable[[OSError], None] = lambda error: None,
+    ) -> None:
+        self._loop, self._door, self._serve, self._starved = loop, door, serve, starved
         self._listeners: dict[socket.socket, Task] = {}
-        self._strangers: dict[Line, Task] = {}
-        descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        self._stranger_limit = max(8, min(1024, descriptors // 4))
+        self._strangers: dict[Line, tuple[Task, float]] = {}
+        self._stranger_limit = max(8, min(1024, descriptors.limit() // 4))
         self.refusals = 0
 
     def add(self, listener: socket.socket) -> None:
@@ -113,22 +122,33 @@ class Gate:
 
     def _drop_oldest(self) -> None:
         line = next(iter(self._strangers))
-        self._strangers.pop(line).cancel()
+        self._strangers.pop(line)[0].cancel()
         line.close()
 
+    def _has_dawdler(self) -> bool:
+        _, came = next(iter(self._strangers.values()), (None, math.inf))
+        return time.monotonic() - came > _HANDSHAKE_S
+
     async def _accept(self, listener: socket.socket) -> None:
+        failing_since = math.inf
         while True:
             await ready(listener, READ)
             try:
                 line = Line(self._loop, sockets.accept(listener))
-            except OSError as error:
-                if sockets.out_of_descriptors(error):
-                    if not self._strangers:
-                        await sleep(0.05)
-                        continue
-                    self._drop_oldest()
+            except (BlockingIOError, ConnectionError):
                 continue
-            self._strangers[line] = self._loop.spawn(self._admit(line))
+            except OSError as error:  # The caller stays in the queue, and would keep us spinning.
+                failing_since = min(failing_since, time.monotonic())
+                waited = time.monotonic() - failing_since
+                if self._has_dawdler():
+                    self._drop_oldest()
+                    continue
+                if waited > _HANDSHAKE_S and not self._strangers and out_of_descriptors(error):
+                    self._starved(error)
+                await sleep(min(_RETRY_S + waited / 8, 0.1))
+                continue
+            failing_since = math.inf
+            self._strangers[line] = self._loop.spawn(self._admit(line)), time.monotonic()
             if len(self._strangers) > self._stranger_limit:
                 self._drop_oldest()
 

@@ -1,5 +1,6 @@
 """JSON messages over a socket. Nothing is read past a message, so the socket can be handed on."""
 
+import contextlib
 import json
 import math
 import socket
@@ -75,6 +76,11 @@ class Line:
         while self._outbox:
             await ready(self.socket, WRITE)
             self._push()
+
+    def hang_up(self) -> None:
+        """End the task that reads this line, without waiting for the other side to close it."""
+        with contextlib.suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         if self._flusher:

@@ -27,6 +27,7 @@ SOCKET_NAME = re.compile(
 )
 _SAVE_PERIOD_MS = 100
 _SLOW_READER_SECONDS = 2.0
+_SHORTAGE_PAUSE_SECONDS = 0.1  # A caller stays in the queue, and would keep us spinning.
 
 _own_threads: set[int] = set()
 os.register_at_fork(after_in_child=_own_threads.clear)
@@ -53,7 +54,8 @@ class Observer:
         self._recording: Recording | None = None
         self._stopping = threading.Lock()
         self._running = threading.Lock()
-        self._listener: socket.socket | None = None
+        self._sockets = contextlib.ExitStack()
+        self._bell: socket.socket | None = None
         if settings.trace_file:
             try:
                 self._recording = Recording(subject, settings.trace_file)
@@ -61,19 +63,22 @@ class Observer:
                 text = f"rank {subject.endpoint.rank} will be missing from the trace: {error}"
                 warnings.warn(text, RuntimeWarning, stacklevel=4)
         if self._answers or self._recording:
-            with contextlib.suppress(OSError, RuntimeError):  # Out of descriptors or threads.
+            try:
                 self._start()
+            except (OSError, RuntimeError, MemoryError):  # Out of descriptors, threads or memory.
+                self._sockets.close()
 
     def stop(self) -> None:
         if not self._stopping.acquire(blocking=False):
             return
-        if self._listener is not None:
+        if self._bell is not None:
+            # Not the listener: under gVisor, shutting that down wakes nobody.
             with contextlib.suppress(OSError):
-                self._listener.shutdown(socket.SHUT_RDWR)  # This wakes the thread.
+                self._bell.shutdown(socket.SHUT_RDWR)
             # A finalizer that closes the communicator may run on that very thread.
             if threading.get_ident() not in _own_threads:
                 self._running.acquire()
-            self._listener.close()
+        self._sockets.close()
         if self._recording is not None:
             self._recording.close()
 
@@ -81,34 +86,38 @@ class Observer:
         endpoint = self._subject.endpoint
         place = f"{os.geteuid()}-{self._subject.public_id}-{endpoint.rank}-of-{endpoint.size}"
         prefix = "tensorwire-status" if self._answers else "tensorwire-trace"
-        self._listener = sockets.listen(f"{prefix}-{place}-{os.urandom(6).hex()}")
+        keep = self._sockets.enter_context
+        listener = keep(sockets.listen(f"{prefix}-{place}-{os.urandom(6).hex()}"))
+        bell, ear = map(keep, sockets.pair())
         self._running.acquire()
         # The thread inherits this mask, and so never takes a signal from the program's threads.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
             # Not a `threading.Thread`, so that a program which joins all its threads still ends.
-            _thread.start_new_thread(self._serve, (self._listener,))
-        except RuntimeError:
-            self._running.release()
-            self._listener.close()
-            raise
+            _thread.start_new_thread(self._serve, (listener, ear))
+            self._bell = bell
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
-    def _serve(self, listener: socket.socket) -> None:
+    def _serve(self, listener: socket.socket, ear: socket.socket) -> None:
         _own_threads.add(threading.get_ident())
         try:
             poller = select.poll()
             poller.register(listener, select.POLLIN)
+            poller.register(ear, select.POLLIN)
+            called = [(listener.fileno(), select.POLLIN)]
             while True:
                 events = poller.poll(_SAVE_PERIOD_MS if self._recording else None)
                 # The program may also have closed our descriptor, along with all others.
-                if self._stopping.locked() or any(flags != select.POLLIN for _, flags in events):
+                if self._stopping.locked() or events not in ([], called):
                     return
-                if self._recording is not None:
-                    self._recording.save()
-                if events:
-                    self._answer(listener)
+                try:
+                    if self._recording is not None:
+                        self._recording.save()
+                    if events:
+                        self._answer(listener)
+                except MemoryError:
+                    time.sleep(_SHORTAGE_PAUSE_SECONDS)
         finally:
             _own_threads.discard(threading.get_ident())
             self._running.release()
@@ -122,4 +131,4 @@ class Observer:
                     caller.sendall(answer, socket.MSG_NOSIGNAL)
         except OSError as error:
             if sockets.out_of_descriptors(error):
-                time.sleep(0.1)  # The caller stays in the queue, and would keep us spinning.
+                time.sleep(_SHORTAGE_PAUSE_SECONDS)

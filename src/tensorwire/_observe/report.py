@@ -17,9 +17,19 @@ FORMAT = 1
 """Raise it when a report changes shape: the reader may be of another version."""
 
 _ANY = -1
-_PROCESS = os.urandom(8).hex()  # A process id alone may repeat in another PID namespace.
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARIES = (_PACKAGE, os.path.dirname(os.__file__) + os.sep, "<frozen")
+
+
+def _name_process() -> None:
+    """A process id may repeat in another PID namespace."""
+    global _process
+    _process = os.urandom(8).hex()
+
+
+_process = ""
+_name_process()
+os.register_at_fork(after_in_child=_name_process)
 
 
 class Envelope(TypedDict):
@@ -118,7 +128,7 @@ def report(subject: Subject, own_threads: Collection[int]) -> Report:
         "rank": endpoint.rank,
         "size": endpoint.size,
         "pid": os.getpid(),
-        "process": f"{_PROCESS}-{os.getpid()}",
+        "process": _process,
         "program": sys.argv[0] if sys.argv else "",  # Its arguments may hold secrets.
         "closing": endpoint._is_closed(),
         "lost": [rank for rank, peer in enumerate(counters["peers"]) if peer["lost"]],

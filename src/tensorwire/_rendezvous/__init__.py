@@ -8,13 +8,13 @@ So one rank sees who is missing or doubled, and a join succeeds for all or for n
 import math
 import operator
 import os
-import resource
 import socket
 import time
 from dataclasses import dataclass
 from typing import SupportsIndex
 
 from tensorwire import _errors, _settings
+from tensorwire._net import descriptors
 from tensorwire._net.loop import DeadlineError
 from tensorwire._net.sockets import out_of_descriptors
 from tensorwire._rendezvous import blame, launchers
@@ -22,16 +22,15 @@ from tensorwire._rendezvous.clerk import Clerk
 from tensorwire._rendezvous.interfaces import Interfaces
 from tensorwire._rendezvous.leader import Leader
 from tensorwire._rendezvous.member import Member
+from tensorwire._rendezvous.needs import LARGEST_SIZE, TELLING_S, Needs, no_thread
 from tensorwire._rendezvous.party import Party, Terms
-from tensorwire.stores._base import Store
 from tensorwire.stores._urls import open_url
 from tensorwire.stores._wrappers import as_store
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 """Raise it with any change to what ranks say to each other, here or in the native core."""
 
 _NAME_LIMIT = 1024
-_SPARE_DESCRIPTORS = 10  # Listeners, the store, and waking the threads that serve it.
 
 
 @dataclass
@@ -42,6 +41,9 @@ class Mesh:
     size: int
     job: str
     sockets: dict[int, socket.socket]
+    needs: Needs
+    pids: dict[int, int]
+    """Each rank's process id, as it knows it."""
 
     def close(self) -> None:
         """Close the sockets that were not detached."""
@@ -64,52 +66,75 @@ def join(
     started = time.monotonic()
     _check_options(name, transport)
     rank, size = launchers.identify(_integer("rank", rank, 0), _integer("size", size, 1))
-    given = None if store is None or isinstance(store, str) else as_store(store)
-    opened = open_url(store, may_serve=rank == 0) if isinstance(store, str) else None
-    try:
-        interfaces = Interfaces(interface)
-        if size == 1:
-            launchers.configured_store(may_serve=False)  # A malformed setting is still an error.
-            return Mesh(0, 1, os.urandom(16).hex(), {})
-        _check_descriptors(size)
-        chosen = given or opened or launchers.find_store(rank, name)
-        interfaces.store_host = chosen.host
-        interfaces.reserved_ports = {getattr(chosen, "port", None), launchers.master_port()}
-        terms = Terms(rank, size, name, transport, PROTOCOL_VERSION, _settings.SECRET.read())
-        return _meet(terms, chosen, given is None, interfaces, started, timeout)
-    except OSError as error:
-        if out_of_descriptors(error):
-            raise _descriptor_error(size) from None
-        raise
+    with descriptors.room_for(Needs.most(size)) as in_use:
+        needs = Needs(rank, size, in_use)
+        if size > LARGEST_SIZE:
+            raise needs.shortage()
+        try:
+            given = None if store is None or isinstance(store, str) else as_store(store)
+            opened = open_url(store, may_serve=rank == 0) if isinstance(store, str) else None
+            interfaces = Interfaces(interface)
+            if size == 1:
+                launchers.configured_store(may_serve=False)  # A malformed setting is still wrong.
+                return Mesh(0, 1, os.urandom(16).hex(), {}, needs, {})
+            chosen = given or opened or launchers.find_store(rank, name)
+            interfaces.store_host = chosen.host
+            interfaces.reserved_ports = {getattr(chosen, "port", None), launchers.master_port()}
+            secret = _settings.SECRET.read()
+            terms = Terms(rank, size, name, transport, PROTOCOL_VERSION, secret, needs)
+            clerk = Clerk(chosen, name, close_store=given is None)
+        except OSError as error:
+            if out_of_descriptors(error):
+                raise needs.shortage() from None
+            raise
+        return _meet(terms, clerk, interfaces, started, timeout)
 
 
 def _meet(
-    terms: Terms,
-    store: Store,
-    owned: bool,
-    interfaces: Interfaces,
-    started: float,
-    timeout: float | None,
+    terms: Terms, clerk: Clerk, interfaces: Interfaces, started: float, timeout: float | None
 ) -> Mesh:
-    clerk = Clerk(store, terms.name, close_store=owned)
-    party: Party = (Member if terms.rank else Leader)(terms, clerk, interfaces)
+    deadline = math.inf if timeout is None else started + timeout
+    party: Party | None = None
     try:
-        party.loop.run(party.meet(), math.inf if timeout is None else started + timeout)
+        party = (Member if terms.rank else Leader)(terms, clerk, interfaces)
+        if not clerk.start():
+            party.handicap = no_thread(terms.rank)
+        if not terms.needs.are_met(local_peers=0):
+            party.handicap = terms.needs.shortage()
+        if party.handicap:  # It goes on only to tell the others.
+            deadline = min(deadline, time.monotonic() + TELLING_S)
+        party.loop.run(party.meet(), deadline)
         clerk.close(failed=False)
-    except DeadlineError:
-        error = _errors.TimeoutError(
+        for line in party.lines.values():
+            line.socket.setblocking(True)
+        sockets = {peer: line.socket for peer, line in sorted(party.lines.items())}
+        return Mesh(terms.rank, terms.size, party.job, sockets, terms.needs, party.pids)
+    except BaseException as error:
+        if party is None:
+            clerk.close(failed=True)
+            raise
+        cause = error
+        try:
+            cause = _cause(error, party, timeout)
+        finally:
+            party.abandon(cause)
+        if cause is error:
+            raise
+        raise cause from None
+
+
+def _cause(error: BaseException, party: Party, timeout: float | None) -> BaseException:
+    terms = party.terms
+    if party.handicap and isinstance(error, Exception):
+        return party.handicap
+    if out_of_descriptors(error):
+        return terms.needs.shortage()
+    if isinstance(error, DeadlineError):
+        return _errors.TimeoutError(
             f"rank {terms.rank} of {terms.size} timed out after {timeout:g} s joining "
             f"{terms.name!r}: {party.holdup()}"
         )
-        party.abandon(error)
-        raise error from None
-    except BaseException as error:
-        party.abandon(error)
-        raise
-    for line in party.lines.values():
-        line.socket.setblocking(True)
-    sockets = {peer: line.socket for peer, line in sorted(party.lines.items())}
-    return Mesh(terms.rank, terms.size, party.job, sockets)
+    return error
 
 
 def _check_options(name: str, transport: str) -> None:
@@ -129,21 +154,3 @@ def _integer(what: str, value: object, lowest: int) -> int | None:
     if operator.index(value) < lowest:
         raise ValueError(f"{what} must be at least {lowest}, not {value}")
     return operator.index(value)
-
-
-def _check_descriptors(size: int) -> None:
-    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    try:
-        in_use = len(os.listdir("/proc/self/fd"))
-    except FileNotFoundError:
-        in_use = 0
-    if in_use + size + _SPARE_DESCRIPTORS > limit:
-        raise _descriptor_error(size)
-
-
-def _descriptor_error(size: int) -> _errors.Error:
-    return _errors.Error(
-        f"too many open files: a job of size {size} needs up to {3 * size + _SPARE_DESCRIPTORS} "
-        "file descriptors in each rank, besides those it has open, and the limit is "
-        f"{resource.getrlimit(resource.RLIMIT_NOFILE)[0]}. Raise it with `ulimit -n`"
-    )

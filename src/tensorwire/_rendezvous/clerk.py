@@ -44,9 +44,17 @@ class Clerk:
         self._prefix = f"tensorwire/{quote(name, safe='', errors='surrogatepass')}/"
         self._denied_since: float | None = None
         self._calls: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._bell, self._ear = sockets.pair()
         self._bell_lock = threading.Lock()
         self._thread = threading.Thread(target=self._work, name="tensorwire-join", daemon=True)
+        self._bell, self._ear = sockets.pair()
+
+    def start(self) -> bool:
+        """False if there is no thread to be had."""
+        try:
+            self._thread.start()
+        except RuntimeError:
+            return False
+        return True
 
     def close(self, *, failed: bool) -> None:
         """May be repeated. After a failure it does not wait long for a call that is stuck."""
@@ -56,6 +64,8 @@ class Clerk:
         self._ear.close()
         if self._thread.is_alive():
             self._thread.join(0.25 if failed else 10)
+        elif self._thread.ident is None and self._close_store:
+            self._store.close()
 
     async def get(self, key: str) -> bytes | None:
         """The value, or `None` if it is missing or the store is out of reach for now."""
@@ -76,9 +86,12 @@ class Clerk:
             except BaseException as error:
                 errors.append(error)
 
-        if self._thread.ident is None:
-            self._thread.start()
-        self._calls.put(call)
+        if self._thread.ident is not None:
+            self._calls.put(call)
+        elif self._close_store:  # One that we opened ourselves, so its calls end.
+            call()
+        else:
+            raise Error("there is no thread to call the store from")
         while not (results or errors):
             try:
                 await ready(self._ear, READ, time.monotonic() + 0.25)

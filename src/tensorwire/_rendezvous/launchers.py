@@ -158,9 +158,10 @@ def _hydra_proxy() -> int:
     """MPICH puts no job id in the environment. Its proxy's process id serves as one."""
     try:
         with socket.fromfd(int(_text("PMI_FD")), socket.AF_UNIX, socket.SOCK_STREAM) as sock:
-            return sockets.peer_process(sock)[0]
+            pid = sockets.peer_process(sock)[0]
     except (OSError, ValueError):
         return os.getppid()
+    return os.getppid() if pid == os.getpid() else pid  # Older gVisor answers with our own.
 
 
 def first_host(node_list: str) -> str:

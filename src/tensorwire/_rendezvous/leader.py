@@ -1,11 +1,11 @@
 """Rank 0's side of a join.
 
-    member -> leader   version, id, rank, size, tcp
+    member -> leader   version, id, rank, size, tcp, pid, handicap
     leader -> member   missing (any number of times), then plan
     member -> leader   card
     leader -> member   cards
     member -> leader   connected
-    leader -> member   go
+    leader -> member   go, with every pid
 
 Until the plan a rank may leave and be replaced. After it, either side may send `failed`.
 """
@@ -23,6 +23,7 @@ from tensorwire._net.sockets import describe
 from tensorwire._rendezvous.card import BLANK, CARD_KEY, KNOCK_KEY, Card
 from tensorwire._rendezvous.clerk import Backoff, Clerk
 from tensorwire._rendezvous.interfaces import Interfaces
+from tensorwire._rendezvous.needs import TELLING_S
 from tensorwire._rendezvous.party import (
     ElsewhereError,
     Party,
@@ -45,9 +46,11 @@ class Leader(Party):
         self.job = self.card.id
         if not terms.secret:
             self.card.secret = os.urandom(32).hex()
-        self.gate = Gate(self.loop, Door(self.card.id, self.secret_for(self.card)), self._serve)
+        door = Door(self.card.id, self.secret_for(self.card))
+        self.gate = Gate(self.loop, door, self._serve, self._starve)
         self._planned = False
         self._verdict = ""
+        self._linger = _LINGER_S
         self._callers: set[str] = set()
         self._failure: Error | None = None
         self._wants_tcp: dict[int, bool] = {}  # For every rank that has called.
@@ -57,6 +60,7 @@ class Leader(Party):
 
     async def meet(self) -> None:
         await self._gather()
+        self.check_needs()
         self._broadcast(
             plan=sorted(set(filter(None, map(network_address, self.lines.values())))),
             tcp=any(self._wants_tcp.values()),
@@ -64,7 +68,7 @@ class Leader(Party):
         await self._hear_from_all(self._cards)
         self._broadcast(cards=[self._cards[rank] for rank in sorted(self._cards)])
         await self._hear_from_all(self._connected)
-        self._broadcast(go=True)
+        self._broadcast(go=[self.pids[rank] for rank in range(self.terms.size)])
         for line in self.lines.values():
             await line.flush()
 
@@ -86,22 +90,27 @@ class Leader(Party):
         return "; ".join(filter(None, notes))
 
     def abandon(self, error: BaseException) -> None:
-        if self._planned:
-            if len(self._connected) < len(self.lines):  # After "go", the core reads what we send.
-                self._broadcast(**failure_message(error, 0))
-        elif isinstance(error, TimeoutError):  # The members have their own timeouts.
-            self._broadcast(missing=self._missing())
-        elif isinstance(error, Exception):
-            self._broadcast(failed=f"rank 0 could not join: {error}")
-        super().abandon(error)
+        try:
+            if self._planned:
+                # After "go", the core reads what we send.
+                if len(self._connected) < len(self.lines):
+                    self._broadcast(**failure_message(error, 0))
+            elif isinstance(error, TimeoutError):  # The members have their own timeouts.
+                self._broadcast(missing=self._missing())
+            elif isinstance(error, Exception):
+                self._broadcast(failed=f"rank 0 could not join: {str(error) or repr(error)}")
+        finally:
+            super().abandon(error)
 
     async def _gather(self) -> None:
+        if self.handicap:
+            self._fail_for_want(str(self.handicap))
         self.listen_on_host(self.gate, tcp=True)
         chores = [self.loop.spawn(self._advertise()), self.loop.spawn(self._report_missing())]
         while len(self.lines) < self.terms.size - 1 and not self._verdict:
             await self.changed.wait()
         if self._verdict:
-            leave = time.monotonic() + _LINGER_S
+            leave = time.monotonic() + self._linger
             while len(self._callers) < self.terms.size - 1 and time.monotonic() < leave:
                 await self.changed.wait(leave - time.monotonic())
             raise Error(self._verdict)
@@ -180,8 +189,18 @@ class Leader(Party):
         self._verdict = self._verdict or verdict
         self._broadcast(failed=self._verdict)
         while self.lines:
-            self.lines.popitem()[1].kept = False
+            line = self.lines.popitem()[1]
+            line.kept = False
+            line.hang_up()
         self.changed.notify()
+
+    def _fail_for_want(self, shortage: str) -> None:
+        self._linger = max(self._linger, TELLING_S)
+        self._fail(f"cannot join {self.terms.name!r}: {shortage}")
+
+    def _starve(self, _: OSError) -> None:
+        """Sending away those who are here frees the descriptors with which to tell the rest."""
+        self._fail_for_want(str(self.terms.needs.shortage()))
 
     def _objection(self, hello: Message) -> str:
         terms, rank, size = self.terms, hello.get("rank"), hello.get("size")
@@ -203,6 +222,8 @@ class Leader(Party):
         if self._planned:
             return
         self._callers.add(str(hello.get("id")))
+        if hello.get("handicap"):
+            self._fail_for_want(str(hello["handicap"]))
         if objection := self._verdict or self._objection(hello):
             self._fail(f"cannot join {self.terms.name!r}: {objection}")
             line.post(failed=self._verdict)
@@ -210,6 +231,7 @@ class Leader(Party):
         rank = hello["rank"]
         self.lines[rank], line.kept = line, True
         self._wants_tcp[rank] = bool(hello.get("tcp"))
+        self.pids[rank] = pid if isinstance(pid := hello.get("pid"), int) else 0
         line.post(missing=self._missing())
         self.changed.notify()
         try:

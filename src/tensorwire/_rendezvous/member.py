@@ -22,6 +22,10 @@ from tensorwire._rendezvous.party import (
 )
 
 
+def _give_up(error: OSError) -> None:
+    raise error
+
+
 class Member(Party):
     def __init__(self, terms: Terms, clerk: Clerk, interfaces: Interfaces) -> None:
         super().__init__(terms, clerk, interfaces)
@@ -36,7 +40,7 @@ class Member(Party):
         plan = await self._wait_for_plan()
         self._planned = True
         leader = self.lines[0]
-        self.gate = Gate(self.loop, Door(self.card.id, self._secret), self._serve)
+        self.gate = Gate(self.loop, Door(self.card.id, self._secret), self._serve, _give_up)
         if self.terms.rank < self.terms.size - 1:  # Each calls those below it.
             self.listen_on_host(self.gate, tcp=bool(plan.get("tcp")))
             if plan["plan"]:
@@ -46,7 +50,7 @@ class Member(Party):
         try:
             cards = await self._expect("cards")
             self.loop.spawn(self._connect(list(map(Card.from_message, cards))))
-            await self._expect("go")
+            self.pids = dict(enumerate(await self._expect("go")))
         except Error:  # Our TimeoutError is an OSError too.
             raise
         except OSError:
@@ -70,9 +74,11 @@ class Member(Party):
         return f"missing rank 0: {reason}"
 
     def abandon(self, error: BaseException) -> None:
-        if self._planned and not self._connected:  # After that, the core may read what we send.
-            self.lines[0].post(**failure_message(error, self.terms.rank))
-        super().abandon(error)
+        try:
+            if self._planned and not self._connected:  # After that, the core may read what we send.
+                self.lines[0].post(**failure_message(error, self.terms.rank))
+        finally:
+            super().abandon(error)
 
     async def _expect(self, key: str) -> Any:
         message = await self.lines[0].receive()
@@ -151,6 +157,7 @@ class Member(Party):
             await self.changed.wait()
         if self.gate:
             self.gate.close()
+        self.check_needs()
         for line in self.lines.values():
             await line.flush()
         self._connected = True

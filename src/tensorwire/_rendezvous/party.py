@@ -1,5 +1,6 @@
 """What rank 0 and the members have in common while they join."""
 
+import os
 import socket
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
@@ -14,6 +15,7 @@ from tensorwire._net.loop import Flag, Loop
 from tensorwire._rendezvous.card import Card
 from tensorwire._rendezvous.clerk import Clerk
 from tensorwire._rendezvous.interfaces import Interfaces
+from tensorwire._rendezvous.needs import Needs
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Terms:
     transport: str
     version: int
     secret: bytes = field(repr=False)
+    needs: Needs
 
 
 class ElsewhereError(ConnectionError):
@@ -39,10 +42,13 @@ class Party(ABC):
         self.lines: dict[int, Line] = {}
         self.changed = Flag()
         self.gate: Gate | None = None
+        self.pids = {terms.rank: os.getpid()}
+        self.handicap: _errors.Error | None = None
+        """Why this rank cannot join, if that is known before it meets the others."""
 
     @abstractmethod
     async def meet(self) -> None:
-        """Fill in `job` and `lines`."""
+        """Fill in `job`, `lines` and `pids`."""
 
     @abstractmethod
     def holdup(self) -> str:
@@ -62,8 +68,20 @@ class Party(ABC):
         terms = self.terms
         card = self.card
         line.post(
-            version=terms.version, id=card.id, rank=terms.rank, size=terms.size, tcp=card.tcp_only
+            version=terms.version,
+            id=card.id,
+            rank=terms.rank,
+            size=terms.size,
+            tcp=card.tcp_only,
+            pid=os.getpid(),
+            handicap=str(self.handicap or ""),
         )
+
+    def check_needs(self) -> None:
+        """Once every line is there, and while the others can still be told."""
+        local_peers = sum(line.socket.family == socket.AF_UNIX for line in self.lines.values())
+        if not self.terms.needs.are_met(local_peers):
+            raise self.terms.needs.shortage()
 
     def listen_on_host(self, gate: Gate, *, tcp: bool) -> None:
         gate.add(sockets.listen(self.card.unix_name))
@@ -122,6 +140,8 @@ def failure_message(error: BaseException, rank: int) -> Message:
         return {"failed": str(error), "lost": error.rank}
     if isinstance(error, _errors.Error):
         return {"failed": str(error), "timeout": isinstance(error, TimeoutError)}
+    if isinstance(error, MemoryError):
+        return {"failed": f"rank {rank} ran out of memory while joining", "lost": rank}
     return {"failed": f"rank {rank} left while joining ({type(error).__name__})", "lost": rank}
 
 

@@ -2,9 +2,10 @@
 
 import weakref
 
+from tensorwire import _lifetime
 from tensorwire._communicator import Communicator
 
 
 def close_when_dropped(owner: object, comm: Communicator) -> None:
     # At exit the library closes all communicators together, which cannot deadlock.
-    weakref.finalize(owner, comm.close).atexit = False
+    weakref.finalize(owner, _lifetime.close_without_waiting, comm).atexit = False

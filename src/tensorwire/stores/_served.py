@@ -1,10 +1,11 @@
 """Our own store protocol: a server thread, and a client that can become the server.
 
 After the handshake a request is `{"key": k}` or `{"key": k, "value": base64}`, and the reply is
-`{"value": base64 or null}`.
+`{"value": base64 or null, "last": bool}`. After a last reply the client must connect again.
 """
 
 import base64
+import contextlib
 import errno
 import os
 import socket
@@ -14,7 +15,7 @@ from abc import abstractmethod
 
 from tensorwire import _settings
 from tensorwire._errors import Error
-from tensorwire._net import sockets
+from tensorwire._net import descriptors, sockets
 from tensorwire._net.dial import dial
 from tensorwire._net.gate import Door, Gate, RefusedError
 from tensorwire._net.line import GarbledError, Line, Message
@@ -43,13 +44,19 @@ def _text_of(value: bytes | None) -> str | None:
 class _Server:
     def __init__(self, listeners: list[socket.socket], door: Door) -> None:
         self._values: dict[str, bytes] = {}
-        self._stop, self._stopped = sockets.pair()
         self._loop = Loop()
         self._gate = Gate(self._loop, door, self._serve)
-        for listener in listeners:
-            self._gate.add(listener)
         self._thread = threading.Thread(target=self._run, name="tensorwire-store", daemon=True)
-        self._thread.start()
+        self._listeners = listeners
+        with contextlib.ExitStack() as unless_started:
+            for listener in listeners:
+                unless_started.enter_context(listener)
+            self._stop, self._stopped = map(unless_started.enter_context, sockets.pair())
+            try:
+                self._thread.start()
+            except RuntimeError as error:
+                raise Error(f"cannot start a thread to serve the store ({error})") from None
+            unless_started.pop_all()
 
     def exchange(self, key: str, value: bytes | None) -> bytes | None:
         if value is None:
@@ -64,14 +71,21 @@ class _Server:
     def _run(self) -> None:
         with self._stopped:
             try:
+                for listener in self._listeners:
+                    self._gate.add(listener)
                 self._loop.run(ready(self._stopped, READ))
             finally:
                 self._gate.close()
 
     async def _serve(self, line: Line) -> None:
         while isinstance((request := await line.receive()).get("key"), str):
-            line.post(value=_text_of(self.exchange(request["key"], _value_of(request))))
+            # Descriptors are numbered from the lowest free one. Idle clients get only the lower
+            # half, or they could take all that a join in this process is waiting for.
+            last = line.socket.fileno() >= descriptors.limit() // 2
+            line.post(value=_text_of(self.exchange(request["key"], _value_of(request))), last=last)
             await line.flush()
+            if last:
+                return
 
 
 class ServedStore(Store):
@@ -169,7 +183,10 @@ class ServedStore(Store):
         try:
             self._line = self._line or await dial(self._loop, self._door, self._addresses())
             self._line.post(key=key, value=_text_of(value))
-            return _value_of(await self._line.receive())
+            reply = await self._line.receive()
+            if reply.get("last"):
+                self._hang_up()
+            return _value_of(reply)
         except BaseException:
             self._hang_up()  # Its late reply would answer the next request.
             raise
