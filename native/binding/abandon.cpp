@@ -30,6 +30,19 @@ Message* message_of(Protocol& protocol, Request& request) {
   return protocol.inbox.find_waiting(receive.matched, request.state.given_back);
 }
 
+// Such a message cannot wait again, since the program may have changed the buffer.
+void warn_of_unseen_message(const Operation& receive) {
+  const nb::error_scope keep_any_exception;
+  if (PyErr_WarnFormat(
+          PyExc_RuntimeWarning, 1,
+          "a message from rank %d on tag %lld filled the buffer of an irecv_into whose "
+          "await was cancelled too late. Keep the request, and wait() for its Status.",
+          receive.group->rank_of[static_cast<size_t>(receive.matched.peer)],
+          static_cast<long long>(receive.matched.tag)) != 0) {
+    PyErr_WriteUnraisable(nullptr);
+  }
+}
+
 }  // namespace
 
 void abandon(Request& request) {
@@ -38,6 +51,7 @@ void abandon(Request& request) {
   // The other members count on a collective.
   if (operation.kind == Operation::Kind::kCollective) return;
   if (state.claims > 0 || state.result || state.given_back != 0) return;
+  state.was_abandoned = true;
   const bool gives_back = operation.kind == Operation::Kind::kReceive && operation.allocates() &&
                           state.attempt != Request::Attempt::kUnbuildable;
   state.given_back = request.endpoint().engine().with_protocol([&](Protocol& protocol) {
@@ -96,6 +110,11 @@ void reclaim_all(Endpoint& endpoint) {
 void forget(Request& request) {
   Request::State& state = request.state;
   if (state.given_back != 0) givers.erase({&request.endpoint(), &request});
+  const Operation& transfer = state.transfer;
+  if (state.was_abandoned && !state.was_reported && transfer.kind == Operation::Kind::kReceive &&
+      !transfer.allocates() && transfer.outcome == Outcome::kDone) {
+    warn_of_unseen_message(transfer);
+  }
   // The caller of a `wait` that failed to build the value was told that the message stays.
   if (state.attempt == Request::Attempt::kFailed && !state.result && state.transfer.message &&
       !request.endpoint().engine().is_forked()) {

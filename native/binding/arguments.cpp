@@ -94,6 +94,10 @@ int64_t timeout_ns_of(PyObject* seconds, int64_t default_ns) {
   if (seconds == Py_None) return kNever;
   const double number = PyFloat_AsDouble(seconds);
   if (PyErr_Occurred() != nullptr || PyBool_Check(seconds)) {
+    const bool unrelated =
+        PyErr_Occurred() != nullptr && (PyErr_ExceptionMatches(PyExc_Exception) == 0 ||
+                                        PyErr_ExceptionMatches(PyExc_MemoryError) != 0);
+    if (unrelated) throw nb::python_error();
     PyErr_Clear();
     raise(PyExc_TypeError, "timeout must be a number of seconds or None, not " + repr_of(seconds));
   }

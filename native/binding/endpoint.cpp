@@ -34,7 +34,8 @@ nb::object join(Endpoint::State& state, nb::handle arguments) {
   state.rank = static_cast<int>(own - members.begin());
   state.timeout_ns = timeout_ns_of(nb::object(arguments[3]).ptr(), kNever);
   state.is_world = nb::cast<bool>(arguments[4]);
-  if (state.is_world) state.reaper = std::make_unique<Reaper>(engine);
+  // At exit no new thread can get the GIL.
+  if (state.is_world && Py_IsInitialized() != 0) state.reaper = std::make_unique<Reaper>(engine);
   state.group =
       engine->with_protocol([&](Protocol& protocol) { return protocol.join(context, members); });
   state.engine = std::move(engine);

@@ -40,8 +40,7 @@ int traverse(PyObject* self, visitproc visit, void* arg) {
   return state.hold.traverse(visit, arg);
 }
 
-// Lets go of the user's arrays. Whoever reports that the request has finished calls this first, as
-// another thread may have taken it from the engine and not yet got to it.
+// Lets go of the user's arrays.
 void let_go(Request& request) noexcept {
   Request::State& state = request.state;
   if (std::exchange(state.is_settled, true)) return;
@@ -56,6 +55,13 @@ void let_go(Request& request) noexcept {
     state.call->collective.value.shared.clear();
     state.call->more_values.clear();
   }
+}
+
+// Before telling the user that it has finished. Another thread may have taken it from the engine
+// and not yet got to it.
+void report(Request& request) {
+  let_go(request);
+  request.state.was_reported = true;
 }
 
 nb::object build_value(Request& request) {
@@ -80,7 +86,7 @@ nb::object done(Request& request, const Call& call) {
   Engine& engine = request.endpoint().engine();
   if (!request.operation().finished()) engine.glance();
   const bool finished = request.operation().finished();
-  if (finished) let_go(request);
+  if (finished) report(request);
   reap(engine);
   return nb::bool_(finished);
 }
@@ -184,6 +190,7 @@ PyObject* status(PyObject* self, void* /*closure*/) {
     auto& request = *reinterpret_cast<Request*>(self);
     const Operation& operation = request.operation();
     const Outcome outcome = operation.outcome;
+    if (outcome != Outcome::kPending) report(request);
     if (operation.kind == Kind::kSend && outcome == Outcome::kDone) {
       return make_status(request.endpoint().state.rank, operation.address.tag,
                          operation.value.layout.nbytes(), view(operation.value.description));
@@ -271,7 +278,7 @@ nb::object started(nb::object object) {
 
 nb::object Request::result() {
   Operation& finished = operation();
-  let_go(*this);
+  report(*this);
   if (state.given_back != 0)
     raise(from_python("tensorwire._awaiting", "taken")(status_of(finished)));
   if (finished.outcome != Outcome::kDone) raise_failure(endpoint(), finished, 0);

@@ -37,6 +37,8 @@ struct Request {
     int unreaped = 0;  // references to itself
     Attempt attempt = Attempt::kNone;
     bool is_settled = false;
+    bool was_reported = false;  // some call has said that it has finished
+    bool was_abandoned = false;
   };
 
   PyObject base;

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import random
 import time
 
@@ -218,6 +219,17 @@ def test_a_message_that_has_filled_its_buffer_is_not_delivered_again(comm):
     request = comm.irecv_into(out)
     asyncio.run(cancel_too_late(comm, request, np.ones(3)))
     assert comm.probe() is None and request.wait().shape == (3,) and out.all()
+
+    async def drop_the_request():
+        task = asyncio.ensure_future(comm.irecv_into(out))
+        comm.send(np.full(3, 2.0), 0)
+        task.cancel()
+        await asyncio.wait([task])
+
+    with pytest.warns(RuntimeWarning, match="cancelled too late"):
+        asyncio.run(drop_the_request())
+        gc.collect()
+    assert comm.probe() is None and (out == 2).all()
 
 
 @ranks(2)
