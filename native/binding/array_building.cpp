@@ -51,8 +51,15 @@ struct TensorMemory {
   SmallVector<int64_t, 6> strides;
   std::shared_ptr<Memory> large;
   void* small = nullptr;
+  std::unique_ptr<TensorMemory>* keeper = nullptr;  // until torch is known to have taken it
 
   ~TensorMemory() { operator delete(small, kAlignment); }
+
+  static void destroy(dlpack::Managed* managed) {
+    auto* self = static_cast<TensorMemory*>(managed->context);
+    if (self->keeper != nullptr) return self->keeper->reset();
+    delete self;
+  }
 };
 
 nb::object build_torch(const dlpack::ExchangeApi& torch, const Node& node,
@@ -71,17 +78,19 @@ nb::object build_torch(const dlpack::ExchangeApi& torch, const Node& node,
     held->strides[axis] = static_cast<int64_t>(stride);
     stride *= std::max<uint64_t>(node.shape[axis], 1);
   }
-  held->managed = {
-      .version = {1, 0},
-      .context = held.get(),
-      .deleter = [](dlpack::Managed* self) { delete static_cast<TensorMemory*>(self->context); },
-      .flags = 0,
-      .tensor = {data, dlpack::kCpu, 0, static_cast<int32_t>(node.shape.size()),
-                 kDtypes[node.dtype.code].dlpack_code,
-                 static_cast<uint8_t>(node.dtype.itemsize * 8), 1, held->shape.data(),
-                 held->strides.data(), 0}};
+  held->managed = {.version = {1, 0},
+                   .context = held.get(),
+                   .deleter = TensorMemory::destroy,
+                   .flags = 0,
+                   .tensor = {data, dlpack::kCpu, 0, static_cast<int32_t>(node.shape.size()),
+                              kDtypes[node.dtype.code].dlpack_code,
+                              static_cast<uint8_t>(node.dtype.itemsize * 8), 1, held->shape.data(),
+                              held->strides.data(), 0}};
   void* tensor = nullptr;
-  if (torch.import_managed(&held.release()->managed, &tensor) != 0) throw nb::python_error();
+  // When it fails, torch calls the deleter or not, depending on how far it got.
+  held->keeper = &held;
+  if (torch.import_managed(&held->managed, &tensor) != 0) throw nb::python_error();
+  held.release()->keeper = nullptr;
   return nb::steal(as_object(tensor));
 }
 

@@ -43,6 +43,7 @@ void view_numpy(PyObject* object, ArrayView& view) {
   view.stride_bytes = 1;
   view.writable = PyArray_ISWRITEABLE(array);
   view.owner = nb::borrow(object);
+  view.numpy = object;
 }
 
 bool is_plainly_contiguous(const dlpack::Tensor& tensor) {
@@ -59,7 +60,10 @@ bool view_dlpack(const dlpack::Tensor& tensor, ArrayView& view) {
   const uint8_t code = code_of(tensor);
   view.shape = {tensor.shape, static_cast<size_t>(tensor.ndim)};
   const bool has_memory = tensor.data != nullptr || std::ranges::count(view.shape, 0) > 0;
-  if (code == 0 || tensor.device_type != dlpack::kCpu || !has_memory) return false;
+  const bool on_host = tensor.device_type == dlpack::kCpu ||
+                       tensor.device_type == dlpack::kCudaHost ||
+                       tensor.device_type == dlpack::kRocmHost;
+  if (code == 0 || !on_host || !has_memory) return false;
   view.data = static_cast<char*>(tensor.data) + tensor.byte_offset;
   view.dtype = Dtype::known(code);
   view.strides = is_plainly_contiguous(tensor) ? nullptr : tensor.strides;
@@ -79,16 +83,17 @@ bool is_narrow_integer(PyObject* object, const dlpack::Tensor& tensor) {
   return !dtype.is(loaded_torch->uint8) && !dtype.is(loaded_torch->int8);
 }
 
-// Once its storage is resized to nothing, as FSDP does, a view's address is just its offset.
-bool has_lost_storage(PyObject* object, const ArrayView& view) {
-  constexpr uintptr_t kLargestOffset = uintptr_t{1} << 38;  // most memory is mapped above it
-  const auto address = reinterpret_cast<uintptr_t>(view.data);
-  if (address >= kLargestOffset) [[likely]] {
-    return false;
+bool fits_its_storage(PyObject* object, const dlpack::Tensor& tensor, const ArrayView& view) {
+  size_t elements = 1;  // from its first to its last; torch has no negative strides
+  for (int axis = 0; axis < tensor.ndim; ++axis) {
+    const auto extent = static_cast<size_t>(tensor.shape[axis]);
+    if (extent == 0) return true;
+    elements = view.strides == nullptr
+                   ? elements * extent
+                   : elements + (extent - 1) * static_cast<size_t>(view.strides[axis]);
   }
-  const nb::object offset =
-      checked(PyObject_Vectorcall(loaded_torch->storage_offset, &object, 1, nullptr));
-  return address == nb::cast<uintptr_t>(offset) * view.dtype.itemsize;
+  const std::optional<TorchLayout>& layout = loaded_torch->layout;
+  return layout && layout->storage_covers(object, view.data, elements * view.dtype.itemsize);
 }
 
 bool view_torch(PyObject* object, ArrayView& view) {
@@ -101,7 +106,7 @@ bool view_torch(PyObject* object, ArrayView& view) {
   constexpr uint8_t kComplex = 5;
   if (!view_dlpack(tensor, view) || is_true_of(loaded_torch->is_neg, object) ||
       (tensor.dtype_code == kComplex && is_true_of(loaded_torch->is_conj, object)) ||
-      is_narrow_integer(object, tensor) || has_lost_storage(object, view)) {
+      is_narrow_integer(object, tensor) || !fits_its_storage(object, tensor, view)) {
     return false;
   }
   view.library = Library::kTorch;
@@ -110,13 +115,15 @@ bool view_torch(PyObject* object, ArrayView& view) {
 }
 
 // The capsule stays unconsumed, so dropping it releases the array.
-void view_capsule(PyObject* capsule, ArrayView& view) {
+// Returns the producer's flags.
+uint64_t view_capsule(PyObject* capsule, ArrayView& view) {
   const dlpack::Tensor* tensor = nullptr;
+  uint64_t flags = 0;
   if (PyCapsule_IsValid(capsule, "dltensor_versioned") != 0) {
     auto* managed =
         static_cast<dlpack::Managed*>(PyCapsule_GetPointer(capsule, "dltensor_versioned"));
     if (managed->version.major == 1) tensor = &managed->tensor;
-    view.writable = (managed->flags & dlpack::kReadOnly) == 0;
+    flags = managed->flags;
   } else if (PyCapsule_IsValid(capsule, "dltensor") != 0) {
     tensor =
         &static_cast<dlpack::LegacyManaged*>(PyCapsule_GetPointer(capsule, "dltensor"))->tensor;
@@ -124,6 +131,38 @@ void view_capsule(PyObject* capsule, ArrayView& view) {
   if (tensor == nullptr || !view_dlpack(*tensor, view)) {
     raise(PyExc_TypeError, "this DLPack array is not in host memory, or has an unknown dtype");
   }
+  view.writable = (flags & dlpack::kReadOnly) == 0;
+  return flags;
+}
+
+nb::object export_array(PyObject* object, bool for_writing) {
+  return from_python(kArraysModule, "export")(nb::handle(object), for_writing);
+}
+
+// Not every producer says so when it copies, but two copies cannot have one address.
+bool exports_copies(PyObject* producer, const ArrayView& view) {
+  const nb::object again = export_array(producer, true);
+  ArrayView second;
+  view_capsule(nb::object(again[0]).ptr(), second);
+  return second.data != view.data;
+}
+
+std::optional<TorchLayout> layout_from(nb::handle offsets) {
+  if (offsets.is_none()) return std::nullopt;
+  const auto at = [&](size_t index) { return nb::cast<size_t>(offsets[index]); };
+  return TorchLayout{at(0), at(1), at(2), at(3), at(4), at(5)};
+}
+
+// NumPy refuses to resize an array that has a weak reference, even with refcheck=False.
+nb::object numpy_anchor(PyObject* object) {
+  while (object != nullptr && PyArray_Check(object)) {
+    auto* array = reinterpret_cast<PyArrayObject*>(object);
+    if (PyArray_CHKFLAGS(array, NPY_ARRAY_OWNDATA)) {
+      return checked(PyWeakref_NewRef(object, nullptr));
+    }
+    object = PyArray_BASE(array);
+  }
+  return {};
 }
 
 }  // namespace
@@ -144,16 +183,16 @@ const TorchApi* torch_api(bool import_it) {
   if (loaded_torch != nullptr) return loaded_torch;
   nb::object parts = from_python(kArraysModule, "torch_api")(import_it);
   if (parts.is_none()) return nullptr;
-  PyObject* kept = parts.release().ptr();
-  const auto part = [&](Py_ssize_t index) { return PyTuple_GET_ITEM(kept, index); };
+  const auto part = [&](Py_ssize_t index) { return PyTuple_GET_ITEM(parts.ptr(), index); };
   const dlpack::ExchangeApi* exchange = nullptr;
   if (PyCapsule_IsValid(part(5), "dlpack_exchange_api") != 0) {
     exchange =
         static_cast<dlpack::ExchangeApi*>(PyCapsule_GetPointer(part(5), "dlpack_exchange_api"));
     if (exchange->version.major != 1 || exchange->borrow == nullptr) exchange = nullptr;
   }
-  loaded_torch = new TorchApi{part(0),  part(1), part(2), part(3), part(4),
-                              exchange, part(6), part(7), part(8), part(9)};
+  loaded_torch = new TorchApi{part(0), part(1), part(2), part(3), part(4),  exchange,
+                              part(6), part(7), part(8), part(9), part(10), layout_from(part(11))};
+  parts.release();
   return loaded_torch;
 }
 
@@ -175,22 +214,41 @@ bool view_quickly(PyObject* object, ArrayView& view) {
 
 bool view_array(PyObject* object, bool for_writing, ArrayView& view) {
   if (view_quickly(object, view)) return true;
-  const nb::object exported = from_python(kArraysModule, "export")(nb::handle(object), for_writing);
+  const nb::object exported = export_array(object, for_writing);
   if (exported.is_none()) return false;
+  const auto library = static_cast<Library>(nb::cast<int>(exported[1]));
   const nb::object carrier = exported[0];
   if (PyArray_Check(carrier.ptr())) {
     view_numpy(carrier.ptr(), view);
     const auto itemsize = PyArray_ITEMSIZE(reinterpret_cast<PyArrayObject*>(carrier.ptr()));
     view.dtype =
         Dtype::named(nb::cast<std::string_view>(exported[2]), static_cast<size_t>(itemsize));
-    if (view.dtype.code != 0) numpy_dtype(view.dtype.code);  // the next one takes the quick way
+    // So that the next one takes the quick way. For a tensor this would only import ml_dtypes.
+    if (view.dtype.code != 0 && library == Library::kNumpy) numpy_dtype(view.dtype.code);
   } else {
-    view_capsule(carrier.ptr(), view);
+    const bool copied = (view_capsule(carrier.ptr(), view) & dlpack::kIsCopied) != 0;
+    if (for_writing && library == Library::kNumpy && std::ranges::count(view.shape, 0) == 0 &&
+        (copied || exports_copies(object, view))) {
+      raise(PyExc_TypeError, std::string("this ") + Py_TYPE(object)->tp_name +
+                                 " exports only a copy of its memory through DLPack, so filling "
+                                 "it would have no effect");
+    }
   }
-  view.library = static_cast<Library>(nb::cast<int>(exported[1]));
+  view.library = library;
   view.owner = exported;
   if (!exported[3].is_none() && torch_api(false) != nullptr) view.versioned = exported[3];
   return true;
+}
+
+Anchor anchor_of(const ArrayView& view) {
+  if (view.library != Library::kTorch || !view.versioned) return {numpy_anchor(view.numpy)};
+  PyObject* tensor = view.versioned.ptr();
+  Anchor anchor{checked(PyObject_Vectorcall(loaded_torch->untyped_storage, &tensor, 1, nullptr))};
+  const std::optional<TorchLayout>& layout = loaded_torch->layout;
+  if (layout && anchor.object.type().is(loaded_torch->storage_type)) {
+    anchor.resizable = layout->resizable_flag(anchor.object.ptr());
+  }
+  return anchor;
 }
 
 void bump_version(PyObject* tensor) {

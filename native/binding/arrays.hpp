@@ -20,8 +20,9 @@ struct ArrayView {
   const int64_t* strides = nullptr;  // null if it is contiguous
   int64_t stride_bytes = 1;          // the unit of `strides`
   bool writable = true;
-  nb::object owner;      // keeps all of the above alive
-  nb::object versioned;  // the tensor whose version a receive must bump, if any
+  nb::object owner;           // keeps all of the above alive
+  nb::object versioned;       // the tensor whose version a receive must bump, if any
+  PyObject* numpy = nullptr;  // the NumPy array that shows the memory, if any
 };
 
 void load_numpy();
@@ -31,6 +32,13 @@ bool is_numpy_scalar(PyObject* object);
 bool view_quickly(PyObject* object, ArrayView& view);
 // Any array. False if the object is none; raises for one that cannot travel.
 bool view_array(PyObject* object, bool for_writing, ArrayView& view);
+
+// An owner keeps its array alive, but the array may be given other memory. This keeps the memory.
+struct Anchor {
+  nb::object object;          // null if the owner suffices
+  bool* resizable = nullptr;  // of a torch storage, for `forbid_resizing`
+};
+Anchor anchor_of(const ArrayView& view);
 
 // Marks a tensor as changed in place, so that autograd refuses a stale saved value.
 void bump_version(PyObject* tensor);

@@ -194,6 +194,16 @@ class Capture {
     owner.release();
   }
 
+  void anchor(const ArrayView& view) {
+    Anchor anchor = anchor_of(view);
+    if (anchor.object) keep(anchor.object);
+    if (anchor.resizable == nullptr) return;
+    // Room is made first, so that nothing can fail once the storage is locked.
+    hold_.locked_.push_back(nullptr);
+    hold_.locked_.pop_back();
+    if (forbid_resizing(anchor.resizable)) hold_.locked_.push_back(anchor.resizable);
+  }
+
   void check_size(const Place& place, size_t nbytes) const {
     if (nbytes > kMaxPayloadBytes - value_.layout.nbytes()) [[unlikely]] {
       refuse(PyExc_ValueError, place, "a message is limited to 1 TiB");
@@ -202,6 +212,7 @@ class Capture {
 
   void array(const Place& place, ArrayView& view) {
     const bool writes = access_ == Access::kWrite;
+    anchor(view);  // first, since what follows may run Python
     if (view.shape.size() > kMaxDimensions) {
       refuse(PyExc_ValueError, place, "an array is limited to 64 dimensions");
     }
@@ -231,7 +242,7 @@ class Capture {
     if (!hold_.on_device_) hold_.on_device_ = std::make_unique<Hold::OnDevice>();
     Hold::OnDevice& leaves = *hold_.on_device_;
     (access_ == Access::kWrite ? leaves.targets : leaves.sources)
-        .append(nb::make_tuple(view.owner, offset));
+        .append(checked(Py_BuildValue("Ok", view.owner.ptr(), offset)));
   }
 
   void add_strided(const Place& place, const ArrayView& view, size_t nbytes) {
@@ -250,7 +261,7 @@ class Capture {
   }
 
   void check_gifts(const Place& place, const ArrayView& view) {
-    Footprint footprint(view, value_.layout.regions().back());
+    Footprint footprint(view);
     if (Gift::overlaps_any(footprint)) {
       refuse(PyExc_ValueError, place, "this memory was given away by a send with copy=False");
     }
@@ -297,9 +308,9 @@ void Hold::capture(PyObject* object, Access access, Value& value) {
   if (value.description.size() > kMaxDescriptionBytes) {
     raise(PyExc_ValueError, "cannot send value: its keys and numbers exceed 256 MiB");
   }
-  for (std::shared_ptr<Gift>& gift : capture.gifts) {
+  for (const std::shared_ptr<Gift>& gift : capture.gifts) {
+    gifts_.push_back(gift);  // first, so that whatever was given can be taken back
     Gift::give(gift);
-    gifts_.push_back(std::move(gift));
   }
 }
 

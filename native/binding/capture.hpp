@@ -3,6 +3,7 @@
 
 #include "binding/gifts.hpp"
 #include "binding/python.hpp"
+#include "binding/torch_storage.hpp"
 #include "data/value.hpp"
 #include "protocol/staging.hpp"
 
@@ -14,13 +15,14 @@ enum class Access : uint8_t { kRead, kWrite, kGiveAway };
 // kind. False, with `value` untouched, for any other.
 bool capture_plain_array(PyObject* object, Value& value);
 
-// Keeps a captured value's leaves alive while an operation uses their memory.
+// Keeps the memory of a captured value's leaves in place while an operation uses it, even if they
+// are given other memory meanwhile. Resizing them raises.
 class Hold {
  public:
   // The leaves that are on a device, each as (what `export` returned, its offset in the payload).
   struct OnDevice {
-    nb::list sources;
-    nb::list targets;
+    nb::list sources = nb::steal<nb::list>(checked(PyList_New(0)).release());
+    nb::list targets = nb::steal<nb::list>(checked(PyList_New(0)).release());
     std::shared_ptr<Staging> staging;
   };
 
@@ -42,13 +44,18 @@ class Hold {
   }
   // Drops the leaves, and takes back gifts that were not confirmed.
   void release() {
+    // First, since dropping a tensor lets in other threads, which may have seen the call end.
+    while (!locked_.empty()) allow_resizing(locked_.pop_back());
     if (!gifts_.empty()) take_gifts_back();
     if (on_device_) leave_device();
     written_.clear();
     while (!leaves_.empty()) Py_DECREF(leaves_.pop_back());
   }
   // For memory that a peer may still write to.
-  void keep_for_ever() { leaves_.clear(); }
+  void keep_for_ever() {
+    leaves_.clear();
+    locked_.clear();
+  }
 
   // For the garbage collector: visits each strong reference that this owns.
   int traverse(visitproc visit, void* arg) const;
@@ -60,8 +67,9 @@ class Hold {
   void take_gifts_back();
   void leave_device();
 
-  SmallVector<PyObject*, 1> leaves_;   // strong references
+  SmallVector<PyObject*, 2> leaves_;   // strong references
   SmallVector<PyObject*, 1> written_;  // kept alive by the leaves
+  SmallVector<bool*, 1> locked_;       // flags of storages that are among the leaves
   std::vector<std::shared_ptr<Gift>> gifts_;
   std::unique_ptr<OnDevice> on_device_;
 };

@@ -4,6 +4,7 @@
 
 #include "binding/arrays.hpp"
 #include "binding/decode.hpp"
+#include "binding/overlap.hpp"
 #include "binding/request.hpp"
 #include "binding/staging.hpp"
 #include "binding/waiting.hpp"
@@ -14,28 +15,35 @@ namespace {
 // A plan outlives its Python object if the cache drops that while it runs.
 struct PlanHandle {
   std::shared_ptr<const Plan> plan;
+  InPlace in_place;
 };
+
+Slice slice_of(nb::handle span) {
+  return {nb::cast<int>(span[0]), nb::cast<size_t>(span[1]), nb::cast<size_t>(span[2]),
+          nb::cast<size_t>(span[3])};
+}
 
 PlanStep step_of(nb::handle items) {
   PlanStep step{nb::cast<Action>(items[0]), nb::cast<int>(items[1]), {}};
   for (size_t index = 2; index < nb::len(items); ++index) {
-    const nb::object span = items[index];
-    step.slices.at(index - 2) = {nb::cast<int>(span[0]), nb::cast<size_t>(span[1]),
-                                 nb::cast<size_t>(span[2]), nb::cast<size_t>(span[3])};
+    step.slices.at(index - 2) = slice_of(items[index]);
   }
   return step;
 }
 
 void build_plan(PlanHandle* self, std::string call, std::string roles, nb::handle phase_list,
-                size_t scratch_bytes, const std::string& dtype, const std::string& op) {
+                size_t scratch_bytes, const std::string& dtype, const std::string& op,
+                nb::handle own) {
+  const InPlace in_place = own.is_none() ? InPlace{} : InPlace{slice_of(own[0]), slice_of(own[1])};
   std::vector<Phase> phases;
   for (const nb::handle phase : phase_list) {
     phases.push_back({.repeats = nb::cast<size_t>(phase[0]), .steps = {}});
     for (const nb::handle step : nb::object(phase[1])) phases.back().steps.push_back(step_of(step));
   }
-  new (self) PlanHandle{std::make_shared<const Plan>(
-      std::move(call), std::move(roles), std::move(phases), scratch_bytes,
-      op.empty() ? Reducer{} : find_reducer(dtype, op))};
+  new (self) PlanHandle{
+      std::make_shared<const Plan>(std::move(call), std::move(roles), std::move(phases),
+                                   scratch_bytes, op.empty() ? Reducer{} : find_reducer(dtype, op)),
+      in_place};
 }
 
 // What a plan for one array depends on. The op is compared by identity.
@@ -78,7 +86,8 @@ void prepare(Endpoint& self, CollectiveCall& call, Hold& hold, PyObject* plan_ob
   Collective& collective = call.collective;
   collective.group = &self.group();
   collective.address.context = self.group().context + 1;
-  collective.plan = nb::cast<PlanHandle&>(nb::handle(plan_object)).plan;
+  const PlanHandle& handle = nb::cast<PlanHandle&>(nb::handle(plan_object));
+  collective.plan = handle.plan;
   const Plan& plan = *collective.plan;
   const auto fresh = static_cast<size_t>(std::ranges::count(plan.roles, 'n'));
   const size_t given = plan.roles.size() - fresh;
@@ -101,6 +110,7 @@ void prepare(Endpoint& self, CollectiveCall& call, Hold& hold, PyObject* plan_ob
     }
     collective.buffers.push_back(value);
   }
+  if (given > 1) separate_buffers(collective, handle.in_place, buffers);
 }
 
 nb::object run(Endpoint& self, const Call& arguments) {
@@ -132,7 +142,7 @@ nb::object start(Endpoint& self, const Call& arguments) {
 }  // namespace
 
 nb::object CollectiveCall::new_values(nb::handle placement) const {
-  nb::list values;
+  auto values = nb::steal<nb::list>(checked(PyList_New(0)).release());
   for (size_t index = 0; index < collective.arrived.size(); ++index) {
     if (collective.plan->roles[index] != 'n') continue;
     const std::unique_ptr<Message>& message = collective.arrived[index];
@@ -157,7 +167,8 @@ void add_plan_type(nb::module_& module) {
       .value("DIVIDE", Action::kDivide);
   nb::class_<PlanHandle>(module, "Plan")
       .def("__init__", build_plan, nb::arg("call"), nb::arg("roles"), nb::arg("phases"),
-           nb::arg("scratch_bytes") = 0, nb::arg("dtype") = "", nb::arg("op") = "");
+           nb::arg("scratch_bytes") = 0, nb::arg("dtype") = "", nb::arg("op") = "",
+           nb::arg("in_place") = nb::none());
 }
 
 }  // namespace tw

@@ -6,6 +6,8 @@
 namespace tw::dlpack {
 
 inline constexpr int32_t kCpu = 1;
+inline constexpr int32_t kCudaHost = 3;  // these two are pinned host memory
+inline constexpr int32_t kRocmHost = 11;
 
 struct Version {
   uint32_t major;
@@ -34,6 +36,7 @@ struct Managed {
 };
 
 inline constexpr uint64_t kReadOnly = 1;
+inline constexpr uint64_t kIsCopied = 2;
 
 struct LegacyManaged {
   Tensor tensor;

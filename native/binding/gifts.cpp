@@ -1,5 +1,6 @@
 #include "binding/gifts.hpp"
 
+#include <bit>
 #include <map>
 #include <vector>
 
@@ -8,10 +9,23 @@ namespace {
 
 constexpr const char* kGiftsModule = "tensorwire._arrays.gifts";
 
+// Gifts of like length that start near each other and have like teeth, as a matrix's columns do.
+// Few that are disjoint can share a shelf and a phase, so a search meets few in vain.
+struct Shelf {
+  int length_bits = 0;  // they are at most 2**length_bits long
+  uintptr_t tile = 0;   // lowest >> length_bits
+  size_t period = 0;
+  size_t most_width = 0;
+
+  auto operator<=>(const Shelf&) const = default;
+};
+
+// By shelf, and then by phase: where in the period a gift's teeth start.
+using Shelves = std::multimap<std::pair<Shelf, size_t>, std::shared_ptr<Gift>>;
+
 // The GIL guards it.
 struct Registry {
-  std::multimap<uintptr_t, std::shared_ptr<Gift>> by_lowest;
-  size_t longest = 0;
+  Shelves shelves;
   size_t uses_since_sweep = 0;
   size_t left_by_sweep = 0;
 };
@@ -22,32 +36,56 @@ Registry& registry() {
   return *kRegistry;
 }
 
-uintptr_t number_of(const char* address) { return reinterpret_cast<uintptr_t>(address); }
+Shelves::key_type place_of(const Footprint& footprint) {
+  const auto bits = static_cast<int>(std::bit_width(footprint.highest - footprint.lowest - 1));
+  return {{bits, footprint.lowest >> bits, footprint.period, std::bit_ceil(footprint.width)},
+          footprint.period == 0 ? 0 : footprint.lowest % footprint.period};
+}
 
-nb::tuple tuple_of(const Footprint& footprint) {
-  return nb::make_tuple(number_of(footprint.lowest), number_of(footprint.highest),
-                        footprint.strided);
+// Calls visit(shelf) for each one whose gifts may reach into the footprint's bounds.
+template <class Visit>
+void for_shelves_near(const Shelves& shelves, const Footprint& footprint, Visit visit) {
+  for (auto entry = shelves.begin(); entry != shelves.end();) {
+    const Shelf shelf = entry->first.first;
+    const uintptr_t first_tile = std::max<uintptr_t>(footprint.lowest >> shelf.length_bits, 1) - 1;
+    if (shelf.tile < first_tile) {
+      entry = shelves.lower_bound({{.length_bits = shelf.length_bits, .tile = first_tile}, 0});
+    } else if (shelf.tile > (footprint.highest - 1) >> shelf.length_bits) {
+      entry = shelves.lower_bound({{.length_bits = shelf.length_bits + 1}, 0});
+    } else {
+      visit(shelf);
+      entry = shelves.upper_bound({shelf, SIZE_MAX});
+    }
+  }
+}
+
+// Calls visit(first, end) for the phases at which a gift on the shelf may touch the footprint.
+template <class Visit>
+void for_phases_near(const Shelf& shelf, const Footprint& footprint, Visit visit) {
+  const size_t period = shelf.period;
+  const size_t count = shelf.most_width - 1 + footprint.width;
+  if (count >= period || footprint.period % period != 0) return visit(0, SIZE_MAX);
+  const size_t first = (footprint.lowest % period + period - (shelf.most_width - 1)) % period;
+  visit(first, first + count);
+  if (first + count > period) visit(0, first + count - period);
 }
 
 }  // namespace
 
-Footprint::Footprint(const ArrayView& view, const Region& region)
-    : lowest(region.lowest()), highest(region.highest()), strided(nb::none()) {
-  if (region.strides == nullptr) return;
-  nb::list steps;
-  for (size_t axis = 0; axis < view.shape.size(); ++axis) {
-    steps.append(view.strides[axis] * view.stride_bytes);
-  }
-  strided = nb::make_tuple(number_of(view.data), shape_of(view.shape), steps, view.dtype.itemsize);
-}
-
 Gift::Gift(PyObject* array, Footprint footprint)
-    : footprint_(std::move(footprint)), pages_(Pages::containing(footprint_.lowest)) {
+    : footprint_(std::move(footprint)),
+      pages_(Pages::containing(reinterpret_cast<const char*>(footprint_.lowest))) {
   if (pages_.expired()) weak_owner_ = from_python(kGiftsModule, "weak_owner")(nb::handle(array));
 }
 
 bool Gift::stands() const {
   return weak_owner_.is_none() ? !pages_.expired() : !weak_owner_().is_none();
+}
+
+bool Gift::has_moved() const {
+  if (weak_owner_.is_none()) return false;
+  const nb::object address = checked(PyLong_FromSize_t(footprint_.lowest));
+  return from_python(kGiftsModule, "has_moved")(weak_owner_, address).is(Py_True);
 }
 
 void Gift::take_back() {
@@ -56,10 +94,8 @@ void Gift::take_back() {
 }
 
 void Gift::give(std::shared_ptr<Gift> gift) {
-  const Footprint& footprint = gift->footprint_;
-  Registry& all = registry();
-  all.longest = std::max(all.longest, static_cast<size_t>(footprint.highest - footprint.lowest));
-  all.by_lowest.emplace(number_of(footprint.lowest), std::move(gift));
+  const Shelves::key_type place = place_of(gift->footprint_);
+  registry().shelves.emplace(place, std::move(gift));
   any_ = true;
 }
 
@@ -67,27 +103,34 @@ void Gift::give(std::shared_ptr<Gift> gift) {
 void Gift::forget_lapsed() {
   Registry& all = registry();
   if (++all.uses_since_sweep <= all.left_by_sweep) return;
-  std::erase_if(all.by_lowest, [](const auto& entry) { return !entry.second->stands(); });
+  std::erase_if(all.shelves, [](const auto& entry) { return !entry.second->stands(); });
   all.uses_since_sweep = 0;
-  all.left_by_sweep = all.by_lowest.size();
-  any_ = !all.by_lowest.empty();
-  if (!any_) all.longest = 0;
+  all.left_by_sweep = all.shelves.size();
+  any_ = !all.shelves.empty();
 }
 
 bool Gift::overlaps_any(const Footprint& footprint) {
   forget_lapsed();
-  const Registry& all = registry();
-  const uintptr_t lowest = number_of(footprint.lowest);
+  Shelves& shelves = registry().shelves;
   // Copied out, since Python may let another thread in to change the registry.
   std::vector<std::shared_ptr<Gift>> near;
-  for (auto entry = all.by_lowest.upper_bound(lowest - std::min(lowest, all.longest));
-       entry != all.by_lowest.end() && entry->first < number_of(footprint.highest); ++entry) {
-    const std::shared_ptr<Gift>& gift = entry->second;
-    if (gift->footprint_.highest > footprint.lowest && gift->stands()) near.push_back(gift);
-  }
+  for_shelves_near(shelves, footprint, [&](const Shelf& shelf) {
+    for_phases_near(shelf, footprint, [&](size_t first, size_t end) {
+      const auto last = shelves.lower_bound({shelf, end});
+      for (auto entry = shelves.lower_bound({shelf, first}); entry != last;) {
+        // An address that is used again and again would collect lapsed gifts.
+        if (entry->second->stands()) {
+          near.push_back((entry++)->second);
+        } else {
+          entry = shelves.erase(entry);
+        }
+      }
+    });
+  });
   return std::ranges::any_of(near, [&](const std::shared_ptr<Gift>& gift) {
-    const nb::object overlap = from_python(kGiftsModule, "overlap");
-    return overlap(gift->weak_owner_, tuple_of(gift->footprint_), tuple_of(footprint)).is(Py_True);
+    if (!gift->footprint_.overlaps(footprint)) return false;
+    if (gift->has_moved()) gift->take_back();
+    return gift->stands();
   });
 }
 

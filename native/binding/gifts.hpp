@@ -2,20 +2,10 @@
 // A gift lapses with the memory's owner, since its addresses may then serve another array.
 #pragma once
 
-#include "binding/arrays.hpp"
-#include "data/layout.hpp"
+#include "binding/footprint.hpp"
 #include "data/pages.hpp"
 
 namespace tw {
-
-// The bytes that an array's elements occupy.
-struct Footprint {
-  Footprint(const ArrayView& view, const Region& region);
-
-  const char* lowest;
-  const char* highest;
-  nb::object strided;  // (address, shape, strides, item size), or None if it has no gaps
-};
 
 class Gift {
  public:
@@ -30,6 +20,7 @@ class Gift {
  private:
   static void forget_lapsed();
   bool stands() const;
+  bool has_moved() const;
 
   static inline bool any_ = false;
 

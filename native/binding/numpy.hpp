@@ -1,6 +1,8 @@
 // NumPy's C API, whose table `load_numpy` fills.
 #pragma once
 
+#include <optional>
+
 #include "binding/python.hpp"
 
 #define NPY_NO_DEPRECATED_API NPY_1_7_API_VERSION
@@ -11,6 +13,7 @@
 #include <numpy/arrayobject.h>
 
 #include "binding/dlpack.hpp"
+#include "binding/torch_storage.hpp"
 #include "data/dtypes.hpp"
 
 namespace tw {
@@ -27,10 +30,12 @@ struct TorchApi {
   PyObject* is_neg;
   PyObject* increment_version;
   const dlpack::ExchangeApi* exchange;  // null in older versions
-  PyObject* storage_offset;
+  PyObject* untyped_storage;
   PyObject* dtype_attribute;
   PyObject* int8;
   PyObject* uint8;
+  PyObject* storage_type;
+  std::optional<TorchLayout> layout;  // without it, every tensor goes through Python
 };
 
 // Null if torch is not imported yet, or with `import_it` if it is not installed.

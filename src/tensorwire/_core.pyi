@@ -250,7 +250,9 @@ class Plan:
         scratch_bytes: int = 0,
         dtype: str = "",
         op: str = "",
-    ) -> None: ...
+        in_place: tuple[Sequence[int], Sequence[int]] | None = None,
+    ) -> None:
+        """`in_place` is a span of an input and one of an output that may be the same memory."""
 
 def describe(x: object, writable: bool = False) -> tuple[str, tuple[int, ...], int]:
     """One array's dtype, shape and item size."""

@@ -1,5 +1,6 @@
 import pytest
 from support.forker import Forker
+from support.ranks import rank_forker  # noqa: F401
 
 
 def _with_communicator(place, fn, *args):

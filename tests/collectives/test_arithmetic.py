@@ -6,6 +6,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from tensorwire._collectives import arithmetic
+
 FLOAT_OPS = {"sum": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maximum}
 INTEGER_OPS = FLOAT_OPS | {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
 NARROW_FLOATS = [name for name in ml_dtypes.__all__ if re.match(r"float[468]_", name)]
@@ -97,3 +99,14 @@ def test_a_mean_does_not_overflow_where_the_sum_would(run, size):
 def test_an_exclusive_scan_gives_rank_0_the_identity(run, dtype, op, identity):
     (result,) = run(1, lambda comm: comm.scan(np.zeros(5000, dtype), op, exclusive=True))
     assert result.tolist() == [identity] * 5000
+
+
+@pytest.mark.parametrize("dtype", arithmetic._TORCH_FLOATS)
+def test_the_identities_of_torchs_floats_are_those_that_ml_dtypes_gives(dtype):
+    real = np.dtype({"complex32": "float16", "bcomplex32": "bfloat16"}.get(dtype, dtype))
+    limits = ml_dtypes.finfo(real)
+    has_infinity = np.isinf(np.array(np.inf).astype(real))
+    lowest, highest = (-np.inf, np.inf) if has_infinity else (limits.min, limits.max)
+    for op, value in {"sum": 0, "prod": 1, "max": lowest, "min": highest}.items():
+        parts = [float(value), 0.0] if "complex" in dtype else [float(value)]
+        assert arithmetic.identity(op, dtype, 2).tobytes() == np.array(parts * 2, real).tobytes()

@@ -192,3 +192,25 @@ def test_an_ordinary_send_from_shared_memory_is_a_copy_without_system_calls(comm
     arrays = [out, comm.recv(), comm.recv()]
     assert all(is_pattern(array, LARGE, seed) for seed, array in enumerate(arrays))
     assert counter(comm, "copied_from_view", 0) == (0 if comm.side.path == "tcp" else 3)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@ranks(1, paths=["shm"])
+def test_exactly_the_views_that_share_a_byte_with_a_gift_are_refused(comm, seed):
+    random = np.random.default_rng(seed)
+
+    def any_slice(extent):
+        start, count = random.integers(extent), random.choice([1, 1, 2, 3, extent])
+        step = random.choice([1, 1, 2, 3])
+        return slice(start, start + count * step, step)
+
+    for _ in range(20):
+        flat, given = np.zeros(5040, "i2"), np.zeros(5040, bool)
+        for _ in range(100):
+            shape = [(5040,), (70, 72), (140, 36), (7, 10, 72), (20, 21, 12)][random.integers(5)]
+            index, way = tuple(map(any_slice, shape)), random.choice([1, -1])
+            view, marks = (whole.reshape(shape)[index][::way].T for whole in (flat, given))
+            assert is_given_away(comm, view) == marks.any()
+            if not marks.any():
+                comm.send(view, 0, copy=False)
+                marks[...] = True

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from tensorwire._arrays.dtypes import dtype_name
 from tensorwire._arrays.library import Exported, Library
 
-# DLPack's devices whose memory the host can read: the CPU's own, and pinned memory.
-_HOST_DEVICES = (1, 3)
+# DLPack's devices whose memory the host can read: the CPU's own, and what CUDA or ROCm pinned.
+_HOST_DEVICES = (1, 3, 11)
 
 
 @cache
@@ -41,7 +41,9 @@ def export(value: Any, for_writing: bool) -> Exported | None:
         return _export_jax(value, for_writing)
     if library == Library.PADDLE:
         return _export_paddle(value, for_writing)
-    return Exported(_capsule(value), library) if hasattr(type(value), "__dlpack__") else None
+    if not hasattr(type(value), "__dlpack__"):
+        return None
+    return Exported(_capsule(value, may_copy=not for_writing), library)
 
 
 def adopt(array: NDArray[Any], library: int) -> Any:
@@ -59,17 +61,20 @@ def paddle_dtype(name: str) -> Any:
     return dtype if paddle and isinstance(dtype, paddle.dtype) else None
 
 
-def _capsule(value: Any) -> object:
+def _capsule(value: Any, may_copy: bool = True) -> object:
     kind = type(value).__name__
     if hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] not in _HOST_DEVICES:
         raise TypeError(f"this {kind} is on a device, and only host memory can travel")
     try:
-        try:
+        if not may_copy:
+            with contextlib.suppress(TypeError):  # It predates `copy`.
+                return value.__dlpack__(max_version=(1, 0), copy=False)
+        with contextlib.suppress(TypeError):  # It predates versioned capsules.
             return value.__dlpack__(max_version=(1, 0))
-        except TypeError:  # It predates versioned capsules.
-            return value.__dlpack__()
+        return value.__dlpack__()
     except BufferError as error:
-        raise TypeError(f"this {kind} cannot be exported through DLPack: {error}") from None
+        how = "through DLPack" if may_copy else "through DLPack without a copy, so not filled"
+        raise TypeError(f"this {kind} cannot be exported {how}: {error}") from None
 
 
 def _export_jax(array: Any, for_writing: bool) -> Exported:

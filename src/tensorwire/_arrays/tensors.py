@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorwire._arrays import torch_layout
 from tensorwire._arrays.library import Exported, Library
 
 
@@ -32,10 +33,12 @@ def torch_api(import_it: bool) -> tuple[object, ...] | None:
         tensor.is_neg,
         torch._C._increment_version,
         getattr(tensor, "__dlpack_c_exchange_api__", None),
-        tensor.storage_offset,
+        tensor.untyped_storage,
         sys.intern("dtype"),
         torch.int8,
         torch.uint8,
+        torch.UntypedStorage,
+        torch_layout.find(torch),
     )
 
 
@@ -89,7 +92,7 @@ def checked(tensor: Any, for_writing: bool) -> Any:
     if for_writing and (tensor.is_conj() or tensor.is_neg()):
         raise ValueError("the tensor is a lazily conjugated or negated view of other memory")
     if tensor.is_cuda and tensor.numel() > 0:
-        _address(tensor, _extent(tensor))
+        _Memory(tensor)
     return tensor
 
 
@@ -107,9 +110,7 @@ def _carrier(tensor: Any) -> np.ndarray[Any, Any]:
     if tensor.numel() == 0:
         return np.empty(shape, f"V{itemsize}")
     strides = [step * itemsize for step in tensor.stride()]
-    extent = _extent(tensor)
-    memory = _Memory(tensor, _address(tensor, extent), extent)
-    return np.ndarray(shape, f"V{itemsize}", np.asarray(memory), strides=strides)
+    return np.ndarray(shape, f"V{itemsize}", np.asarray(_Memory(tensor)), strides=strides)
 
 
 def _extent(tensor: Any) -> int:
@@ -120,31 +121,29 @@ def _extent(tensor: Any) -> int:
     return int(tensor.element_size() * (1 + sum((n - 1) * step for n, step in steps)))
 
 
-def _address(tensor: Any, extent: int) -> int:
-    offset = tensor.storage_offset() * tensor.element_size()
-    try:
-        address, room = int(tensor.data_ptr()), tensor.untyped_storage().nbytes()
-    except RuntimeError:
-        address, room = 0, offset + extent
-    if room < offset + extent:
-        raise ValueError("the tensor's storage was freed or shrunk, as FSDP does with parameters")
-    if address in (0, offset):
-        raise TypeError(
-            f"this {type(tensor).__name__} has no memory of its own; "
-            "use the plain tensor inside it, such as a DTensor's to_local()"
-        )
-    return address
-
-
 class _Memory:
-    """A tensor's bytes as NumPy sees them. It keeps the tensor alive."""
+    """A tensor's bytes as NumPy sees them. It holds the storage, which the tensor may let go of."""
 
-    def __init__(self, tensor: object, address: int, nbytes: int) -> None:
-        self.tensor = tensor
+    def __init__(self, tensor: Any) -> None:
+        offset, extent = tensor.storage_offset() * tensor.element_size(), _extent(tensor)
+        try:
+            self.storage = tensor.untyped_storage()
+            start, room = self.storage.data_ptr(), self.storage.nbytes()
+        except RuntimeError:
+            start, room = 0, offset + extent
+        if room < offset + extent:
+            raise ValueError(
+                "the tensor's storage was freed or shrunk, as FSDP does with parameters"
+            )
+        if start == 0:
+            raise TypeError(
+                f"this {type(tensor).__name__} has no memory of its own; "
+                "use the plain tensor inside it, such as a DTensor's to_local()"
+            )
         self.__array_interface__ = {
             "version": 3,
-            "data": (address, False),
-            "shape": (nbytes,),
+            "data": (start + offset, False),
+            "shape": (extent,),
             "typestr": "|u1",
         }
 

@@ -1,16 +1,31 @@
 """What an op needs besides combining two arrays: the division of a mean, and an identity."""
 
 import math
+import sys
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorwire._arrays import numpy_dtype
 from tensorwire._collectives.steps import Span, Step, combine, copy, divide
 
 OPS = ("sum", "prod", "min", "max", "mean", "and", "or", "xor")
 _SHORT_RANGE = ("float16", "complex32", "float8")
+
+# The bits of 0, 1, the lowest and the highest value, for the dtypes that torch has and NumPy lacks.
+# Asking ml_dtypes would import it, which is slow. float8_e8m0fnu has no zero, and gets NaN.
+_TORCH_FLOATS = {
+    "bfloat16": ("u2", 0, 0x3F80, 0xFF80, 0x7F80),
+    "complex32": ("u4", 0, 0x3C00, 0xFC00, 0x7C00),
+    "bcomplex32": ("u4", 0, 0x3F80, 0xFF80, 0x7F80),
+    "float8_e4m3fn": ("u1", 0, 0x38, 0xFE, 0x7E),
+    "float8_e4m3fnuz": ("u1", 0, 0x40, 0xFF, 0x7F),
+    "float8_e5m2": ("u1", 0, 0x3C, 0xFC, 0x7C),
+    "float8_e5m2fnuz": ("u1", 0, 0x40, 0xFF, 0x7F),
+    "float8_e8m0fnu": ("u1", 0xFF, 0x7F, 0x00, 0xFE),
+}
 
 
 @dataclass(frozen=True)
@@ -54,10 +69,13 @@ class Arithmetic:
 
 def identity(op: str, dtype_name: str, count: int) -> NDArray[np.uint8]:
     """The bytes of `count` elements that leave any other unchanged under `op`."""
-    import ml_dtypes  # slow to import; it also teaches NumPy the names of its dtypes
-
-    limits: Any = ml_dtypes.iinfo if "int" in dtype_name else ml_dtypes.finfo
-    dtype = np.dtype(dtype_name)
+    if dtype_name in _TORCH_FLOATS:
+        bits, zero, one, bottom, top = _TORCH_FLOATS[dtype_name]
+        pattern = {"prod": one, "max": bottom, "min": top}.get(op, zero)
+        return np.full(count, pattern, bits).view(np.uint8)
+    dtype = numpy_dtype(dtype_name)
+    library = sys.modules["ml_dtypes"] if dtype.isbuiltin == 2 else np
+    limits = library.iinfo if "int" in dtype_name else library.finfo
     value: Any = {"prod": 1, "and": -1}.get(op, 0)
     if op in ("min", "max"):
         if dtype_name == "bool":

@@ -1,7 +1,8 @@
 """Each collective's arguments, checked and bound to a plan. Nothing here communicates.
 
 Those that fill given arrays take the output first. They compare dtypes and element counts, not
-shapes, and the parts of different ranks may differ in size.
+shapes, and the parts of different ranks may differ in size. An input that overlaps an output is
+copied aside, unless just this rank's own part is in place. Outputs may not overlap each other.
 """
 
 import math
@@ -139,7 +140,7 @@ def scatter_into(comm: Endpoint, out: object, parts: Parts, root: int) -> Call:
 
 
 def all_to_all_into(comm: Endpoint, out: Parts, parts: Parts) -> Call:
-    """Put rank s's `parts[r]` in rank r's `out[s]`. The two may not share memory."""
+    """Put rank s's `parts[r]` in rank r's `out[s]`."""
     given, sources = cut(parts, comm.size, False)
     wanted, targets = cut(out, comm.size, True)
     plan = movement.all_to_all_into(comm.rank, comm.size, given, wanted)

@@ -143,17 +143,18 @@ def gather_into(rank: int, size: int, root: int, layout: Layout, out: Cut | None
         return Plan(call, "r", [(1, [send(root, mine)])])
     parts = out.spans(1)
     steps = [recv(peer, parts[peer]) for peer in after(rank, size)]
-    return Plan(call, "r" + out.roles("w"), [(1, [*steps, copy(parts[rank], mine)])])
+    steps.append(copy(parts[rank], mine))
+    return Plan(call, "r" + out.roles("w"), [(1, steps)], in_place=(mine, parts[rank]))
 
 
 @cached_plan
 def all_gather_into(rank: int, size: int, layout: Layout, out: Cut) -> Plan:
     mine, parts = _own(layout, rank, out), out.spans(1)
-    # The input may be a view of any part of the output, so the others are sent the copy.
     steps = [copy(parts[rank], mine)]
     steps += [recv(peer, parts[peer]) for peer in before(rank, size)]
     steps += [send(peer, parts[rank]) for peer in after(rank, size)]
-    return Plan(f"all_gather_into() of {out}", "r" + out.roles("w"), [(1, steps)])
+    call = f"all_gather_into() of {out}"
+    return Plan(call, "r" + out.roles("w"), [(1, steps)], in_place=(mine, parts[rank]))
 
 
 @cached_plan
@@ -164,7 +165,8 @@ def scatter_into(rank: int, size: int, root: int, layout: Layout, given: Cut | N
         return Plan(call, "w", [(1, [recv(root, mine)])])
     parts = given.spans(1)
     steps = [send(peer, parts[peer]) for peer in after(rank, size)]
-    return Plan(call, "w" + given.roles("r"), [(1, [*steps, WAIT, copy(mine, parts[rank])])])
+    steps.append(copy(mine, parts[rank]))
+    return Plan(call, "w" + given.roles("r"), [(1, steps)], in_place=(parts[rank], mine))
 
 
 @cached_plan
@@ -175,4 +177,5 @@ def all_to_all_into(rank: int, size: int, given: Cut, out: Cut) -> Plan:
     steps += [send(peer, sources[peer]) for peer in after(rank, size)]
     steps.append(copy(targets[rank], sources[rank]))
     call = f"all_to_all_into() of {given.dtype}"
-    return Plan(call, given.roles("r") + out.roles("w"), [(1, steps)])
+    roles = given.roles("r") + out.roles("w")
+    return Plan(call, roles, [(1, steps)], in_place=(sources[rank], targets[rank]))

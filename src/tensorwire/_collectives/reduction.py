@@ -92,7 +92,8 @@ def reduce_scatter(rank: int, size: int, layout: Layout, given: Cut, op: str) ->
         (repeats, _reduce_own_piece(rank, pieces[:-1], pieces[-1], arithmetic))
         for repeats, pieces in piecewise(spans, piece_bytes(size - 1 or 1, itemsize))
     ]
-    return _plan(f"reduce_scatter(op={op}) of {given}", "w" + given.roles("r"), phases, arithmetic)
+    call = f"reduce_scatter(op={op}) of {given}"
+    return _plan(call, "w" + given.roles("r"), phases, arithmetic, (spans[rank], spans[-1]))
 
 
 @cached_plan
@@ -122,10 +123,16 @@ def identity_count(layout: Layout) -> int:
     return max(1, min(math.prod(layout[1]), 4096))
 
 
-def _plan(call: str, roles: str, phases: list[Phase], arithmetic: Arithmetic) -> Plan:
+def _plan(
+    call: str,
+    roles: str,
+    phases: list[Phase],
+    arithmetic: Arithmetic,
+    in_place: tuple[Span, Span] | None = None,
+) -> Plan:
     spans = (span for _, steps in phases for step in steps for span in step[2:])
     scratch_bytes = max((s.offset + s.nbytes for s in spans if s.buffer == SCRATCH), default=0)
-    return Plan(call, roles, phases, scratch_bytes, arithmetic.dtype, arithmetic.op)
+    return Plan(call, roles, phases, scratch_bytes, arithmetic.dtype, arithmetic.op, in_place)
 
 
 def _slots(count: int, nbytes: int) -> list[Span]:

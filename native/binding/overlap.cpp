@@ -1,0 +1,131 @@
+#include "binding/overlap.hpp"
+
+#include "binding/footprint.hpp"
+
+namespace tw {
+namespace {
+
+constexpr size_t kScratchAlignment = 64;
+
+struct Bounds {
+  const char* lowest;
+  const char* highest;
+  int buffer;
+};
+using SortedBounds = SmallVector<Bounds, 16>;
+
+SortedBounds bounds_of(const Collective& collective, char role) {
+  SortedBounds all;
+  for (size_t buffer = 0; buffer < collective.buffers.size(); ++buffer) {
+    if (collective.plan->roles[buffer] != role) continue;
+    for (const Region& region : collective.buffers[buffer]->layout.regions()) {
+      if (region.nbytes == 0) continue;
+      all.push_back({region.lowest(), region.highest(), static_cast<int>(buffer)});
+    }
+  }
+  std::ranges::sort(all, {}, &Bounds::lowest);
+  return all;
+}
+
+bool any_meet(const SortedBounds& all) {
+  const auto meet = [](const Bounds& low, const Bounds& high) { return high.lowest < low.highest; };
+  return std::ranges::adjacent_find(all, meet) != all.end();
+}
+
+void refuse_overlapping(const Plan& plan, const std::vector<nb::object>& outputs) {
+  std::vector<Footprint> footprints;
+  for (const nb::object& output : outputs) {
+    ArrayView view;
+    if (view_array(output.ptr(), false, view) && !is_on_device(view.library) &&
+        std::ranges::count(view.shape, 0) == 0) {
+      footprints.emplace_back(view);
+    }
+  }
+  std::ranges::sort(footprints, {}, &Footprint::lowest);
+  for (auto low = footprints.begin(); low != footprints.end(); ++low) {
+    for (auto high = low + 1; high != footprints.end() && high->lowest < low->highest; ++high) {
+      if (!low->overlaps(*high)) continue;
+      raise(PyExc_ValueError, "the outputs of " + *plan.call +
+                                  " overlap in memory; each rank's part needs an array of its own");
+    }
+  }
+}
+
+std::vector<nb::object> outputs_among(const Plan& plan, PyObject* arrays) {
+  std::vector<nb::object> outputs;
+  Py_ssize_t taken = 0;
+  for (const char role : plan.roles) {
+    if (role == 'w') outputs.push_back(nb::borrow(PyTuple_GET_ITEM(arrays, taken)));
+    if (role != 'n') ++taken;
+  }
+  return outputs;
+}
+
+// Whether all that the two buffers share is this rank's own part, byte for byte.
+bool is_in_place(const Collective& collective, const InPlace& own, const Bounds& input,
+                 const Bounds& output) {
+  if (input.buffer != own.input.buffer || output.buffer != own.output.buffer) return false;
+  const auto is_dense = [&](const Bounds& bounds) {
+    return collective.buffers[static_cast<size_t>(bounds.buffer)]->layout.contiguous();
+  };
+  const char* start = input.lowest + own.input.offset;
+  return is_dense(input) && is_dense(output) && start == output.lowest + own.output.offset &&
+         start == std::max(input.lowest, output.lowest) &&
+         start + own.input.nbytes == std::min(input.highest, output.highest);
+}
+
+// The copy is a step of the plan, because an earlier collective may still be writing the input.
+std::shared_ptr<const Plan> with_copies_of(const Plan& plan, std::span<const int> inputs) {
+  std::vector<size_t> copy_at(plan.roles.size(), SIZE_MAX);
+  size_t scratch_bytes = plan.scratch_bytes;
+  Phase copying{.repeats = 1, .steps = {}};
+  for (const int input : inputs) {
+    const size_t nbytes = plan.needed_bytes[static_cast<size_t>(input)];
+    const size_t offset = (scratch_bytes + kScratchAlignment - 1) & -kScratchAlignment;
+    copy_at[static_cast<size_t>(input)] = offset;
+    scratch_bytes = offset + nbytes;
+    copying.steps.push_back(
+        {Action::kCopy, 0, {Slice{Slice::kScratch, offset, nbytes}, Slice{input, 0, nbytes}}});
+  }
+  std::vector<Phase> phases = plan.phases;
+  for (Phase& phase : phases) {
+    for (PlanStep& step : phase.steps) {
+      for (Slice& slice : step.slices) {
+        if (slice.buffer == Slice::kScratch) continue;
+        const size_t offset = copy_at[static_cast<size_t>(slice.buffer)];
+        if (offset == SIZE_MAX) continue;
+        slice.buffer = Slice::kScratch;
+        slice.offset += offset;
+      }
+    }
+  }
+  phases.insert(phases.begin(), std::move(copying));
+  return std::make_shared<const Plan>(*plan.call, plan.roles, std::move(phases), scratch_bytes,
+                                      plan.reducer);
+}
+
+}  // namespace
+
+void separate_buffers(Collective& collective, const InPlace& in_place, PyObject* arrays) {
+  const Plan& plan = *collective.plan;
+  const SortedBounds outputs = bounds_of(collective, 'w');
+  if (outputs.empty()) return;
+  if (any_meet(outputs)) refuse_overlapping(plan, outputs_among(plan, arrays));
+  // Bounds suffice here, since a needless copy does no harm.
+  SmallVector<int, 16> endangered;
+  const Bounds* first = outputs.begin();
+  for (const Bounds& input : bounds_of(collective, 'r')) {
+    while (first != outputs.end() && first->highest <= input.lowest) ++first;
+    for (const Bounds* output = first; output != outputs.end() && output->lowest < input.highest;
+         ++output) {
+      if (output->highest <= input.lowest || is_in_place(collective, in_place, input, *output)) {
+        continue;
+      }
+      endangered.push_back(input.buffer);
+      break;
+    }
+  }
+  if (!endangered.empty()) collective.plan = with_copies_of(plan, endangered);
+}
+
+}  // namespace tw

@@ -1,0 +1,20 @@
+// Arrays of one collective that share memory. The result is what separate copies would give.
+#pragma once
+
+#include "binding/python.hpp"
+#include "protocol/plan.hpp"
+
+namespace tw {
+
+// This rank's own part of an input and of an output, which a plan allows to be the same memory.
+struct InPlace {
+  Slice input;
+  Slice output;
+};
+
+// Raises ValueError if two outputs overlap. Inputs that overlap an output are first copied aside,
+// by a plan that takes the place of the collective's. `arrays` is the tuple that was captured.
+// Arrays on a GPU are seen through mirrors, which are copies already: `_staging` checks those.
+void separate_buffers(Collective& collective, const InPlace& in_place, PyObject* arrays);
+
+}  // namespace tw

@@ -1,0 +1,46 @@
+// The storage behind a torch tensor. Torch is not linked, and asking it through Python would add a
+// third to a small send, so its fields are read where `torch_layout.py` has found them.
+// The GIL guards all of this.
+#pragma once
+
+#include "binding/python.hpp"
+
+namespace tw {
+
+// Byte offsets, in the order of `torch_layout.Offsets`.
+struct TorchLayout {
+  size_t tensor_impl;     // in a tensor's Python object
+  size_t tensor_storage;  // in a TensorImpl
+  size_t storage_impl;    // in a storage's Python object
+  size_t data;            // this and the rest are in a StorageImpl
+  size_t nbytes;
+  size_t resizable;
+
+  // False if the storage was shrunk or freed, as FSDP does, since the tensor was made.
+  bool storage_covers(PyObject* tensor, const char* first, size_t extent) const {
+    const char* storage = field<char*>(field<char*>(tensor, tensor_impl), tensor_storage);
+    if (storage == nullptr) return false;
+    const auto start = field<uintptr_t>(storage, data);
+    const auto room = field<int64_t>(storage, nbytes);
+    const uintptr_t offset = reinterpret_cast<uintptr_t>(first) - start;
+    return start != 0 && room > 0 && offset <= static_cast<size_t>(room) &&
+           extent <= static_cast<size_t>(room) - offset;
+  }
+
+  bool* resizable_flag(PyObject* storage) const {
+    return reinterpret_cast<bool*>(field<char*>(storage, storage_impl) + resizable);
+  }
+
+ private:
+  template <class T>
+  static T field(const void* object, size_t offset) {
+    return *reinterpret_cast<const T*>(static_cast<const char*>(object) + offset);
+  }
+};
+
+// Makes torch refuse to resize a storage, which would free its memory, until every `forbid` has had
+// its `allow`. False if the storage cannot be resized anyway, and needs no `allow`.
+bool forbid_resizing(bool* resizable);
+void allow_resizing(bool* resizable);
+
+}  // namespace tw
