@@ -156,8 +156,11 @@ def test_an_optimizer_that_fails_ends_the_server_before_anyone_sees_half_a_step(
     for values, text in [({}, "not among the values"), ({"a": weight, "b": weight}, "tied")]:
         with pytest.raises(ValueError, match=text):
             params.Server(comm, values, optimizer=torch.optim.SGD([weight]))
+    server = params.Server(comm, {"weight": weight}, optimizer=Faulty([weight]))
     with pytest.raises(ArithmeticError):
-        params.Server(comm, {"weight": weight}, optimizer=Faulty([weight])).serve()
+        server.serve()
+    with pytest.raises(tw.Error, match="middle of an update"):
+        server.save(comm.side.folder / "file")
 
 
 @pytest.mark.parametrize(("before", "after"), [(1, 2), (2, 1)])
@@ -247,3 +250,16 @@ def test_a_channels_last_float64_weight_trains_and_resumes_exactly(comm, kind, o
             client.save(comm.side.folder / "checkpoint.safetensors")
             client.load(comm.side.folder / "checkpoint.safetensors")
     served.result()
+
+
+@ranks(1, torch=True, paths=["shm"])
+def test_a_parameter_that_is_rebound_before_serving_is_served_as_it_then_is(comm):
+    weight = torch.nn.Parameter(torch.zeros(1))
+    server = params.Server(comm, {"w": weight}, clients=[0], optimizer=torch.optim.SGD([weight], 1))
+    weight.data = torch.full([1], 5.0, dtype=torch.float64)
+    served = in_thread(server.serve)
+    with server.client() as client:
+        assert client.get("w") == 5
+        client.push({"w": torch.ones(1, dtype=torch.float64)})
+    served.result()
+    assert weight == 4

@@ -4,9 +4,11 @@ Files outlive the code that wrote them: a change that older readers would misrea
 version, and every older version must still be read.
 """
 
+import errno
 import json
+import math
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,7 @@ from tensorwire._arrays.dtypes import dtype_name, numpy_dtype
 from tensorwire._arrays.library import Library
 from tensorwire._patterns.arrays import Array, from_numpy, is_array, library_of, to_numpy
 from tensorwire.params import _checksum, _drafts
+from tensorwire.params._protocol import owner_of
 
 _VERSION = "1"
 _VERSION_KEY, _CONTENTS_KEY = "tensorwire.params.version", "tensorwire.params.contents"
@@ -89,6 +92,10 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
                     return _snapshot(json.loads(metadata[_CONTENTS_KEY]), verified, file)
         except (SafetensorError, *_MALFORMED) as error:
             raise ValueError(f"{path} is damaged, or is not a safetensors file: {error}") from None
+        except OSError as error:
+            if f"(os error {errno.ENOMEM})" in str(error):  # As safetensors 0.7 puts it.
+                raise MemoryError(f"there is no memory to map {path}") from None
+            raise
     if version is None:
         raise ValueError(f"{path} was not written by save(); use store_many() for its tensors")
     raise ValueError(f"{path} is in version {version} of the format, and needs a newer tensorwire")
@@ -115,14 +122,18 @@ def joined(shares: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
     return {"values": values, "optimizer": optimizer}
 
 
-def share_of(snapshot: Mapping[str, Any], owns: Callable[[str], bool]) -> dict[str, Any]:
-    def own(entries: Mapping[str, Any]) -> dict[str, Any]:
-        return {key: entry for key, entry in entries.items() if owns(key)}
-
+def shares_of(snapshot: Mapping[str, Any], servers: list[int]) -> dict[int, dict[str, Any]]:
+    """The snapshot of each server, by rank."""
     optimizer = snapshot["optimizer"]
-    if optimizer is not None:
-        optimizer = optimizer | {"parameters": own(optimizer["parameters"])}
-    return {"values": own(snapshot["values"]), "optimizer": optimizer}
+    shares: dict[int, dict[str, Any]] = {
+        rank: {"values": {}, "optimizer": optimizer and optimizer | {"parameters": {}}}
+        for rank in servers
+    }
+    for key, value in snapshot["values"].items():
+        shares[owner_of(key, servers)]["values"][key] = value
+    for key, entry in optimizer["parameters"].items() if optimizer else ():
+        shares[owner_of(key, servers)]["optimizer"]["parameters"][key] = entry
+    return shares
 
 
 class _Writer:
@@ -180,6 +191,9 @@ def _value(node: Any, file: Any) -> Any:
         case {"dict": pairs}:
             return {_value(key, file): _value(item, file) for key, item in pairs}
         case {"array": {"tensor": name, "kind": kind, "dtype": dtype, "shape": shape}}:
+            # Safetensors panics if it finds no memory, so look for that first.
+            itemsize = numpy_dtype(dtype).itemsize if dtype in _NATIVE else 1
+            np.empty(math.prod(file.get_slice(name).get_shape()) * itemsize + (1 << 20), np.uint8)
             # A copy, so that nothing depends on the file staying as it is.
             stored = np.array(file.get_tensor(name)).reshape(-1)
             return from_numpy(stored.view(numpy_dtype(dtype)).reshape(shape), _KINDS[kind])

@@ -285,13 +285,8 @@ class Client:
 
         With `optimizer=False` only the values are loaded.
         """
-        saved = _checkpoint.read(path)
         parts = {}
-        for rank in self._servers:
-            share = _checkpoint.share_of(
-                saved,
-                lambda key, rank=rank: protocol.owner_of(key, self._servers) == rank,  # type: ignore[misc]
-            )
+        for rank, share in _checkpoint.shares_of(_checkpoint.read(path), self._servers).items():
             option = bool(optimizer), share["optimizer"] if optimizer else None
             parts[rank] = protocol.request(protocol.LOAD, share["values"], option)
         self._calls.run(parts, timeout)

@@ -56,9 +56,9 @@ class Listener:
                 self._spare.give_up()
             if arrived.status is None:
                 return self._starve(rank)
-            message = protocol.request(protocol.REFUSED, protocol.failure_of(error))
-            if arrived.status.tag == 0:
-                message = self._spare.insist(arrived.wait)
+            if arrived.status.tag != 0:
+                return self._discard(arrived, rank, arrived.status.tag, error)
+            message = self._spare.insist(arrived.wait)
         unheard.append(rank)
         tag = arrived.status.tag  # type: ignore[union-attr]
         if self.refused and (rank, tag) in self.refused:
@@ -79,6 +79,15 @@ class Listener:
         self._unheard += self._resting
         self._resting = []
         return patience
+
+    def _discard(
+        self, arrived: Request[Any], rank: int, tag: int, error: Exception
+    ) -> tuple[int, int, protocol.Request]:
+        """A message that could not be built may wait again. A receive that nobody reads ends it."""
+        arrived._abandon()
+        self._spare.insist(self._requests.irecv, rank, tag).cancel()
+        self._unheard.append(rank)
+        return rank, tag, protocol.request(protocol.REFUSED, protocol.failure_of(error))
 
     def _starve(self, rank: int) -> tuple[int, int, protocol.Request]:
         """The message stays until its sender withdraws it, which a refusal prompts."""

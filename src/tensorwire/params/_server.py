@@ -128,7 +128,10 @@ class Server:
     def load(self, path: str | os.PathLike[str], *, optimizer: bool = True) -> None:
         """`Client.load` for this server's share, before `serve`."""
         with self._idle("load()"):
-            share = _checkpoint.share_of(_checkpoint.read(path), self._shard.owns)
+            if self._serving.holds_parts():
+                raise _errors.Error("load() cannot be called while clients' calls are under way")
+            shares = _checkpoint.shares_of(_checkpoint.read(path), self._lines.servers)
+            share = shares[self._lines.requests.rank]
 
             def load() -> None:
                 action = self._shard.plan_load(share["values"], (optimizer, share["optimizer"]))
@@ -141,6 +144,7 @@ class Server:
     def _idle(self, call: str) -> AbstractContextManager[None]:
         if self._busy.locked():
             raise _errors.Error(f"{call} cannot be called while the server runs; use a client")
+        self._shard.table.follow_parameters()
         return Deadline(0, None).holding(self._busy, "the server")
 
 

@@ -70,6 +70,9 @@ class Serving:
             self._leads = False
             self._tell(self._lines.servers, protocol.RETIRE)
 
+    def holds_parts(self) -> bool:
+        return bool(self._staged.parts)
+
     def pause(self) -> None:
         """For a signal's handler, at any point of `run`."""
         self.pausing = True

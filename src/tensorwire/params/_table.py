@@ -31,6 +31,10 @@ class Table:
         except KeyError:
             raise KeyError(f"there is no key {key!r} on the parameter server") from None
 
+    def follow_parameters(self) -> None:
+        """Their owner may have given them other memory, as `model.double()` does."""
+        self.values.update({key: one.detach() for key, one in self.parameters.items()})
+
     def lend(self, keys: Iterable[str], reply: Request[None]) -> None:
         """Note that a reply which is still on its way reads these values."""
         self._readers = [reader for reader in self._readers if not reader[0].done()]
