@@ -10,8 +10,8 @@ from chaos.cycles import check_cycles
 @pytest.mark.timeout(0)  # Every step has a deadline of its own.
 def test_soak(tmp_path):
     seed = int(os.environ.get("SEED", 2))
-    faults = int(os.environ.get("FAULTS", 1000))
-    messages = int(os.environ.get("MESSAGES", 10_000_000))
+    faults = int(os.environ.get("FAULTS", 5000))
+    messages = int(os.environ.get("MESSAGES", 50_000_000))
     run_chaos(tmp_path, seed, faults, messages)
 
 

@@ -1,6 +1,6 @@
 """Runs jobs of 4 to 8 ranks on three test hosts, and inflicts faults on them as a seed decides.
 
-Loss is permanent, so each job takes a few faults and is then checked and replaced. Three workers
+Loss is permanent, so each job takes some faults and is then checked and replaced. Three workers
 are never killed or cut off from each other. They are in every job and also in a lasting one, so
 that whatever leaks adds up in them.
 """
@@ -14,13 +14,32 @@ from collections import Counter
 from multiprocessing.connection import Listener
 
 import numpy as np
-from chaos.worker import LANES, nursery
+from chaos.collectives import check_rounds
+from chaos.worker import WORKS, nursery
 from support.children import DEADLINE, wait_until
 from support.hosts import SECRET, Network
 
 HOST_OF = (0, 0, 1, 0, 1, 2, 2, 2)  # by slot
 KEEPERS = (0, 1, 2)
-FAULTS = {"stop": 6, "partition": 2, "kill": 2, "cut": 1}
+FAULTS = {"stop": 5, "interrupt": 4, "shortage": 4, "partition": 2, "kill": 2, "cut": 1}
+EVENTS = (
+    "messages",
+    "timeouts",
+    "cancels",
+    "awaited messages",
+    "cancelled awaits",
+    "channel values",
+    "collectives",
+    "failed collectives",
+    "disagreements told",
+    "parameter updates",
+    "parameter reads",
+    "interrupted calls",
+    "memory errors",
+    "losses",
+)
+FAULTS_IN_A_JOB = 25
+SPARE_JOBS = 20  # for what has not happened yet
 MEMORY_SLACK = 6 << 20  # The 4.5 MiB of the lasting job's link become resident bit by bit.
 
 
@@ -34,16 +53,31 @@ class Remote:
         if not self.line.poll(DEADLINE + 5):
             os.kill(self.pid, signal.SIGUSR1)  # It prints its stacks.
             assert self.line.poll(1), f"worker {self.pid} hangs"
-        failure, result = self.line.recv()
+        try:
+            failure, result = self.line.recv()
+        except (EOFError, ConnectionError):
+            failure = f"worker {self.pid} has failed or crashed: see what it printed"
         assert not failure, failure
         return result
+
+    def ask(self, method, *args):
+        self.order(method, *args)
+        return self.answer()
+
+    def order(self, method, *args):
+        with contextlib.suppress(ConnectionError):  # `answer` says so.
+            self.line.send((method, args))
+
+
+def numbers_in(parties, book, peer):
+    parts = [np.array(getattr(books, book)[peer], np.uint32) for books in parties]
+    return np.sort(np.concatenate(parts))
 
 
 class Conductor:
     def __init__(self, network, folder, listener, seed):
         self.network, self.listener = network, listener
         self.random = random.Random(seed)
-        self.progress = np.memmap(folder / "progress", np.int64, "w+", shape=(len(HOST_OF), LANES))
         env = {
             "TENSORWIRE_SECRET": SECRET,
             "TENSORWIRE_HOST_TIMEOUT": 2 * DEADLINE,
@@ -52,19 +86,23 @@ class Conductor:
         self.nurseries = [host.start(nursery, folder, env=env) for host in network.hosts]
         self.workers = {}
         self.members = []  # the slots of the job's ranks
+        self.stopped = set()
         self.severed = set()  # pairs of slots, both ways round
         self.faults, self.totals = Counter(), Counter()
         self.join("lasting", KEEPERS)
 
     def tell(self, orders):
         """Give each slot its order, and return their answers."""
-        for slot, (method, *args) in orders.items():
-            self.workers[slot].line.send((method, args))
+        for slot, order in orders.items():
+            self.workers[slot].order(*order)
         return {slot: self.workers[slot].answer() for slot in orders}
+
+    def tell_all(self, *order):
+        return self.tell(dict.fromkeys(self.alive(), order))
 
     def join(self, name, slots):
         for slot in sorted({*slots} - {*self.workers}):
-            self.nurseries[HOST_OF[slot]].tell(slot)
+            self.nurseries[HOST_OF[slot]].tell()
             self.workers[slot] = Remote(
                 self.nurseries[HOST_OF[slot]].hear(), self.listener.accept()
             )
@@ -74,36 +112,37 @@ class Conductor:
         }
         self.tell({s: ("join", name, rank, len(slots), settings) for rank, s in enumerate(slots)})
 
-    def run_job(self, faults, messages_per_fault):
+    def run_job(self, messages_per_fault):
         name = f"job{self.totals['jobs']}"
         others = range(len(KEEPERS), len(HOST_OF))
         self.members = [*KEEPERS, *self.random.sample(others, self.random.randint(1, len(others)))]
         self.random.shuffle(self.members)
         self.severed.clear()
-        self.progress[:] = 0
         self.join(name, self.members)
-        self.tell({slot: ("start", name, (0, 1), self.random.random()) for slot in self.members})
-        self.tell({slot: ("start", "lasting", (2,), self.random.random()) for slot in KEEPERS})
-        for number in range(1, faults + 1):
-            self.await_messages(number * messages_per_fault)
+        keepers = [self.members.index(slot) for slot in KEEPERS]
+        self.tell_all("prepare", name, [*WORKS], self.random.random(), keepers)
+        lasting = ("prepare", "lasting", ["traffic"], self.random.random(), KEEPERS)
+        self.tell(dict.fromkeys(KEEPERS, lasting))
+        self.tell({slot: ("start", self.random.random()) for slot in self.members})
+        struck = self.faults.total()
+        while (number := self.faults.total() - struck) < FAULTS_IN_A_JOB:
+            self.await_messages((number + 1) * messages_per_fault)
             self.strike()
-        reports = self.tell(dict.fromkeys(self.alive(), ("finish",)))
-        self.check({slot: report[0] for slot, report in reports.items()}, self.members)
-        self.check({slot: report[1] for slot, report in reports.items()}, self.members)
-        self.check({slot: reports[slot][2] for slot in KEEPERS}, KEEPERS)
-        self.tell(dict.fromkeys(self.alive(), ("close", name)))
+        reports = self.tell_all("finish")
+        for work in WORKS:
+            self.check(work, {slot: one[name, work] for slot, one in reports.items()}, self.members)
+        self.check("traffic", {s: reports[s]["lasting", "traffic"] for s in KEEPERS}, KEEPERS)
+        self.tell_all("close", name)
         self.totals["jobs"] += 1
 
     def alive(self):
         return [slot for slot in self.members if slot in self.workers]
 
-    def await_messages(self, count):
-        def have_come():
-            for slot in self.alive():
-                assert not self.workers[slot].line.poll(), f"the worker in slot {slot} has failed"
-            return self.progress.sum() >= count
+    def running(self):
+        return [slot for slot in self.alive() if slot not in self.stopped]
 
-        wait_until(have_come)
+    def await_messages(self, count):
+        wait_until(lambda: sum(self.tell_all("messages").values()) >= count)
 
     def strike(self):
         while True:
@@ -118,14 +157,32 @@ class Conductor:
     # Each of these returns whether there was anything to strike.
 
     def stop(self):
-        victim = self.workers[self.random.choice(self.alive())]
+        if len(self.running()) < 2:
+            return False
+        slot = self.random.choice(self.running())
+        victim = self.workers[slot]
         os.kill(victim.pid, signal.SIGSTOP)
+        self.stopped.add(slot)
         self.pause()
         if self.random.random() < 0.25:
             self.strike()
-        with contextlib.suppress(ProcessLookupError):
+        self.stopped.remove(slot)
+        if slot in self.workers:
             os.kill(victim.pid, signal.SIGCONT)
         return True
+
+    def interrupt(self):
+        """A few signals, which count only if one of them raised in a call."""
+        victim = self.workers[self.random.choice(self.running())]
+        before = victim.ask("interrupts")
+        for _ in range(5):
+            os.kill(victim.pid, signal.SIGINT)
+            time.sleep(0.003)
+        return victim.ask("interrupts") > before
+
+    def shortage(self):
+        victim = self.workers[self.random.choice(self.running())]
+        return victim.ask("run_short", self.random.random())
 
     def kill(self):
         mortals = [slot for slot in self.alive() if slot not in KEEPERS]
@@ -140,9 +197,8 @@ class Conductor:
 
     def partition(self):
         hosts = self.random.sample(sorted({HOST_OF[slot] for slot in self.alive()}), 2)
-        self.network.partition(*(self.network.hosts[host] for host in hosts))
-        self.pause()
-        self.network.heal()
+        with self.network.kept_apart(*(self.network.hosts[host] for host in hosts)):
+            self.pause()
         return True
 
     def cut(self):
@@ -158,32 +214,62 @@ class Conductor:
     def sever(self, these, those):
         self.severed |= {pair for a in these for b in those for pair in ((a, b), (b, a))}
 
-    def check(self, reports, slots):
-        for slot, report in reports.items():
-            severed = {rank for rank, peer in enumerate(slots) if (slot, peer) in self.severed}
-            assert report["lost"] <= severed, f"slot {slot} of {slots} lost a healthy rank"
-            for rank, peer in enumerate(slots):
-                if rank not in severed:
-                    sent = reports[peer]["sent"].get(slots.index(slot))
-                    assert report["received"].get(rank) == sent, f"from slot {peer} to {slot}"
-            self.totals["messages"] += sum(count for count, _ in report["received"].values())
-            self.totals.update(report["events"], losses=len(report["lost"]))
+    def check(self, work, reports, slots):
+        """`reports` has the books of each surviving slot's parties."""
+
+        def are_severed(one, other):
+            return (slots[one], slots[other]) in self.severed
+
+        by_rank = {slots.index(slot): parties for slot, parties in reports.items()}
+        for rank, parties in by_rank.items():
+            where = f"{work} at rank {rank} of slots {slots}"
+            lost = {peer for books in parties for peer in books.blamed}
+            assert all(are_severed(rank, peer) for peer in lost), f"{where} lost {lost}"
+            self.totals["losses"] += len(lost)
+            for books in parties:
+                self.totals.update(books.events, messages=sum(map(len, books.received.values())))
+            for peer in (peer for peer in by_rank if not are_severed(rank, peer)):
+                received = numbers_in(parties, "received", peer)
+                sure = received[~np.isin(received, numbers_in(by_rank[peer], "doubtful", rank))]
+                sent = numbers_in(by_rank[peer], "sent", rank)
+                assert np.array_equal(sure, sent), (
+                    f"{where}, from rank {peer}: {len(sure)} of {len(sent)} came; lost"
+                    f" {np.setdiff1d(sent, sure)}, never sent {np.setdiff1d(sure, sent)}"
+                )
+        check_rounds({rank: parties[0] for rank, parties in by_rank.items()}, are_severed)
+
+    def never_happened(self):
+        return [kind for kind in (*FAULTS, *EVENTS) if not (self.faults + self.totals)[kind]]
 
     def footprints(self, earlier):
         return self.tell({slot: ("footprint", earlier.get(slot)) for slot in KEEPERS})
 
+    def summary(self, seconds):
+        faults = ", ".join(f"{self.faults[kind]:,} {kind}s" for kind in FAULTS)
+        span = f"in {self.totals['jobs']:,} jobs and {seconds / 60:.1f} minutes"
+        rows = {"Faults": f"{self.faults.total():,} {span}: {faults}"}
+        return rows | {kind.capitalize(): f"{self.totals[kind]:,}" for kind in EVENTS}
 
-def run_chaos(folder, seed, faults, messages, faults_per_job=10):
-    """Inflict at least so many faults over at least so many messages, and return the counts."""
+
+def run_chaos(folder, seed, faults, messages):
+    """Inflict at least so many faults over at least so many messages, and print a table."""
+    began = time.monotonic()
     with Network(3) as network, Listener(str(folder / "conductor")) as listener:
         conductor = Conductor(network, folder, listener, seed)
         warm = {}
         while conductor.faults.total() < faults or conductor.totals["messages"] < messages:
-            conductor.run_job(faults_per_job, messages // faults)
-            print(f"seed {seed}: {dict(conductor.faults)} {dict(conductor.totals)}", flush=True)
+            conductor.run_job(messages // faults)
+            done = f"{conductor.faults.total()} faults, {conductor.totals['messages']} messages"
+            print(f"seed {seed}, {time.monotonic() - began:.0f} s: {done}", flush=True)
             if not warm and conductor.faults.total() >= faults / 10:
                 warm = conductor.footprints(warm)
-        for slot, footprint in conductor.footprints(warm).items():
-            print(f"worker {slot}: from {warm[slot]} to {footprint}")
-            footprint.check_flat_since(warm[slot], MEMORY_SLACK)
-        return conductor.faults, conductor.totals
+        for _ in range(SPARE_JOBS):
+            if conductor.never_happened():
+                conductor.run_job(messages // faults)
+        footprints = conductor.footprints(warm)
+    rows = conductor.summary(time.monotonic() - began)
+    rows |= {f"Lasting process {s}": f"from {warm[s]} to {footprints[s]}" for s in KEEPERS}
+    print("| What | Result |", "|---|---|", *(f"| {a} | {b} |" for a, b in rows.items()), sep="\n")
+    assert not conductor.never_happened(), f"there were no {conductor.never_happened()}"
+    for slot, footprint in footprints.items():
+        footprint.check_flat_since(warm[slot], MEMORY_SLACK)

@@ -3,19 +3,28 @@
 import ctypes
 import faulthandler
 import os
+import queue
+import random
 import signal
+import sys
+import threading
+import time
 import traceback
 from multiprocessing.connection import Client
 
-import numpy as np
-from chaos.traffic import Traffic
+from chaos.awaiting import awaiting
+from chaos.channels import channels
+from chaos.collectives import collectives
+from chaos.counters import counters
+from chaos.shortage import shortage
+from chaos.traffic import traffic
 from support.children import DEADLINE, hear, tell, wait_until
 from support.footprint import Footprint
 
 import tensorwire as tw
 from tensorwire import _core
 
-LANES = 3  # Two in the job of the moment, and one in the lasting job.
+WORKS = {work.__name__: work for work in (traffic, awaiting, channels, collectives, counters)}
 _PR_SET_PDEATHSIG = 1
 
 
@@ -23,7 +32,7 @@ def nursery(folder):
     """Fork a worker at each word from the test, which spares each the imports."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while True:
-        slot = hear()
+        hear()
         if pid := os.fork():
             tell(pid)
             continue
@@ -31,59 +40,119 @@ def nursery(folder):
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
             faulthandler.enable()
             faulthandler.register(signal.SIGUSR1)
-            Worker(folder, slot).serve()
+            Worker(folder).serve()
         finally:
             os._exit(1)
 
 
 class Worker:
-    def __init__(self, folder, slot):
+    """One thread takes orders. Signals raise only in the main thread, so a party runs there."""
+
+    def __init__(self, folder):
         self._folder = folder
         self._line = Client(str(folder / "conductor"))
-        self._progress = np.memmap(folder / "progress", np.int64).reshape(-1, LANES)[slot]
         self._comms = {}
-        self._lanes = {}
+        self._parties = {}  # by job and work
+        self._for_main_thread = queue.SimpleQueue()
+        self._ended = threading.Semaphore(0)
+        self._in_main_thread = None
+        self._interrupts = 0
 
     def serve(self):
+        sys.setswitchinterval(0.001)
+        signal.signal(signal.SIGINT, self._interrupt)
+        threading.Thread(target=self._take_orders).start()
         while True:
-            method, args = self._line.recv()
-            try:
-                self._line.send((None, getattr(self, method)(*args)))
-            except Exception:
-                self._line.send((traceback.format_exc(), None))
+            self._play(self._for_main_thread.get())
 
     def join(self, name, rank, size, settings):
         os.environ.update(settings)
         store = f"file://{self._folder}/store"
         self._comms[name] = tw.init(rank, size, store, name=name, timeout=DEADLINE)
 
-    def start(self, name, lanes, seed):
-        for lane in lanes:
+    def prepare(self, name, works, seed, keepers):
+        """All the ranks get one seed, and only collectives need it to be the same."""
+        comm = self._comms[name]
+        for work in works:
+            own_seed = seed if work == "collectives" else f"{seed} {comm.rank}"
+            self._parties[name, work] = WORKS[work](comm, own_seed, keepers)
 
-            def on_progress(count, lane=lane):
-                self._progress[lane] = count
+    def start(self, seed):
+        parties = self._all_parties()
+        chosen = random.Random(seed).choice([one for one in parties if one.can_be_interrupted])
+        self._in_main_thread, chosen.in_main_thread = chosen, True
+        for party in parties:
+            if party is chosen:
+                self._for_main_thread.put(party)
+            else:
+                threading.Thread(target=self._play, args=[party]).start()
 
-            self._lanes[lane] = Traffic(self._comms[name], f"{seed} {lane}", on_progress)
-            for thread in self._lanes[lane].threads:
-                thread.add_done_callback(self._die_if_failed)
+    def messages(self):
+        received = (party.books.received.copy() for party in self._all_parties())
+        return sum(len(numbers) for by_peer in received for numbers in by_peer.values())
+
+    def interrupts(self):
+        return self._interrupts
+
+    def run_short(self, seed):
+        """Have shortages until a call fails for one, or a few. Returns whether one did."""
+        parties, dice = self._all_parties(), random.Random(seed)
+
+        def errors():
+            return sum(party.books.events["memory errors"] for party in parties)
+
+        before = errors()
+        for _ in range(5):
+            shortage.inflict(parties, dice)
+            time.sleep(0.003)
+            if errors() > before:
+                return True
+        return False
 
     def finish(self):
-        for traffic in self._lanes.values():
-            traffic.stop()
-        return {lane: traffic.report() for lane, traffic in self._lanes.items()}
+        for party in self._all_parties():
+            party.stopping = True
+        for _ in self._all_parties():
+            self._ended.acquire()  # The conductor has the deadline.
+        return {key: [one.books for one in parties] for key, parties in self._parties.items()}
 
     def close(self, name):
-        while self._lanes:
-            self._lanes.popitem()[1].group.close()
+        for party in self._all_parties():
+            party.close()
+        self._parties.clear()
+        self._in_main_thread = None
         self._comms.pop(name).close()
 
     def footprint(self, earlier):
         wait_until(lambda: _core.recycled_bytes() == 0)
         return Footprint.measure(earlier)
 
-    @staticmethod
-    def _die_if_failed(thread):
-        """The others would wait for the thread until the deadline."""
-        if error := thread.exception():
-            traceback.print_exception(error)
+    def _all_parties(self):
+        return [party for parties in self._parties.values() for party in parties]
+
+    def _take_orders(self):
+        try:
+            while True:
+                method, args = self._line.recv()
+                try:
+                    self._line.send((None, getattr(self, method)(*args)))
+                except Exception:
+                    self._line.send((traceback.format_exc(), None))
+        finally:
             os._exit(1)
+
+    def _play(self, party):
+        try:
+            party.run()
+        except BaseException:  # The others would wait for it until the deadline.
+            traceback.print_exc()
+            os._exit(1)
+        self._ended.release()
+        party.exposed = True
+
+    def _interrupt(self, number, frame):
+        party = self._in_main_thread
+        if party and party.armed:
+            party.armed = False
+            self._interrupts += 1
+            raise KeyboardInterrupt

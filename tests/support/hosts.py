@@ -181,6 +181,28 @@ class Network:
         for host, peer in ((one, other), (other, one)):
             host.drop(f"{family} saddr {{ {', '.join(peer.addresses)} }}")
 
+    @contextlib.contextmanager
+    def kept_apart(self, one, other):
+        """A partition that the switch makes, which is quicker to begin and end. One at a time."""
+        ports = [
+            f"h{self.hosts.index(host)}e{k}"
+            for host in (one, other)
+            for k in range(len(host.addresses))
+        ]
+
+        def isolate(state):
+            self._switch.shell(
+                "\n".join(
+                    f"ip link set {port} type bridge_slave isolated {state}" for port in ports
+                )
+            )
+
+        isolate("on")
+        try:
+            yield
+        finally:
+            isolate("off")
+
     def heal(self):
         for host in self.hosts:
             host.shell("nft flush ruleset")
