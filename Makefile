@@ -19,7 +19,7 @@ CORES := $(shell nproc)
 TIDY_FLAGS = -std=c++20 -Inative $(shell $(BIN)/python -c 'import nanobind, numpy, sysconfig; \
   print("", nanobind.include_dir(), numpy.get_include(), sysconfig.get_path("include"), sep=" -isystem ")')
 
-.PHONY: demo test lint format clean
+.PHONY: demo test lint lint-quick lint-tidy format clean
 
 demo: $(VENV)/.installed
 	$(BIN)/tensorwire run -n 2 examples/demo.py
@@ -30,13 +30,17 @@ test: $(VENV)/.installed $(VENV)/.extra-test $(VENV)/.model
 # Suites with a set-up of their own.
 include $(wildcard benchmarks/rules.mk tests/*/rules.mk)
 
-lint: $(VENV)/.installed $(VENV)/.extra-test $(VENV)/.extra-lint
+lint: lint-quick lint-tidy
+
+lint-quick: $(VENV)/.installed $(VENV)/.extra-test $(VENV)/.extra-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	PYTHONPATH=src $(BIN)/lint-imports
 	$(BIN)/python .ci/check_includes.py native
 	$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
+
+lint-tidy: $(VENV)/.tools $(VENV)/.extra-lint
 	find native -name '*.cpp' | xargs -P $(CORES) -I FILE $(BIN)/clang-tidy --quiet FILE -- $(TIDY_FLAGS)
 
 format: $(VENV)/.extra-lint
