@@ -40,7 +40,7 @@ bool is_under_way(Protocol& protocol, const Operation& operation) {
 nb::object pending(Endpoint& self, const Call& /*call*/) {
   std::vector<PendingRow> rows;
   const size_t total = self.engine().with_protocol([&](Protocol& protocol) {
-    std::vector<Operation*> all = protocol.ledger.pending();
+    Operations all = protocol.ledger.pending();
     std::ranges::stable_partition(
         all, [](const Operation* one) { return one->waiter != nullptr || !one->detached; });
     for (const Operation* one : std::span(all).first(std::min(all.size(), kMostListed))) {
@@ -69,18 +69,22 @@ nb::object pending(Endpoint& self, const Call& /*call*/) {
   return nb::make_tuple(list, total);
 }
 
-nb::object unmatched(Endpoint& self, const Call& /*call*/) {
+nb::object unmatched(Endpoint& self, const Call& call) {
+  const auto [limit] = bind(call, {"_unmatched", 0, 1}, {"most"});
+  const size_t most = limit == nullptr ? kMostListed : nb::cast<size_t>(nb::handle(limit));
   std::vector<Row> rows;
   const size_t total = self.engine().with_protocol([&](Protocol& protocol) {
-    std::vector<Message*> all = protocol.inbox.waiting();
     // Another group's flood must not push this one's messages off the list.
-    std::ranges::stable_partition(
-        all, [&](const Message* one) { return one->address.context == self.group().context; });
-    for (const Message* one : std::span(all).first(std::min(all.size(), kMostListed))) {
+    const uint64_t context = self.group().context;
+    Messages listed = protocol.inbox.matcher().waiting(context, most);
+    std::ranges::sort(listed, {}, [&](const Message* one) {
+      return std::pair(one->address.context != context, one->sequence);
+    });
+    for (const Message* one : listed) {
       rows.push_back({static_cast<int>(Operation::Kind::kSend), one->address, one->nbytes,
                       summarize(view(one->description)), one->stage == Message::Stage::kStored});
     }
-    return all.size();
+    return protocol.inbox.matcher().waiting_count();
   });
   nb::list list;
   for (const Row& row : rows) list.append(tuple_of(row));

@@ -16,8 +16,13 @@ using Bytes = SmallVector<char, 40>;
 using ByteView = std::string_view;
 
 // A peer sent something that no correct peer sends.
-struct Malformed : std::runtime_error {
-  using std::runtime_error::runtime_error;
+class Malformed : public std::exception {
+ public:
+  explicit Malformed(const char* fault) : fault_(fault) {}
+  const char* what() const noexcept override { return fault_; }
+
+ private:
+  const char* fault_;  // a literal, so that throwing needs no memory
 };
 
 [[noreturn, gnu::noinline]] inline void throw_malformed(const char* fault) {
@@ -30,7 +35,10 @@ inline void require(bool condition, const char* fault) {
   }
 }
 
-inline ByteView view(const Bytes& bytes) { return {bytes.data(), bytes.size()}; }
+template <size_t kInline, Need kNeed>
+ByteView view(const SmallVector<char, kInline, kNeed>& bytes) {
+  return {bytes.data(), bytes.size()};
+}
 
 template <class T>
 ByteView bytes_of(const T& value) {

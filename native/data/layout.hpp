@@ -44,9 +44,9 @@ class Layout {
   // These two borrow the strides of the other layout, which must outlive this one.
   void add(Region region) {
     region.offset = nbytes_;
+    regions_.push_back(region);
     nbytes_ += region.nbytes;
     contiguous_ = contiguous_ && region.strides == nullptr;
-    regions_.push_back(region);
   }
   void add_slice(const Layout& other, size_t offset, size_t nbytes);
   void clear();

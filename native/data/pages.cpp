@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <map>
 
+#include "data/recycler.hpp"
+
 namespace tw {
 namespace {
 
@@ -37,8 +39,7 @@ bool exceeds_machine(size_t nbytes) {
 
 }  // namespace
 
-Pages::Pages(Mapping mapping, Descriptor memory)
-    : Memory(std::move(mapping)), memory_(std::move(memory)) {}
+Pages::Pages(Mapping mapping) : Memory(std::move(mapping)) {}
 
 std::shared_ptr<Pages> Pages::create(size_t nbytes) {
   nbytes = std::max<size_t>(nbytes, 1);
@@ -52,19 +53,19 @@ std::shared_ptr<Pages> Pages::create(size_t nbytes) {
 }
 
 std::shared_ptr<Pages> Pages::adopt(Descriptor memory) {
-  Mapping mapping = Mapping::shared(memory);
+  Mapping mapping = Recycler::instance().making_room([&] { return Mapping::shared(memory); });
   return enlist(std::move(mapping), std::move(memory));
 }
 
 std::shared_ptr<Pages> Pages::view(const Descriptor& memory) {
-  return std::shared_ptr<Pages>(new Pages(Mapping::shared(memory), {}));
+  return std::shared_ptr<Pages>(new Pages(Mapping::shared(memory)));
 }
 
 std::shared_ptr<Pages> Pages::enlist(Mapping mapping, Descriptor memory) {
   const size_t allowance = descriptor_allowance();
-  std::shared_ptr<Pages> pages(new Pages(std::move(mapping), std::move(memory)));
+  std::shared_ptr<Pages> pages(new Pages(std::move(mapping)));
   const std::scoped_lock lock(mutex());
-  if (registry().descriptors >= allowance) pages->memory_.close();
+  if (registry().descriptors < allowance) pages->memory_ = std::move(memory);
   if (pages->memory_) ++registry().descriptors;
   pages->id_ = ++registry().last_id;
   registry().by_address[pages->data()] = pages;

@@ -32,7 +32,7 @@ class Pages final : public Memory {
   int fd() const { return memory_.get(); }
 
  private:
-  Pages(Mapping mapping, Descriptor memory);
+  explicit Pages(Mapping mapping);
   static std::shared_ptr<Pages> enlist(Mapping mapping, Descriptor memory);
 
   static inline std::atomic<size_t> count_ = 0;

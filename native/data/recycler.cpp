@@ -1,5 +1,7 @@
 #include "data/recycler.hpp"
 
+#include <sys/resource.h>
+
 #include <algorithm>
 #include <bit>
 
@@ -12,6 +14,17 @@ namespace {
 size_t size_class(size_t nbytes) {
   const size_t step = std::max(std::bit_floor(nbytes) / 8, static_cast<size_t>(getpagesize()));
   return (std::max<size_t>(nbytes, 1) + step - 1) / step * step;
+}
+
+// The program cannot ask for what we keep, so where it may map only so much we keep little.
+size_t share_of_address_space() {
+  constexpr size_t kShares = 32;
+  size_t share = SIZE_MAX;
+  for (const auto resource : {RLIMIT_AS, RLIMIT_DATA}) {
+    rlimit limit{};
+    if (getrlimit(resource, &limit) == 0) share = std::min<size_t>(share, limit.rlim_cur / kShares);
+  }
+  return share;
 }
 
 }  // namespace
@@ -33,21 +46,34 @@ std::shared_ptr<Memory> Recycler::allocate(size_t nbytes) {
   std::unique_lock lock(mutex_);
   const auto larger = spares_.upper_bound(size);
   if (larger == spares_.begin() || std::prev(larger)->first != size) {
+    share_bytes_ = share_of_address_space();
     lock.unlock();
-    return std::make_shared<Block>(Mapping::anonymous(size));
+    return making_room([size] { return std::make_shared<Block>(Mapping::anonymous(size)); });
   }
   kept_bytes_ -= size;
   auto newest = spares_.extract(std::prev(larger));
   lock.unlock();
-  return std::make_shared<Block>(std::move(newest.mapped().mapping));
+  return std::allocate_shared<Block>(Allocator<Block, Need::kMayFail>(),
+                                     std::move(newest.mapped().mapping));
 }
 
-void Recycler::keep(Mapping mapping) {
+void Recycler::keep(Mapping mapping) noexcept {
   const std::scoped_lock lock(mutex_);
   const size_t size = mapping.size();
-  if (engines_ == 0 || kept_bytes_ + size > limit_bytes_) return;
+  if (engines_ == 0 || kept_bytes_ + size > std::min(limit_bytes_, share_bytes_)) return;
+  try {
+    spares_.emplace(size, Spare{.mapping = std::move(mapping), .kept_in_period = period_});
+  } catch (const std::bad_alloc&) {
+    return;  // it is better freed
+  }
   kept_bytes_ += size;
-  spares_.emplace(size, Spare{.mapping = std::move(mapping), .kept_in_period = period_});
+}
+
+bool Recycler::free_all() {
+  Spares unmapped_after_unlock;
+  const std::scoped_lock lock(mutex_);
+  unmapped_after_unlock = take_older_than(period_ + 1);
+  return !unmapped_after_unlock.empty();
 }
 
 Recycler::Spares Recycler::take_older_than(uint64_t period) {
@@ -76,9 +102,13 @@ void Recycler::detach() {
 void Recycler::trim(int64_t now) {
   Spares unmapped_after_unlock;
   const std::scoped_lock lock(mutex_);
-  if (now - period_start_ < kSecond) return;
-  period_start_ = now;
-  unmapped_after_unlock = take_older_than(period_++);
+  share_bytes_ = share_of_address_space();
+  if (kept_bytes_ > share_bytes_) {
+    unmapped_after_unlock = take_older_than(period_ + 1);
+  } else if (now - period_start_ >= kSecond) {
+    period_start_ = now;
+    unmapped_after_unlock = take_older_than(period_++);
+  }
 }
 
 size_t Recycler::kept_bytes() {

@@ -4,11 +4,11 @@
 #pragma once
 
 #include <cstdint>
-#include <map>
 #include <memory>
 #include <mutex>
 
 #include "data/memory.hpp"
+#include "os/containers.hpp"
 
 namespace tw {
 
@@ -26,6 +26,17 @@ class Recycler {
   void trim(int64_t now);
   size_t kept_bytes();
 
+  // Calls `map`, and if that finds no memory, frees all that is kept and calls it again.
+  template <class Map>
+  auto making_room(Map map) {
+    try {
+      return map();
+    } catch (const std::bad_alloc&) {
+      if (!free_all()) throw;
+    }
+    return map();
+  }
+
   std::mutex& mutex() { return mutex_; }  // held across a fork
 
  private:
@@ -34,15 +45,18 @@ class Recycler {
     Mapping mapping;
     uint64_t kept_in_period;
   };
-  using Spares = std::multimap<size_t, Spare>;
+  using Spares = std::multimap<size_t, Spare, std::less<>,
+                               Allocator<std::pair<const size_t, Spare>, Need::kMayFail>>;
 
-  void keep(Mapping mapping);
+  void keep(Mapping mapping) noexcept;
+  bool free_all();
   Spares take_older_than(uint64_t period);
 
   std::mutex mutex_;
   Spares spares_;
   size_t kept_bytes_ = 0;
   size_t limit_bytes_ = 0;
+  size_t share_bytes_ = SIZE_MAX;  // of what the process may map
   int engines_ = 0;
   uint64_t period_ = 1;
   int64_t period_start_ = 0;

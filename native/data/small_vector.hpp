@@ -2,18 +2,17 @@
 
 #include <algorithm>
 #include <cstddef>
-#include <cstdlib>
 #include <cstring>
-#include <new>
 #include <span>
 #include <type_traits>
 
 #include "os/copy.hpp"
+#include "os/reserve.hpp"
 
 namespace tw {
 
 // A vector of plain values whose first few need no allocation.
-template <class T, size_t kInline>
+template <class T, size_t kInline, Need kNeed = Need::kMayFail>
 class SmallVector {
   static_assert(std::is_trivially_copyable_v<T>);
 
@@ -61,15 +60,14 @@ class SmallVector {
 
   __attribute__((noinline)) void grow(size_t needed) {
     const size_t capacity = std::max(needed, 2 * capacity_);
-    auto* grown = static_cast<T*>(std::malloc(capacity * kElement));
-    if (grown == nullptr) throw std::bad_alloc();
+    auto* grown = static_cast<T*>(allocate<kNeed>(capacity * kElement));
     std::copy_n(data_, size_, grown);
     release();
     data_ = grown;
     capacity_ = capacity;
   }
   void release() {
-    if (capacity_ > kInline) std::free(static_cast<void*>(data_));
+    if (capacity_ > kInline) deallocate(static_cast<void*>(data_), capacity_ * kElement);
   }
 
   T* data_ = inline_;

@@ -5,13 +5,24 @@
 
 namespace tw {
 
-void Storage::allocate(ByteView description, size_t nbytes) {
+void Storage::allocate_packed(size_t nbytes) {
   release();
-  if (nbytes < kLargeLeafBytes) {
-    layout_.add(packed_.extend(nbytes), nbytes);
-    allocated_ = true;
-    return;
+  layout_.add(packed_.extend(nbytes), nbytes);
+  allocated_ = true;
+}
+
+void Storage::allocate(ByteView description, size_t nbytes) {
+  if (nbytes < kLargeLeafBytes) return allocate_packed(nbytes);
+  try {
+    allocate_blocks(description);
+  } catch (const std::bad_alloc&) {
+    release();  // a part is of no use, and the program may need the memory
+    throw;
   }
+}
+
+void Storage::allocate_blocks(ByteView description) {
+  release();
   struct Part {
     size_t nbytes;
     bool packed;
@@ -53,7 +64,7 @@ void Storage::release() {
 }
 
 std::shared_ptr<Memory> Storage::owner_of(size_t offset, size_t nbytes) const {
-  if (nbytes < kLargeLeafBytes || offset >= layout_.nbytes()) return nullptr;
+  if (nbytes < kLargeLeafBytes || owners_.empty() || offset >= layout_.nbytes()) return nullptr;
   const size_t index = layout_.index_at(offset);
   const Region& region = layout_.regions()[index];
   const bool whole = region.offset == offset && region.nbytes == nbytes;

@@ -18,6 +18,8 @@ class Storage {
   bool allocated() const { return allocated_; }
   // `description` must have passed `check_description`. Throws std::bad_alloc.
   void allocate(ByteView description, size_t nbytes);
+  // All in one run, which a shortage can borrow from the reserve. Throws std::bad_alloc.
+  void allocate_packed(size_t nbytes);
   void release();
 
   const Layout& layout() const { return layout_; }
@@ -27,6 +29,8 @@ class Storage {
   void replace(size_t offset, std::shared_ptr<Memory> owner, char* data);
 
  private:
+  void allocate_blocks(ByteView description);
+
   Layout layout_;
   std::vector<std::shared_ptr<Memory>> owners_;  // by region; empty if all is packed
   Bytes packed_;

@@ -29,6 +29,7 @@ Engine::Engine(int rank, int size, Options options)
                           .pid = 0}));
   Recycler::instance().attach(options.recycle_limit_bytes);
   guard_against_fork();
+  prepare_thread_to_throw();
 }
 
 Engine::~Engine() {
@@ -48,7 +49,7 @@ bool Engine::progress() {
 
 bool Engine::is_busy() {
   return protocol_.ledger.any_pending() || protocol_.inbox.fetcher().is_fetching() ||
-         links_.has_backlog();
+         links_.has_backlog() || links_.is_starved();
 }
 
 bool Engine::try_buffer(Group& group, const Address& to, const Value& value) {
@@ -76,6 +77,7 @@ void Engine::begin(Operation& operation) {
 }
 
 void Engine::start(Operation& operation) {
+  prepare_thread_to_throw();
   const Visit visit(*this);
   begin(operation);
 }
@@ -114,6 +116,7 @@ bool Engine::spin(Condition is_over) {
 }
 
 bool Engine::wait(Condition is_over, Wait& wait, int64_t until) {
+  prepare_thread_to_throw();
   const Visit visit(*this);
   count_wait();
   waiters_.store(waiters_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
@@ -139,13 +142,14 @@ bool Engine::wait(Condition is_over, Wait& wait, int64_t until) {
 
 // Returns when to call again at the latest.
 int64_t Engine::do_chores(int64_t now, int64_t blocked_since) {
+  if (links_.is_starved()) links_.check_starved(now);
   int64_t due = protocol_.collectives.is_running() ? protocol_.collectives.watch(now) : kNever;
   if (blocked_since == kNever || !protocol_.inbox.can_take_in()) return due;
   if (now < blocked_since + kBlockedBeforeTakeIn) {
     return std::min(due, blocked_since + kBlockedBeforeTakeIn);
   }
   due = std::min(due, protocol_.inbox.take_in(now));
-  return protocol_.inbox.fetcher().has_work() ? now : due;
+  return protocol_.inbox.has_work() ? now : due;
 }
 
 void Engine::check_sockets(int64_t now) {
@@ -173,6 +177,12 @@ void Engine::idle(Wait& wait, int64_t now, int64_t wake_at) {
 }
 
 void Engine::sleep(Sleeper who, int64_t duration_ns) {
+  if (links_.is_starved()) [[unlikely]] {
+    lock_.unlock();
+    sleep_for(std::min(duration_ns, kMillisecond));  // its link would wake us at once
+    lock_.lock();
+    return links_.check_sockets();
+  }
   if (sleeper_ != Sleeper::kNobody) {
     if (sleeper_ == Sleeper::kHelper) kick();
     ++followers_;
@@ -211,7 +221,9 @@ void Engine::announce_changes() {
 // This thread stops polling, and may have disarmed the links or made work since the other slept.
 void Engine::cover_for_sleeper() {
   if (kicked_ || (sleeper_ == Sleeper::kHelper && !is_busy())) return;
-  if (protocol_.has_work() || links_.has_backlog() || (!links_.is_armed() && !links_.arm())) kick();
+  if (protocol_.has_work() || links_.has_backlog() || links_.is_starved() ||
+      (!links_.is_armed() && !links_.arm()))
+    kick();
 }
 
 void Engine::leave() {
@@ -250,8 +262,8 @@ void Engine::catch_up() {
 void Engine::watch(Operation& operation, std::shared_ptr<Notifier> notifier, uint64_t token) {
   const Visit visit(*this);
   if (operation.finished()) return notifier->post(token);
-  operation.watched = true;
   watches_.emplace(&operation, Watch{.notifier = std::move(notifier), .token = token});
+  operation.watched = true;
   helper_wanted_now_ = true;
   if (sleeper_ == Sleeper::kNobody) {
     nap_.ring();
@@ -275,7 +287,7 @@ void Engine::notify_watchers(Operation& operation) {
   watches_.erase(first, last);
 }
 
-void Engine::fail(Staging& staging, const std::string& reason) {
+void Engine::fail(Staging& staging, std::string_view reason) {
   const Visit visit(*this);
   if (staging.operation == nullptr) return;
   staging.failure = reason;
@@ -283,7 +295,7 @@ void Engine::fail(Staging& staging, const std::string& reason) {
   if (staging.operation != nullptr) protocol_.withdraw(*staging.operation, Outcome::kInterrupted);
   // The receiver counts on a payload that will never be whole. Only a loss can tell it so.
   if (staging.operation != nullptr && staging.operation->kind == Operation::Kind::kSend) {
-    links_.end(staging.operation->address.peer, "a send to it broke off: " + reason, false);
+    links_.end(staging.operation->address.peer, text_of("a send to it broke off: ", reason), false);
   }
 }
 

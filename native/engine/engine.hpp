@@ -9,6 +9,7 @@
 
 #include <condition_variable>
 #include <thread>
+#include <unordered_map>
 
 #include "engine/fair_lock.hpp"
 #include "engine/link_set.hpp"
@@ -45,8 +46,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
     size_t recycle_limit_bytes;
   };
   struct Undelivered {
-    std::vector<Address> sends;
-    std::vector<int> unflushed_peers;
+    SureVector<Address> sends;
+    SureVector<int> unflushed_peers;
   };
 
   Engine(int rank, int size, Options options);
@@ -70,6 +71,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
     return action(protocol_);
   }
 
+  // These three and `watch` throw std::bad_alloc only before they have had any effect. Waiting and
+  // closing never throw.
   bool try_buffer(Group& group, const Address& to, const Value& value);
   void start(Operation& operation);
   // Starts it and polls for a moment, without a system call where all is local.
@@ -102,7 +105,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void unwatch(Operation& operation, uint64_t token);
 
   // Ends a staged operation whose device has failed.
-  void fail(Staging& staging, const std::string& reason);
+  void fail(Staging& staging, std::string_view reason);
 
   // Closing a group, or with null the engine: `Protocol::begin_close`, wait for `is_drained`, and
   // `end_close` whether or not that came about.

@@ -27,6 +27,8 @@ void Engine::guard_against_fork() {
   std::call_once(registered,
                  [] { pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child); });
   const std::scoped_lock lock(engines().mutex);
+  // A forked child must not need memory to inherit it.
+  engines().inherited.reserve(engines().inherited.size() + engines().live.size() + 1);
   engines().live.push_back(this);
 }
 
@@ -40,9 +42,11 @@ void Engine::before_fork() {
   for (Engine* engine : engines().live) engine->lock_.lock();
   Pages::mutex().lock();
   Recycler::instance().mutex().lock();
+  Reserve::mutex().lock();
 }
 
 void Engine::after_fork_in_parent() {
+  Reserve::mutex().unlock();
   Recycler::instance().mutex().unlock();
   Pages::mutex().unlock();
   for (Engine* engine : engines().live) engine->lock_.unlock();
@@ -50,6 +54,7 @@ void Engine::after_fork_in_parent() {
 }
 
 void Engine::after_fork_in_child() {
+  Reserve::mutex().unlock();
   Recycler::instance().mutex().unlock();
   Pages::mutex().unlock();
   for (Engine* engine : std::exchange(engines().live, {})) {

@@ -5,6 +5,7 @@
 #include <pthread.h>
 
 #include <csignal>
+#include <future>
 
 #include "data/recycler.hpp"
 #include "engine/engine.hpp"
@@ -29,7 +30,14 @@ void Engine::start_helper(bool crowded) {
   pthread_sigmask(SIG_SETMASK, &all, &before);
   const std::unique_ptr<sigset_t, void (*)(sigset_t*)> restore(
       &before, [](sigset_t* mask) { pthread_sigmask(SIG_SETMASK, mask, nullptr); });
-  helper_ = std::thread([this] { run_helper(); });
+  std::promise<void> prepared;
+  const std::future<void> is_prepared = prepared.get_future();
+  helper_ = std::thread([this, prepared = std::move(prepared)]() mutable {
+    prepare_thread_to_throw();
+    prepared.set_value();
+    run_helper();
+  });
+  is_prepared.wait();  // the program may use up its memory at once
   pthread_setname_np(helper_.native_handle(), "tensorwire");
 }
 
@@ -57,6 +65,7 @@ void Engine::keep_house(int64_t now) {
   remind_of_finished();
   links_.check_hosts(now);
   protocol_.outbox.recall_freed_pages();
+  protocol_.ledger.headroom.trim();
   lock_.unlock();
   Recycler::instance().trim(now);
   lock_.lock();

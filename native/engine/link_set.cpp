@@ -4,6 +4,7 @@ namespace tw {
 namespace {
 
 constexpr int kDoorbellKey = -1;
+constexpr int64_t kPatienceWithShortage = kSecond;
 
 }  // namespace
 
@@ -19,7 +20,7 @@ void LinkSet::attach(int peer, std::unique_ptr<SocketLink> link) {
   entry(peer).link = std::move(link);
 }
 
-void LinkSet::end(int peer, const std::string& because, bool peer_has_stopped) {
+void LinkSet::end(int peer, std::string_view because, bool peer_has_stopped) {
   protocol_.lose(peer, because, peer_has_stopped);
   poller_.remove(entry(peer).link->socket());
   entry(peer).link.reset();
@@ -27,7 +28,7 @@ void LinkSet::end(int peer, const std::string& because, bool peer_has_stopped) {
   std::erase(remote_, peer);
 }
 
-// Whatever goes wrong on a link costs that peer and nothing else.
+// Whatever goes wrong on a link costs that peer and nothing else, and a shortage only time.
 template <class Action>
 bool LinkSet::guarded(int peer, Action action) {
   try {
@@ -35,9 +36,10 @@ bool LinkSet::guarded(int peer, Action action) {
   } catch (const LinkEnded& ended) {
     end(peer, ended.what(), true);
   } catch (const Malformed& fault) {
-    end(peer, std::string("it broke the protocol: ") + fault.what(), false);
+    end(peer, text_of("it broke the protocol: ", fault.what()), false);
   } catch (const std::bad_alloc&) {
-    end(peer, "there was no memory for what it sent", false);
+    entry(peer).starved = starved_ = true;
+    return false;
   }
   return true;
 }
@@ -46,8 +48,32 @@ bool LinkSet::turn(int peer) {
   return guarded(peer, [this](SocketLink& link) { return link.poll(protocol_); });
 }
 
-bool LinkSet::poll() {
+// What such a link has read already does not show in epoll.
+bool LinkSet::retry_starved() {
   bool moved = false;
+  starved_ = false;
+  for (int peer = 0; peer < static_cast<int>(entries_.size()); ++peer) {
+    Entry& one = entry(peer);
+    if (!std::exchange(one.starved, false) || !one.link) continue;
+    moved |= turn(peer);
+    if (!one.starved) one.starved_since = 0;
+  }
+  return moved;
+}
+
+void LinkSet::check_starved(int64_t now) {
+  for (int peer = 0; peer < static_cast<int>(entries_.size()); ++peer) {
+    Entry& one = entry(peer);
+    if (!one.starved) continue;
+    if (one.starved_since == 0) one.starved_since = now;
+    if (now - one.starved_since < kPatienceWithShortage) continue;
+    one.starved_since = now;
+    protocol_.give_up_waiting_for(peer);
+  }
+}
+
+bool LinkSet::poll() {
+  bool moved = starved_ && retry_starved();
   // Start with another link after each delivery, so that no sender is always served first.
   for (size_t turns = local_.size(), index = first_turn_; turns > 0; --turns, ++index) {
     if (index >= local_.size()) index = 0;
@@ -67,10 +93,6 @@ bool LinkSet::poll() {
       entry(peer).link->on_events(event.events);
       moved |= turn(peer);
     }
-  }
-  const int starved = protocol_.inbox.take_starved_peer();
-  if (starved != kAny && entry(starved).link) [[unlikely]] {
-    end(starved, "there was no memory for what it sent", false);
   }
   return moved;
 }
@@ -98,8 +120,8 @@ void LinkSet::check_sockets() {
 }
 
 void LinkSet::check_hosts(int64_t now) {
-  for (const int peer : std::vector(remote_)) {
-    guarded(peer, [now](SocketLink& link) {
+  for (size_t index = remote_.size(); index-- > 0;) {  // backwards, since a link may end
+    guarded(remote_[index], [now](SocketLink& link) {
       link.check_host(now);
       return false;
     });
@@ -134,8 +156,8 @@ void LinkSet::prepare_to_block() {
 
 bool LinkSet::finish_writing() { return unflushed().empty(); }
 
-std::vector<int> LinkSet::unflushed() {
-  std::vector<int> peers;
+SureVector<int> LinkSet::unflushed() {
+  SureVector<int> peers;
   for (int peer = 0; peer < static_cast<int>(entries_.size()); ++peer) {
     const auto& link = entry(peer).link;
     if (link && !link->finish_writing() && !protocol_.roster[peer].gone()) peers.push_back(peer);

@@ -25,8 +25,12 @@ class LinkSet {
   // Notices the deaths that polling a ring does not show.
   void check_sockets();
   void check_hosts(int64_t now);
-  void end(int peer, const std::string& because, bool peer_has_stopped);
+  void end(int peer, std::string_view because, bool peer_has_stopped);
   bool has_backlog() const;
+  // Whether a link has no memory for its next record. Nothing will announce the end of that.
+  bool is_starved() const { return starved_; }
+  // Fails the blocked calls that such a link has held up for long.
+  void check_starved(int64_t now);
   bool has_remote() const { return !remote_.empty(); }
 
   // Asks peers to ring the doorbell. False if there is already something to do.
@@ -43,7 +47,7 @@ class LinkSet {
   // True once everything written has reached its peer.
   bool finish_writing();
   // The peers for which that is not so.
-  std::vector<int> unflushed();
+  SureVector<int> unflushed();
   void destroy_links();
   void close_descriptors();
 
@@ -51,12 +55,15 @@ class LinkSet {
   struct Entry {
     std::unique_ptr<SocketLink> link;
     uint32_t events = 0;
+    bool starved = false;
+    int64_t starved_since = 0;
   };
 
   Entry& entry(int peer) { return entries_[static_cast<size_t>(peer)]; }
   template <class Action>
   bool guarded(int peer, Action action);
   bool turn(int peer);
+  bool retry_starved();
 
   Protocol& protocol_;
   Poller poller_;
@@ -66,6 +73,7 @@ class LinkSet {
   std::vector<int> remote_;
   size_t first_turn_ = 0;
   bool armed_ = false;
+  bool starved_ = false;
 };
 
 }  // namespace tw

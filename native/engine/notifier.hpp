@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "os/containers.hpp"
 #include "os/poller.hpp"
 
 namespace tw {
@@ -23,14 +24,16 @@ class Notifier : public std::enable_shared_from_this<Notifier> {
   }
   std::vector<uint64_t> take() {
     const std::scoped_lock lock(mutex_);
+    std::vector<uint64_t> taken(tokens_.begin(), tokens_.end());
+    tokens_ = SureVector<uint64_t>();
     doorbell_.clear();
-    return std::exchange(tokens_, {});
+    return taken;
   }
 
  private:
   std::mutex mutex_;
   Doorbell doorbell_;
-  std::vector<uint64_t> tokens_;
+  SureVector<uint64_t> tokens_;
 };
 
 }  // namespace tw

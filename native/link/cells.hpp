@@ -10,10 +10,9 @@
 #include <atomic>
 #include <bit>
 #include <cstdint>
-#include <deque>
-#include <optional>
 
 #include "data/bytes.hpp"
+#include "os/containers.hpp"
 
 namespace tw {
 
@@ -80,7 +79,7 @@ class Cells {
   size_t count_;
   ReturnedCells& ours_;
   ReturnedCells& theirs_;
-  std::deque<Taken> held_;  // the most recently read is last
+  SureDeque<Taken> held_;  // the most recently read is last
 };
 
 }  // namespace tw

@@ -3,7 +3,7 @@
 // The engine's lock guards every link.
 #pragma once
 
-#include <stdexcept>
+#include <exception>
 
 #include "data/bytes.hpp"
 #include "data/layout.hpp"
@@ -12,10 +12,14 @@
 namespace tw {
 
 inline constexpr size_t kMaxFrameBytes = size_t{257} << 20;
+inline constexpr size_t kSureFrameBytes = size_t{1} << 20;
 
 // The link has ended, and all that came before the end was delivered.
-struct LinkEnded : std::runtime_error {
-  using std::runtime_error::runtime_error;
+struct LinkEnded : std::exception {
+  explicit LinkEnded(Text because) : because(std::move(because)) {}
+  const char* what() const noexcept override { return because.c_str(); }
+
+  Text because;
 };
 
 // The parts of one frame, which the link joins.
@@ -27,6 +31,8 @@ struct Frame {
   size_t size() const {
     return head.size() + body.size() + (payload != nullptr ? payload->nbytes() : 0);
   }
+  // What a backlog may need for it, if that is more than a rank always has reserved.
+  size_t bytes_to_reserve() const { return size() > kSureFrameBytes ? 4 * size() : 0; }
   void write_to(char* out) const {
     for (const ByteView part : {head, body}) {
       if (!part.empty()) copy_few(out, part.data(), part.size());
@@ -41,6 +47,8 @@ struct Landing {
   size_t offset;
 };
 
+// `on_frame` and `landing` may throw std::bad_alloc, having done nothing. The link then keeps its
+// place, and offers the same again at the next poll.
 class LinkSink {
  public:
   virtual ~LinkSink() = default;
@@ -61,7 +69,8 @@ class Link {
   // What a peer on this host offers besides; null for any other.
   virtual Neighbor* neighbor() { return nullptr; }
 
-  // These two never refuse: what does not fit now is copied to a backlog.
+  // These two never refuse: what does not fit now is copied to a backlog. Only a frame past
+  // `kSureFrameBytes` can find no memory, and then nothing is written.
   virtual void write(const Frame& frame) = 0;
   virtual void write_with_data(const Frame& frame, uint32_t stream, const Layout& data) = 0;
   // Takes a piece of `data` from `offset` on and returns its size, which is 0 if there is no room.
@@ -72,7 +81,7 @@ class Link {
   virtual void nudge() {}
 
   // Moves a little in each direction without blocking, and says whether anything moved.
-  // Throws LinkEnded, or Malformed.
+  // Throws LinkEnded, Malformed, or std::bad_alloc.
   virtual bool poll(LinkSink& sink) = 0;
   virtual bool has_backlog() const = 0;
 };

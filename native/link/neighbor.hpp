@@ -6,7 +6,6 @@
 #include <cstdint>
 #include <optional>
 #include <span>
-#include <vector>
 
 #include "data/layout.hpp"
 #include "os/descriptor.hpp"
@@ -86,7 +85,7 @@ class Neighbor {
 
   // Each `take` gets what one successful `pass` sent, or less at the descriptor limit.
   virtual bool pass(std::span<const int> fds) = 0;
-  virtual std::vector<Descriptor> take() = 0;
+  virtual SureVector<Descriptor> take() = 0;
 };
 
 }  // namespace tw

@@ -136,7 +136,7 @@ void ShmLink::put(RecordHeader header, Fill fill) {
     }
     nudge();  // the peer may be far from any call, and only its helper can make room
   }
-  backlog_.push_back({.header = header, .body = std::string(header.nbytes, '\0')});
+  backlog_.push_back({.header = header, .body = SureVector<char>(header.nbytes)});
   fill(backlog_.back().body.data());
 }
 
@@ -148,7 +148,8 @@ void ShmLink::put_frame(const Frame& frame) {
         [&](char* body) { write_first_line_last(frame, body); });
     return;
   }
-  std::string joined(size, '\0');
+  const Reservation for_backlog(frame.bytes_to_reserve());
+  Text joined(size, '\0');
   frame.write_to(joined.data());
   for (size_t offset = 0; offset < size; offset += most) {
     const size_t part = std::min(most, size - offset);
@@ -262,15 +263,14 @@ bool ShmLink::poll(LinkSink& sink) {
   deliver(header, sink);
   // An answer may follow, and the peer's prefetcher has run past our last frame by now.
   if (to_reclaim_ > 0) writer_.reclaim(std::exchange(to_reclaim_, 0));
-  bool made_room = reader_.consume(header);
+  if (reader_.consume(header)) wake_if(kForRoom);
   for (size_t cells = 1; header.kind == RecordHeader::kCell && cells < kBatchBytes / kCellBytes;
        ++cells) {
     header = reader_.peek();
     if (header.kind != RecordHeader::kCell) break;
     deliver(header, sink);
-    made_room |= reader_.consume(header);
+    if (reader_.consume(header)) wake_if(kForRoom);
   }
-  if (made_room) wake_if(kForRoom);
   return true;
 }
 
@@ -291,12 +291,22 @@ void ShmLink::deliver(RecordHeader header, LinkSink& sink) {
     deliver_data(header.stream, {cells_.data(cell.index), cell.nbytes}, sink);
     cells_.keep(cell.index);
   } else {
-    require(partial_frame_.size() + body.size() <= kMaxFrameBytes, "a frame is too large");
-    partial_frame_ += body;
-    if (header.kind == RecordHeader::kFrame) {
-      sink.on_frame(peer_, std::exchange(partial_frame_, {}));
-    }
+    deliver_part(header, body, sink);
   }
+}
+
+void ShmLink::deliver_part(RecordHeader header, ByteView part, LinkSink& sink) {
+  const size_t before = partial_frame_.size();
+  require(before + part.size() <= kMaxFrameBytes, "a frame is too large");
+  partial_frame_ += part;
+  if (header.kind != RecordHeader::kFrame) return;
+  try {
+    sink.on_frame(peer_, partial_frame_);
+  } catch (const std::bad_alloc&) {
+    partial_frame_.resize(before);
+    throw;
+  }
+  decltype(partial_frame_)().swap(partial_frame_);
 }
 
 void ShmLink::deliver_data(uint32_t stream, ByteView data, LinkSink& sink) const {

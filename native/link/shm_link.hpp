@@ -8,9 +8,6 @@
 
 #include <sys/types.h>
 
-#include <deque>
-#include <string>
-
 #include "link/cells.hpp"
 #include "link/ring.hpp"
 #include "link/socket_link.hpp"
@@ -61,13 +58,13 @@ class ShmLink final : public SocketLink, public Neighbor {
   bool copy(Direction direction, const Layout& ours, const Layout& theirs, size_t offset,
             size_t nbytes) override;
   bool pass(std::span<const int> fds) override { return pass_descriptors(socket(), fds); }
-  std::vector<Descriptor> take() override { return take_descriptors(socket()); }
+  SureVector<Descriptor> take() override { return take_descriptors(socket()); }
 
  private:
   struct Side;
   struct Postponed {
     RecordHeader header;
-    std::string body;
+    SureVector<char> body;
   };
 
   Side& side(bool first) const;
@@ -82,6 +79,7 @@ class ShmLink final : public SocketLink, public Neighbor {
   bool flush();
   void wake_if(uint32_t reason);
   void deliver(RecordHeader header, LinkSink& sink);
+  void deliver_part(RecordHeader header, ByteView part, LinkSink& sink);
   void deliver_data(uint32_t stream, ByteView data, LinkSink& sink) const;
   bool peer_is_alive();
 
@@ -97,8 +95,8 @@ class ShmLink final : public SocketLink, public Neighbor {
   StoreChooser cold_stores_;
   Doorbell doorbell_;
   pid_t pid_;
-  std::deque<Postponed> backlog_;
-  std::string partial_frame_;
+  SureDeque<Postponed> backlog_;
+  Chars<Need::kMayFail> partial_frame_;
   int64_t seen_alive_ns_ = 0;
   size_t to_reclaim_ = 0;  // the size of the last frame, if it took several lines
   bool stream_waits_ = false;

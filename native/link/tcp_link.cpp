@@ -8,7 +8,7 @@
 #include <sys/socket.h>
 
 #include <array>
-#include <string>
+#include <cstring>
 
 #include "os/clock.hpp"
 
@@ -23,6 +23,7 @@ constexpr size_t kMaxPieceBytes = size_t{4} << 20;
 constexpr int kUnsentBytes = 512 << 10;
 constexpr size_t kInputBytes = size_t{16} << 10;
 constexpr size_t kIdleOutputBytes = size_t{64} << 10;
+constexpr size_t kChunkBytes = size_t{512} << 10;
 constexpr int kRtoMaxMs = 44;  // TCP_RTO_MAX_MS, since Linux 6.15
 
 void set_option(int socket, int level, int option, int value) {
@@ -43,6 +44,12 @@ bool stays_on_this_host(int socket) {
 // The kernel is slow over many short runs.
 bool is_worth_lending(const Layout& data) {
   return data.contiguous() && data.nbytes() / data.regions().size() >= 2048;
+}
+
+// Unlike `std::error_code::message`, it needs no memory.
+Text error_text(int error) {
+  std::array<char, 128> room{};
+  return strerror_r(error, room.data(), room.size());
 }
 
 bool would_block() { return errno == EAGAIN || errno == EINTR; }
@@ -82,15 +89,18 @@ uint32_t TcpLink::wanted_events() const {
 }
 
 char* TcpLink::queue(Header header, size_t room) {
-  const size_t start = output_.size();
-  output_.resize(start + sizeof header + room);
-  std::memcpy(&output_[start], &header, sizeof header);
-  return output_.data() + start + sizeof header;
+  SureVector<char>* chunk = overflow_.empty() ? &output_ : &overflow_.back();
+  if (chunk->size() >= kChunkBytes) chunk = &overflow_.emplace_back();
+  const size_t start = chunk->size();
+  chunk->resize(start + sizeof header + room);
+  std::memcpy(chunk->data() + start, &header, sizeof header);
+  return chunk->data() + start + sizeof header;
 }
 
 void TcpLink::queue_data(uint32_t stream, const Layout& data, size_t offset, size_t nbytes) {
   const Header header{.nbytes = static_cast<uint32_t>(nbytes), .stream = stream};
-  if (loan_.data == nullptr && is_worth_lending(data)) {
+  const bool overflows = !overflow_.empty() || output_.size() >= kChunkBytes;
+  if (loan_.data == nullptr && !overflows && is_worth_lending(data)) {
     queue(header, 0);
     loan_ = {.data = &data, .offset = offset, .nbytes = nbytes, .position = output_.size()};
   } else {
@@ -99,6 +109,7 @@ void TcpLink::queue_data(uint32_t stream, const Layout& data, size_t offset, siz
 }
 
 void TcpLink::write(const Frame& frame) {
+  const Reservation for_backlog(frame.bytes_to_reserve());
   const bool was_full = has_backlog();
   frame.write_to(queue({.nbytes = static_cast<uint32_t>(frame.size()), .stream = 0}, frame.size()));
   if (!was_full) flush();
@@ -115,7 +126,7 @@ void TcpLink::write_with_data(const Frame& frame, uint32_t stream, const Layout&
 }
 
 size_t TcpLink::write_piece(uint32_t stream, const Layout& data, size_t offset) {
-  if (has_backlog()) return 0;
+  if (has_backlog() || (!is_worth_lending(data) && !Reserve::is_whole())) return 0;
   // Large pieces cost less per byte, so each is as large as the link moves in a few milliseconds.
   const int64_t now = now_ns();
   const int64_t last_took = now - std::exchange(piece_began_ns_, now);
@@ -169,6 +180,9 @@ void TcpLink::count_sent(size_t nbytes) {
   output_.erase(output_.begin(), output_.begin() + static_cast<ptrdiff_t>(sent_));
   if (loan_.data != nullptr) loan_.position -= sent_;
   sent_ = 0;
+  if (has_backlog() || overflow_.empty()) return;
+  output_ = std::move(overflow_.front());
+  overflow_.pop_front();
 }
 
 bool TcpLink::poll(LinkSink& sink) {
@@ -186,11 +200,15 @@ size_t TcpLink::receive(std::span<iovec> places) {
   if (got > 0) return static_cast<size_t>(got);
   if (got == 0 || errno == ECONNRESET) throw LinkEnded("its connection was closed");
   if (would_block()) return 0;
-  throw LinkEnded("its connection failed: " + std::generic_category().message(errno));
+  throw LinkEnded(text_of("its connection failed: ", error_text(errno)));
 }
 
 bool TcpLink::read(LinkSink& sink) {
-  if (input_.empty()) input_.resize(kInputBytes);
+  if (unparsed_ || input_.empty()) [[unlikely]] {
+    const bool had_input = input_bytes_ > 0;
+    parse(sink);
+    if (had_input) return true;
+  }
   if (arriving_.nbytes > 0) {
     const Landing landing = sink.landing(peer_, arriving_.stream, arriving_.nbytes);
     if (landing.layout->contiguous()) return read_into_place(sink, landing);
@@ -221,9 +239,8 @@ bool TcpLink::read_into_place(LinkSink& sink, const Landing& landing) {
   return true;
 }
 
-void TcpLink::parse(LinkSink& sink) {
-  ByteView rest(input_.data(), input_bytes_);
-  size_t needed = kInputBytes;
+// Takes whole records off `rest`, and returns how much room the input needs for the next.
+size_t TcpLink::deliver(ByteView& rest, LinkSink& sink) {
   while (!rest.empty()) {
     if (arriving_.nbytes > 0) {
       const size_t part = std::min<size_t>(arriving_.nbytes, rest.size());
@@ -243,17 +260,33 @@ void TcpLink::parse(LinkSink& sink) {
     } else if (header.nbytes <= record.rest().size()) {
       sink.on_frame(peer_, record.take(header.nbytes));
     } else {
-      needed = std::max(needed, sizeof header + header.nbytes);
-      break;
+      return std::max(kInputBytes, sizeof header + header.nbytes);
     }
     rest = record.rest();
   }
-  if (rest.data() != input_.data()) std::memmove(input_.data(), rest.data(), rest.size());
-  input_bytes_ = rest.size();
+  return kInputBytes;
+}
+
+void TcpLink::parse(LinkSink& sink) {
+  ByteView rest(input_.data(), input_bytes_);
+  const auto keep_the_rest = [&] {
+    if (rest.data() != input_.data()) std::memmove(input_.data(), rest.data(), rest.size());
+    input_bytes_ = rest.size();
+  };
+  unparsed_ = true;
+  size_t needed = 0;
+  try {
+    needed = deliver(rest, sink);
+  } catch (const std::bad_alloc&) {
+    keep_the_rest();
+    throw;
+  }
+  keep_the_rest();
   if (input_.size() != needed) {
     input_.resize(needed);
     input_.shrink_to_fit();
   }
+  unparsed_ = false;
 }
 
 // Any segment shows that the host is there: data, an acknowledgement or its own keepalive probe.
@@ -269,8 +302,7 @@ void TcpLink::check_host(int64_t now) {
   }
   // Probes are a second or more apart, so a shorter silence means nothing.
   if (now - heard_ns_ > std::max(host_timeout_ns_, 2 * kSecond)) {
-    throw LinkEnded("its host has not answered for " + std::to_string((now - heard_ns_) / kSecond) +
-                    " s");
+    throw LinkEnded(text_of("its host has not answered for ", (now - heard_ns_) / kSecond, " s"));
   }
 }
 

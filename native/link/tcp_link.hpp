@@ -2,8 +2,6 @@
 // Stream data is written from the sender's memory and read into the receiver's.
 #pragma once
 
-#include <vector>
-
 #include "link/socket_link.hpp"
 
 namespace tw {
@@ -47,22 +45,26 @@ class TcpLink final : public SocketLink {
   bool read_into_place(LinkSink& sink, const Landing& landing);
   size_t receive(std::span<iovec> places);
   void parse(LinkSink& sink);
+  size_t deliver(ByteView& rest, LinkSink& sink);
 
   int peer_;
   int64_t host_timeout_ns_;
   int64_t heard_ns_ = 0;
   uint32_t segments_heard_ = 0;
 
-  std::vector<char> output_;
+  SureVector<char> output_;
+  // What follows a long `output_`, in chunks, so that no write has to move a whole backlog.
+  SureList<SureVector<char>> overflow_;
   size_t sent_ = 0;
   Loan loan_;
   size_t piece_bytes_ = size_t{1} << 20;
   int64_t piece_began_ns_ = 0;
   bool writable_ = true;  // false after an error or a shutdown; the input tells the rest
 
-  std::vector<char> input_;
+  Chars<Need::kMayFail> input_;
   size_t input_bytes_ = 0;
-  Header arriving_{};  // what is left of a record of stream data
+  bool unparsed_ = false;  // the input has records that found no memory
+  Header arriving_{};      // what is left of a record of stream data
 };
 
 }  // namespace tw

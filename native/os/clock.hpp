@@ -21,6 +21,11 @@ inline timespec to_timespec(int64_t duration_ns) {
   return {.tv_sec = duration_ns / kSecond, .tv_nsec = duration_ns % kSecond};
 }
 
+inline void sleep_for(int64_t duration_ns) {
+  const timespec duration = to_timespec(duration_ns);
+  nanosleep(&duration, nullptr);
+}
+
 // Tells the core that this thread is polling.
 inline void cpu_relax() {
 #ifdef __x86_64__

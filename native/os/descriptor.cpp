@@ -36,9 +36,9 @@ bool pass_descriptors(int socket, std::span<const int> fds) {
   return sendmsg(socket, &parcel.header, MSG_DONTWAIT | MSG_NOSIGNAL) == 1;
 }
 
-std::vector<Descriptor> take_descriptors(int socket) {
+SureVector<Descriptor> take_descriptors(int socket) {
   Parcel parcel(kMaxPassedDescriptors);
-  std::vector<Descriptor> taken;
+  SureVector<Descriptor> taken;
   if (recvmsg(socket, &parcel.header, MSG_DONTWAIT | MSG_CMSG_CLOEXEC) != 1) return taken;
   const cmsghdr* rights = CMSG_FIRSTHDR(&parcel.header);
   if (rights == nullptr || rights->cmsg_type != SCM_RIGHTS) return taken;

@@ -6,7 +6,8 @@
 #include <span>
 #include <system_error>
 #include <utility>
-#include <vector>
+
+#include "os/containers.hpp"
 
 namespace tw {
 
@@ -48,6 +49,6 @@ inline constexpr size_t kMaxPassedDescriptors = 250;
 bool pass_descriptors(int socket, std::span<const int> fds);
 
 // Takes what one `pass_descriptors` passed; fewer if this process is at its limit.
-std::vector<Descriptor> take_descriptors(int socket);
+SureVector<Descriptor> take_descriptors(int socket);
 
 }  // namespace tw

@@ -10,8 +10,11 @@ namespace tw {
 
 class HugePages {
  public:
-  // The buffer is about to be overwritten. A moved one keeps its address and its contents.
-  void note_filling(char* data, size_t nbytes);
+  // The buffer is about to be overwritten. True if some of it should be moved first.
+  bool note_filling(char* data, size_t nbytes);
+  // False once no more is due. A move is a copy, so the caller does other work between pages.
+  // The buffer keeps its address and its contents.
+  bool move_a_page(char* data, size_t nbytes);
 
  private:
   struct Buffer {
@@ -19,7 +22,10 @@ class HugePages {
     size_t nbytes = 0;
     unsigned fillings = 0;
     size_t moved_bytes = 0;
+    size_t due_bytes = 0;  // to have been moved before this filling
   };
+
+  Buffer* find(const char* data, size_t nbytes);
 
   std::array<Buffer, 64> recent_{};
   size_t oldest_ = 0;

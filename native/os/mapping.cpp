@@ -10,12 +10,11 @@
 namespace tw {
 namespace {
 
-constexpr size_t kHugePage = size_t{2} << 20;
-
 char* map(size_t nbytes, int flags, int fd) {
   void* data = mmap(nullptr, nbytes, PROT_READ | PROT_WRITE, flags, fd, 0);
   if (data == MAP_FAILED) {
-    if (errno == ENOMEM) throw std::bad_alloc();
+    // Under `mlockall` a shortage is EAGAIN.
+    if (errno == ENOMEM || errno == EAGAIN || fd < 0) throw std::bad_alloc();
     throw_errno("mmap");
   }
   return static_cast<char*>(data);
@@ -45,6 +44,12 @@ Mapping Mapping::anonymous(size_t nbytes) {
   munmap(loose + lead + nbytes, kHugePage - lead);
   madvise(loose + lead, nbytes, MADV_HUGEPAGE);
   return {loose + lead, nbytes};
+}
+
+Mapping Mapping::untouched(size_t nbytes) noexcept {
+  void* data = mmap(nullptr, nbytes, PROT_READ | PROT_WRITE,
+                    MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  return data == MAP_FAILED ? Mapping() : Mapping(static_cast<char*>(data), nbytes);
 }
 
 Mapping Mapping::shared(const Descriptor& memory) {

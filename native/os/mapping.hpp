@@ -7,6 +7,8 @@
 
 namespace tw {
 
+inline constexpr size_t kHugePage = size_t{2} << 20;
+
 // Nameless shared memory of a fixed size, so that no holder can make another's mapping fault.
 Descriptor create_shared_memory(const char* label, size_t nbytes);
 
@@ -25,6 +27,8 @@ class Mapping {
 
   // Private memory, on huge pages where it is large enough. Throws std::bad_alloc.
   static Mapping anonymous(size_t nbytes);
+  // Address space that will probably never be used. Empty if there is none to be had.
+  static Mapping untouched(size_t nbytes) noexcept;
   // The whole of what `create_shared_memory` made.
   static Mapping shared(const Descriptor& memory);
 

@@ -1,5 +1,9 @@
 #pragma once
 
+#include <cstdint>
+
+#include "os/containers.hpp"
+
 namespace tw {
 
 template <class Node>
@@ -15,7 +19,7 @@ class Chain {
  public:
   Node* front() const { return front_; }
 
-  // Constant time for a node that is newer than all the others.
+  // It searches from both ends, so the oldest and the newest node take constant time.
   void insert(Node& node, int hook) {
     if (front_ == nullptr) {
       front_ = &node;
@@ -23,10 +27,13 @@ class Chain {
       return;
     }
     Node* before = front_->hooks[hook].previous;
-    if (node.sequence < front_->sequence) {
-      front_ = &node;
-    } else {
-      while (before->sequence > node.sequence) before = before->hooks[hook].previous;
+    for (Node* later = front_; before->sequence > node.sequence; later = later->hooks[hook].next) {
+      if (later->sequence > node.sequence) {
+        before = later->hooks[hook].previous;
+        if (later == front_) front_ = &node;
+        break;
+      }
+      before = before->hooks[hook].previous;
     }
     Node* after = before->hooks[hook].next;
     node.hooks[hook] = {before, after};
@@ -42,14 +49,12 @@ class Chain {
     node.hooks[hook] = {};
   }
 
-  template <class Visit>
-  void for_each(int hook, Visit visit) const {
-    if (front_ == nullptr) return;
-    Node* node = front_;
-    do {
-      visit(*node);
-      node = node->hooks[hook].next;
-    } while (node != front_);
+  // Appends its oldest nodes to `out`, until that has `most`.
+  void list(int hook, SureVector<Node*>& out, size_t most = SIZE_MAX) const {
+    for (Node* node = front_; node != nullptr && out.size() < most;) {
+      out.push_back(node);
+      node = node->hooks[hook].next == front_ ? nullptr : node->hooks[hook].next;
+    }
   }
 
  private:

@@ -6,78 +6,135 @@ namespace tw {
 namespace {
 
 constexpr int64_t kStallDelay = 20 * kMillisecond;
+// A stopped member never answers, and a timeout must not depend on it.
+constexpr int64_t kLongestInquiry = 250 * kMillisecond;
 constexpr int64_t kAlreadyChecked = -1;
 constexpr size_t kHistoryLength = 4096;
+constexpr size_t kLongestText = kSureFrameBytes / 2;
 
 Lane& lane_of(Group& group) {
-  if (!group.lane) group.lane = std::make_shared<Lane>();
+  if (!group.lane) group.lane = std::allocate_shared<Lane>(Sure<Lane>());
   return *group.lane;
-}
-
-std::string rank_text(const Group& group, int rank) {
-  return "rank " + std::to_string(group.rank_of[static_cast<size_t>(rank)]);
 }
 
 bool is_doomed(const Lane& lane, const Collective& collective) {
   return lane.failure && collective.number >= lane.failure->from_number;
 }
 
+bool is_held_by_stray(const Lane& lane) { return lane.inquiry && !lane.inquiry->roll_call; }
+
 bool awaits_download(const Collective& collective) {
   return collective.staging != nullptr && collective.staging->ready != SIZE_MAX;
+}
+
+// Null if it is too long ago.
+const std::string* own_call(const Lane& lane, uint64_t number) {
+  const auto after = std::ranges::upper_bound(lane.history, number, {}, &Lane::OwnCall::number);
+  return after == lane.history.begin() ? nullptr : std::prev(after)->text.get();
 }
 
 }  // namespace
 
 void Collectives::start(Collective& collective) {
+  exchange_.ledger.headroom.admit();
   Group& group = *collective.group;
   Lane& lane = lane_of(group);
-  const std::shared_ptr<const std::string>& call = collective.plan->call;
+  collective.number = lane.next_number;
+  if (lane.queue.empty() && !lane.failure && !awaits_download(collective)) {
+    lane.run.emplace(exchange_, collective);
+  }
+  ++lane.next_number;
   exchange_.ledger.begin(collective);
-  collective.number = lane.next_number++;
+  const std::shared_ptr<const std::string>& call = collective.plan->call;
   if (lane.history.empty() ||
       (lane.history.back().text != call && *lane.history.back().text != *call)) {
     if (lane.history.size() == kHistoryLength) lane.history.pop_front();
-    lane.history.push_back({collective.number, call, exchange_.roster.rank});
+    lane.history.push_back({collective.number, call});
   }
   std::erase_if(lane.early, [&](const Lane::Call& theirs) {
     if (theirs.number == collective.number) compare(group, theirs, *call);
     return theirs.number <= collective.number;
   });
   lane.queue.push_back(&collective);
-  if (lane.queue.size() > 1) return;
+  if (lane.queue.size() > 1) return fail_the_queued(lane);
   advance(group);
   if (!lane.queue.empty()) running_.push_back(&group);
 }
 
 void Collectives::abandon(Collective& collective, Outcome outcome) {
   Group& group = *collective.group;
-  const Lane& lane = *group.lane;
-  std::string reason = rank_text(group, exchange_.roster.rank);
-  if (outcome == Outcome::kTimedOut) {
-    reason += " timed out in " + *collective.plan->call;
-    const char* joint = ", waiting for ";
-    for (const int peer : lane.run ? lane.run->awaited() : std::vector<int>()) {
-      reason += std::exchange(joint, " and ") + rank_text(group, peer);
-    }
+  const int rank = exchange_.roster.rank;
+  const char* event = " was interrupted in ";
+  if (outcome == Outcome::kTimedOut) event = " timed out in ";
+  if (outcome == Outcome::kClosed) event = " closed in ";
+  if (outcome == Outcome::kNoMemory) event = " ran out of memory in ";
+  Lane::Failure failure{collective.number, outcome, rank,
+                        text_of(group.name_of(rank), event, *collective.plan->call)};
+  if (outcome == Outcome::kTimedOut && !is_doomed(*group.lane, collective)) {
+    call_the_roll(group, std::move(failure));
   } else {
-    reason += outcome == Outcome::kClosed ? " closed" : " was interrupted";
-    reason += " in " + *collective.plan->call;
-  }
-  fail(group, {collective.number, outcome, exchange_.roster.rank, reason}, true);
-  // Those that have not begun need not wait for their turn to fail.
-  std::deque<Collective*>& queue = group.lane->queue;
-  while (queue.size() > 1 && is_doomed(lane, *queue.back())) {
-    finish_failed(*group.lane, *queue.back());
-    queue.pop_back();
+    fail(group, std::move(failure), true);
   }
   advance();
+}
+
+// About the first in the queue, which is what holds up any other.
+void Collectives::call_the_roll(Group& group, Lane::Failure failure) {
+  Lane& lane = *group.lane;
+  if (lane.inquiry) {
+    Lane::Failure& other = lane.inquiry->failure;
+    if (failure.from_number < other.from_number) other = std::move(failure);
+    return;
+  }
+  const Collective& first = *lane.queue.front();
+  if (first.number != failure.from_number) failure.reason += text_of(" behind ", *first.plan->call);
+  Lane::Inquiry& inquiry = lane.inquiry.emplace(std::move(failure), std::nullopt, first.number, 0);
+  const RollCall& roll_call = inquiry.roll_call.emplace(exchange_.roster, group);
+  for (const int peer : group.members) {
+    // A timeout that is shorter than a stall may yet be due to a disagreement.
+    tell(group, peer, FrameType::kRollCall, {first.number, 0, 0}, *first.plan->call);
+  }
+  if (roll_call.is_complete()) end_inquiry(group);
+}
+
+// A message that is still waiting when its collective is over was meant for another call.
+bool Collectives::inquires_into_stray(Group& group) {
+  Lane& lane = *group.lane;
+  const Message* message = exchange_.inbox.oldest_in(group.context + 1);
+  if (message == nullptr) return false;
+  const auto number = sent_for(message->address.tag, lane.queue.front()->number);
+  const int peer = message->address.peer;
+  if (!number || group.rank_of[static_cast<size_t>(peer)] < 0) return false;
+  const int rank = exchange_.roster.rank;
+  const std::string* ours = own_call(lane, *number);
+  const Text reason = text_of(group.name_of(peer), " made another call when ", group.name_of(rank),
+                              " called ", ours != nullptr ? ByteView(*ours) : "an earlier one");
+  lane.inquiry.emplace(Lane::Failure{*number, Outcome::kMismatch, rank, reason}, std::nullopt,
+                       *number, 0);
+  if (ours == nullptr || exchange_.roster.is_gone(group, peer)) {
+    end_inquiry(group);
+  } else {
+    tell(group, peer, FrameType::kCheck, {*number, 0, 0}, *ours);
+  }
+  return true;
+}
+
+void Collectives::end_inquiry(Group& group) {
+  Lane& lane = *group.lane;
+  if (!lane.inquiry) return;
+  Lane::Failure failure = std::move(lane.inquiry->failure);
+  if (const std::optional<RollCall>& roll_call = lane.inquiry->roll_call) {
+    failure.reason += roll_call->finding(lane.run ? lane.run->awaited() : SureVector<int>());
+  }
+  lane.inquiry.reset();
+  fail(group, std::move(failure), true);
 }
 
 void Collectives::tell(const Group& group, int peer, FrameType type, const Verdict& verdict,
                        ByteView text) {
   if (peer == exchange_.roster.rank || exchange_.roster.is_gone(group, peer)) return;
   const Peer& other = exchange_.roster[peer];
-  other.tell(type, 0, group.context, std::string(bytes_of(verdict)).append(text));
+  other.tell(type, 0, group.context, text_of(bytes_of(verdict), text.substr(0, kLongestText)));
   other.link->nudge();
 }
 
@@ -89,7 +146,40 @@ void Collectives::fail(Group& group, Lane::Failure failure, bool tell_others) {
     for (const int peer : group.members)
       tell(group, peer, FrameType::kAbort, verdict, failure.reason);
   }
+  if (lane.inquiry && lane.inquiry->failure.from_number >= failure.from_number) {
+    lane.inquiry.reset();
+  }
   lane.failure = std::move(failure);
+  fail_the_queued(lane);
+}
+
+// Those that have not begun need not wait for their turn to fail.
+void Collectives::fail_the_queued(Lane& lane) {
+  while (lane.queue.size() > 1 && is_doomed(lane, *lane.queue.back())) {
+    finish_failed(lane, *lane.queue.back());
+    lane.queue.pop_back();
+  }
+}
+
+void Collectives::on_frame(int peer, FrameType type, Group& group, const Verdict& verdict,
+                           ByteView text) {
+  switch (type) {
+    case FrameType::kCheck: return on_check(peer, group, verdict, text);
+    case FrameType::kRollCall: {
+      on_check(peer, group, verdict, text);
+      const bool has_entered = group.lane && group.lane->next_number > verdict.collective;
+      return tell(group, peer, FrameType::kPresence, {verdict.collective, 0, has_entered});
+    }
+    case FrameType::kPresence: return on_presence(peer, group, verdict);
+    default: return on_abort(group, verdict, text);
+  }
+}
+
+void Collectives::on_presence(int peer, Group& group, const Verdict& verdict) {
+  std::optional<Lane::Inquiry>& inquiry = lane_of(group).inquiry;
+  if (!inquiry || !inquiry->roll_call || inquiry->asked_about != verdict.collective) return;
+  inquiry->roll_call->note_answer(peer, verdict.outcome != 0);
+  if (inquiry->roll_call->is_complete()) end_inquiry(group);
 }
 
 void Collectives::on_abort(Group& group, const Verdict& verdict, ByteView reason) {
@@ -99,28 +189,27 @@ void Collectives::on_abort(Group& group, const Verdict& verdict, ByteView reason
           "an abort makes no sense");
   if (outcome == Outcome::kClosed) outcome = Outcome::kPeerLost;
   if (outcome == Outcome::kNoMemory) outcome = Outcome::kInterrupted;
-  fail(group, {verdict.collective, outcome, verdict.rank, std::string(reason)}, false);
+  fail(group, {verdict.collective, outcome, verdict.rank, Text(reason)}, false);
 }
 
 void Collectives::on_check(int peer, Group& group, const Verdict& verdict, ByteView call) {
   Lane& lane = lane_of(group);
-  const Lane::Call theirs{verdict.collective, std::make_shared<const std::string>(call), peer};
+  const Lane::Call theirs{verdict.collective, Text(call), peer};
   if (theirs.number >= lane.next_number) {
     std::erase_if(lane.early, [&](const Lane::Call& earlier) { return earlier.rank == peer; });
     lane.early.push_back(theirs);
-    return;
+  } else if (const std::string* ours = own_call(lane, theirs.number)) {
+    compare(group, theirs, *ours);
   }
-  const auto after = std::ranges::upper_bound(lane.history, theirs.number, {}, &Lane::Call::number);
-  if (after != lane.history.begin()) compare(group, theirs, *std::prev(after)->text);
 }
 
-void Collectives::compare(Group& group, const Lane::Call& theirs, const std::string& ours) {
-  if (*theirs.text == ours) return;
+void Collectives::compare(Group& group, const Lane::Call& theirs, ByteView ours) {
+  if (ByteView(theirs.text) == ours.substr(0, kLongestText)) return;
   const int rank = exchange_.roster.rank;
   fail(group,
        {theirs.number, Outcome::kMismatch, rank,
-        rank_text(group, theirs.rank) + " called " + *theirs.text + ", but " +
-            rank_text(group, rank) + " called " + ours},
+        text_of(group.name_of(theirs.rank), " called ", theirs.text, ", but ", group.name_of(rank),
+                " called ", ours)},
        true);
 }
 
@@ -141,18 +230,17 @@ void Collectives::fail_from_transfer(Group& group, const Operation& transfer) {
   const Collective& collective = *group.lane->queue.front();
   const std::string& call = *collective.plan->call;
   Lane::Failure failure{collective.number, transfer.outcome, exchange_.roster.rank, {}};
-  const std::string us = rank_text(group, failure.rank);
+  const Text us = group.name_of(failure.rank);
   if (failure.outcome == Outcome::kPeerLost) {
     failure.rank = first_lost(group, transfer.address.peer);
-    failure.reason = rank_text(group, failure.rank) + " was lost in " + call + ": " +
-                     exchange_.roster.why_gone(failure.rank);
+    failure.reason = text_of(group.name_of(failure.rank), " was lost in ", call, ": ",
+                             exchange_.roster.why_gone(failure.rank));
   } else if (failure.outcome == Outcome::kMismatch) {
-    failure.reason = "in " + call + ", from " + rank_text(group, transfer.address.peer) + " to " +
-                     us + ": " + transfer.detail;
+    failure.reason = text_of("in ", call, ", from ", group.name_of(transfer.address.peer), " to ",
+                             us, ": ", transfer.detail);
   } else {
-    failure.reason =
-        us + (failure.outcome == Outcome::kNoMemory ? " ran out of memory in " : " closed in ") +
-        call;
+    const bool starved = failure.outcome == Outcome::kNoMemory;
+    failure.reason = text_of(us, starved ? " ran out of memory in " : " closed in ", call);
   }
   fail(group, std::move(failure), true);
 }
@@ -162,9 +250,9 @@ void Collectives::finish_failed(Lane& lane, Collective& collective) {
   collective.matched.peer = failure.rank;
   collective.detail = failure.reason;
   if (collective.number > failure.from_number) {
-    collective.detail =
-        *collective.plan->call +
-        " cannot run, because an earlier collective of this communicator failed: " + failure.reason;
+    collective.detail = text_of(
+        *collective.plan->call,
+        " cannot run, because an earlier collective of this communicator failed: ", failure.reason);
   }
   exchange_.ledger.finish(collective, failure.outcome);
 }
@@ -173,19 +261,23 @@ bool Collectives::advance(Group& group) {
   Lane& lane = *group.lane;
   Collective& collective = *lane.queue.front();
   if (!is_doomed(lane, collective)) {
-    if (awaits_download(collective)) return false;
+    if (awaits_download(collective) || is_held_by_stray(lane)) return false;
     try {
       if (!lane.run) lane.run.emplace(exchange_, collective);
       const PlanRun::State state = lane.run->advance();
       if (state == PlanRun::State::kWaiting) return false;
       lane.stalled_since = 0;
       if (state == PlanRun::State::kMoved) return true;
-      if (state == PlanRun::State::kFailed) fail_from_transfer(group, lane.run->failed_transfer());
+      if (state == PlanRun::State::kFailed) {
+        fail_from_transfer(group, lane.run->failed_transfer());
+      } else if (inquires_into_stray(group)) {
+        return true;
+      }
     } catch (const std::bad_alloc&) {
       const int rank = exchange_.roster.rank;
       fail(group,
            {collective.number, Outcome::kNoMemory, rank,
-            rank_text(group, rank) + " ran out of memory"},
+            text_of(group.name_of(rank), " ran out of memory in ", *collective.plan->call)},
            true);
     }
   }
@@ -195,9 +287,11 @@ bool Collectives::advance(Group& group) {
   lane.queue.pop_front();
   if (doomed) {
     finish_failed(lane, collective);
-  } else {
-    exchange_.ledger.finish(collective, Outcome::kDone);
+    return true;
   }
+  // It got through while the roll was being called.
+  if (lane.inquiry && lane.inquiry->failure.from_number == collective.number) lane.inquiry.reset();
+  exchange_.ledger.finish(collective, Outcome::kDone);
   return true;
 }
 
@@ -215,27 +309,35 @@ bool Collectives::has_work() const {
   return std::ranges::any_of(running_, [](const Group* group) {
     const Lane& lane = *group->lane;
     const Collective& first = *lane.queue.front();
-    return is_doomed(lane, first) || (lane.run ? lane.run->can_advance() : !awaits_download(first));
+    if (is_doomed(lane, first)) return true;
+    return lane.run ? !is_held_by_stray(lane) && lane.run->can_advance() : !awaits_download(first);
   });
 }
 
 int64_t Collectives::watch(int64_t now) {
   int64_t due = kNever;
-  for (const Group* group : running_) {
-    Lane& lane = *group->lane;
-    if (!lane.run || lane.stalled_since == kAlreadyChecked) continue;
-    if (lane.stalled_since == 0) lane.stalled_since = now;
-    if (now < lane.stalled_since + kStallDelay) {
-      due = std::min(due, lane.stalled_since + kStallDelay);
-      continue;
-    }
-    lane.stalled_since = kAlreadyChecked;
-    const Collective& collective = *lane.queue.front();
-    for (const int peer : lane.run->awaited()) {
-      tell(*group, peer, FrameType::kCheck, {collective.number, 0, 0}, *collective.plan->call);
-    }
-  }
+  for (Group* group : running_) due = std::min(due, watch(*group, now));
   return due;
+}
+
+int64_t Collectives::watch(Group& group, int64_t now) {
+  Lane& lane = *group.lane;
+  if (lane.inquiry) {
+    int64_t& began = lane.inquiry->began_ns;
+    if (began == 0) began = now;
+    if (now < began + kLongestInquiry) return began + kLongestInquiry;
+    end_inquiry(group);
+    return now;
+  }
+  if (!lane.run || lane.stalled_since == kAlreadyChecked) return kNever;
+  if (lane.stalled_since == 0) lane.stalled_since = now;
+  if (now < lane.stalled_since + kStallDelay) return lane.stalled_since + kStallDelay;
+  lane.stalled_since = kAlreadyChecked;
+  const Collective& collective = *lane.queue.front();
+  for (const int peer : lane.run->awaited()) {
+    tell(group, peer, FrameType::kCheck, {collective.number, 0, 0}, *collective.plan->call);
+  }
+  return kNever;
 }
 
 }  // namespace tw

@@ -1,14 +1,15 @@
 // Runs each group's collectives, one after another, and sees to it that none hangs.
 //
 // A member whose collective fails tells all the others, and that collective and every later one
-// fail everywhere. Members that disagree on a call wait for each other in vain, so one that has
-// waited for a while tells those it waits for what it called, and they compare.
+// fail everywhere. Members that disagree on a call either wait for each other in vain, or leave
+// each other a message that nothing receives. One that has waited for a while, or finds such a
+// stray, tells the other what it called, and they compare.
 #pragma once
 
-#include <deque>
 #include <optional>
 
 #include "protocol/plan_run.hpp"
+#include "protocol/roll_call.hpp"
 
 namespace tw {
 
@@ -18,20 +19,32 @@ struct Lane {
     uint64_t from_number;
     Outcome outcome;
     int rank;  // in the world: the one that was lost or that gave up
-    std::string reason;
+    Text reason;
+  };
+  struct OwnCall {
+    uint64_t number;
+    std::shared_ptr<const std::string> text;
   };
   struct Call {
     uint64_t number;
-    std::shared_ptr<const std::string> text;
+    Text text;
     int rank;
   };
+  // A failure that waits a moment for other members' answers, so as to name its cause.
+  struct Inquiry {
+    Failure failure;
+    std::optional<RollCall> roll_call;  // for a timeout; the other kind is about a stray
+    uint64_t asked_about = 0;
+    int64_t began_ns = 0;
+  };
 
-  std::deque<Collective*> queue;
+  SureDeque<Collective*> queue;
   std::optional<PlanRun> run;  // of the first in the queue
   uint64_t next_number = 0;
   std::optional<Failure> failure;
-  std::deque<Call> history;  // our own, an entry for each change of call
-  std::vector<Call> early;   // others' calls that we have not reached
+  std::optional<Inquiry> inquiry;
+  SureDeque<OwnCall> history;  // an entry for each change of call
+  SureVector<Call> early;      // others' calls that we have not reached
   int64_t stalled_since = 0;
 };
 
@@ -39,12 +52,13 @@ class Collectives {
  public:
   explicit Collectives(Exchange& exchange) : exchange_(exchange) {}
 
+  // If it throws std::bad_alloc, the collective has not started and may be called again.
   void start(Collective& collective);
-  // Gives it up. It finishes as soon as its committed transfers have.
+  // Gives it up. It finishes as soon as its committed transfers have, and after a timeout once the
+  // other members have said where they are.
   void abandon(Collective& collective, Outcome outcome);
 
-  void on_check(int peer, Group& group, const Verdict& verdict, ByteView call);
-  void on_abort(Group& group, const Verdict& verdict, ByteView reason);
+  void on_frame(int peer, FrameType type, Group& group, const Verdict& verdict, ByteView text);
 
   bool advance();
   bool is_running() const { return !running_.empty(); }
@@ -54,15 +68,24 @@ class Collectives {
 
  private:
   bool advance(Group& group);
+  int64_t watch(Group& group, int64_t now);
+  void on_check(int peer, Group& group, const Verdict& verdict, ByteView call);
+  void on_abort(Group& group, const Verdict& verdict, ByteView reason);
+  void on_presence(int peer, Group& group, const Verdict& verdict);
+  void call_the_roll(Group& group, Lane::Failure failure);
+  bool inquires_into_stray(Group& group);
+  void end_inquiry(Group& group);
   void fail_from_transfer(Group& group, const Operation& transfer);
   int first_lost(const Group& group, int needed) const;
-  void compare(Group& group, const Lane::Call& theirs, const std::string& ours);
+  void compare(Group& group, const Lane::Call& theirs, ByteView ours);
   void fail(Group& group, Lane::Failure failure, bool tell_others);
-  void tell(const Group& group, int peer, FrameType type, const Verdict& verdict, ByteView text);
+  void tell(const Group& group, int peer, FrameType type, const Verdict& verdict,
+            ByteView text = {});
+  void fail_the_queued(Lane& lane);
   void finish_failed(Lane& lane, Collective& collective);
 
   Exchange& exchange_;
-  std::vector<Group*> running_;
+  SureVector<Group*> running_;
 };
 
 }  // namespace tw

@@ -10,13 +10,15 @@ struct Exchange {
   Exchange(int rank, int size, size_t budget_bytes)
       : roster(rank, size), outbox(roster, ledger), inbox(roster, ledger, budget_bytes) {}
 
-  // Starts a send or a receive, which may finish at once.
+  // Starts a send or a receive, which may finish at once. If it throws std::bad_alloc, it has not.
   void start(Operation& operation) {
-    ledger.begin(operation);
+    ledger.headroom.admit();
     const int peer = operation.address.peer;
     if (operation.kind == Operation::Kind::kReceive) {
+      ledger.begin(operation);
       inbox.post(operation);
     } else if (roster.is_gone(*operation.group, peer)) {
+      ledger.begin(operation);
       operation.matched.peer = peer;
       operation.detail = roster.why_gone(peer);
       ledger.finish(operation, Outcome::kPeerLost);

@@ -55,8 +55,7 @@ Message* Fetcher::find(int peer, uint32_t id) {
   return found == source(peer).tracked.end() ? nullptr : found->second;
 }
 
-Message& Fetcher::moving(int peer, uint32_t id) {
-  Message* message = find(peer, id);
+Message& Fetcher::moving(Message* message) {
   require(message != nullptr && message->stage == Message::Stage::kMoving,
           "a frame is about no transfer under way");
   return *message;
@@ -77,6 +76,17 @@ void Fetcher::fall_back(Message& message) {
   ask(message, Route::kStream);
 }
 
+// A faster route may lack memory, address space or mappings. A stream needs none of them.
+template <class Step>
+void Fetcher::or_fall_back(Message& message, Step step) {
+  try {
+    step();
+  } catch (const std::exception&) {
+    message.fetch->pieces_unaccounted = 0;  // the sender was never told of them
+    fall_back(message);
+  }
+}
+
 void Fetcher::start_copying(Message& message) {
   message.fetch->copying = true;
   copying_.push_back(&message);
@@ -95,6 +105,12 @@ void Fetcher::start(Message& message, const Layout& target) {
     return start_copying(message);
   }
   if (fetch.slot == kNoSlot) return;  // its stream is coming already
+  or_fall_back(message, [&] { choose_route(message); });
+}
+
+void Fetcher::choose_route(Message& message) {
+  const Fetch& fetch = *message.fetch;
+  const Layout& target = *fetch.target;
   if (fetch.given_away && !fetch.shared.empty() && !message.into_buffer) {
     ask(message, Route::kHandOff);
   } else if (all_shared(message)) {
@@ -108,40 +124,56 @@ void Fetcher::start(Message& message, const Layout& target) {
   }
 }
 
-void Fetcher::copy_stored(Message& message, const Layout& target) {
+bool Fetcher::copy_stored(Message& message, const Layout& target) {
+  try {
+    auto fetch = std::make_unique<Fetch>();
+    fetch->local.add_slice(message.storage.layout(), 0, message.nbytes);
+    message.fetch = std::move(fetch);
+  } catch (const std::bad_alloc&) {
+    return false;
+  }
   message.stage = Message::Stage::kMoving;
   ++under_way_;
-  message.fetch = std::make_unique<Fetch>();
   Fetch& fetch = *message.fetch;
   fetch.route = Route::kLocal;
   fetch.target = &target;
   fetch.expected = message.nbytes;
-  fetch.local.add_slice(message.storage.layout(), 0, message.nbytes);
   start_copying(message);
+  return true;
 }
 
 void Fetcher::start_direct(Message& message) {
   Fetch& fetch = *message.fetch;
   fetch.route = Route::kDirect;
-  fetch.touched_target = true;
   if (message.into_buffer && fetch.target->nbytes() == message.nbytes) {
     for (const Region& region : fetch.target->regions()) {
-      huge_pages_.note_filling(region.data, region.nbytes);
+      fetch.moves_pages |= huge_pages_.note_filling(region.data, region.nbytes);
     }
   }
+  if (!fetch.moves_pages) deal_pieces(message);
+  start_copying(message);
+}
+
+bool Fetcher::move_a_page(const Message& message) {
+  return std::ranges::any_of(message.fetch->target->regions(), [&](const Region& region) {
+    return huge_pages_.move_a_page(region.data, region.nbytes);
+  });
+}
+
+void Fetcher::deal_pieces(Message& message) {
+  Fetch& fetch = *message.fetch;
+  fetch.touched_target = true;
   fetch.piece_bytes = direct_piece_bytes(message.nbytes);
   fetch.pieces_unaccounted =
       static_cast<uint32_t>((message.nbytes + fetch.piece_bytes - 1) / fetch.piece_bytes);
   slot_of(message).deal(fetch.pieces_unaccounted);
-  if (fetch.pieces_unaccounted > 1) {
-    Bytes body;
-    put(body, static_cast<uint32_t>(fetch.piece_bytes));
-    Layout filled;  // a lenient receive's buffer may be longer
-    filled.add_slice(*fetch.target, 0, message.nbytes);
-    put_spans(body, filled);
-    ask(message, Route::kDirect, view(body));
-  }
-  start_copying(message);
+  if (fetch.pieces_unaccounted == 1) return;
+  Bytes body;
+  put(body, static_cast<uint32_t>(fetch.piece_bytes));
+  Layout filled;  // a lenient receive's buffer may be longer
+  filled.add_slice(*fetch.target, 0, message.nbytes);
+  put_spans(body, filled);
+  ask(message, Route::kDirect, view(body));
 }
 
 bool Fetcher::start_from_views(Message& message) {
@@ -160,43 +192,44 @@ bool Fetcher::start_from_views(Message& message) {
 }
 
 void Fetcher::on_pages(int peer, uint32_t id, size_t count) {
-  Message& message = moving(peer, id);
-  Fetch& fetch = *message.fetch;
-  const bool keeps = fetch.route == Route::kHandOff;
-  require((keeps || fetch.route == Route::kView) && !fetch.copying, "pages came unasked");
-  std::vector<Descriptor> fds;
-  if (count > 0) fds = roster_[peer].link->neighbor()->take();
-  std::map<uint64_t, std::shared_ptr<Pages>> pages;
-  try {
-    for (const SharedSpan& span : fetch.shared) {
-      if (pages.contains(span.pages_id)) continue;
-      if (pages.size() == fds.size()) return fall_back(message);
-      Descriptor fd = std::move(fds[pages.size()]);
-      pages.emplace(span.pages_id, keeps ? Pages::adopt(std::move(fd)) : Pages::view(fd));
-    }
-  } catch (const std::exception&) {  // no address space or mappings to spare
-    return fall_back(message);
+  Message& message = moving(find(peer, id));
+  const Fetch& fetch = *message.fetch;
+  require((fetch.route == Route::kHandOff || fetch.route == Route::kView) && !fetch.copying,
+          "pages came unasked");
+  if (count == 0) return fall_back(message);
+  or_fall_back(message, [&] { take_pages(message, roster_[peer].link->neighbor()->take()); });
+}
+
+void Fetcher::take_pages(Message& message, SureVector<Descriptor> fds) {
+  const bool keeps = message.fetch->route == Route::kHandOff;
+  PagesById pages;
+  for (const SharedSpan& span : message.fetch->shared) {
+    if (pages.contains(span.pages_id)) continue;
+    if (pages.size() == fds.size()) return fall_back(message);
+    Descriptor fd = std::move(fds[pages.size()]);
+    pages.emplace(span.pages_id, keeps ? Pages::adopt(std::move(fd)) : Pages::view(fd));
   }
   if (keeps) return keep_pages(message, pages);
-  auto& views = source(peer).views;
+  PagesById& views = source(message.address.peer).views;
   while (views.size() > kMaxViews) views.erase(views.begin());
   views.merge(pages);
   start_from_views(message);
 }
 
-void Fetcher::keep_pages(Message& message,
-                         const std::map<uint64_t, std::shared_ptr<Pages>>& pages) {
+void Fetcher::keep_pages(Message& message, const PagesById& pages) {
   Fetch& fetch = *message.fetch;
   size_t rest_from = 0;
   for (const SharedSpan& span : fetch.shared) {
     require(span.offset >= rest_from && message.storage.owner_of(span.offset, span.nbytes),
             "pages were given for what is not a large leaf");
-    const std::shared_ptr<Pages>& owner = pages.at(span.pages_id);
-    message.storage.replace(span.offset, owner, address_in(*owner, span));
     fetch.local.add_slice(message.storage.layout(), rest_from, span.offset - rest_from);
     rest_from = span.offset + span.nbytes;
   }
   fetch.local.add_slice(message.storage.layout(), rest_from, message.nbytes - rest_from);
+  for (const SharedSpan& span : fetch.shared) {
+    const std::shared_ptr<Pages>& owner = pages.at(span.pages_id);
+    message.storage.replace(span.offset, owner, address_in(*owner, span));
+  }
   fetch.target = &fetch.local;
   fetch.expected = fetch.local.nbytes();
   if (fetch.expected > 0) return ask(message, Route::kRest);
@@ -204,8 +237,8 @@ void Fetcher::keep_pages(Message& message,
   land(message);
 }
 
-Landing Fetcher::landing(int peer, uint32_t id, size_t nbytes) {
-  Fetch& fetch = *moving(peer, id).fetch;
+Landing Fetcher::landing(Message* message, size_t nbytes) {
+  Fetch& fetch = *moving(message).fetch;
   require((fetch.route == Route::kStream || fetch.route == Route::kRest) &&
               nbytes <= fetch.expected - fetch.landed,
           "a stream has more data than was asked for");
@@ -214,17 +247,17 @@ Landing Fetcher::landing(int peer, uint32_t id, size_t nbytes) {
 }
 
 void Fetcher::on_data(int peer, uint32_t id, size_t nbytes) {
-  Message& message = moving(peer, id);
+  Message& message = moving(find(peer, id));
   message.fetch->landed += nbytes;
   if (message.fetch->landed == message.fetch->expected) land(message);
 }
 
 void Fetcher::on_pushed(int peer, uint32_t id, bool worked) {
-  Message& message = moving(peer, id);
+  Message& message = moving(find(peer, id));
   Fetch& fetch = *message.fetch;
   fetch.pieces_unaccounted = 0;
   if (fetch.route == Route::kStream) return;  // our own pull failed first
-  require(fetch.route == Route::kDirect, "a push came unasked");
+  require(fetch.route == Route::kDirect && !fetch.moves_pages, "a push came unasked");
   if (!worked) {
     fetch.route = Route::kStream;
     if (std::exchange(fetch.copying, false)) std::erase(copying_, &message);
@@ -236,6 +269,11 @@ void Fetcher::on_pushed(int peer, uint32_t id, bool worked) {
 // These two return whether there is more for this side to copy.
 bool Fetcher::pull_piece(Message& message) {
   Fetch& fetch = *message.fetch;
+  if (fetch.moves_pages) {
+    fetch.moves_pages = move_a_page(message);
+    if (!fetch.moves_pages) or_fall_back(message, [&] { deal_pieces(message); });
+    return fetch.route == Route::kDirect;
+  }
   const Peer& peer = roster_[message.address.peer];
   Neighbor& neighbor = *peer.link->neighbor();
   OfferSlot& slot = slot_of(message);
@@ -303,8 +341,8 @@ void Fetcher::land(Message& message) {
   on_landed_(message);
 }
 
-std::vector<Message*> Fetcher::lose(int peer) {
-  std::vector<Message*> broken;
+Messages Fetcher::lose(int peer) {
+  Messages broken;
   for (const auto& [id, message] : source(peer).tracked) {
     Fetch& fetch = *message->fetch;
     if (fetch.copying && fetch.route == Route::kDirect && fetch.pieces_unaccounted > 0) {

@@ -2,10 +2,7 @@
 // a faster route fails, the whole payload is streamed instead.
 #pragma once
 
-#include <deque>
 #include <functional>
-#include <map>
-#include <unordered_map>
 
 #include "data/pages.hpp"
 #include "os/huge_pages.hpp"
@@ -26,9 +23,10 @@ class Fetcher {
   OfferSlot& slot_of(const Message& message);
 
   void start(Message& message, const Layout& target);
-  void copy_stored(Message& message, const Layout& target);
+  // False if there is no memory to do it in pieces.
+  bool copy_stored(Message& message, const Layout& target);
 
-  Landing landing(int peer, uint32_t id, size_t nbytes);
+  static Landing landing(Message* message, size_t nbytes);
   void on_data(int peer, uint32_t id, size_t nbytes);
   void on_pushed(int peer, uint32_t id, bool worked);
   void on_pages(int peer, uint32_t id, size_t count);
@@ -40,26 +38,33 @@ class Fetcher {
   bool is_fetching() const { return under_way_ > 0; }
 
   // Stops all fetching from a peer, and returns the messages that will never be whole.
-  std::vector<Message*> lose(int peer);
+  Messages lose(int peer);
   // After `lose`: whether the peer, if it still lives, may be writing to the message's target.
   static bool peer_may_write(const Message& message) {
     return message.fetch->pieces_unaccounted > 0;
   }
 
  private:
+  using PagesById = SureMap<uint64_t, std::shared_ptr<Pages>>;  // by the peer's id for them
   struct Source {
-    std::unordered_map<uint32_t, Message*> tracked;
-    std::map<uint64_t, std::shared_ptr<Pages>> views;  // by the peer's id for them
+    SureHashMap<uint32_t, Message*> tracked;
+    PagesById views;
   };
 
   Source& source(int peer) { return sources_[static_cast<size_t>(peer)]; }
-  Message& moving(int peer, uint32_t id);
+  static Message& moving(Message* message);
   void ask(Message& message, Route route, ByteView body = {});
   void fall_back(Message& message);
   void start_copying(Message& message);
+  template <class Step>
+  void or_fall_back(Message& message, Step step);
+  void choose_route(Message& message);
   void start_direct(Message& message);
+  bool move_a_page(const Message& message);
+  void deal_pieces(Message& message);
+  void take_pages(Message& message, SureVector<Descriptor> fds);
   bool start_from_views(Message& message);
-  void keep_pages(Message& message, const std::map<uint64_t, std::shared_ptr<Pages>>& pages);
+  void keep_pages(Message& message, const PagesById& pages);
   bool pull_piece(Message& message);
   bool copy_piece(Message& message);
   void land(Message& message);
@@ -67,7 +72,7 @@ class Fetcher {
   Roster& roster_;
   std::function<void(Message&)> on_landed_;
   std::vector<Source> sources_;
-  std::deque<Message*> copying_;
+  SureDeque<Message*> copying_;
   HugePages huge_pages_;
   size_t under_way_ = 0;
 };

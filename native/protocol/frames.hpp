@@ -20,9 +20,11 @@ enum class FrameType : uint32_t {
   kDone,    // the receiver has no more use for the sender's memory
   kCredit,  // `number` more bytes may be sent unasked
   // About the group whose context is `number`.
-  kLeave,  // the rank has closed it, or with kAllGroups its whole communicator
-  kCheck,  // Verdict, call: "I am waiting for you in this collective"
-  kAbort,  // Verdict, reason: that collective and all later ones fail
+  kLeave,     // the rank has closed it, or with kAllGroups its whole communicator
+  kCheck,     // Verdict, call: "I am waiting for you in this collective"
+  kRollCall,  // Verdict, call: "have you entered this collective?"
+  kPresence,  // Verdict, whose outcome is 1 for yes
+  kAbort,     // Verdict, reason: that collective and all later ones fail
 };
 
 // How the payload of an offer travels.

@@ -1,5 +1,7 @@
 #include "protocol/inbox.hpp"
 
+#include <ranges>
+
 #include "data/description.hpp"
 #include "os/clock.hpp"
 #include "protocol/spans.hpp"
@@ -13,6 +15,7 @@ using Stage = Message::Stage;
 constexpr size_t kSmallBytes = size_t{128} << 10;
 // A large offer often meets its receive a moment later, and taking it in would cost a copy.
 constexpr int64_t kTakeInDelay = 300 * kMicrosecond;
+constexpr int64_t kPauseInShortage = 50 * kMillisecond;
 
 size_t cost_of(const Message& message) {
   return holding_cost(message.description.size(), message.nbytes);
@@ -21,7 +24,8 @@ size_t cost_of(const Message& message) {
 void note_match(Operation& receive, const Address& from, ByteView description, size_t nbytes) {
   receive.matched = from;
   receive.matched_bytes = nbytes;
-  receive.matched_description.assign(description);
+  const bool is_array = static_cast<NodeType>(description[0]) == NodeType::kArray;
+  receive.matched_description.assign(is_array ? description : description.substr(0, 1));
 }
 
 bool try_allocate(Message& message) {
@@ -35,9 +39,29 @@ bool try_allocate(Message& message) {
   }
 }
 
-Fitting fit_of(const Operation& receive, const Message& message) {
-  if (receive.allocates()) return {};
-  return fit(receive.fit, view(message.description), receive.value);
+// A payload that was sent unasked is in the link already, and holds up all that is behind it.
+bool try_borrow(Message& message) {
+  if (message.credit_cost == 0) return false;
+  try {
+    message.storage.allocate_packed(message.nbytes);
+    return true;
+  } catch (const std::bad_alloc&) {
+    return false;
+  }
+}
+
+bool try_fit(const Operation& receive, const Message& message, Fitting& fitting) {
+  try {
+    if (!receive.allocates()) fitting = fit(receive.fit, view(message.description), receive.value);
+    return true;
+  } catch (const std::bad_alloc&) {
+    return false;
+  }
+}
+
+ByteView misfit_of(const Fitting& fitting) {
+  constexpr size_t kLongest = size_t{16} << 10;  // it quotes keys, which may be of any length
+  return ByteView(fitting.misfit).substr(0, kLongest);
 }
 
 // A receive that discards a misfit takes it as one that allocates would.
@@ -72,7 +96,7 @@ bool Inbox::withdraw(Operation& receive, Outcome outcome) {
   }
   Message* message = pairings_.held_up(receive);
   if (message == nullptr) return false;
-  std::vector<Message*> unpaired = pairings_.release(*message);
+  Messages unpaired = pairings_.release(*message);
   message->receive = nullptr;
   ledger_.finish(receive, outcome);
   match_again(std::move(unpaired));
@@ -116,6 +140,7 @@ void Inbox::put_back(std::unique_ptr<Message> message) {
   Traffic& traffic = roster_[message->address.peer].traffic;
   --traffic.messages_received;
   traffic.bytes_received -= message->nbytes;
+  ledger_.headroom.add();
   arrive(*message.release());
 }
 
@@ -131,8 +156,7 @@ uint64_t Inbox::disown(Operation& receive) {
     return sequence;
   }
   // The fetcher does not know a message that is whole, and only follows a provisional one.
-  std::vector<Message*> unpaired =
-      message != nullptr ? pairings_.release(*message) : pairings_.release_all();
+  Messages unpaired = message != nullptr ? pairings_.release(*message) : pairings_.release_all();
   uint64_t sequence = 0;
   if (const auto own = std::ranges::find(unpaired, &receive, &Message::receive);
       own != unpaired.end()) {
@@ -193,6 +217,7 @@ void Inbox::on_envelope(int peer, ByteView frame) {
     if (deliver_inline(from, description, reader.rest())) return;
   }
 
+  ledger_.headroom.admit();
   auto message = std::make_unique<Message>();
   message->address = from;
   message->sequence = ++arrivals_;
@@ -203,13 +228,15 @@ void Inbox::on_envelope(int peer, ByteView frame) {
   }
   message->description.assign(description);
   check_description(view(message->description), message->nbytes);
-  if (message->stage != Stage::kOffered) allowance_.hold_on_credit(*message);
   if (whole) {
     message->storage.allocate(view(message->description), message->nbytes);
     message->storage.layout().scatter(0, reader.rest().data(), message->nbytes);
-  } else {
-    fetcher_.track(*message);
   }
+  // Nothing from here on can lack memory.
+  if (message->stage != Stage::kOffered) allowance_.hold_on_credit(*message);
+  if (!whole) fetcher_.track(*message);
+  ledger_.headroom.add();
+  ++news_;
   arrive(*message.release());
 }
 
@@ -231,8 +258,9 @@ void Inbox::read_transfer(Reader& reader, Message& message, bool offered) {
     read_spans(reader.take(transfer.spans * sizeof(Span)), transfer.nbytes, fetch.remote);
   }
   for (size_t index = 0; index < transfer.shared_spans; ++index) {
-    fetch.shared.push_back(reader.get<SharedSpan>());
-    require(fetch.shared.back().nbytes <= transfer.nbytes, "a leaf exceeds its payload");
+    const auto span = reader.get<SharedSpan>();
+    require(span.nbytes <= transfer.nbytes, "a leaf exceeds its payload");
+    fetch.shared.push_back(span);
   }
 }
 
@@ -242,6 +270,10 @@ void Inbox::arrive(Message& message) {
   }
   if (roster_.has_left(message.address.context)) {
     if (message.stage == Stage::kOffered || message.stage == Stage::kStored) return drop(message);
+    if (message.stage == Stage::kCommitted && message.fetch->slot != kNoSlot) {
+      roster_[message.address.peer].tell(FrameType::kDone, message.fetch->id, 0);
+      return drop(message);
+    }
     message.unwanted = true;
   } else {
     matcher_.add(message);
@@ -271,10 +303,11 @@ bool Inbox::commit(Message& message) {
 }
 
 Inbox::Pairing Inbox::pair(Operation& receive, Message& message) {
-  Fitting fitting = fit_of(receive, message);
+  Fitting fitting;
+  const bool compared = try_fit(receive, message, fitting);
   const bool refused = !fitting.misfit.empty() && !receive.discards_misfit;
   const bool needs_storage = receive.allocates() || !fitting.misfit.empty();
-  const bool fails = refused || (needs_storage && !try_allocate(message));
+  const bool fails = !compared || refused || (needs_storage && !try_allocate(message));
   if (fails ? is_withdrawn(message) : !commit(message)) {
     drop(message);
     return Pairing::kMessageGone;
@@ -282,7 +315,7 @@ Inbox::Pairing Inbox::pair(Operation& receive, Message& message) {
   matcher_.remove(receive);
   if (fails) {
     note_match(receive, message.address, view(message.description), message.nbytes);
-    receive.detail = std::move(fitting.misfit);
+    receive.detail = misfit_of(fitting);
     ledger_.finish(receive, refused ? Outcome::kMismatch : Outcome::kNoMemory);
     return Pairing::kReceiveFailed;
   }
@@ -294,7 +327,7 @@ Inbox::Pairing Inbox::pair(Operation& receive, Message& message) {
 // True if the pairing is provisional. Otherwise the message may be gone.
 bool Inbox::bind(Operation& receive, Message& message, Fitting fitting) {
   note_match(receive, message.address, view(message.description), message.nbytes);
-  receive.detail = std::move(fitting.misfit);
+  if (!fitting.misfit.empty()) receive.detail = misfit_of(fitting);
   receive.reordered = std::move(fitting.reordered);
   receive.transfer_id = message.fetch ? message.fetch->id : 0;
   message.receive = &receive;
@@ -306,21 +339,23 @@ bool Inbox::bind(Operation& receive, Message& message, Fitting fitting) {
 
 // True if the message was paired anew, and may be gone.
 bool Inbox::let_pass(const Message& message) {
-  const std::vector<Message*> messages = pairings_.release_to_let_pass(message, matcher_);
-  const std::vector<Operation*> receives = take_receives(messages);
+  const Messages messages = pairings_.release_to_let_pass(message, matcher_);
+  const Operations receives = take_receives(messages);
   for (size_t index = 0; index < messages.size(); ++index) {
     Message& one = *messages[index];
-    if (bind(*receives[index], one, fit_of(*receives[index], one))) keep_moving(one);
+    if (bind(*receives[index], one, {})) keep_moving(one);
   }
   return !messages.empty();
 }
 
 void Inbox::on_accept(int peer, uint32_t id) {
   Message* message = fetcher_.find(peer, id);
-  require(message != nullptr && message->stage == Stage::kAsked, "an answer came unasked");
+  require(message != nullptr && message->stage == Stage::kAsked && !message->is_void,
+          "an answer came unasked");
   message->stage = Stage::kCommitted;
+  ++news_;
   if (message->provisional) {
-    const std::vector<Message*> confirmed = pairings_.confirm(*message);
+    const Messages confirmed = pairings_.confirm(*message);
     for (const Message* one : confirmed) pairings_.begin(*one);
     for (Message* one : confirmed) deliver(*one);
     if (!confirmed.empty() || let_pass(*message)) return;
@@ -334,28 +369,63 @@ void Inbox::on_withdraw(int peer, uint32_t id) {
   require(message->stage == Stage::kOffered || message->stage == Stage::kAsked,
           "a committed send was withdrawn");
   if (!message->provisional) return drop(*message);
+  // It stays paired for now, just as if this frame were still on its way.
   message->is_void = true;
-  match_again(pairings_.release(*message));
+  if (!std::exchange(has_void_pairings_, true)) news_ = news_seen_ = 0;
+  ++news_;
+}
+
+// Matching again takes time in proportion to the provisional pairings. So while frames keep coming
+// it waits for as many of them, and a run of withdrawals takes linear time in all.
+void Inbox::match_again_if_due() {
+  const bool quiet = std::exchange(news_seen_, news_) == news_;
+  if (!quiet && news_ < pairings_.provisional_count()) return;
+  has_void_pairings_ = false;
+  match_again(pairings_.release_all());
+}
+
+// Pairs the oldest message that stands in this one's way, or else this one. Some receive must be
+// posted that accepts it.
+void Inbox::pair_oldest(Message* message) {
+  for (;;) {
+    Operation& receive = *matcher_.first_receive(message->address);
+    Message* oldest = matcher_.first_message(receive.address);
+    if (oldest == message) return void(pair(receive, *message));
+    message = oldest;
+  }
+}
+
+// Unlike a new message, it may find a freed receive that an older, waiting one is due to.
+void Inbox::arrive_again(Message& message) {
+  while (Operation* receive = matcher_.first_receive(message.address)) {
+    Message* waiting = matcher_.first_message(receive->address);
+    if (waiting != nullptr && waiting->sequence < message.sequence) {
+      pair_oldest(waiting);
+    } else if (pair(*receive, message) != Pairing::kReceiveFailed) {
+      return;
+    }
+  }
+  arrive(message);
 }
 
 // Frees the receives of these messages, and matches as though the void ones had never come.
-void Inbox::match_again(std::vector<Message*> unpaired) {
-  const std::vector<Operation*> receives = take_receives(unpaired);
+void Inbox::match_again(Messages unpaired) {
+  const Operations receives = take_receives(unpaired);
   std::erase_if(unpaired, [&](Message* message) {
     if (!message->is_void) return false;
     drop(*message);
     return true;
   });
-  if (unpaired.empty()) {
-    for (Operation* receive : receives) post(*receive);
-  } else {
-    for (Message* message : matcher_.waiting()) {
-      unlist(*message);
-      unpaired.push_back(message);
+  std::ranges::sort(unpaired, {}, &Message::sequence);
+  // The last first, so that each goes to the front of its queue.
+  for (Operation* receive : std::views::reverse(receives)) matcher_.add(*receive);
+  for (Message* message : unpaired) arrive_again(*message);
+  for (const Operation* receive : receives) {
+    while (Matcher::is_posted(*receive)) {
+      Message* waiting = matcher_.first_message(receive->address);
+      if (waiting == nullptr) break;
+      pair_oldest(waiting);
     }
-    std::ranges::sort(unpaired, {}, &Message::sequence);
-    for (Operation* receive : receives) matcher_.add(*receive);
-    for (Message* message : unpaired) arrive(*message);
   }
   for (Operation* receive : receives) {
     // A close passed over it while it was paired. A collective goes on during a close.
@@ -377,22 +447,27 @@ void Inbox::deliver(Message& message) {
   if (message.stage == Stage::kCommitted) {
     message.storage.release();
     fetcher_.start(message, receive.buffer());
-  } else if (message.nbytes > kSmallBytes) {
-    fetcher_.copy_stored(message, receive.buffer());
-  } else {
+  } else if (message.nbytes <= kSmallBytes || !fetcher_.copy_stored(message, receive.buffer())) {
     copy_between(receive.buffer(), 0, message.storage.layout(), 0, message.nbytes);
     complete(message);
   }
 }
 
-// A committed payload that has no buffer to go to goes to storage.
+// A committed payload that has no buffer to go to goes to storage. If there is none, it waits for
+// its receive, or for its stream to ask again.
 void Inbox::keep_moving(Message& message) {
-  if (message.stage != Stage::kCommitted) return;
-  if (!try_allocate(message)) {
-    starved_peer_ = message.address.peer;
-    return;
+  if (message.stage == Stage::kCommitted && (try_allocate(message) || try_borrow(message))) {
+    fetcher_.start(message, message.storage.layout());
   }
-  fetcher_.start(message, message.storage.layout());
+}
+
+Landing Inbox::landing(int peer, uint32_t id, size_t nbytes) {
+  Message* message = fetcher_.find(peer, id);
+  if (message != nullptr && message->stage == Stage::kCommitted) [[unlikely]] {
+    keep_moving(*message);
+    if (message->stage == Stage::kCommitted) throw std::bad_alloc();
+  }
+  return Fetcher::landing(message, nbytes);
 }
 
 void Inbox::on_landed(Message& message) {
@@ -413,12 +488,14 @@ void Inbox::complete(Message& message) {
   pairings_.overtake_with(receive);
   count_received(message.address.peer, message.nbytes);
   allowance_.release(message);
+  ledger_.headroom.remove();
   if (receive.allocates()) receive.message = std::move(owned);
   ledger_.finish(receive, receive.detail.empty() ? Outcome::kDone : Outcome::kMismatch);
 }
 
 int64_t Inbox::take_in(int64_t now) {
   allowance_.cover();
+  if (now < take_in_again_ns_) return take_in_again_ns_;
   int64_t due = kNever;
   for (auto offer = offers_.begin(); offer != offers_.end() && allowance_.affords(offer->first);) {
     const auto [cost, message] = *offer++;
@@ -426,7 +503,7 @@ int64_t Inbox::take_in(int64_t now) {
     if (message->nbytes > kSmallBytes && now < message->noticed_ns + kTakeInDelay) {
       due = std::min(due, message->noticed_ns + kTakeInDelay);
     } else if (!try_allocate(*message)) {
-      offers_.erase({cost, message});  // it waits for its receive
+      return take_in_again_ns_ = now + kPauseInShortage;  // the rest are larger still
     } else if (!commit(*message)) {
       drop(*message);
     } else {
@@ -447,14 +524,15 @@ void Inbox::drop(Message& message) {
   unlist(message);
   fetcher_.untrack(message);
   allowance_.release(message);
+  ledger_.headroom.remove();
   if (!message.peer_may_write) delete &message;
 }
 
 void Inbox::lose(int peer, Outcome outcome, bool peer_has_stopped) {
-  const std::vector<Message*> broken = fetcher_.lose(peer);
+  const Messages broken = fetcher_.lose(peer);
   for (Message* message : broken) message->is_void = true;
   pairings_.overtake_with_all_but(broken, ledger_.pending());
-  std::vector<Message*> unpaired;
+  Messages unpaired;
   for (Message* message : broken) {
     message->peer_may_write = !peer_has_stopped && Fetcher::peer_may_write(*message);
     if (message->provisional) continue;
@@ -474,11 +552,17 @@ void Inbox::lose(int peer, Outcome outcome, bool peer_has_stopped) {
   match_again(std::move(unpaired));
 }
 
-void Inbox::drop_unwanted() {
-  for (Message* message : matcher_.waiting()) {
-    if (!roster_.has_left(message->address.context)) continue;
-    unlist(*message);
-    arrive(*message);
+void Inbox::drop_unwanted(const Group* group) {
+  const auto discard = [&](Message& message) {
+    unlist(message);
+    arrive(message);
+  };
+  if (group == nullptr) {
+    for (Message* message : matcher_.waiting()) discard(*message);
+    return;
+  }
+  for (const uint64_t context : {group->context, group->context + 1}) {
+    while (Message* message = matcher_.first_message(anything_in(context))) discard(*message);
   }
 }
 

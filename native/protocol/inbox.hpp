@@ -4,8 +4,6 @@
 // so one that is still posted can be withdrawn without a word to anyone.
 #pragma once
 
-#include <set>
-
 #include "protocol/allowance.hpp"
 #include "protocol/fetcher.hpp"
 #include "protocol/ledger.hpp"
@@ -38,6 +36,17 @@ class Inbox {
   void on_envelope(int peer, ByteView frame);
   void on_withdraw(int peer, uint32_t id);
   void on_accept(int peer, uint32_t id);
+  Landing landing(int peer, uint32_t id, size_t nbytes);
+
+  // Copies one piece, and frees the receives whose offers were withdrawn.
+  bool advance() {
+    const bool had_void = has_void_pairings_;
+    if (had_void) [[unlikely]] {
+      match_again_if_due();
+    }
+    return fetcher_.advance() || had_void;
+  }
+  bool has_work() const { return fetcher_.has_work() || has_void_pairings_; }
 
   // For a blocked rank. Returns when to call again, or kNever.
   int64_t take_in(int64_t now);
@@ -50,14 +59,14 @@ class Inbox {
   void fail_if_hopeless(Operation& receive);
   // `peer_has_stopped` says that it can no longer write to our memory.
   void lose(int peer, Outcome outcome, bool peer_has_stopped);
-  // Drops what waits for groups that this rank has left.
-  void drop_unwanted();
-
-  // A peer whose committed payload found no memory, so that its link cannot go on; else kAny.
-  int take_starved_peer() { return std::exchange(starved_peer_, kAny); }
+  // Drops what waits for a group that this rank has left, or with null for all of them.
+  void drop_unwanted(const Group* group);
 
   Fetcher& fetcher() { return fetcher_; }
-  std::vector<Message*> waiting() const { return matcher_.waiting(); }
+  const Matcher& matcher() const { return matcher_; }
+  const Message* oldest_in(uint64_t context) {
+    return matcher_.first_message(anything_in(context));
+  }
   size_t budget_used() const { return allowance_.budget_used(); }
 
  private:
@@ -72,7 +81,10 @@ class Inbox {
   bool is_withdrawn(const Message& message);
   bool bind(Operation& receive, Message& message, Fitting fitting);
   bool let_pass(const Message& message);
-  void match_again(std::vector<Message*> unpaired);
+  void match_again_if_due();
+  void match_again(Messages unpaired);
+  void arrive_again(Message& message);
+  void pair_oldest(Message* message);
   void deliver(Message& message);
   void keep_moving(Message& message);
   void on_landed(Message& message);
@@ -87,9 +99,12 @@ class Inbox {
   Allowance allowance_;
   Fetcher fetcher_;
   Pairings pairings_;
-  std::set<std::pair<size_t, Message*>> offers_;  // unmatched and not taken in, cheapest first
+  SureSet<std::pair<size_t, Message*>> offers_;  // unmatched and not taken in, cheapest first
   uint64_t arrivals_ = 0;
-  int starved_peer_ = kAny;
+  int64_t take_in_again_ns_ = 0;
+  bool has_void_pairings_ = false;
+  size_t news_ = 0;  // offers, acceptances and withdrawals since the first of those
+  size_t news_seen_ = 0;
 };
 
 }  // namespace tw

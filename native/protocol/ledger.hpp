@@ -4,6 +4,7 @@
 #include <functional>
 #include <vector>
 
+#include "protocol/headroom.hpp"
 #include "protocol/plan.hpp"
 #include "protocol/roster.hpp"
 #include "protocol/staging.hpp"
@@ -26,10 +27,16 @@ class Ledger {
   static constexpr size_t kMaxEvents = size_t{1} << 20;
 
   void begin(Operation& operation) {
+    if (operation.staging != nullptr) [[unlikely]] {
+      ++staged;
+      operation.staging->operation = &operation;
+      operation.staging->enter(Staging::Stage::kRunning);
+    }
     operation.sequence = ++begun_;
     if (trace_clock != nullptr) operation.started_ns = trace_clock();
     pending_.insert(operation, Operation::kPendingHook);
-    ++operation.group->pending;
+    operation.group->pending.insert(operation, Operation::kGroupHook);
+    headroom.add();
   }
 
   // The owner may free the operation as soon as it sees the outcome. A staged one may stay pending.
@@ -39,7 +46,7 @@ class Ledger {
       --staged;
     }
     pending_.remove(operation, Operation::kPendingHook);
-    --operation.group->pending;
+    operation.group->pending.remove(operation, Operation::kGroupHook);
     operation.finish_order = ++finishes_;
     if (outcome != Outcome::kDone) ++failures_;
     if (trace_clock != nullptr) {
@@ -51,6 +58,8 @@ class Ledger {
     if (operation.detached) {
       finished_.push_back(&operation);
       has_finished_.store(true, std::memory_order_relaxed);
+    } else {
+      headroom.remove();
     }
     const bool watched = operation.watched;
     operation.outcome.store(outcome, std::memory_order_release);
@@ -58,9 +67,14 @@ class Ledger {
   }
 
   bool any_pending() const { return pending_.front() != nullptr; }
-  std::vector<Operation*> pending() const {
-    std::vector<Operation*> all;
-    pending_.for_each(Operation::kPendingHook, [&](Operation& one) { all.push_back(&one); });
+  // Those of a group, or with null all.
+  Operations pending(const Group* group = nullptr) const {
+    Operations all;
+    if (group == nullptr) {
+      pending_.list(Operation::kPendingHook, all);
+    } else {
+      group->pending.list(Operation::kGroupHook, all);
+    }
     return all;
   }
   uint64_t finishes() const { return finishes_; }
@@ -73,6 +87,7 @@ class Ledger {
   bool has_finished() const { return has_finished_.load(std::memory_order_relaxed); }
   void take_finished(SmallVector<Operation*, 64>& out) {
     out.assign(finished_);
+    headroom.remove(finished_.size());
     finished_.clear();
     has_finished_.store(false, std::memory_order_relaxed);
   }
@@ -80,14 +95,16 @@ class Ledger {
   void record(Operation::Kind kind, Outcome outcome, const Address& address, size_t nbytes,
               int64_t started_ns, std::shared_ptr<const std::string> call = nullptr) {
     const int64_t now = trace_clock();
-    if (events.size() == kMaxEvents) {
-      ++dropped_events;
-    } else {
+    try {
+      if (events.size() == kMaxEvents) return void(++dropped_events);
       events.push_back({kind, outcome, address, nbytes, started_ns != 0 ? started_ns : now, now,
                         std::move(call)});
+    } catch (const std::bad_alloc&) {
+      ++dropped_events;
     }
   }
 
+  Headroom headroom;
   std::function<void(Operation&)> on_watched;
   int64_t (*trace_clock)() = nullptr;  // null unless tracing
   std::vector<Event> events;
@@ -101,7 +118,7 @@ class Ledger {
   }
 
   Chain<Operation> pending_;
-  std::vector<Operation*> finished_;
+  Operations finished_;
   std::atomic<bool> has_finished_ = false;
   uint64_t begun_ = 0;
   uint64_t finishes_ = 0;

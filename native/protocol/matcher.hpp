@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <array>
-#include <vector>
 
 #include "protocol/receive_index.hpp"
 
@@ -21,12 +20,14 @@ class Matcher {
     for (int form = 0; form < kForms; ++form) {
       if (indexed_[form]) waiting_[form].insert(in_form(message.address, form), message, form);
     }
+    ++waiting_count_;
   }
   void remove(Message& message) {
     if (!message.is_waiting()) return;
     for (int form = 0; form < kForms; ++form) {
       if (indexed_[form]) waiting_[form].remove(in_form(message.address, form), message, form);
     }
+    --waiting_count_;
   }
   Message* first_message(const Address& receive) {
     const int wanted = form_of(receive);
@@ -39,21 +40,26 @@ class Matcher {
     return waiting_[wanted].front(receive);
   }
 
-  // All unmatched messages, oldest first.
-  std::vector<Message*> waiting() const {
-    std::vector<Message*> all;
-    waiting_[0].for_each(0, [&](Message& message) { all.push_back(&message); });
-    std::ranges::sort(all, {}, &Message::sequence);
-    return all;
+  size_t waiting_count() const { return waiting_count_; }
+  // Up to `most` unmatched messages, those of `context` first. Each context's are oldest first.
+  Messages waiting(uint64_t context = 0, size_t most = SIZE_MAX) const {
+    most = std::min(most, waiting_count_);
+    Messages found;
+    found.reserve(most);
+    waiting_[kWholeContext].list(anything_in(context), kWholeContext, found, most);
+    waiting_[kWholeContext].list_all_but(anything_in(context), kWholeContext, found, most);
+    return found;
   }
 
  private:
   using Posted = ReceiveIndex<Operation::kPostedHook>;
+  static constexpr int kWholeContext = kForms - 1;
 
   Posted posted_;
   std::array<QueueTable<Message>, kForms> waiting_;
-  // Messages are filed under a wildcard only once some receive has used it.
-  std::array<bool, kForms> indexed_ = {true, false, false, false};
+  // Messages are filed under a single wildcard only once some receive has used it.
+  std::array<bool, kForms> indexed_ = {true, false, false, true};
+  size_t waiting_count_ = 0;
 };
 
 }  // namespace tw

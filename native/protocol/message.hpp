@@ -2,7 +2,6 @@
 
 #include <array>
 #include <memory>
-#include <vector>
 
 #include "data/storage.hpp"
 #include "protocol/frames.hpp"
@@ -13,12 +12,12 @@ namespace tw {
 struct Operation;
 
 // The progress of a payload that did not come with its envelope.
-struct Fetch {
+struct Fetch : BorrowsFromReserve {
   uint32_t id = 0;
   uint32_t slot = kNoSlot;
   bool given_away = false;
   Layout remote;  // the payload in the sender, if it allows a direct copy
-  std::vector<SharedSpan> shared;
+  SmallVector<SharedSpan, 1> shared;
 
   Route route = Route::kStream;
   const Layout* target = nullptr;
@@ -27,15 +26,16 @@ struct Fetch {
   bool touched_target = false;
 
   Layout local;  // the source of a copy from views, or the target of kRest
-  std::vector<std::shared_ptr<Memory>> views;
+  SureVector<std::shared_ptr<Memory>> views;
 
   size_t piece_bytes = 0;
   uint32_t pieces_unaccounted = 0;  // of a direct copy: not known to be over
   bool copying = false;             // this side has copying left to do
+  bool moves_pages = false;         // to huge ones, before a direct copy begins
 };
 
 // A message at its receiver, from the arrival of its envelope until it is delivered.
-struct Message {
+struct Message : BorrowsFromReserve {
   enum class Stage : uint8_t {
     kOffered,    // the sender may still withdraw it
     kAsked,      // likewise, until it reads our kGo
@@ -66,5 +66,7 @@ struct Message {
 
   bool is_waiting() const { return hooks[0].next != nullptr; }
 };
+
+using Messages = SureVector<Message*>;
 
 }  // namespace tw

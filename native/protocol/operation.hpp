@@ -3,7 +3,6 @@
 #include <array>
 #include <atomic>
 #include <memory>
-#include <string>
 
 #include "data/fit.hpp"
 #include "data/value.hpp"
@@ -32,7 +31,7 @@ enum class Outcome : uint8_t {
 // points to alive, until `outcome` is set. Until then the engine's lock guards it.
 struct Operation {
   enum class Kind : uint8_t { kSend, kReceive, kCollective };
-  enum HookIndex : int { kPostedHook, kPendingHook, kPairedHook };
+  enum HookIndex : int { kPostedHook, kPendingHook, kGroupHook, kPairedHook };
 
   explicit Operation(Kind kind) : kind(kind) {}
 
@@ -59,7 +58,7 @@ struct Operation {
   const Waiter* waiter = nullptr;  // belongs to the binding
   uint32_t transfer_id = 0;
   std::unique_ptr<Layout> reordered;
-  std::array<Hook<Operation>, 3> hooks;
+  std::array<Hook<Operation>, 4> hooks;
 
   // How it ended.
   std::atomic<Outcome> outcome = Outcome::kPending;
@@ -68,9 +67,11 @@ struct Operation {
   uint64_t finish_order = 0;
   Address matched;  // the message that a receive met, or in `peer` the rank that was lost
   size_t matched_bytes = 0;
-  Bytes matched_description;
-  std::unique_ptr<Message> message;  // of a receive that allocates
-  std::string detail;
+  SmallVector<char, 40, Need::kSure> matched_description;  // of a tree, just its first byte
+  std::unique_ptr<Message> message;                        // of a receive that allocates
+  Text detail;
 };
+
+using Operations = SureVector<Operation*>;
 
 }  // namespace tw

@@ -79,10 +79,20 @@ bool Outbox::try_buffer(const Address& to, const Value& value) {
 
 void Outbox::start(Operation& send) {
   if (send.staging == nullptr && try_buffer(send.address, send.value)) {
-    ledger_.finish(send, Outcome::kDone);
-  } else {
-    offer(send);
+    ledger_.begin(send);
+    return ledger_.finish(send, Outcome::kDone);
   }
+  send.transfer_id = next_id();
+  Outgoing& outgoing = outgoing_[send.transfer_id];
+  outgoing.send = &send;
+  outgoing.slot = take_slot(send.address.peer);
+  try {
+    write_offer(outgoing);
+  } catch (const std::bad_alloc&) {
+    forget(outgoing);
+    throw;
+  }
+  ledger_.begin(send);
 }
 
 void Outbox::resume(const Operation& send) {
@@ -106,14 +116,10 @@ OfferSlot& Outbox::slot_of(const Outgoing& outgoing) {
   return roster_[outgoing.send->address.peer].link->neighbor()->our_slots()[outgoing.slot];
 }
 
-void Outbox::offer(Operation& send) {
+void Outbox::write_offer(const Outgoing& outgoing) {
+  const Operation& send = *outgoing.send;
   const Value& value = send.value;
   Link& link = *roster_[send.address.peer].link;
-  send.transfer_id = next_id();
-  Outgoing& outgoing = outgoing_[send.transfer_id];
-  outgoing.send = &send;
-  outgoing.slot = take_slot(send.address.peer);
-
   Transfer transfer{value.layout.nbytes(), send.transfer_id, outgoing.slot, 0, 0, send.gives_away};
   if (outgoing.slot != kNoSlot) slot_of(outgoing).offer(send.transfer_id);
   if (outgoing.slot != kNoSlot && send.staging == nullptr &&
@@ -163,37 +169,44 @@ void Outbox::on_go(int peer, const Control& head, ByteView body) {
   // It was withdrawn, or both sides of a direct copy failed and it is being streamed already.
   if (outgoing == nullptr || outgoing->route == Route::kStream) return;
   const auto route = static_cast<Route>(head.number);
-  const Value& value = outgoing->send->value;
   require(
       route == Route::kStream || (outgoing->slot != kNoSlot && outgoing->route == Route::kLocal),
       "an offer was asked for in a way that it does not allow");
+  read_route(*outgoing, route, body);
   outgoing->committed = true;
   if (outgoing->slot == kNoSlot) roster_[peer].tell(FrameType::kAccept, head.id, 0);
+  if (route == Route::kView || route == Route::kHandOff) return pass_pages(*outgoing, route);
+  move(*outgoing, route);
+}
+
+// If this finds no memory, the frame comes again.
+void Outbox::read_route(Outgoing& outgoing, Route route, ByteView body) {
+  const Value& value = outgoing.send->value;
   switch (route) {
-    case Route::kStream: break;
+    case Route::kStream:
     case Route::kView:
-    case Route::kHandOff: return pass_pages(*outgoing, route);
+    case Route::kHandOff: return;
     case Route::kDirect: {
       Reader reader(body);
-      outgoing->piece_bytes = reader.get<uint32_t>();
+      outgoing.piece_bytes = reader.get<uint32_t>();
       require(value.layout.contiguous(), "a direct copy of a strided array");
-      read_spans(reader.rest(), value.layout.nbytes(), outgoing->other);
-      break;
+      outgoing.other.clear();
+      return read_spans(reader.rest(), value.layout.nbytes(), outgoing.other);
     }
     case Route::kRest: {
+      outgoing.other.clear();
       auto shared = value.shared.begin();
       for (size_t index = 0; index < value.layout.regions().size(); ++index) {
         if (shared != value.shared.end() && shared->region == index) {
           ++shared;
         } else {
-          outgoing->other.add(value.layout.regions()[index]);
+          outgoing.other.add(value.layout.regions()[index]);
         }
       }
-      break;
+      return;
     }
     default: throw Malformed("unknown route");
   }
-  move(*outgoing, route);
 }
 
 void Outbox::move(Outgoing& outgoing, Route route) {
@@ -207,7 +220,7 @@ void Outbox::pass_pages(Outgoing& outgoing, Route route) {
   const Operation& send = *outgoing.send;
   const Peer& peer = roster_[send.address.peer];
   recall_freed_pages();
-  std::vector<int> fds;
+  SureVector<int> fds;
   for (const SharedLeaf& leaf : send.value.shared) {
     if (std::ranges::find(fds, leaf.pages->fd()) == fds.end()) fds.push_back(leaf.pages->fd());
     if (route == Route::kView) destination(send.address.peer).viewed[leaf.pages->id()] = leaf.pages;
@@ -243,6 +256,15 @@ void Outbox::on_credit(int peer, uint64_t nbytes) {
   credit += nbytes;
 }
 
+bool Outbox::add_what_is_ready(Outgoing& outgoing, size_t ready) {
+  try {
+    outgoing.other.add_slice(outgoing.send->value.layout, outgoing.sent, ready - outgoing.sent);
+    return true;
+  } catch (const std::bad_alloc&) {
+    return false;  // the next turn goes on from whatever was added
+  }
+}
+
 Outbox::Step Outbox::stream(Outgoing& outgoing) {
   const Operation& send = *outgoing.send;
   const bool staged = send.staging != nullptr;
@@ -253,7 +275,7 @@ Outbox::Step Outbox::stream(Outgoing& outgoing) {
     if (link.borrows(data)) return Step::kBlocked;
     const size_t ready = std::min(send.staging->ready, whole.nbytes());
     if (ready == outgoing.sent) return Step::kRests;
-    outgoing.other.add_slice(whole, outgoing.sent, ready - outgoing.sent);
+    if (!add_what_is_ready(outgoing, ready)) return Step::kBlocked;
   }
   size_t taken = 0;
   if (outgoing.sent < data.nbytes())
@@ -312,15 +334,19 @@ bool Outbox::advance() {
   return moved;
 }
 
+void Outbox::forget(const Outgoing& outgoing) {
+  if (outgoing.slot != kNoSlot) {
+    slot_of(outgoing).vacate();
+    destination(outgoing.send->address.peer).free_slots.push_back(outgoing.slot);
+  }
+  outgoing_.erase(outgoing.send->transfer_id);
+}
+
 void Outbox::finish(Outgoing& outgoing, Outcome outcome) {
   Operation& send = *outgoing.send;
   const int peer = send.address.peer;
-  if (outgoing.slot != kNoSlot) {
-    slot_of(outgoing).vacate();
-    destination(peer).free_slots.push_back(outgoing.slot);
-  }
+  forget(outgoing);
   if (outcome == Outcome::kDone) count_sent(peer, send.value.layout.nbytes());
-  outgoing_.erase(send.transfer_id);
   send.matched.peer = peer;
   ledger_.finish(send, outcome);
 }

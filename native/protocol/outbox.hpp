@@ -2,9 +2,6 @@
 // envelope goes, and the send commits when the receiver claims the offer or asks for it.
 #pragma once
 
-#include <deque>
-#include <unordered_map>
-
 #include "protocol/ledger.hpp"
 
 namespace tw {
@@ -17,6 +14,7 @@ class Outbox {
   bool try_buffer(const Address& to, const Value& value);
   // Whether only a lack of credit stands in the way of `try_buffer`.
   bool lacks_credit(int peer, const Value& value) const;
+  // Begins it in the ledger too, unless it throws std::bad_alloc.
   void start(Operation& send);
   // More of a staged send's payload is ready.
   void resume(const Operation& send);
@@ -53,10 +51,10 @@ class Outbox {
   };
   struct Destination {
     size_t credit = 0;
-    std::deque<Outgoing*> moving;
-    std::vector<uint32_t> free_slots;
+    SureDeque<Outgoing*> moving;
+    SureVector<uint32_t> free_slots;
     uint32_t fresh_slot = 0;
-    std::unordered_map<uint64_t, std::weak_ptr<Pages>> viewed;
+    SureHashMap<uint64_t, std::weak_ptr<Pages>> viewed;
   };
   enum class Step : uint8_t {
     kBlocked,
@@ -68,21 +66,24 @@ class Outbox {
 
   Destination& destination(int peer) { return destinations_[static_cast<size_t>(peer)]; }
   uint32_t next_id();
-  void offer(Operation& send);
+  void write_offer(const Outgoing& outgoing);
+  void read_route(Outgoing& outgoing, Route route, ByteView body);
   uint32_t take_slot(int peer);
   OfferSlot& slot_of(const Outgoing& outgoing);
   Outgoing* find(int peer, uint32_t id);
   void move(Outgoing& outgoing, Route route);
   void pass_pages(Outgoing& outgoing, Route route);
+  bool add_what_is_ready(Outgoing& outgoing, size_t ready);
   Step stream(Outgoing& outgoing);
   Step push(Outgoing& outgoing);
   void count_sent(int peer, size_t nbytes);
+  void forget(const Outgoing& outgoing);
   void finish(Outgoing& outgoing, Outcome outcome);
 
   Roster& roster_;
   Ledger& ledger_;
   std::vector<Destination> destinations_;
-  std::unordered_map<uint32_t, Outgoing> outgoing_;
+  SureHashMap<uint32_t, Outgoing> outgoing_;
   uint32_t last_id_ = 0;
   size_t moving_ = 0;
 };

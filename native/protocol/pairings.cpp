@@ -1,7 +1,6 @@
 #include "protocol/pairings.hpp"
 
 #include <algorithm>
-#include <unordered_set>
 
 namespace tw {
 namespace {
@@ -16,16 +15,21 @@ bool may_share_a_message(const Address& one, const Address& other) {
          (one.tag == other.tag || one.tag == kAny || other.tag == kAny);
 }
 
-// Whether each would do for the other's message. A receive with a `detail` discards a misfit.
+// A receive with a `detail` discards a misfit.
+bool fits_as_it_is(const Operation& receive) {
+  return receive.detail.empty() && !receive.reordered;
+}
+
+// Whether each would do for the other's message, with no new fitting.
 bool are_alike(const Operation& one, const Operation& other) {
-  return one.address == other.address && one.fit == other.fit && one.detail.empty() &&
-         other.detail.empty() && view(one.value.description) == view(other.value.description);
+  return one.address == other.address && one.fit == other.fit && fits_as_it_is(one) &&
+         fits_as_it_is(other) && view(one.value.description) == view(other.value.description);
 }
 
 }  // namespace
 
-std::vector<Operation*> take_receives(const std::vector<Message*>& messages) {
-  std::vector<Operation*> receives;
+Operations take_receives(const Messages& messages) {
+  Operations receives;
   for (Message* message : messages) {
     if (message->receive == nullptr) continue;
     receives.push_back(std::exchange(message->receive, nullptr));
@@ -62,13 +66,13 @@ Message* Pairings::forget(const Operation& receive) {
   return message;
 }
 
-std::vector<Message*> Pairings::confirm(Message& message) {
+Messages Pairings::confirm(Message& message) {
   if (!provisional_.at(message.receive).leaders.empty()) return {};
-  std::vector<Message*> confirmed{&message};
+  Messages confirmed{&message};
   for (size_t next = 0; next < confirmed.size(); ++next) {
     const Operation* receive = confirmed[next]->receive;
     for (Message* follower : provisional_.at(receive).followers) {
-      std::vector<const Operation*>& leaders = provisional_.at(follower->receive).leaders;
+      SureVector<const Operation*>& leaders = provisional_.at(follower->receive).leaders;
       std::erase(leaders, receive);
       if (leaders.empty() && !is_asked(*follower)) confirmed.push_back(follower);
     }
@@ -77,14 +81,14 @@ std::vector<Message*> Pairings::confirm(Message& message) {
   return confirmed;
 }
 
-std::vector<Message*> Pairings::release(Message& message) {
+Messages Pairings::release(Message& message) {
   const Provisional& pairing = provisional_.at(message.receive);
   if (!pairing.followers.empty() || !pairing.leaders.empty()) return release_all();
   return {forget(*message.receive)};
 }
 
-std::vector<Message*> Pairings::release_all() {
-  std::vector<Message*> messages;
+Messages Pairings::release_all() {
+  Messages messages;
   while (!provisional_.empty()) messages.push_back(forget(*provisional_.begin()->first));
   return messages;
 }
@@ -101,10 +105,9 @@ Message* Pairings::held_up(const Operation& receive) const {
   return !is_asked(*message) && can_move(*message) ? message : nullptr;
 }
 
-std::vector<Message*> Pairings::release_to_let_pass(const Message& message,
-                                                    const Matcher& matcher) {
+Messages Pairings::release_to_let_pass(const Message& message, const Matcher& matcher) {
   if (held_up(*message.receive) == nullptr) return {};
-  std::vector<Message*> related;
+  Messages related;
   for (const auto& [receive, pairing] : provisional_) {
     if (!may_share_a_message(receive->address, message.receive->address)) continue;
     if (!are_alike(*receive, *message.receive) || !can_move(*pairing.message)) return {};
@@ -112,9 +115,9 @@ std::vector<Message*> Pairings::release_to_let_pass(const Message& message,
   }
   std::ranges::sort(related, {}, [](const Message* one) { return one->receive->sequence; });
 
-  std::vector<Message*> sure;
-  std::vector<Message*> unsure;
-  std::vector<int> undecided_senders;
+  Messages sure;
+  Messages unsure;
+  SureVector<int> undecided_senders;
   for (Message* one : related) {
     const bool behind = std::ranges::count(undecided_senders, one->address.peer) > 0;
     if (!behind && is_asked(*one)) undecided_senders.push_back(one->address.peer);
@@ -153,9 +156,8 @@ void Pairings::overtake_with(const Operation& receive) {
   }
 }
 
-void Pairings::overtake_with_all_but(const std::vector<Message*>& broken,
-                                     const std::vector<Operation*>& pending) {
-  std::unordered_set<const Operation*> bereft;
+void Pairings::overtake_with_all_but(const Messages& broken, const Operations& pending) {
+  SureSet<const Operation*> bereft;
   for (const Message* message : broken) bereft.insert(message->receive);
   for (const Operation* one : pending) {
     if (one->kind == Operation::Kind::kReceive && !Matcher::is_posted(*one) &&

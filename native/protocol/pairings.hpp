@@ -9,34 +9,32 @@
 // overtaken: a later receive has taken a message that it accepts.
 #pragma once
 
-#include <unordered_map>
-#include <vector>
-
 #include "protocol/matcher.hpp"
 
 namespace tw {
 
 // Parts these messages from their receives, and returns those in the order posted.
-std::vector<Operation*> take_receives(const std::vector<Message*>& messages);
+Operations take_receives(const Messages& messages);
 
 class Pairings {
  public:
   bool empty() const { return provisional_.empty() && breakable_count_ == 0; }
+  size_t provisional_count() const { return provisional_.size(); }
 
   // For a message that has just got its receive. False if the pairing is final.
   bool hold_if_unsure(Message& message);
   // Its sender has accepted. Returns the pairings that are now final, leaders first.
-  std::vector<Message*> confirm(Message& message);
+  Messages confirm(Message& message);
   // Forgets a provisional pairing, and all others too if any follows it. Returns their messages.
-  std::vector<Message*> release(Message& message);
-  std::vector<Message*> release_all();
+  Messages release(Message& message);
+  Messages release_all();
 
   // The message of a receive that may be withdrawn, as it waits only for another sender; or null.
   Message* held_up(const Operation& receive) const;
   // Senders have no order among each other, so among like receives a message that is sure to come
   // may pass those that are not. If this one can, forgets the pairings of those receives and
   // returns their messages in the new order.
-  std::vector<Message*> release_to_let_pass(const Message& message, const Matcher& matcher);
+  Messages release_to_let_pass(const Message& message, const Matcher& matcher);
 
   // A final pairing begins and ends. `end` is false if the receive was overtaken.
   void begin(const Message& message);
@@ -44,23 +42,22 @@ class Pairings {
   // This receive keeps its message.
   void overtake_with(const Operation& receive);
   // So do all of these that are finally paired, except with a broken message.
-  void overtake_with_all_but(const std::vector<Message*>& broken,
-                             const std::vector<Operation*>& pending);
+  void overtake_with_all_but(const Messages& broken, const Operations& pending);
 
  private:
   using Index = ReceiveIndex<Operation::kPairedHook>;
 
   struct Provisional {
     Message* message;
-    std::vector<const Operation*> leaders;  // the last of each address, which follows the others
-    std::vector<Message*> followers;
+    SureVector<const Operation*> leaders;  // the last of each address, which follows the others
+    Messages followers;
     bool follows_another_sender = false;
   };
 
   bool can_move(const Message& message) const;
   Message* forget(const Operation& receive);
 
-  std::unordered_map<const Operation*, Provisional> provisional_;
+  SureHashMap<const Operation*, Provisional> provisional_;
   Index unsure_;     // the receives of `provisional_`
   Index breakable_;  // those of final pairings whose payload is under way, until overtaken
   size_t breakable_count_ = 0;

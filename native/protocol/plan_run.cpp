@@ -1,6 +1,7 @@
 #include "protocol/plan_run.hpp"
 
 #include "data/description.hpp"
+#include "os/arithmetic_mode.hpp"
 
 namespace tw {
 namespace {
@@ -8,11 +9,11 @@ namespace {
 constexpr size_t kPieceBytes = size_t{512} << 10;
 constexpr size_t kRelayBytes = 8192;
 
-// Members that disagree on the call use different tags, so their messages never meet.
+// Members that disagree on the call use different tags, so their messages never meet. The number
+// may wrap around, because a message that is left over fails the next collective.
 int64_t tag_for(const Collective& collective) {
-  constexpr int kNumberBits = 22;
-  const uint64_t number = collective.number & ((uint64_t{1} << kNumberBits) - 1);
-  return static_cast<int64_t>((collective.plan->call_hash << kNumberBits | number) & INT64_MAX);
+  const auto number = static_cast<uint32_t>(collective.number);
+  return static_cast<int64_t>((collective.plan->call_hash << 32 | number) & INT64_MAX);
 }
 
 void describe_bytes(Bytes& description, size_t nbytes) {
@@ -21,6 +22,12 @@ void describe_bytes(Bytes& description, size_t nbytes) {
 }
 
 }  // namespace
+
+std::optional<uint64_t> sent_for(int64_t tag, uint64_t number) {
+  const uint32_t behind = static_cast<uint32_t>(number) - static_cast<uint32_t>(tag);
+  if (behind > std::min<uint64_t>(number, INT32_MAX)) return std::nullopt;
+  return number - behind;
+}
 
 PlanRun::PlanRun(Exchange& exchange, Collective& collective)
     : exchange_(exchange),
@@ -70,9 +77,14 @@ void PlanRun::transfer(const PlanStep& step) {
   transfer.address = {.context = group.context + 1,
                       .tag = tag_,
                       .peer = group.members[static_cast<size_t>(step.peer)]};
-  describe(step, transfer.value);
-  if (transfer.allocates()) transfer.new_buffer = step.slices[0].buffer;
-  exchange_.start(transfer);
+  try {
+    describe(step, transfer.value);
+    if (transfer.allocates()) transfer.new_buffer = step.slices[0].buffer;
+    exchange_.start(transfer);
+  } catch (const std::bad_alloc&) {
+    transfers_.pop_back();  // it has not started
+    throw;
+  }
 }
 
 void PlanRun::compute(const PlanStep& step, size_t nbytes) {
@@ -81,6 +93,7 @@ void PlanRun::compute(const PlanStep& step, size_t nbytes) {
     const Place from = place(step.slices[1]);
     return copy_between(out.layout, out.offset, from.layout, from.offset, nbytes);
   }
+  const StandardArithmetic on_any_thread;
   const Reducer& reducer = plan_.reducer;
   const bool divides = step.action == Action::kDivide;
   const Place left = divides ? out : place(step.slices[1]);
@@ -185,8 +198,8 @@ bool PlanRun::wind_down() {
   return quiet;
 }
 
-std::vector<int> PlanRun::awaited() const {
-  std::vector<int> peers;
+SureVector<int> PlanRun::awaited() const {
+  SureVector<int> peers;
   for (const Transfer& transfer : transfers_) {
     const int peer = transfer.address.peer;
     if (!transfer.finished() && std::ranges::find(peers, peer) == peers.end()) {

@@ -1,12 +1,16 @@
 // Steps through one collective's plan. Its transfers are ordinary sends and receives.
 #pragma once
 
-#include <list>
+#include <optional>
 
 #include "protocol/exchange.hpp"
 #include "protocol/plan.hpp"
 
 namespace tw {
+
+// Whether a message with this tag was sent for the collective with `number`, or for an earlier one.
+// If so, for which.
+std::optional<uint64_t> sent_for(int64_t tag, uint64_t number);
 
 class PlanRun {
  public:
@@ -15,7 +19,7 @@ class PlanRun {
   // Throws std::bad_alloc.
   PlanRun(Exchange& exchange, Collective& collective);
 
-  // Runs until it must wait, or has computed one piece.
+  // Runs until it must wait, or has computed one piece. Throws std::bad_alloc.
   State advance();
   // Whether `advance` would do anything.
   bool can_advance() const;
@@ -24,7 +28,7 @@ class PlanRun {
   // Withdraws what it can. True once no transfer is using the buffers any more.
   bool wind_down();
   // The ranks in the world that it is waiting for.
-  std::vector<int> awaited() const;
+  SureVector<int> awaited() const;
 
  private:
   struct Transfer : Operation {
@@ -48,7 +52,7 @@ class PlanRun {
   const Plan& plan_;
   int64_t tag_;
   std::unique_ptr<Storage> scratch_;
-  std::list<Transfer> transfers_;
+  SureList<Transfer> transfers_;
   const Operation* failed_ = nullptr;
   size_t phase_ = 0;
   size_t repeat_ = 0;

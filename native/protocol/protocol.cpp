@@ -12,22 +12,20 @@ bool belongs_to_collective(const Operation& operation) {
 }  // namespace
 
 std::shared_ptr<Group> Protocol::join(uint64_t context, std::vector<int> members) {
-  const std::shared_ptr<Group>& group = roster.group(context);
-  group->members = std::move(members);
-  group->rank_of.assign(roster.peers.size(), -1);
-  for (size_t rank = 0; rank < group->members.size(); ++rank) {
-    group->rank_of[static_cast<size_t>(group->members[rank])] = static_cast<int>(rank);
+  std::vector<int> rank_of(roster.peers.size(), -1);
+  for (size_t rank = 0; rank < members.size(); ++rank) {
+    rank_of[static_cast<size_t>(members[rank])] = static_cast<int>(rank);
   }
+  ledger.headroom.admit();
+  const std::shared_ptr<Group>& group = roster.group(context);
+  if (group->state != Group::State::kLeft) ledger.headroom.add(members.size());
+  group->members = std::move(members);
+  group->rank_of = std::move(rank_of);
   if (closing_all_ && group->state == Group::State::kOpen) group->state = Group::State::kClosing;
   return group;
 }
 
 void Protocol::start(Operation& operation) {
-  if (operation.staging != nullptr) [[unlikely]] {
-    ++ledger.staged;
-    operation.staging->operation = &operation;
-    operation.staging->enter(Staging::Stage::kRunning);
-  }
   if (operation.group->state != Group::State::kOpen) {
     ledger.begin(operation);
     ledger.finish(operation, Outcome::kClosed);
@@ -84,19 +82,20 @@ void Protocol::on_frame(int peer, ByteView frame) {
     case FrameType::kCredit: return outbox.on_credit(peer, head.number);
     case FrameType::kLeave: return on_leave(peer, head.number);
     case FrameType::kCheck:
+    case FrameType::kRollCall:
+    case FrameType::kPresence:
     case FrameType::kAbort: {
       const auto verdict = reader.get<Verdict>();
       if (roster.has_left(head.number)) return;
-      Group& group = *roster.group(head.number);
-      if (head.type == FrameType::kAbort)
-        return collectives.on_abort(group, verdict, reader.rest());
-      return collectives.on_check(peer, group, verdict, reader.rest());
+      ledger.headroom.admit();
+      return collectives.on_frame(peer, head.type, *roster.group(head.number), verdict,
+                                  reader.rest());
     }
     default: throw Malformed("unknown kind of frame");
   }
 }
 
-void Protocol::mark_gone(int peer, const std::string& because) {
+void Protocol::mark_gone(int peer, std::string_view because) {
   if (roster[peer].gone()) return;
   roster[peer].gone_order = ++roster.departures;
   roster[peer].gone_because = because;
@@ -108,17 +107,17 @@ void Protocol::on_leave(int peer, uint64_t context) {
     mark_gone(peer, "it closed its communicator or exited");
     return fail_what_needs_the_gone();
   }
+  ledger.headroom.admit();
   const std::shared_ptr<Group> group = roster.group(context);
   if (!group->has_left(peer)) group->leavers.push_back(peer);
   ++roster.departures;
-  ledger.note_change();
-  if (group->pending > 0) fail_what_needs_the_gone();
+  fail_what_needs_the_gone(group.get());
   forget_if_deserted(*group);
 }
 
-void Protocol::fail_what_needs_the_gone() {
+void Protocol::fail_what_needs_the_gone(const Group* group) {
   ledger.note_change();
-  for (Operation* operation : ledger.pending()) {
+  for (Operation* operation : ledger.pending(group)) {
     const int peer = operation->address.peer;
     if (operation->kind == Kind::kReceive) {
       inbox.fail_if_hopeless(*operation);
@@ -142,7 +141,7 @@ void Protocol::end_link(int peer, Outcome outcome, bool peer_has_stopped) {
   roster[peer].link = nullptr;
 }
 
-void Protocol::lose(int peer, const std::string& because, bool peer_has_stopped) {
+void Protocol::lose(int peer, std::string_view because, bool peer_has_stopped) {
   mark_gone(peer, because);
   end_link(peer, Outcome::kPeerLost, peer_has_stopped);
   fail_what_needs_the_gone();
@@ -151,13 +150,18 @@ void Protocol::lose(int peer, const std::string& because, bool peer_has_stopped)
   });
 }
 
+void Protocol::give_up_waiting_for(int peer) {
+  for (Operation* operation : pending_in(nullptr)) {
+    if (operation->detached || operation->group->rank_of[static_cast<size_t>(peer)] < 0) continue;
+    const int needed = operation->kind == Kind::kCollective ? kAny : operation->address.peer;
+    if (needed == peer || needed == kAny) withdraw(*operation, Outcome::kNoMemory);
+  }
+}
+
 // The users' own operations. Finishing one of these never frees another.
-std::vector<Operation*> Protocol::pending_in(const Group* group) const {
-  if (group != nullptr && group->pending == 0) return {};
-  std::vector<Operation*> pending = ledger.pending();
-  std::erase_if(pending, [&](const Operation* operation) {
-    return belongs_to_collective(*operation) || (group != nullptr && operation->group != group);
-  });
+Operations Protocol::pending_in(const Group* group) const {
+  Operations pending = ledger.pending(group);
+  std::erase_if(pending, [](const Operation* one) { return belongs_to_collective(*one); });
   return pending;
 }
 
@@ -183,35 +187,34 @@ bool Protocol::try_leave(Group* group) {
     return false;
   }
   roster.left_any = true;
-  for (int peer = 0; peer < static_cast<int>(roster.peers.size()); ++peer) {
-    if (peer == roster.rank) continue;
-    if (group == nullptr) {
-      roster[peer].tell(FrameType::kLeave, 0, kAllGroups);
-    } else if (group->rank_of[static_cast<size_t>(peer)] >= 0) {
-      roster[peer].tell(FrameType::kLeave, 0, group->context);
-    }
-  }
+  const auto say_goodbye = [&](int peer) {
+    const uint64_t context = group == nullptr ? kAllGroups : group->context;
+    if (peer != roster.rank) roster[peer].tell(FrameType::kLeave, 0, context);
+  };
   if (group == nullptr) {
+    for (int peer = 0; peer < static_cast<int>(roster.peers.size()); ++peer) say_goodbye(peer);
     roster.left_all = true;
     for (const auto& [context, one] : roster.groups) one->state = Group::State::kLeft;
   } else {
+    std::ranges::for_each(group->members, say_goodbye);
     group->state = Group::State::kLeft;
+    ledger.headroom.remove(group->members.size());
   }
   for (Operation* operation : pending_in(group)) {
     // Nobody is left to receive what this rank sent to itself.
     if (operation->address.peer == roster.rank) withdraw(*operation, Outcome::kClosed);
   }
-  inbox.drop_unwanted();
+  inbox.drop_unwanted(group);
   if (group != nullptr) forget_if_deserted(*group);
   return true;
 }
 
 bool Protocol::is_settled(const Group* group) const {
-  return group == nullptr ? !ledger.any_pending() : group->pending == 0;
+  return group == nullptr ? !ledger.any_pending() : group->is_idle();
 }
 
-std::vector<Address> Protocol::end_close(Group* group) {
-  std::vector<Address> given_up;
+SureVector<Address> Protocol::end_close(Group* group) {
+  SureVector<Address> given_up;
   for (Operation* operation : pending_in(group)) {
     const Address address = operation->address;
     const bool sends = operation->kind == Kind::kSend;
@@ -234,7 +237,7 @@ std::vector<Address> Protocol::end_close(Group* group) {
       ledger.finish(*operation, Outcome::kClosed);
     }
   }
-  inbox.drop_unwanted();
+  if (roster.left_all) inbox.drop_unwanted(nullptr);
   return given_up;
 }
 

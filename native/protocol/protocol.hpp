@@ -12,11 +12,14 @@ class Protocol final : public LinkSink, public Exchange {
       : Exchange(rank, size, budget_bytes), collectives(*this) {}
 
   // `context` is even, and the same on all members. `members` are ranks in the world.
+  // These three throw std::bad_alloc only before they have had any effect. No other call throws,
+  // except as a `LinkSink` may.
   std::shared_ptr<Group> join(uint64_t context, std::vector<int> members);
 
   // The whole of a small send, where possible. False if it had no effect.
   bool try_buffer(Group& group, const Address& to, const Value& value) {
     if (group.state != Group::State::kOpen || roster.is_gone(group, to.peer)) return false;
+    ledger.headroom.admit();
     if (!outbox.try_buffer(to, value)) return false;
     if (ledger.trace_clock != nullptr) {
       ledger.record(Operation::Kind::kSend, Outcome::kDone, to, value.layout.nbytes(), 0);
@@ -33,17 +36,18 @@ class Protocol final : public LinkSink, public Exchange {
 
   // Copies or computes one piece of each kind of work.
   bool advance() {
-    bool moved = inbox.fetcher().advance();
+    bool moved = inbox.advance();
     if (outbox.has_work()) moved |= outbox.advance();
     if (collectives.is_running()) moved |= collectives.advance();
     return moved;
   }
-  bool has_work() {
-    return inbox.fetcher().has_work() || outbox.has_work() || collectives.has_work();
-  }
+  bool has_work() { return inbox.has_work() || outbox.has_work() || collectives.has_work(); }
 
   // The link has ended or must end. `peer_has_stopped` says that it cannot write to our memory.
-  void lose(int peer, const std::string& because, bool peer_has_stopped);
+  void lose(int peer, std::string_view because, bool peer_has_stopped);
+  // The link has long had no memory for its next record. A blocked call cannot free any, so those
+  // that need the peer are withdrawn.
+  void give_up_waiting_for(int peer);
 
   // Closing a group, or with null all of them. After `begin_close`, call `try_leave` until it is
   // true, wait for `is_settled`, and `end_close` whether or not those came about.
@@ -51,11 +55,11 @@ class Protocol final : public LinkSink, public Exchange {
   bool try_leave(Group* group);
   bool is_settled(const Group* group) const;
   // Returns the sends that it had to give up.
-  std::vector<Address> end_close(Group* group);
+  SureVector<Address> end_close(Group* group);
 
   void on_frame(int peer, ByteView frame) override;
   Landing landing(int peer, uint32_t stream, size_t nbytes) override {
-    return inbox.fetcher().landing(peer, stream, nbytes);
+    return inbox.landing(peer, stream, nbytes);
   }
   void on_landed(int peer, uint32_t stream, size_t nbytes) override {
     if (ledger.staged > 0) [[unlikely]] {
@@ -67,11 +71,11 @@ class Protocol final : public LinkSink, public Exchange {
   Collectives collectives;
 
  private:
-  std::vector<Operation*> pending_in(const Group* group) const;
+  Operations pending_in(const Group* group) const;
   void note_arrival(int peer, uint32_t stream, size_t nbytes);
   void on_leave(int peer, uint64_t context);
-  void mark_gone(int peer, const std::string& because);
-  void fail_what_needs_the_gone();
+  void mark_gone(int peer, std::string_view because);
+  void fail_what_needs_the_gone(const Group* group = nullptr);
   void forget_if_deserted(const Group& group);
   void end_link(int peer, Outcome outcome, bool peer_has_stopped);
 

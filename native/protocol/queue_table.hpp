@@ -3,7 +3,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <utility>
-#include <vector>
 
 #include "protocol/chain.hpp"
 
@@ -52,9 +51,14 @@ class QueueTable {
     if (--used_ == 0 && slots_.size() > kKeptSlots) resize(kFirstSlots);
   }
 
-  template <class Visit>
-  void for_each(int hook, Visit visit) const {
-    for (const Slot& slot : slots_) slot.queue.for_each(hook, visit);
+  // These two append nodes to `out` until it has `most`: one queue's, or all but one's.
+  void list(const Address& key, int hook, SureVector<Node*>& out, size_t most) const {
+    slots_[find(key)].queue.list(hook, out, most);
+  }
+  void list_all_but(const Address& key, int hook, SureVector<Node*>& out, size_t most) const {
+    for (auto slot = slots_.begin(); slot != slots_.end() && out.size() < most; ++slot) {
+      if (slot->key != key) slot->queue.list(hook, out, most);
+    }
   }
 
  private:
@@ -91,12 +95,12 @@ class QueueTable {
     }
   }
   void resize(size_t count) {
-    for (const Slot& slot : std::exchange(slots_, std::vector<Slot>(count))) {
+    for (const Slot& slot : std::exchange(slots_, SureVector<Slot>(count))) {
       if (slot.queue.front() != nullptr) slots_[find(slot.key)] = slot;
     }
   }
 
-  std::vector<Slot> slots_ = std::vector<Slot>(kFirstSlots);
+  SureVector<Slot> slots_ = SureVector<Slot>(kFirstSlots);
   size_t used_ = 0;
 };
 

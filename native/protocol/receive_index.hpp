@@ -19,6 +19,10 @@ inline Address in_form(Address address, int form) {
   return address;
 }
 
+inline Address anything_in(uint64_t context) {
+  return {.context = context, .tag = kAny, .peer = kAny};
+}
+
 // A set of receives, which finds those that accept a message in constant time.
 template <int kHook>
 class ReceiveIndex {

@@ -3,16 +3,16 @@
 
 #include <algorithm>
 #include <memory>
-#include <string>
-#include <unordered_map>
 #include <vector>
 
 #include "link/link.hpp"
+#include "protocol/chain.hpp"
 #include "protocol/frames.hpp"
 
 namespace tw {
 
 struct Lane;
+struct Operation;
 
 // The counters of one peer. The last four say how received payloads travelled.
 struct Traffic {
@@ -32,7 +32,7 @@ struct Peer {
   // A peer that has closed is gone, though its last offers can still be received.
   uint64_t gone_order = 0;
   bool said_goodbye = false;
-  std::string gone_because;
+  Text gone_because;
   Traffic traffic;
 
   bool gone() const { return gone_order != 0; }
@@ -51,11 +51,13 @@ struct Group {
   uint64_t context = 0;
   std::vector<int> members;
   std::vector<int> rank_of;  // in the group, or -1
-  std::vector<int> leavers;
+  SureVector<int> leavers;
   State state = State::kOpen;
-  size_t pending = 0;
+  Chain<Operation> pending;
   std::shared_ptr<Lane> lane;
 
+  Text name_of(int rank) const { return text_of("rank ", rank_of[static_cast<size_t>(rank)]); }
+  bool is_idle() const { return pending.front() == nullptr; }
   bool has_left(int rank) const { return std::ranges::find(leavers, rank) != leavers.end(); }
 };
 
@@ -68,7 +70,7 @@ struct Roster {
   const std::shared_ptr<Group>& group(uint64_t context) {
     std::shared_ptr<Group>& found = groups[context & ~uint64_t{1}];
     if (!found) {
-      found = std::make_shared<Group>();
+      found = std::allocate_shared<Group>(Sure<Group>());
       found->context = context & ~uint64_t{1};
       if (left_all) found->state = Group::State::kLeft;
     }
@@ -88,13 +90,14 @@ struct Roster {
     return std::ranges::all_of(
         group.members, [&](int member) { return member == rank || is_gone(group, member); });
   }
-  std::string why_gone(int peer) const {
-    return (*this)[peer].gone() ? (*this)[peer].gone_because : "it closed this group";
+  std::string_view why_gone(int peer) const {
+    return (*this)[peer].gone() ? std::string_view((*this)[peer].gone_because)
+                                : "it closed this group";
   }
 
   int rank;
   std::vector<Peer> peers;
-  std::unordered_map<uint64_t, std::shared_ptr<Group>> groups;
+  SureHashMap<uint64_t, std::shared_ptr<Group>> groups;
   uint64_t departures = 0;
   bool left_any = false;
   bool left_all = false;

@@ -8,7 +8,6 @@
 
 #include <atomic>
 #include <functional>
-#include <string>
 
 #include "protocol/operation.hpp"
 
@@ -37,7 +36,7 @@ struct Staging {
   Operation* operation = nullptr;  // while it is pending
   size_t ready = 0;
   Outcome reached = Outcome::kPending;  // while it is held back
-  std::string failure;                  // of the device
+  Text failure;                         // of the device
 
   std::atomic<Stage> stage = Stage::kNew;
   // A collective arrives all at once. Until then this has its top bit set, and names its group.

@@ -173,7 +173,7 @@ class Endpoint:
         """Why each lost member was lost."""
     def _pending(self) -> tuple[list[_PendingRow], int]:
         """The first 1,000 operations of the whole engine, and how many there are."""
-    def _unmatched(self) -> tuple[list[_Row], int]: ...
+    def _unmatched(self, most: int = 1000) -> tuple[list[_Row], int]: ...
     def _traffic(self) -> tuple[list[dict[str, int]], int]:
         """The counters of each rank in the world, and how much of the budget is in use."""
     def _groups(self) -> dict[int, list[int]]:

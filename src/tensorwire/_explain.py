@@ -71,6 +71,11 @@ class Failure:
                 )
             case Outcome.PENDING | Outcome.TIMED_OUT:
                 return _errors.TimeoutError(f"{rank} {self._wait()}\n{unmatched(comm)}")
+            case Outcome.NO_MEMORY if self.status is None:
+                return MemoryError(
+                    f"{rank} cannot {self._aim()}: it has no memory for what was sent to it "
+                    "earlier. The call was withdrawn, and nothing is lost."
+                )
             case Outcome.NO_MEMORY:
                 return MemoryError(
                     f"{rank} has no memory for {self.status}, which is still waiting"
@@ -128,12 +133,12 @@ class Failure:
 
 def unmatched(comm: Endpoint) -> str:
     """List the messages that wait at this rank, its own communicator's first."""
-    rows, total = comm._unmatched()
+    rows, total = comm._unmatched(_MOST_LISTED)
     if total == 0:
         return f"No messages are waiting unmatched at rank {comm.rank}."
     context, members = comm._membership()
     lines = [f"Waiting unmatched at rank {comm.rank}:"]
-    for _, its_context, source, tag, nbytes, text, _ in rows[:_MOST_LISTED]:
+    for _, its_context, source, tag, nbytes, text, _ in rows:
         if its_context == context:
             origin = f"from rank {members.index(source)} on tag {tag}"
         elif its_context == context + 1:

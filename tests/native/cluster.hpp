@@ -23,9 +23,11 @@ class Cluster {
     std::array<std::shared_ptr<Group>, 2> groups;  // each of all the ranks
     std::deque<Parcel> parcels;                    // in the order started
     bool ended = false;
+    int shortage_odds = 0;  // that one of its allocations fails
   };
 
-  Cluster(int size, size_t budget_bytes, Dice& dice, const std::function<Wiring()>& choose_wiring) {
+  Cluster(int size, size_t budget_bytes, Dice& dice, const std::function<Wiring()>& choose_wiring)
+      : dice_(dice) {
     Recycler::instance().attach(size_t{64} << 20);
     std::vector<int> members(static_cast<size_t>(size));
     std::iota(members.begin(), members.end(), 0);
@@ -61,32 +63,60 @@ class Cluster {
   Parcel& prepare(int rank, Operation::Kind kind, int peer, int64_t tag, size_t group = 0) {
     return (*this)[rank].parcels.emplace_back(kind, *(*this)[rank].groups[group], peer, tag);
   }
+  // Runs `action(protocol)` with as much memory as the rank has.
+  template <class Action>
+  auto as(int rank, Action action) {
+    const int odds = (*this)[rank].shortage_odds;
+    const Shortage shortage(odds, odds > 0 ? dice_.next() : 0);
+    return action((*this)[rank].protocol);
+  }
+  // False if it was refused for lack of memory.
+  bool try_start(int rank, Operation& operation) {
+    try {
+      as(rank, [&](Protocol& protocol) { protocol.start(operation); });
+      return true;
+    } catch (const std::bad_alloc&) {
+      return false;
+    }
+  }
   Parcel& start(int rank, Parcel& parcel) {
-    (*this)[rank].protocol.start(parcel);
+    REQUIRE(try_start(rank, parcel));
     return parcel;
+  }
+  bool advance(int rank) {
+    return as(rank, [](Protocol& protocol) { return protocol.advance(); });
+  }
+  void withdraw(int rank, Operation& operation, Outcome outcome) {
+    as(rank, [&](Protocol& protocol) { protocol.withdraw(operation, outcome); });
   }
 
   // Reads one record.
   bool poll(int rank, int peer) {
-    Protocol& protocol = (*this)[rank].protocol;
-    try {
-      return protocol.roster[peer].link != nullptr && protocol.roster[peer].link->poll(protocol);
-    } catch (const LinkEnded& ended) {
-      protocol.lose(peer, ended.what(), true);
-      return true;
-    }
+    return as(rank, [&](Protocol& protocol) {
+      try {
+        return protocol.roster[peer].link != nullptr && protocol.roster[peer].link->poll(protocol);
+      } catch (const LinkEnded& ended) {
+        protocol.lose(peer, ended.what(), true);
+        return true;
+      } catch (const std::bad_alloc&) {
+        ++starved_polls;
+        return false;
+      }
+    });
   }
   // What a blocked rank does after a while.
   void do_chores(int rank) {
     now_ += kSecond;
-    (*this)[rank].protocol.inbox.take_in(now_);
-    (*this)[rank].protocol.collectives.watch(now_);
+    as(rank, [&](Protocol& protocol) {
+      protocol.inbox.take_in(now_);
+      protocol.collectives.watch(now_);
+    });
   }
   // Runs one rank until it can do no more.
   bool run(int rank) {
     if ((*this)[rank].ended) return false;
     for (bool moved_before = false;; moved_before = true) {
-      bool moved = (*this)[rank].protocol.advance();
+      bool moved = advance(rank);
       for (int peer = 0; peer < size(); ++peer) moved |= poll(rank, peer);
       if (!moved) return moved_before;
     }
@@ -102,7 +132,10 @@ class Cluster {
     for (int peer = 0; peer < size(); ++peer) wire(rank, peer).closed = true;
   }
 
+  uint64_t starved_polls = 0;
+
  private:
+  Dice& dice_;
   std::map<std::pair<int, int>, Wire> wires_;
   std::deque<Rank> ranks_;
   int64_t now_ = 0;

@@ -5,7 +5,7 @@
 namespace tw::test {
 namespace {
 
-enum class Fault : uint8_t { kNone, kDeath, kTimeout, kOtherCall, kClose };
+enum class Fault : uint8_t { kNone, kDeath, kTimeout, kOtherCall, kClose, kShortage };
 
 constexpr int kRounds = 3;
 
@@ -42,10 +42,11 @@ class Ring {
         case 0: call(rank); break;
         case 1: cluster_.do_chores(rank); break;
         case 2:
-        case 3: cluster_[rank].protocol.advance(); break;
+        case 3: cluster_.advance(rank); break;
         default: cluster_.poll(rank, dice_.below(size_));
       }
     }
+    cluster_[culprit_].shortage_odds = 0;
     // A stall takes two looks to notice.
     for (int rounds = 0; rounds < 2 * kRounds * size_; ++rounds) {
       for (int rank = 0; rank < size_; ++rank) {
@@ -77,10 +78,11 @@ class Ring {
     call.block = block_of(rank, round);
     call.value.layout.add(call.block.data(), nbytes_);
     call.buffers.push_back(&call.value);
-    cluster_[rank].protocol.start(call);
+    if (!cluster_.try_start(rank, call)) calls_[rank].pop_back();  // so it is called again
   }
   void strike() {
     Protocol& protocol = cluster_[culprit_].protocol;
+    if (fault_ == Fault::kShortage) cluster_[culprit_].shortage_odds = 1 + dice_.below(4);
     if (fault_ == Fault::kDeath) cluster_.end(culprit_);
     if (fault_ == Fault::kClose) protocol.begin_close(&group_of(culprit_));
     if (fault_ == Fault::kTimeout && !calls_[culprit_].empty()) {
@@ -104,6 +106,10 @@ class Ring {
         case Fault::kNone: FAIL("it did not succeed");
         case Fault::kOtherCall: REQUIRE(outcome == Outcome::kMismatch); break;
         case Fault::kTimeout: REQUIRE(outcome == Outcome::kTimedOut); break;
+        case Fault::kShortage:
+          REQUIRE(outcome == (rank == culprit_ ? Outcome::kNoMemory : Outcome::kInterrupted));
+          REQUIRE(call.detail.find("ran out of memory") != Text::npos);
+          break;
         case Fault::kClose:
         case Fault::kDeath:
           REQUIRE(outcome == (rank == culprit_ ? Outcome::kClosed : Outcome::kPeerLost));
@@ -116,7 +122,7 @@ class Ring {
   Dice& dice_;
   int size_ = 2 + dice_.below(4);
   size_t nbytes_ = dice_.one_of<size_t>({4, 20'000, 140'000});
-  Fault fault_ = static_cast<Fault>(dice_.below(5));
+  Fault fault_ = static_cast<Fault>(dice_.below(6));
   int culprit_ = dice_.below(size_);
   std::map<int, std::deque<Call>> calls_;
   Cluster cluster_;  // last, since it finishes the calls
@@ -126,6 +132,72 @@ TEST_CASE("after a fault each collective is right or fails, and names the cause"
   size_t failures = 0;
   for_each_seed(300, [&](Dice& dice) { failures += Ring(dice).run(); });
   if (runs_every_seed()) CHECK(failures > 0);
+}
+
+// Ranks that each run plans of their own choosing, on blocks of four bytes.
+struct Plans {
+  explicit Plans(int size, Dice& dice)
+      : cluster(size, 0, dice, [&] { return random_wiring(dice); }) {}
+
+  Call& start(int rank, std::shared_ptr<const Plan> plan) {
+    Call& call = calls.emplace_back();
+    call.group = cluster[rank].groups[1].get();
+    call.plan = std::move(plan);
+    call.block = "data";
+    call.value.layout.add(call.block.data(), call.block.size());
+    call.buffers.push_back(&call.value);
+    REQUIRE(cluster.try_start(rank, call));
+    return call;
+  }
+  Call& ring(int rank) { return start(rank, ring_plan("ring()", rank, cluster.size(), 4)); }
+  Call& broadcast(int rank, int root) {
+    const Slice block{.buffer = 0, .nbytes = 4};
+    std::vector<PlanStep> steps;
+    for (int peer = 0; peer < cluster.size(); ++peer) {
+      if (rank == root && peer != root) steps.push_back({Action::kSend, peer, {block}});
+    }
+    if (rank != root) steps.push_back({Action::kReceive, root, {block}});
+    return start(rank, std::make_shared<const Plan>("broadcast(" + std::to_string(root) + ")", "w",
+                                                    std::vector<Phase>{{1, steps}}, 0, Reducer{}));
+  }
+
+  std::deque<Call> calls;
+  Cluster cluster;  // last, since it finishes the calls
+};
+
+TEST_CASE("two roots that both return are told by their next collective") {
+  for_each_seed(50, [](Dice& dice) {
+    const int size = 2 + dice.below(4);
+    Plans plans(size, dice);
+    for (int rank = 0; rank < size; ++rank) plans.broadcast(rank, rank == 1 ? 1 : 0);
+    if (dice.one_in(2)) plans.cluster.settle();
+    std::vector<const Call*> next;
+    for (int rank = 0; rank < size; ++rank) next.push_back(&plans.ring(rank));
+    plans.cluster.settle();
+    for (const Call* call : next) {
+      REQUIRE(call->outcome == Outcome::kMismatch);
+      CHECK(call->detail.find("rank 1 called broadcast(1)") != Text::npos);
+      CHECK(call->detail.find("called broadcast(0)") != Text::npos);
+    }
+  });
+}
+
+TEST_CASE("a timeout names the ranks that never entered, and those that do not answer") {
+  Dice dice(1);
+  Plans plans(6, dice);
+  Call& first = plans.ring(0);
+  for (const int rank : {3, 5}) plans.ring(rank);
+  plans.cluster.withdraw(0, first, Outcome::kTimedOut);
+  plans.cluster.settle(4);
+  REQUIRE_FALSE(first.finished());
+  for (int looks = 0; looks < 2; ++looks) plans.cluster.do_chores(0);
+  plans.cluster.settle(4);
+  for (const Call& call : plans.calls) {
+    CHECK(call.outcome == Outcome::kTimedOut);
+    CHECK(ByteView(call.detail) ==
+          "rank 0 timed out in ring(), waiting for rank 1 and rank 2, which never entered it, and "
+          "for rank 4, which did not answer and may be stopped");
+  }
 }
 
 }  // namespace

@@ -9,6 +9,7 @@
 
 #include "dice.hpp"
 #include "link/link.hpp"
+#include "shortage.hpp"
 
 namespace tw::test {
 
@@ -20,7 +21,7 @@ struct Wire {
   };
 
   std::deque<Record> records;
-  std::deque<std::vector<Descriptor>> passed;
+  std::deque<SureVector<Descriptor>> passed;
   std::array<OfferSlot, 8> slots{};
   bool closed = false;
 };
@@ -58,8 +59,7 @@ class FakeLink final : public Link, public Neighbor {
       if (in_.closed) throw LinkEnded("its wire was closed");
       return false;
     }
-    const Wire::Record record = std::move(in_.records.front());
-    in_.records.pop_front();
+    const Wire::Record& record = in_.records.front();
     if (record.stream == 0) {
       sink.on_frame(peer_, record.body);
     } else {
@@ -67,6 +67,7 @@ class FakeLink final : public Link, public Neighbor {
       landing.layout->scatter(landing.offset, record.body.data(), record.body.size());
       sink.on_landed(peer_, record.stream, record.body.size());
     }
+    in_.records.pop_front();
     return true;
   }
 
@@ -88,13 +89,14 @@ class FakeLink final : public Link, public Neighbor {
   }
   bool pass(std::span<const int> fds) override {
     if (refuses()) return false;
-    std::vector<Descriptor>& copies = out_.passed.emplace_back();
+    const Shortage none(0);
+    SureVector<Descriptor>& copies = out_.passed.emplace_back();
     for (const int fd : fds) copies.emplace_back(dup(fd), "dup");
     return true;
   }
-  std::vector<Descriptor> take() override {
+  SureVector<Descriptor> take() override {
     if (in_.passed.empty()) return {};
-    std::vector<Descriptor> taken = std::move(in_.passed.front());
+    SureVector<Descriptor> taken = std::move(in_.passed.front());
     in_.passed.pop_front();
     return taken;
   }
@@ -104,6 +106,7 @@ class FakeLink final : public Link, public Neighbor {
 
   bool refuses() { return wiring_.refusal_odds > 0 && dice_.one_in(wiring_.refusal_odds); }
   char* append(uint32_t stream, size_t nbytes) {
+    const Shortage none(0);
     out_.records.push_back({.stream = stream, .body = std::string(nbytes, '\0')});
     return out_.records.back().body.data();
   }

@@ -5,6 +5,7 @@
 #include "mutation.hpp"
 #include "parcel.hpp"
 #include "real_links.hpp"
+#include "shortage.hpp"
 
 namespace tw::test {
 namespace {
@@ -59,6 +60,74 @@ bool read_all(Link& link, Recorder& recorder) {
   } catch (const Malformed&) {
     return false;
   }
+}
+
+// Refuses some of what it is given, as a rank does that has no memory for it.
+class Choosy final : public LinkSink {
+ public:
+  explicit Choosy(Dice& dice) : dice_(dice) {}
+
+  void on_frame(int peer, ByteView frame) override {
+    if (dice_.one_in(3)) throw std::bad_alloc();
+    const Shortage none(0);
+    recorder.on_frame(peer, frame);
+  }
+  Landing landing(int peer, uint32_t stream, size_t nbytes) override {
+    if (dice_.one_in(3)) throw std::bad_alloc();
+    const Shortage none(0);
+    return recorder.landing(peer, stream, nbytes);
+  }
+  void on_landed(int peer, uint32_t stream, size_t nbytes) override {
+    const Shortage none(0);
+    recorder.on_landed(peer, stream, nbytes);
+  }
+
+  Recorder recorder;
+
+ private:
+  Dice& dice_;
+};
+
+TEST_CASE("a link keeps its place when there is no memory, however long its backlog") {
+  for_each_seed(30, [](Dice& dice) {
+    const Reservation reserved(size_t{16} << 20);
+    auto [one, other] = unix_pair();
+    const Descriptor memory = link_memory(dice);
+    const Doorbell doorbell;
+    const bool local = dice.one_in(2);
+    const auto end_of = [&](int rank, Descriptor socket) {
+      return local ? shm_end(rank, 1 - rank, std::move(socket), memory, doorbell.fd(), false)
+                   : tcp_end(1 - rank, std::move(socket));
+    };
+    const auto writer = end_of(0, std::move(one));
+    const auto reader = end_of(1, std::move(other));
+    Choosy sink(dice);
+    const auto poll_both = [&] {
+      const Shortage shortage(2, dice.next());
+      try {
+        return writer->poll(sink) | reader->poll(sink);
+      } catch (const std::bad_alloc&) {
+        return 1;
+      }
+    };
+    Transcript written;
+    for (uint32_t stream = 1; stream <= 40; ++stream) {
+      const size_t most = dice.one_of({30U, 30U, 20'000U, 400'000U});
+      const Frame frame{.head = pattern(stream, 5 + dice.below(dice.one_in(20) ? 2U << 20 : most))};
+      written[0].append(frame.head).append("|");
+      Layout data;
+      if (frame.size() < 100 && dice.one_in(2)) {
+        written[stream] = pattern(stream, 5 + dice.below(dice.one_of({30U, 400'000U})));
+        data.add(written[stream].data(), written[stream].size());
+      }
+      const Shortage shortage(frame.bytes_to_reserve() > 0 ? 0 : 2, dice.next());
+      data.nbytes() > 0 ? writer->write_with_data(frame, stream, data) : writer->write(frame);
+      if (dice.one_in(3)) poll_both();
+    }
+    while (poll_both() != 0) {
+    }
+    REQUIRE((sink.recorder.transcript == written));
+  });
 }
 
 TEST_CASE("a TCP link reads its stream in any pieces, and survives damage to it") {

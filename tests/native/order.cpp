@@ -126,6 +126,55 @@ TEST_CASE("an empty message that had to be offered outlives its sender") {
   CHECK(id_in(receive) == 11);
 }
 
+TEST_CASE("a run of withdrawals leaves the receives to the messages that stand, in order") {
+  constexpr uint32_t kCount = 60;
+  Scene scene;
+  std::vector<Parcel*> receives;
+  std::vector<Parcel*> offers;
+  for (uint32_t id = 1; id <= kCount; ++id) receives.push_back(&scene.receive(1));
+  for (uint32_t id = 1; id <= 2 * kCount; ++id) offers.push_back(&scene.send(1, id, kOffered));
+  for (Parcel* offer : offers) {
+    if (offer->id % 3 != 0) REQUIRE(scene.cancel(1, *offer));
+  }
+  scene.cluster.settle();
+  for (uint32_t index = 0; index < kCount; ++index) {
+    CHECK(id_in(*receives[index]) == (index < 2 * kCount / 3 ? 3 * (index + 1) : 0));
+  }
+}
+
+TEST_CASE("an offer that found no memory is taken in once there is some") {
+  Dice dice(1);
+  Cluster cluster(2, size_t{1} << 30, dice, [] { return kOneHost; });
+  Parcel& send = cluster.prepare(1, Kind::kSend, 0, 0);
+  send.fill(1, kOffered);
+  cluster.start(1, send);
+  cluster.settle();
+  for (const int odds : {1, 0}) {
+    cluster[0].shortage_odds = odds;
+    for (int looks = 0; looks < 2; ++looks) cluster.do_chores(0);
+    cluster.settle();
+    CHECK(send.finished() == (odds == 0));
+  }
+}
+
+TEST_CASE("with no heap at all, thousands of operations are still seen to their end") {
+  Scene scene;
+  for (uint32_t id = 1; id <= 5000; ++id) {
+    scene.receive(kAny);
+    Parcel& offer = scene.cluster.prepare(1, Kind::kSend, 0, 0);
+    offer.fill(id, 0);
+    scene.cluster.start(1, offer);
+    scene.cluster.start(0, scene.cluster.prepare(0, Kind::kReceive, 2, id));
+  }
+  scene.cluster.settle(1);
+  scene.cluster.end(1);
+  scene.cluster.end(2);
+  scene.cluster[0].shortage_odds = 1;
+  scene.cluster.settle();
+  CHECK_FALSE(scene.cluster[0].protocol.ledger.any_pending());
+  CHECK(Reserve::is_in_use());
+}
+
 TEST_CASE("a direct copy fills the front of a larger buffer") {
   Scene scene(kOneHost);
   Parcel& receive = scene.receive(1, 2 * kOffered, Fit::kAtMost);

@@ -1,5 +1,5 @@
-// Random programs under random timing, with cancels, stops, deaths and closes. Afterwards each
-// rank's history must be the reference matcher's.
+// Random programs under random timing, with cancels, stops, deaths, closes and failing allocations.
+// Afterwards each rank's history must be the reference matcher's.
 #include <set>
 
 #include "cluster.hpp"
@@ -19,8 +19,9 @@ using Coverage = std::map<std::string, uint64_t>;
 
 class Simulation {
  public:
-  Simulation(Dice& dice, Coverage& coverage)
+  Simulation(Dice& dice, Coverage& coverage, bool has_shortages)
       : dice_(dice),
+        has_shortages_(has_shortages),
         coverage_(coverage),
         copies_directly_(!dice.one_in(3)),
         cluster_(2 + dice.below(3), dice.one_of<size_t>({0, 100 * kKiB, 256 * kKiB * kKiB}), dice,
@@ -35,6 +36,9 @@ class Simulation {
   void run() {
     if (dice_.one_in(8)) use_up_credit();
     for (int steps = 100 + dice_.below(500); steps > 0; --steps) step();
+    drought_.reset();
+    for (int rank = 0; rank < cluster_.size(); ++rank) cluster_[rank].shortage_odds = 0;
+    if (cluster_.starved_polls > 0) ++coverage_["a link waited for memory"];
     settle();
     for (int rank = 0; rank < cluster_.size(); ++rank) check_nothing_is_stuck(rank);
     for (int rank = 0; rank < cluster_.size(); ++rank) receive_the_rest(rank);
@@ -69,6 +73,7 @@ class Simulation {
   void step() {
     const int rank = any_rank();
     if (cluster_[rank].ended || state(rank).stopped_for-- > 0) return;
+    if (has_shortages_) change_the_memory(rank);
     const int choice = dice_.below(100);
     if (choice < 17) {
       send(rank, dice_.one_in(2) ? 0 : any_rank(), dice_.below(tags_), dice_.pick(sizes_));
@@ -79,7 +84,7 @@ class Simulation {
     } else if (choice < 80) {
       cluster_.poll(rank, any_rank());
     } else if (choice < 94) {
-      cluster_[rank].protocol.advance();
+      cluster_.advance(rank);
     } else if (choice < 96) {
       cluster_.do_chores(rank);
     } else if (choice < 98) {
@@ -93,15 +98,27 @@ class Simulation {
     collect();
   }
 
-  void start(int rank, Parcel& parcel) {
-    state(rank).pending.push_back(&cluster_.start(rank, parcel));
+  void change_the_memory(int rank) {
+    if (dice_.one_in(10)) cluster_[rank].shortage_odds = dice_.one_of({0, 1, 1, 2, 3, 8});
+    if (drought_ && dice_.one_in(20)) drought_.reset();
+    if (!drought_ && dice_.one_in(300)) drought_.emplace();
+  }
+
+  // One that is refused is freed at once, as it is on a caller's stack.
+  bool start(int rank, Parcel& parcel) {
+    if (cluster_.try_start(rank, parcel)) {
+      state(rank).pending.push_back(&parcel);
+      return true;
+    }
+    ++coverage_["refused for lack of memory"];
+    cluster_[rank].parcels.pop_back();
+    return false;
   }
   void send(int rank, int peer, int64_t tag, size_t nbytes) {
     Parcel& parcel = cluster_.prepare(rank, Kind::kSend, peer, tag, any_group());
     parcel.fill(++last_id_, nbytes, nbytes >= Storage::kLargeLeafBytes && dice_.one_in(5));
     parcel.gives_away = dice_.one_in(2);
-    sends_[parcel.id] = &parcel;
-    start(rank, parcel);
+    if (start(rank, parcel)) sends_[parcel.id] = &parcel;
     while (peer == rank && cluster_.poll(rank, rank)) {  // as the engine does
     }
   }
@@ -119,7 +136,15 @@ class Simulation {
   void cancel(int rank) {
     if (state(rank).pending.empty()) return;
     Parcel& parcel = *dice_.pick(state(rank).pending);
-    cluster_[rank].protocol.withdraw(parcel, Outcome::kCancelled);
+    cluster_.withdraw(rank, parcel, Outcome::kCancelled);
+    if (!parcel.finished() && could_be_awaited(rank, parcel) && dice_.one_in(2)) {
+      cluster_.as(rank, [&](Protocol& protocol) { protocol.inbox.disown(parcel); });
+    }
+  }
+  // With a later receive about, giving a message back would rightly change the order.
+  bool could_be_awaited(int rank, const Parcel& parcel) {
+    return &parcel == &cluster_[rank].parcels.back() && parcel.allocates() &&
+           is_open(rank, parcel.address.context);
   }
   void kill(int rank) {
     cluster_.end(rank);
@@ -131,16 +156,17 @@ class Simulation {
   }
   void begin_close(int rank) {
     Group* group = dice_.one_in(2) ? nullptr : cluster_[rank].groups[dice_.below(2U)].get();
-    cluster_[rank].protocol.begin_close(group);
+    cluster_.as(rank, [&](Protocol& protocol) { protocol.begin_close(group); });
     state(rank).closing.push_back(group);
   }
   bool go_on_closing(int rank, bool out_of_patience) {
-    Protocol& protocol = cluster_[rank].protocol;
     return 0 < std::erase_if(state(rank).closing, [&](Group* group) {
              if (cluster_[rank].ended) return true;
-             const bool drained = protocol.try_leave(group) && protocol.is_settled(group);
+             const bool drained = cluster_.as(rank, [&](Protocol& protocol) {
+               return protocol.try_leave(group) && protocol.is_settled(group);
+             });
              if (!drained && !out_of_patience) return false;
-             protocol.end_close(group);
+             cluster_.as(rank, [&](Protocol& protocol) { protocol.end_close(group); });
              if (group == nullptr) cluster_.end(rank);
              return true;
            });
@@ -165,11 +191,10 @@ class Simulation {
     if (receives && outcome == Outcome::kDone) {
       parcel.identify();
       REQUIRE(sends_.at(parcel.id)->value.layout.nbytes() == parcel.matched_bytes);
-      const bool may_block =
-          &parcel == &cluster_[rank].parcels.back() && is_open(rank, parcel.address.context);
-      if (may_block && parcel.allocates() && dice_.one_in(10)) {
+      if (could_be_awaited(rank, parcel) && dice_.one_in(10)) {
         put_back_.insert(&parcel);
-        cluster_[rank].protocol.inbox.put_back(std::move(parcel.message));
+        cluster_.as(
+            rank, [&](Protocol& protocol) { protocol.inbox.put_back(std::move(parcel.message)); });
       } else {
         REQUIRE_MESSAGE(received_.insert(parcel.id).second, "message ", parcel.id, " came twice");
       }
@@ -299,19 +324,21 @@ class Simulation {
     }
     if (cluster_[rank].ended) return;
     REQUIRE_FALSE(protocol.ledger.any_pending());
-    REQUIRE(protocol.inbox.waiting().empty());
+    REQUIRE(protocol.inbox.matcher().waiting_count() == 0);
     REQUIRE(protocol.inbox.budget_used() == 0);
     REQUIRE_FALSE(protocol.inbox.fetcher().is_fetching());
     REQUIRE_FALSE(protocol.has_work());
   }
 
   Dice& dice_;
+  bool has_shortages_;
   Coverage& coverage_;
   // A close that gives up on a direct copy leaks its target on purpose, so runs do one or the
   // other.
   bool copies_directly_;
   Cluster cluster_;
   std::vector<State> states_;
+  std::optional<Drought> drought_;
 
   // Each run has habits of its own, which reaches more than one even mix would.
   std::vector<size_t> sizes_;
@@ -328,10 +355,20 @@ class Simulation {
 
 TEST_CASE("every history is one that the reference matcher allows") {
   Coverage coverage;
-  for_each_seed(400, [&](Dice& dice) { Simulation(dice, coverage).run(); });
+  for_each_seed(400, [&](Dice& dice) { Simulation(dice, coverage, false).run(); });
   if (!runs_every_seed()) return;
   // Five routes; four ends of a send, and those and a mismatch for a receive.
   CHECK(coverage.size() == 14);
+  for (const auto& entry : coverage) CHECK_MESSAGE(entry.second > 0, entry.first);
+}
+
+TEST_CASE("so is every history in which allocations fail, and no peer is lost for it") {
+  Coverage coverage;
+  for_each_seed(400, [&](Dice& dice) { Simulation(dice, coverage, true).run(); });
+  CHECK_FALSE(Reserve::is_in_use());
+  if (!runs_every_seed()) return;
+  // Besides those: a receive, a start and a link that found no memory.
+  CHECK(coverage.size() == 17);
   for (const auto& entry : coverage) CHECK_MESSAGE(entry.second > 0, entry.first);
 }
 

@@ -6,6 +6,7 @@
 #include "engine/engine.hpp"
 #include "parcel.hpp"
 #include "real_links.hpp"
+#include "shortage.hpp"
 
 namespace tw::test {
 namespace {
@@ -44,6 +45,7 @@ struct Member {
   }
   // Without driving, as an event loop does.
   void await(Parcel& parcel) {
+    const Shortage none(0);
     const auto notifier = std::make_shared<Notifier>();
     engine->watch(parcel, notifier, 7);
     pollfd wanted{.fd = notifier->fd(), .events = POLLIN, .revents = 0};
@@ -91,21 +93,30 @@ std::vector<Member> make_job(int size, size_t budget_bytes, Dice& dice) {
   return job;
 }
 
-// Starts it and sees it through in one of the ways that a program can. False if it timed out.
+// Starts it and sees it through in one of the ways that a program can. False if it timed out
+// or found no memory.
 bool complete(Member& member, Parcel& parcel, Dice& dice) {
   if (dice.one_in(10)) std::this_thread::sleep_for(std::chrono::microseconds(dice.below(3000)));
-  if (parcel.kind == Kind::kSend &&
-      member.engine->try_buffer(*member.group, parcel.address, parcel.value)) {
-    return true;
+  const int odds = Shortage::odds_for_helpers;
+  const Shortage shortage(odds, dice.next());
+  try {
+    if (parcel.kind == Kind::kSend &&
+        member.engine->try_buffer(*member.group, parcel.address, parcel.value)) {
+      return true;
+    }
+    member.start(parcel);
+  } catch (const std::bad_alloc&) {
+    return false;
   }
-  member.start(parcel);
   switch (dice.below(4)) {
     case 0: member.await(parcel); break;
     case 1: member.finish_or_withdraw(parcel, dice.below(200) * kMicrosecond); break;
     case 2: member.engine->glance(); [[fallthrough]];
     default: member.finish(parcel);
   }
-  REQUIRE((parcel.outcome == Outcome::kDone || parcel.outcome == Outcome::kTimedOut));
+  const Shortage none(0);
+  REQUIRE((parcel.outcome == Outcome::kDone || parcel.outcome == Outcome::kTimedOut ||
+           (parcel.outcome == Outcome::kNoMemory && odds > 0)));
   return parcel.outcome == Outcome::kDone;
 }
 
@@ -141,21 +152,31 @@ auto in_thread(Arguments&&... arguments) {
   return std::async(std::launch::async, std::forward<Arguments>(arguments)...);
 }
 
+void exchange_between_threads(Dice& dice, int shortage_odds) {
+  std::vector<Member> job = make_job(2 + dice.below(2), dice.one_of({0U, 256U << 20}), dice);
+  Shortage::odds_for_helpers = shortage_odds;
+  std::vector<std::future<void>> threads;
+  for (int tag = 1 + dice.below(6); tag > 0; --tag) {
+    Member& from = dice.pick(job);
+    Member& to = dice.pick(job);
+    threads.push_back(
+        in_thread(send_all, std::ref(from), to.engine->rank(), tag, Dice(dice.next())));
+    threads.push_back(
+        in_thread(receive_all, std::ref(to), from.engine->rank(), tag, Dice(dice.next())));
+  }
+  for (auto& thread : threads) thread.get();
+  for (Member& member : job) CHECK(member.close().sends.empty());
+  Shortage::odds_for_helpers = 0;
+}
+
 TEST_CASE("threads that wait, await and time out lose nothing" * doctest::test_suite("threads")) {
-  for_each_seed(12, [](Dice& dice) {
-    std::vector<Member> job = make_job(2 + dice.below(2), dice.one_of({0U, 256U << 20}), dice);
-    std::vector<std::future<void>> threads;
-    for (int tag = 1 + dice.below(6); tag > 0; --tag) {
-      Member& from = dice.pick(job);
-      Member& to = dice.pick(job);
-      threads.push_back(
-          in_thread(send_all, std::ref(from), to.engine->rank(), tag, Dice(dice.next())));
-      threads.push_back(
-          in_thread(receive_all, std::ref(to), from.engine->rank(), tag, Dice(dice.next())));
-    }
-    for (auto& thread : threads) thread.get();
-    for (Member& member : job) CHECK(member.close().sends.empty());
-  });
+  for_each_seed(12, [](Dice& dice) { exchange_between_threads(dice, 0); });
+}
+
+TEST_CASE("nor do they when allocations fail in every thread" * doctest::test_suite("threads")) {
+  const uint64_t before = Shortage::failures;
+  for_each_seed(12, [](Dice& dice) { exchange_between_threads(dice, 2 + dice.below(3)); });
+  CHECK(Shortage::failures > before);
 }
 
 TEST_CASE("ranks that all send first do not deadlock" * doctest::test_suite("threads")) {
