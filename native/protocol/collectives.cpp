@@ -36,7 +36,7 @@ const std::string* own_call(const Lane& lane, uint64_t number) {
 }  // namespace
 
 void Collectives::start(Collective& collective) {
-  exchange_.ledger.headroom.admit();
+  exchange_.ledger.headroom.admit_call();
   Group& group = *collective.group;
   Lane& lane = lane_of(group);
   collective.number = lane.next_number;
@@ -100,7 +100,7 @@ void Collectives::call_the_roll(Group& group, Lane::Failure failure) {
 // A message that is still waiting when its collective is over was meant for another call.
 bool Collectives::inquires_into_stray(Group& group) {
   Lane& lane = *group.lane;
-  const Message* message = exchange_.inbox.oldest_in(group.context + 1);
+  const Message* message = exchange_.inbox.first_for(anything_in(group.context + 1));
   if (message == nullptr) return false;
   const auto number = sent_for(message->address.tag, lane.queue.front()->number);
   const int peer = message->address.peer;

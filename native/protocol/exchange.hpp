@@ -12,7 +12,7 @@ struct Exchange {
 
   // Starts a send or a receive, which may finish at once. If it throws std::bad_alloc, it has not.
   void start(Operation& operation) {
-    ledger.headroom.admit();
+    admit(operation);
     const int peer = operation.address.peer;
     if (operation.kind == Operation::Kind::kReceive) {
       ledger.begin(operation);
@@ -37,6 +37,17 @@ struct Exchange {
   Ledger ledger;
   Outbox outbox;
   Inbox inbox;
+
+ private:
+  void admit(const Operation& operation) {
+    try {
+      ledger.headroom.admit_call();
+    } catch (const std::bad_alloc&) {
+      // Receiving what waits is how a rank that is full gets room again.
+      const bool receives = operation.kind == Operation::Kind::kReceive;
+      if (!receives || inbox.first_for(operation.address) == nullptr) throw;
+    }
+  }
 };
 
 }  // namespace tw

@@ -217,7 +217,7 @@ void Inbox::on_envelope(int peer, ByteView frame) {
     if (deliver_inline(from, description, reader.rest())) return;
   }
 
-  ledger_.headroom.admit();
+  ledger_.headroom.admit_arrival();
   auto message = std::make_unique<Message>();
   message->address = from;
   message->sequence = ++arrivals_;

@@ -64,9 +64,7 @@ class Inbox {
 
   Fetcher& fetcher() { return fetcher_; }
   const Matcher& matcher() const { return matcher_; }
-  const Message* oldest_in(uint64_t context) {
-    return matcher_.first_message(anything_in(context));
-  }
+  const Message* first_for(const Address& receive) { return matcher_.first_message(receive); }
   size_t budget_used() const { return allowance_.budget_used(); }
 
  private:

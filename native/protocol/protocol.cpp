@@ -16,7 +16,7 @@ std::shared_ptr<Group> Protocol::join(uint64_t context, std::vector<int> members
   for (size_t rank = 0; rank < members.size(); ++rank) {
     rank_of[static_cast<size_t>(members[rank])] = static_cast<int>(rank);
   }
-  ledger.headroom.admit();
+  ledger.headroom.admit_call();
   const std::shared_ptr<Group>& group = roster.group(context);
   if (group->state != Group::State::kLeft) ledger.headroom.add(members.size());
   group->members = std::move(members);
@@ -87,12 +87,16 @@ void Protocol::on_frame(int peer, ByteView frame) {
     case FrameType::kAbort: {
       const auto verdict = reader.get<Verdict>();
       if (roster.has_left(head.number)) return;
-      ledger.headroom.admit();
-      return collectives.on_frame(peer, head.type, *roster.group(head.number), verdict,
+      return collectives.on_frame(peer, head.type, *group_in_frame(head.number), verdict,
                                   reader.rest());
     }
     default: throw Malformed("unknown kind of frame");
   }
+}
+
+const std::shared_ptr<Group>& Protocol::group_in_frame(uint64_t context) {
+  if (!roster.groups.contains(context)) ledger.headroom.admit_arrival();
+  return roster.group(context);
 }
 
 void Protocol::mark_gone(int peer, std::string_view because) {
@@ -107,8 +111,7 @@ void Protocol::on_leave(int peer, uint64_t context) {
     mark_gone(peer, "it closed its communicator or exited");
     return fail_what_needs_the_gone();
   }
-  ledger.headroom.admit();
-  const std::shared_ptr<Group> group = roster.group(context);
+  const std::shared_ptr<Group> group = group_in_frame(context);
   if (!group->has_left(peer)) group->leavers.push_back(peer);
   ++roster.departures;
   fail_what_needs_the_gone(group.get());

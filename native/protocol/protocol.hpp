@@ -19,7 +19,7 @@ class Protocol final : public LinkSink, public Exchange {
   // The whole of a small send, where possible. False if it had no effect.
   bool try_buffer(Group& group, const Address& to, const Value& value) {
     if (group.state != Group::State::kOpen || roster.is_gone(group, to.peer)) return false;
-    ledger.headroom.admit();
+    ledger.headroom.admit_call();
     if (!outbox.try_buffer(to, value)) return false;
     if (ledger.trace_clock != nullptr) {
       ledger.record(Operation::Kind::kSend, Outcome::kDone, to, value.layout.nbytes(), 0);
@@ -73,6 +73,7 @@ class Protocol final : public LinkSink, public Exchange {
  private:
   Operations pending_in(const Group* group) const;
   void note_arrival(int peer, uint32_t stream, size_t nbytes);
+  const std::shared_ptr<Group>& group_in_frame(uint64_t context);
   void on_leave(int peer, uint64_t context);
   void mark_gone(int peer, std::string_view because);
   void fail_what_needs_the_gone(const Group* group = nullptr);

@@ -1,6 +1,5 @@
 """After a disagreement, a death, a timeout or Ctrl-C, each member is right or raises."""
 
-import contextlib
 import os
 import signal
 import threading
@@ -55,16 +54,6 @@ def test_a_disagreement_is_raised_on_every_rank(run, kind, size):
         still_usable(comm, list(range(size)))
 
     run(size, check)
-
-
-def test_data_sent_under_a_disagreement_reaches_no_later_collective(run):
-    def check(comm):
-        with contextlib.suppress(tw.MismatchError):
-            comm.broadcast("stale", root=comm.rank)  # each only sends, so neither need notice
-            assert comm.broadcast("fresh" if comm.rank == 0 else None) == "fresh"
-        comm.meet()
-
-    run(2, check)
 
 
 def test_a_mismatch_quotes_both_sides(run):

@@ -1,0 +1,95 @@
+"""The ranks of a collective get the same bits, or are told who is at fault."""
+
+import re
+
+import numpy as np
+import pytest
+from support.children import wait_until
+from support.ranks import BRIEF, LARGE, SMALL, pattern, ranks
+
+import tensorwire as tw
+
+BOTH_SEND = {
+    "broadcast": lambda comm, x: comm.broadcast(x, root=comm.rank),
+    "broadcast_into": lambda comm, x: comm.broadcast_into(x, root=comm.rank),
+    "gather": lambda comm, x: comm.gather(x, root=1 - comm.rank),
+    "scatter": lambda comm, x: comm.scatter([x, x], root=comm.rank),
+    "reduce": lambda comm, x: comm.reduce(x, root=1 - comm.rank),
+}
+
+
+@pytest.mark.parametrize("nbytes", [SMALL, LARGE])
+@ranks(2)
+def test_ranks_that_disagree_on_the_root_are_told_by_the_next_collective(comm, nbytes):
+    for name, call in BOTH_SEND.items():
+        group = comm.group([0, 1])
+        with pytest.raises(tw.MismatchError) as caught:
+            call(group, pattern(nbytes))
+            group.barrier()
+        assert re.search(rf"{name}\(root=0", str(caught.value))
+        assert re.search(rf"{name}\(root=1", str(caught.value))
+        comm.side.meet()
+
+
+@ranks(2)
+def test_a_second_root_is_found_even_if_it_has_stopped(comm):
+    if comm.rank == 1:
+        comm.broadcast("stray", root=1)
+        comm.send("after", 0)
+        comm.side.tell(0)
+        return
+    comm.side.hear(1)
+    comm.recv(1)
+    with comm.side.stopped(1), pytest.raises(tw.MismatchError, match="rank 1 made another call"):
+        comm.broadcast("ours", root=0)
+
+
+@ranks(6)
+def test_a_timeout_names_the_ranks_that_never_entered(comm):
+    late = 3, 5
+    request = None if comm.rank in (0, *late) else comm.iall_reduce(np.ones(3))
+    comm.side.meet()
+    if comm.rank == 0:
+        with pytest.raises(tw.TimeoutError) as caught:
+            comm.all_reduce(np.ones(3), timeout=BRIEF)
+    comm.side.meet()
+    if comm.rank != 0:
+        with pytest.raises(tw.TimeoutError) as caught:
+            request.wait() if request else comm.all_reduce(np.ones(3))
+    first_line = str(caught.value).splitlines()[0]
+    assert "waiting for rank 3 and rank 5, which never entered it" in first_line
+    assert not re.search("rank [124]", first_line)
+
+
+@ranks(3)
+def test_a_timeout_does_not_need_a_stopped_rank_and_names_it(comm):
+    if comm.rank == 0:
+        comm.side.hear(1)
+        with comm.side.stopped(2), pytest.raises(tw.TimeoutError) as caught:
+            comm.barrier(timeout=BRIEF)
+        assert "waiting for rank 2, which did not answer" in str(caught.value).splitlines()[0]
+    elif comm.rank == 1:
+        request = comm.ibarrier()
+        comm.side.tell(0)
+        with pytest.raises(tw.TimeoutError, match="rank 2, which did not answer"):
+            request.wait()
+
+
+@ranks(2, torch=True)
+def test_the_bits_do_not_depend_on_which_thread_flushes_denormals(comm):
+    import torch
+
+    terms = np.array([-1.4e-38, 1.5e-38], "f4")
+    wanted = (terms[0] + terms[1]).view("i4")
+    x = np.full(4, terms[comm.rank])
+    torch.set_flush_denormal(True)
+    if comm.rank == 0:  # Its helper thread does the sum.
+        request = comm.iall_reduce(x)
+        comm.side.tell(1)
+        wait_until(lambda: comm._pending()[1] == 0)
+        request.wait()
+    else:
+        comm.side.hear(0)
+        comm.all_reduce(x)
+    assert (x.view("i4") == wanted).all()
+    assert terms[0] + terms[1] == 0  # The program's own setting stands.

@@ -1,0 +1,127 @@
+"""A shortage of memory costs time or a MemoryError, and never a message, a peer or the process."""
+
+import time
+
+import numpy as np
+import pytest
+from support.children import wait_until
+from support.ranks import KIB, MIB, NO_BUDGET, is_pattern, pattern, ranks
+from support.shortage import out_of_memory, room_for
+
+import tensorwire as tw
+from tensorwire import _core
+
+
+@pytest.mark.parametrize("nbytes", [20 * KIB, 100 * KIB, 400 * KIB, 8 * MIB])
+@ranks(2)
+def test_a_message_that_finds_no_memory_stays_and_holds_up_no_other(comm, nbytes):
+    is_short = comm.side.shared_memory(1)  # Telling would need memory.
+    if comm.rank == 0:
+        wait_until(lambda: is_short[0])
+        sending = comm.isend(pattern(nbytes), 1)
+        comm.send(np.arange(3), 1, 1)
+        return sending.wait()
+    behind = np.zeros(3, int)
+    with out_of_memory():
+        is_short[0] = 1
+        with pytest.raises(MemoryError):
+            comm.recv(0)
+        comm.recv_into(behind, 0, 1)
+    assert behind.tolist() == [0, 1, 2]
+    assert is_pattern(comm.recv(0), nbytes)
+    assert not comm.lost
+
+
+@ranks(2)
+def test_requests_run_by_themselves_with_no_heap_at_all(comm):
+    sent = np.arange(4_000_000, dtype="f4").reshape(2000, 2000).T
+    filled = np.zeros_like(sent, order="C")
+    is_short = comm.side.shared_memory(1)
+    if comm.rank == 1:
+        wait_until(lambda: is_short[0])
+        assert np.array_equal(comm.recv(0), sent)
+        comm.send(sent, 0)
+        is_short[0] = 0
+        return
+    requests = [comm.isend(sent, 1), comm.irecv_into(filled, 1)]
+    with out_of_memory(smallest=16):
+        is_short[0] = 1
+        while is_short[0]:
+            time.sleep(0.01)
+    tw.wait_all(requests)
+    assert np.array_equal(filled, sent)
+
+
+@pytest.mark.parametrize("spare", [1 * MIB, 12 * MIB])
+@ranks(2, env=NO_BUDGET)
+def test_a_flood_of_sends_ends_in_memory_error_and_all_before_it_arrive(comm, spare):
+    if comm.rank == 1:
+        count = comm.side.hear(0)
+        assert [comm.recv(0) for _ in range(count + 1)] == [*range(count), "end"]
+        return
+    count = 0
+    with comm.side.stopped(1), room_for(spare), pytest.raises(MemoryError):
+        while True:
+            comm.isend(count, 1)
+            count += 1
+    comm.side.tell(1, count)
+    comm.send("end", 1)
+
+
+@ranks(2, env=NO_BUDGET)
+def test_a_flood_of_offers_waits_for_memory_and_a_call_behind_it_says_so(comm):
+    count, one = 20_000, np.zeros(1, int)
+    is_short = comm.side.shared_memory(1)
+    if comm.rank == 0:
+        wait_until(lambda: is_short[0])
+        requests = [comm.isend(np.array([number]), 1) for number in range(count)]
+        comm.send("behind", 1, 1)
+        return tw.wait_all(requests)
+    with out_of_memory():
+        is_short[0] = 1
+        with pytest.raises(MemoryError):
+            comm.recv(0, 1)
+        for number in range(count):  # Taking them is what makes room for the rest.
+            comm.recv_into(one, 0)
+            assert one[0] == number
+    assert comm.recv(0, 1) == "behind"
+
+
+@ranks(2, env=NO_BUDGET)
+def test_dropped_arrays_make_way_for_a_message_of_another_size(comm):
+    sizes = [40 * MIB, 50 * MIB, 60 * MIB, 70 * MIB]
+    if comm.rank == 0:
+        array = np.ones(max(sizes), "u1")
+        for nbytes in sizes:
+            comm.send(array[:nbytes], 1)
+        return
+    comm.recv(0)
+    with room_for(max(sizes) + 10 * MIB - _core.recycled_bytes()):
+        assert [comm.recv(0).nbytes for _ in sizes[1:]] == sizes[1:]
+        # Nor are they kept from the program.
+        assert np.empty(max(sizes), "u1").nbytes == max(sizes)
+
+
+@ranks(2)
+def test_ranks_that_send_first_go_on_once_there_is_memory(comm):
+    array, peer = pattern(8 * MIB), 1 - comm.rank
+    comm.side.meet()
+    with room_for(MIB):
+        comm.side.meet()
+        sending = comm.isend(array, peer)
+        wait_until(lambda: comm.probe(peer))
+        with pytest.raises(tw.TimeoutError):
+            sending.wait(0.05)
+        comm.side.meet()
+    sending.wait()
+    assert is_pattern(comm.recv(peer), 8 * MIB)
+
+
+@ranks(2)
+def test_a_collective_that_cannot_start_can_be_called_again(comm):
+    array = np.ones(MIB)
+    if comm.rank == 0:
+        comm._plan_for(tw._collectives.calls.plan_all_reduce, array, "sum")
+        with out_of_memory(), pytest.raises(MemoryError):
+            comm.all_reduce(array)
+    assert (comm.all_reduce(array) == 2).all()

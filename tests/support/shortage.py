@@ -1,0 +1,40 @@
+"""A process at the end of its address space."""
+
+import contextlib
+import ctypes
+import resource
+
+import psutil
+
+_libc = ctypes.CDLL(None)
+_libc.malloc.restype = ctypes.c_void_p
+_libc.free.argtypes = [ctypes.c_void_p]
+
+
+@contextlib.contextmanager
+def room_for(nbytes):
+    """Only so much more can be mapped."""
+    limits = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + nbytes, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, limits)
+
+
+@contextlib.contextmanager
+def out_of_memory(smallest=4096):
+    """Nothing more can be mapped, and the heap has no block of `smallest` bytes left."""
+    blocks, count = (ctypes.c_void_p * 1_000_000)(), 0
+    # Python keeps its small objects apart from the heap. This leaves it some room for them.
+    room_for_python = [bytes(size) for size in range(16, 480, 16) for _ in range(300)][::100]
+    with room_for(0):
+        try:
+            for size in (1 << 20, 1 << 14, smallest):
+                while block := _libc.malloc(size):
+                    blocks[count], count = block, count + 1
+            yield
+        finally:
+            for index in range(count):
+                _libc.free(blocks[index])
+            del room_for_python
