@@ -1,21 +1,20 @@
 """`tw.Channel`: a one-way stream of values with back-pressure and a definite end.
 
-Each end sends the other a stream of `(word, number, body)`. Which end sends values is settled by
-their first calls, so both keep receives posted from the start.
+Each end says `(word, body)` to the other. Which end sends values is settled by their first calls.
+The receiver says `_RECEIVING`, and then `_TAKEN` for each value. So all progress follows from how
+much the line has said and heard, and a call takes effect in its last step or not at all.
 """
 
-import collections
 import contextlib
 import threading
-import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from types import TracebackType
 from typing import Any, Self, SupportsIndex
 
 from tensorwire import _errors, _lifetime
 from tensorwire._communicator import Communicator
-from tensorwire._core import Request
 from tensorwire._patterns.deadline import Deadline, Timeout
+from tensorwire._patterns.line import open_line
 from tensorwire._sentinels import DEFAULT
 from tensorwire.codecs import Codec, _messages
 from tensorwire.codecs._base import checked_count
@@ -59,67 +58,30 @@ class Channel:
         self._depth = checked_count("depth", depth, 1, 2**63 - 1)
         self._codecs = _messages.checked([] if codec is None else [codec])
         self._remainders: _messages.Remainders = {}
-        self._group = comm.group(sorted([comm.rank, self._peer]), f"tensorwire.channel {self._tag}")
-        self._other = 1 - self._group.rank
-        self._copier = self._group.group([self._group.rank])
+        self._copier: Communicator | None = None
         self._role: str | None = None
-        self._sent = self._taken = 0
-        self._closed = self._told_of_loss = False
+        self._finished = self._told_of_loss = False
         self._turn = threading.Lock()
-        self._posting = threading.Lock()  # So that no value can follow the end.
-        self._incoming = collections.deque(
-            self._group.irecv(self._other) for _ in range(min(self._depth + 1, _MOST_POSTED))
-        )
-        # Posted receives would keep the group alive, and the peer would never learn of the drop.
-        weakref.finalize(self, _cancel, self._incoming).atexit = False
+        name, posted = f"tensorwire.channel {self._tag}", min(self._depth + 1, _MOST_POSTED)
+        self._line = open_line(comm, self._peer, name, posted)
 
     def send(self, value: object, *, timeout: Timeout = DEFAULT) -> None:
         """Send a value, which may be changed as soon as this returns.
 
-        It waits while `depth` values are untaken. After a timeout nothing has been sent. It raises
+        It waits while `depth` values are untaken. If it raises, nothing has been sent. It raises
         `tw.ClosedError` if the receiver has closed, and `tw.PeerLostError` if it has failed.
         """
-        deadline = Deadline(timeout, self._group.timeout)
-        with deadline.holding(self._turn, self):
-            self._act_as("send")
-            while self._sent - self._taken >= self._depth or self._incoming[0].done():
-                self._hear_receiver(deadline)
-            word = _VALUE
-            remainders: _messages.Remainders = {}
-            if self._codecs:
-                word = _ENCODED
-                value, remainders = _messages.encode(value, self._codecs[0], self._remainders)
-            # A message to oneself is a checked copy of any value, in recycled memory.
-            copy = self._copier.sendrecv(value, 0, 0, timeout=None)
-            with self._posting:
-                self._check_open()
-                self._group.isend((word, self._sent, copy), self._other)
-                self._sent += 1
-            self._remainders |= remainders
+        deadline = Deadline(timeout, self._line.group.timeout)
+        deadline.call_holding(self._turn, self, lambda: self._give(value, deadline))
 
     def recv(self, *, timeout: Timeout = DEFAULT) -> Any:
         """The next value. After the last, it raises a `tw.ClosedError` that is also an `EOFError`.
 
         If the sender failed instead of closing, it raises `tw.PeerLostError` once what had arrived
-        has been received. A timeout loses nothing.
+        has been received. A timeout, an interrupt or a `MemoryError` loses nothing.
         """
-        deadline = Deadline(timeout, self._group.timeout)
-        with deadline.holding(self._turn, self):
-            if self._act_as("receive"):
-                self._group.isend((_RECEIVING, 0, None), self._other)
-            word, number, body = self._peek(deadline, "for a value")
-            if word == _RECEIVING:
-                raise self._same_role()
-            if number != self._taken:
-                raise self._lost("gave up on values that had not arrived when it closed")
-            if word == _CLOSED:
-                raise EndOfChannel(f"{self} has ended: rank {self._peer} closed it")
-            value = _messages.decode(body, *self._codecs) if word == _ENCODED else body
-            self._taken += 1
-            self._pop()
-            with contextlib.suppress(_errors.ClosedError):
-                self._group.isend((_TAKEN, self._taken, None), self._other)
-            return value
+        deadline = Deadline(timeout, self._line.group.timeout)
+        return deadline.call_holding(self._turn, self, lambda: self._take(deadline))
 
     def __iter__(self) -> Iterator[Any]:
         return self
@@ -135,15 +97,18 @@ class Channel:
 
         The sender waits until its values have reached the receiver's process. It raises
         `tw.PeerLostError` if the receiver is known to have failed without taking them all.
+        After an interrupt the values are still on their way, and closing again waits for them.
         """
-        if not self._say_last(_CLOSED, None):
+        if self._finished or not self._line.say_last((_CLOSED, None)):
             return
-        with self._group:
-            if self._role == "send" and self._turn.acquire(blocking=False):
-                try:
-                    self._report_untaken()
-                finally:
-                    self._turn.release()
+        try:
+            if self._role == "send":
+                self._report_untaken()
+        except (_errors.PeerLostError, _errors.MismatchError) as error:
+            self._abandon(error)
+            raise
+        self._line.close()
+        self._finished = True
 
     def __enter__(self) -> Self:
         return self
@@ -154,71 +119,121 @@ class Channel:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        if not _lifetime.is_failure(error):
+        if error is None or not _lifetime.is_failure(error):
             self.close()
-        elif self._say_last(_FAILED, repr(error)[:1000]):
-            self._group.__exit__(kind, error, traceback)
+        elif not self._finished and self._line.say_last((_FAILED, repr(error)[:1000])):
+            self._abandon(error)
 
     def __repr__(self) -> str:
         return f"<channel between ranks {self._rank} and {self._peer}, tag {self._tag}>"
 
-    def _check_open(self) -> None:
-        if self._closed or self._group.closed:
-            raise _errors.ClosedError(f"{self} is closed")
+    @property
+    def _untaken(self) -> int:
+        """How many of the values that this end has sent."""
+        values = self._line.said - self._line.ended
+        return values - max(self._line.heard - 1, 0)
 
-    def _act_as(self, role: str) -> bool:
-        """Whether this call settled the role."""
-        self._check_open()
+    def _give(self, value: object, deadline: Deadline) -> None:
+        self._act_as("send")
+        while self._untaken >= self._depth or self._line.has_news():
+            self._hear_receiver(deadline)
+        word, held_back = _VALUE, self._remainders
+        if self._codecs:
+            value, remainders = _messages.encode(value, self._codecs[0], held_back)
+            word, held_back = _ENCODED, held_back | remainders
+        try:
+            self._line.say((word, self._copy(value)))
+        except _errors.ClosedError:
+            raise self._closed() from None
+        self._remainders = held_back
+
+    def _copy(self, value: object) -> object:
+        """A message to oneself is a checked copy of any value, in recycled memory."""
+        # A copy that fails may leave its message behind, so its group is not used again.
+        copier, self._copier = self._copier, None
+        if copier is None:
+            copier = self._line.group.group([self._line.group.rank])
+        copy = copier.sendrecv(value, 0, 0, timeout=None)
+        self._copier = copier
+        return copy
+
+    def _take(self, deadline: Deadline) -> Any:
+        self._act_as("receive")
+        line = self._line
+        if line.said == 0:
+            line.say((_RECEIVING, None))
+        word, body = self._peek(deadline, "for a value")
+        if word == _RECEIVING:
+            raise self._same_role()
+        if word == _CLOSED:
+            raise EndOfChannel(f"{self} has ended: rank {self._peer} closed it")
+        value = _messages.decode_repeatably(body, self._codecs) if word == _ENCODED else body
+        try:
+            if line.said <= line.heard + 1:  # An interrupted call may have said it.
+                line.say((_TAKEN, None))
+            line.pop()
+        except _errors.ClosedError:
+            raise self._closed() from None
+        return value
+
+    def _act_as(self, role: str) -> None:
+        if self._line.ended or self._line.group.closed:
+            raise self._closed()
         if self._role not in (None, role):
             raise ValueError(f"{self} is one-way, and this end is used to {self._role}")
-        first, self._role = self._role is None, role
-        return first
+        self._role = role
 
-    def _peek(self, deadline: Deadline, aim: str) -> tuple[int, int, Any]:
-        """The peer's next word. It stays until `_pop`, so a last word is heard by every call."""
+    def _peek(self, deadline: Deadline, aim: str) -> tuple[int, Any]:
+        """The peer's next word. A last word is never popped, so every call hears it."""
         try:
-            word, number, body = self._incoming[0].wait(deadline.left())
+            word, body = self._line.peek(deadline)
         except _errors.TimeoutError:
             raise _errors.TimeoutError(
                 f"rank {self._rank} timed out after {deadline.seconds:g} s on {self}, waiting {aim}"
             ) from None
         except _errors.PeerLostError:
-            raise self._lost("was lost, or dropped its end without closing it") from None
+            raise self._lost(self._how_it_left()) from None
         except _errors.ClosedError:
-            raise _errors.ClosedError(f"{self} is closed") from None
+            raise self._closed() from None
         if word == _FAILED:
             raise self._lost(f"failed with {body}")
-        return word, number, body
+        return word, body
 
-    def _pop(self) -> None:
-        with contextlib.suppress(_errors.ClosedError):  # The next call says so.
-            self._incoming.append(self._group.irecv(self._other))
-        self._incoming.popleft()
+    def _how_it_left(self) -> str:
+        """When the peer's next word will never come."""
+        for word, body in self._line.arrived():
+            if word == _FAILED:
+                return f"failed with {body}, and gave up on values that had not arrived"
+            if word == _CLOSED:
+                return "gave up on values that had not arrived when it closed"
+        return "was lost, or dropped its end without closing it"
 
     def _hear_receiver(self, deadline: Deadline) -> None:
-        aim = f"for rank {self._peer} to take one of {self._sent - self._taken} values"
-        word, number, _ = self._peek(deadline, aim)
+        word, _ = self._peek(
+            deadline, f"for rank {self._peer} to take one of {self._untaken} values"
+        )
         if word in (_VALUE, _ENCODED):
             raise self._same_role()
         if word == _CLOSED:
             raise _errors.ClosedError(f"cannot send on {self}: rank {self._peer} has closed it")
-        self._taken = max(self._taken, number)
-        self._pop()
-        if not self._incoming:
-            self._check_open()
+        self._line.pop()
 
     def _report_untaken(self) -> None:
-        with contextlib.suppress(_errors.ClosedError):
-            while self._taken < self._sent and not self._told_of_loss and self._incoming[0].done():
-                self._hear_receiver(Deadline(0, None))
+        def hear_all() -> None:
+            while self._untaken and not self._told_of_loss and self._line.has_news():
+                self._hear_receiver(now)
 
-    def _say_last(self, word: int, body: str | None) -> bool:
-        with self._posting:
-            if self._closed or self._group.closed:
-                return False
-            self._closed = True
-            self._group.isend((word, self._sent, body), self._other)
-            return True
+        now = Deadline(0, None)
+        # The time runs out if another thread has the turn, and that thread is told instead.
+        with contextlib.suppress(_errors.ClosedError, _errors.TimeoutError):
+            now.call_holding(self._turn, self, hear_all)
+
+    def _abandon(self, error: BaseException) -> None:
+        self._line.group.__exit__(type(error), error, error.__traceback__)
+        self._finished = True
+
+    def _closed(self) -> Exception:
+        return _errors.ClosedError(f"{self} is closed")
 
     def _lost(self, how: str) -> Exception:
         self._told_of_loss = True
@@ -228,9 +243,3 @@ class Channel:
         return _errors.MismatchError(
             f"both ends of {self} are used to {self._role}; give each direction a tag of its own"
         )
-
-
-def _cancel(requests: Iterable[Request[Any]]) -> None:
-    with contextlib.suppress(_errors.ClosedError):  # In a forked child.
-        for request in requests:
-            request.cancel()

@@ -2,8 +2,10 @@
 
 import threading
 import time
+from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import TypeAlias, cast
+from itertools import starmap
+from typing import TypeAlias, TypeVar, cast
 
 from tensorwire import _errors
 from tensorwire._communicator import _checked_timeout
@@ -11,6 +13,8 @@ from tensorwire._patterns.steps import begin_step
 from tensorwire._sentinels import DEFAULT, Default
 
 Timeout: TypeAlias = float | Default | None
+Lock: TypeAlias = "threading.Lock | threading.RLock"
+_Result = TypeVar("_Result")
 
 
 class Deadline:
@@ -23,29 +27,41 @@ class Deadline:
     def left(self, grace: float = 0.0) -> float | None:
         return None if self._end is None else max(self._end + grace - time.monotonic(), 0.0)
 
-    def holding(self, lock: threading.Lock, shared: object) -> AbstractContextManager[None]:
+    def holding(self, lock: Lock, shared: object) -> AbstractContextManager[None]:
         """For a `with` statement. No interrupt leaves the lock held, but one may follow the block.
 
         Handing it on to `contextlib.ExitStack` or a `contextmanager` loses that guarantee.
         """
         return cast("AbstractContextManager[None]", _Holding(self, lock, shared))
 
+    def call_holding(self, lock: Lock, shared: object, function: Callable[[], _Result]) -> _Result:
+        """Like `holding`, but the function's last step goes on in the caller."""
+        release = starmap(lock.release, ((),))
+        self._acquire(lock, shared)
+        try:
+            return function()
+        finally:
+            [_] = release
+
+    def _acquire(self, lock: Lock, shared: object) -> None:
+        left = self.left()
+        seconds = -1.0 if left is None else min(left, threading.TIMEOUT_MAX)
+        if not begin_step(lock.acquire, True, seconds):
+            raise _errors.TimeoutError(
+                f"timed out after {self.seconds:g} s, while another thread was using {shared}"
+            )
+
+
+NO_DEADLINE = Deadline(None, None)
+
 
 class _Holding:
     # The lock's own `__exit__` is native, so no handler can run before it has released the lock.
     __slots__ = ("__exit__", "_deadline", "_lock", "_shared")
 
-    def __init__(self, deadline: Deadline, lock: threading.Lock, shared: object) -> None:
+    def __init__(self, deadline: Deadline, lock: Lock, shared: object) -> None:
         self._deadline, self._lock, self._shared = deadline, lock, shared
         self.__exit__ = lock.__exit__
 
     def __enter__(self) -> None:
-        if begin_step(self._lock.acquire, False):
-            return
-        left = self._deadline.left()
-        seconds = -1 if left is None else min(left, threading.TIMEOUT_MAX)
-        if not begin_step(self._lock.acquire, True, seconds):
-            raise _errors.TimeoutError(
-                f"timed out after {self._deadline.seconds:g} s, "
-                f"while another thread was using {self._shared}"
-            )
+        self._deadline._acquire(self._lock, self._shared)

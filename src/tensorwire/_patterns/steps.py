@@ -9,9 +9,11 @@ A handler that raises at a backward jump can skip the `with` or `try` directly a
 a loop that runs under a lock gets a function of its own.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterator
 from itertools import starmap
 from typing import TypeVar, TypeVarTuple
+
+from tensorwire import _errors
 
 _Arguments = TypeVarTuple("_Arguments")
 _Result = TypeVar("_Result")
@@ -27,3 +29,28 @@ def begin_step(function: Callable[[*_Arguments], _Result], *arguments: *_Argumen
     """
     [result] = starmap(function, (arguments,))
     return result
+
+
+def when_dropped(calls: Iterator[object], if_no_memory: Iterator[object] | None = None) -> object:
+    """An object that, once freed, runs through `calls`: a `map` or `starmap` of a native function.
+
+    A finalizer written as a function would begin with a place for a handler, which could then skip
+    the calls, and whose exception would be swallowed. A generator that is freed has no such place.
+    """
+    waiting = _wait_for_drop(calls, if_no_memory or iter(()), _errors.ClosedError)
+    begin_step(next, waiting)
+    return waiting
+
+
+def _wait_for_drop(
+    calls: Iterator[object], if_no_memory: Iterator[object], harmless: type[Exception]
+) -> Generator[None, None, None]:
+    try:
+        yield
+    finally:
+        try:
+            [*_] = calls
+        except MemoryError:
+            [*_] = if_no_memory
+        except harmless:  # The communicator has closed, or this is a forked child.
+            pass

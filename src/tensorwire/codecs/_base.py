@@ -2,6 +2,7 @@
 
 import abc
 import operator
+import sys
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,13 @@ from tensorwire._patterns.arrays import Array
 
 CHUNK = 1 << 17
 """Elements to work on at a time, so that several passes stay in the processor's cache."""
+
+GREATEST = {
+    "float16": (2 - 2**-10) * 2.0**15,
+    "bfloat16": (2 - 2**-7) * 2.0**127,
+    "float32": (2 - 2**-23) * 2.0**127,
+    "float64": sys.float_info.max,
+}
 
 
 class Codec(abc.ABC):
@@ -44,11 +52,21 @@ class Codec(abc.ABC):
     def _shrinks(self, dtype: np.dtype[Any]) -> bool:
         return True
 
-    def _remainder(self, array: Array, payload: Any, dtype: np.dtype[Any]) -> Array:
-        """What the receiver of `payload` lacks of `array`, which may be overwritten."""
-        array -= np.asarray(self.decode(payload, array.shape)).astype(dtype, copy=False)
-        array[~np.isfinite(array)] = 0  # Otherwise one NaN would spoil every later message.
-        return array
+    def _under_feedback(self) -> "Codec":
+        """What encodes in its place when remainders are fed back."""
+        return self
+
+    def _subtract_sent(self, array: Array, payload: Any, dtype: np.dtype[Any]) -> Array | None:
+        """Leave in `array` what the receiver of `payload` lacks of it.
+
+        Returns a mask of the places, if any, where that was not finite and is now zero.
+        """
+        array -= narrowed(np.asarray(self.decode(payload, array.shape)), dtype)
+        spoiled: Array = ~np.isfinite(array)
+        if not spoiled.any():
+            return None
+        array[spoiled] = 0  # Otherwise one NaN would spoil every later message.
+        return spoiled
 
     def _settings(self) -> dict[str, Any]:
         """The arguments with which another rank can make a built-in codec like this one."""
@@ -65,3 +83,12 @@ def checked_count(name: str, value: Any, lowest: int, highest: int) -> int:
 
 def narrow_indices(indices: Array, size: int) -> Array:
     return indices.astype(np.min_scalar_type(size - 1))
+
+
+def narrowed(array: Array, dtype: np.dtype[Any]) -> Array:
+    """A cast in which finite numbers stay finite: those beyond the range stop at its ends."""
+    if array.dtype != dtype and array.size > 0 and not np.can_cast(array.dtype, dtype):
+        limit = GREATEST[dtype.name]
+        if not -limit <= float(array.min()) <= float(array.max()) <= limit:
+            array = np.where(np.isfinite(array), array.astype("f8").clip(-limit, limit), array)
+    return array.astype(dtype, copy=False)

@@ -4,6 +4,8 @@ A message is the value with None in the place of each encoded leaf, the codec's 
 encoded leaves by their numbers.
 """
 
+import contextlib
+import contextvars
 import threading
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
@@ -11,9 +13,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tensorwire._arrays import numpy_dtype
-from tensorwire._patterns.arrays import Array, from_numpy, is_array, library_of, to_numpy
-from tensorwire._patterns.trees import Path, leaves, path_text, replace_leaves
-from tensorwire.codecs._base import Codec
+from tensorwire._patterns.arrays import Array, copy_of, from_numpy, is_array, library_of, to_numpy
+from tensorwire._patterns.trees import Path, leaves, map_leaves, path_text, replace_leaves
+from tensorwire.codecs._base import GREATEST, Codec, narrowed
 from tensorwire.codecs._cast import Cast
 from tensorwire.codecs._quantize import Quantize
 from tensorwire.codecs._top_k import TopK
@@ -36,7 +38,7 @@ class Encoder:
     def encode(self, value: object) -> Any:
         """A value to send, for `decode`. It shares the leaves that pass untouched."""
         message, remainders = encode(value, self._codec, self._remainders)
-        self._remainders |= remainders
+        self._remainders = self._remainders | remainders
         return message
 
 
@@ -52,6 +54,13 @@ def encode(
     value: object, codec: Codec, held_back: Mapping[Path, Array] | None
 ) -> tuple[Any, Remainders]:
     """The message, and what to hold back once it is sent. None turns error feedback off."""
+    # In a context of its own, since an interrupt can keep `np.errstate` from restoring itself.
+    return contextvars.copy_context().run(_encode, value, codec, held_back)
+
+
+def _encode(
+    value: object, codec: Codec, held_back: Mapping[Path, Array] | None
+) -> tuple[Any, Remainders]:
     encoded, remainders = {}, {}
     for number, (path, leaf) in enumerate(leaves(value)):
         array = _compressible(path, leaf)
@@ -60,14 +69,7 @@ def encode(
         working = np.ascontiguousarray(array, _WORKING_DTYPES[array.dtype.name])
         if held_back is not None and codec.error_feedback:
             earlier = held_back.get(path)
-            with np.errstate(all="ignore"):
-                if earlier is not None and earlier.shape == working.shape:
-                    working = np.add(working, earlier, dtype=working.dtype)
-                else:
-                    working = working.copy()
-                # A codec of the user's may return views of what is about to be overwritten.
-                payload = _encode_leaf(codec, working if _is_built_in(codec) else working.copy())
-                remainders[path] = codec._remainder(working, payload, array.dtype)
+            payload, remainders[path] = _feed_back(codec, working, earlier, array.dtype)
         else:
             payload = _encode_leaf(codec, working)
         _count(codec, array.nbytes, payload)
@@ -80,6 +82,15 @@ def decode(message: Any, *codecs: Codec) -> Any:
 
     The built-in codecs are always known. Pass any codec of your own that the sender may have used.
     """
+    return contextvars.copy_context().run(_decode, message, codecs, False)
+
+
+def decode_repeatably(message: Any, codecs: Iterable[Codec]) -> Any:
+    """`decode` that leaves the message as it was, even if a codec works in its payload."""
+    return contextvars.copy_context().run(_decode, message, codecs, True)
+
+
+def _decode(message: Any, codecs: Iterable[Codec], spares_message: bool) -> Any:
     match message:
         case (rest, str(name), dict(encoded)):
             codec = _named(name, checked(codecs))
@@ -87,11 +98,13 @@ def decode(message: Any, *codecs: Codec) -> Any:
             raise ValueError("this value was not made by an Encoder")
     decoded = {}
     for number, (library, dtype, shape, payload) in encoded.items():
+        if spares_message and not _is_built_in(codec):
+            payload = map_leaves(lambda _, part: copy_of(part), payload)
         array = np.asarray(codec.decode(payload, shape))
         if array.shape != shape:
             raise ValueError(f"{name}.decode returned the shape {array.shape} instead of {shape}")
         with np.errstate(all="ignore"):
-            decoded[number] = from_numpy(array.astype(numpy_dtype(dtype), copy=False), library)
+            decoded[number] = from_numpy(narrowed(array, numpy_dtype(dtype)), library)
     return replace_leaves(rest, decoded)
 
 
@@ -124,6 +137,37 @@ def _compressible(path: Path, leaf: object) -> Array | None:
         raise TypeError(f"cannot send value{path_text(path)}: {error}") from None
     is_float = array.dtype.isnative and array.dtype.name in _WORKING_DTYPES
     return array if is_float and array.ndim > 0 and array.size > 0 else None
+
+
+def _feed_back(
+    codec: Codec, given: Array, earlier: Array | None, dtype: np.dtype[Any]
+) -> tuple[Any, Array]:
+    """The payload for `given` plus what was held back `earlier`, and what it leaves out."""
+    if earlier is not None and earlier.shape != given.shape:
+        earlier = None
+    codec = codec._under_feedback()
+    with np.errstate(all="ignore"):
+        total = given.copy() if earlier is None else _finite_sum(given, earlier)
+        # A codec of the user's may return views of what is about to be overwritten.
+        payload = _encode_leaf(codec, total if _is_built_in(codec) else total.copy())
+        spoiled = codec._subtract_sent(total, payload, dtype)
+    if earlier is not None and spoiled is not None and np.isfinite(given[spoiled]).any():
+        return _feed_back(codec, given, None, dtype)  # The sum was too much for the codec.
+    return payload, total
+
+
+def _finite_sum(given: Array, earlier: Array) -> Array:
+    """Finite wherever `given` is."""
+    total: Array
+    if earlier.dtype == given.dtype:
+        with contextlib.suppress(FloatingPointError), np.errstate(over="raise"):
+            total = given + earlier
+            return total
+    limit = GREATEST[given.dtype.name]
+    total = np.add(given, earlier, dtype=given.dtype)
+    total.clip(-limit, limit, out=total)
+    np.copyto(total, given, where=~np.isfinite(given))
+    return total
 
 
 def _encode_leaf(codec: Codec, array: Array) -> Any:

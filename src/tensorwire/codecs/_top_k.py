@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tensorwire._patterns.arrays import Array
-from tensorwire.codecs._base import CHUNK, Codec, checked_count, narrow_indices
+from tensorwire.codecs._base import CHUNK, Codec, checked_count, narrow_indices, narrowed
 
 _SAMPLES = 1 << 14
 
@@ -51,13 +51,13 @@ class TopK(Codec):
         flat[places] = values
         return flat.reshape(shape)
 
-    def _remainder(self, array: Array, payload: Any, dtype: np.dtype[Any]) -> Array:
+    def _subtract_sent(self, array: Array, payload: Any, dtype: np.dtype[Any]) -> Array | None:
         if type(self) is not TopK:  # A subclass may have another payload.
-            return super()._remainder(array, payload, dtype)
+            return super()._subtract_sent(array, payload, dtype)
         places, values = payload
-        rounding = 0 if dtype == values.dtype else values - values.astype(dtype)
+        rounding = 0 if dtype == values.dtype else values - narrowed(values, dtype)
         array.reshape(-1)[places.astype(np.intp)] = np.where(np.isfinite(rounding), rounding, 0)
-        return array
+        return None
 
     def _settings(self) -> dict[str, Any]:
         return {"fraction": self.fraction, "k": self.k}
