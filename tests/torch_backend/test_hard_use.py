@@ -38,6 +38,24 @@ def test_a_coalesced_call_refuses_to_use_what_it_has_written(run):
     run(2, overlap_in_coalesced_calls)
 
 
+def chain_before_the_peer_calls(place):
+    x, sparse = torch.arange(4.0) + 4 * place.rank, torch.eye(2).to_sparse()
+    if place.rank == 1:
+        place.meet()
+    works = [dist.all_reduce(x, async_op=True), dist.all_to_all_single(x, x, async_op=True)]
+    works.append(dist.all_reduce(sparse, async_op=True))
+    if place.rank == 0:
+        place.meet()
+    works.append(dist.all_reduce(sparse, async_op=True))
+    assert all(work.wait() for work in works)
+    assert torch.equal(sparse.to_dense(), 4 * torch.eye(2))
+    return x.tolist()
+
+
+def test_a_call_reads_what_the_one_before_it_wrote(run):
+    assert run(2, chain_before_the_peer_calls) == [[4, 6, 4, 6], [8, 10, 8, 10]]
+
+
 def break_off(place, is_ctrl_c, blocking, twice):
     kind = KeyboardInterrupt if is_ctrl_c else MemoryError
     group, options = dist.group.WORLD, dist.AllreduceCoalescedOptions()
@@ -81,16 +99,39 @@ def run_short_of_works(place):
     def no_memory(*_):
         raise MemoryError
 
-    x, real = torch.zeros(1 << 20), _group.Transfer
-    _group.Transfer = no_memory
-    with pytest.raises(MemoryError):
-        dist.isend(x, 1) if place.rank == 0 else dist.irecv(x, 0)
-    _group.Transfer = real
-    place.meet()
-    y = torch.full_like(x, 1 - place.rank)
-    dist.send(y, 1) if place.rank == 0 else dist.recv(y, 0)
-    assert y.all() and not x.any()
+    real = _group.Transfer
+    for short in 0, 1:
+        x, y = torch.zeros(1 << 20), torch.full([1 << 20], 1.0 - place.rank)
+        if place.rank == short:
+            _group.Transfer = no_memory
+            with pytest.raises(MemoryError):
+                dist.isend(x, 1) if place.rank == 0 else dist.irecv(x, 0)
+            _group.Transfer = real
+        place.meet()
+        dist.send(y, 1) if place.rank == 0 else dist.recv(y, 0)
+        assert y.all() and not x.any()
 
 
 def test_a_transfer_that_finds_no_memory_for_its_work_has_no_effect(run):
     run(2, run_short_of_works, env={"TENSORWIRE_BUDGET": "0"})
+
+
+def rebind(place):
+    model = torch.nn.Linear(512, 512).requires_grad_(False)
+    weight, bias = (p.fill_(1) for p in model.parameters())
+    if place.rank == 1:
+        place.meet()
+        dist.recv(weight.zero_(), 0)
+        dist.group.WORLD.allreduce_coalesced([weight, bias]).wait()
+        assert (weight == 2).all() and (bias == 2).all()
+        return
+    works = dist.isend(weight, 1), dist.group.WORLD.allreduce_coalesced([weight, bias])
+    model.half()
+    others = [torch.full((512, 512), 7.0) for _ in range(4)]
+    place.meet()
+    assert all(work.wait() for work in works)
+    assert (weight == 1).all() and all((other == 7).all() for other in others)
+
+
+def test_parameters_may_be_rebound_under_a_call(run):
+    run(2, rebind)

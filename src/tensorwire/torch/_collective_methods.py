@@ -65,7 +65,6 @@ class CollectiveMethods(dist.ProcessGroup):
                 return Finished(results)
         except BaseException as error:
             if has_begun or not isinstance(error, _WITHOUT_EFFECT):
-                self._broken_by = name
                 self._break_group(name)
             raise
 
@@ -75,6 +74,7 @@ class CollectiveMethods(dist.ProcessGroup):
         A call that broke off has run some of its steps, so this rank's next one could be taken for
         the step that the others are in. If this fails too, the next call does it first.
         """
+        self._broken_by = name
         if self._comm.size > 1:
             never = recv((self._comm.rank + 1) % self._comm.size, NOTHING)
             plan = Plan(f"the rest of a {name} call that broke off", "", [(1, [never, WAIT])])
@@ -99,8 +99,13 @@ class CollectiveMethods(dist.ProcessGroup):
         if earlier := self._sparse_sums.get(id(x)):
             earlier.wait()  # The entries are read here and now, not when the call's turn comes.
         call = _sparse.all_reduce(self._comm, x, options.op)
-        work = self._sparse_sums[id(x)] = self._launch("sparse_all_reduce", [call], [x], options)
-        work.get_future()  # so that the sum is written even if nobody waits for it
+        try:
+            work = self._launch("sparse_all_reduce", [call], [x], options)
+            self._sparse_sums[id(x)] = work
+            work.get_future()  # so that the sum is written even if nobody waits for it
+        except MemoryError:  # It may have run, and found no room for the sum.
+            self._break_group("sparse_all_reduce")
+            raise
         return work
 
     def allreduce_coalesced(self, tensors: list[Tensor], *args: Any, **kwargs: Any) -> dist.Work:
@@ -205,8 +210,6 @@ class CollectiveMethods(dist.ProcessGroup):
         **kwargs: Any,
     ) -> dist.Work:
         out, x, size = plain(output), plain(input), self._comm.size
-        if out.data_ptr() == x.data_ptr():
-            x = x.clone()  # a part could arrive before the one in its place has left
         call = calls.all_to_all_into(
             self._comm,
             Split(out, split_counts(out, output_split_sizes, size)),
