@@ -17,6 +17,10 @@ using Kind = Operation::Kind;
 
 PyTypeObject* request_type = nullptr;
 
+// The memory of dropped requests. Reusing it pays for their part in garbage collection.
+std::array<PyObject*, 128> spares;
+size_t spare_count = 0;
+
 void dealloc(PyObject* self) {
   auto& request = *reinterpret_cast<Request*>(self);
   PyObject_GC_UnTrack(self);
@@ -24,7 +28,9 @@ void dealloc(PyObject* self) {
   forget(request);
   if (request.weak_references != nullptr) PyObject_ClearWeakRefs(self);
   std::destroy_at(&request.state);
-  free_instance(self);
+  if (spare_count == spares.size()) return free_instance(self);
+  spares[spare_count++] = self;
+  Py_DECREF(request_type);
 }
 
 // Its reference to itself is left out, which keeps a running request alive. It needs no `tp_clear`:
@@ -251,7 +257,10 @@ PyMemberDef members[] = {
 }  // namespace
 
 nb::object Request::create(Endpoint& endpoint, Kind kind) {
-  Request* request = PyObject_GC_New(Request, request_type);
+  Request* request =
+      spare_count > 0
+          ? reinterpret_cast<Request*>(PyObject_Init(spares[--spare_count], request_type))
+          : PyObject_GC_New(Request, request_type);
   nb::object object = checked(as_object(request));
   request->weak_references = nullptr;
   std::construct_at(&request->state, kind);
