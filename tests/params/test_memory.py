@@ -6,7 +6,7 @@ import numpy as np
 import psutil
 import pytest
 from support.children import wait_until
-from support.ranks import MIB, PATHS, ranks
+from support.ranks import KIB, MIB, PATHS, ranks
 from support.services import clients, key_on
 
 from tensorwire import params
@@ -50,6 +50,22 @@ def test_a_request_that_the_server_has_no_memory_for_is_refused(comm, client):
         client.store(B, huge[:MIB])
     assert client.get(B).size == MIB
     comm.side.tell(3)
+
+
+@clients(1, paths=PATHS, env=EXACT)
+def test_a_server_that_is_full_can_be_read_and_emptied(comm, client):
+    client.store("count", 0)
+    piece, stored = np.ones(120 * KIB, np.uint8), 0
+    with room_for(10 * MIB, comm.side.pids[0]):
+        with pytest.raises(MemoryError):
+            while True:
+                client.store(f"{stored}", piece)
+                stored += 1
+        assert client.add("count") == 1 and client.get("0").all()
+        assert len(client.keys()) == stored + 1
+        for number in range(stored):
+            client.delete(f"{number}")
+        client.store("again", piece[:KIB])
 
 
 @clients(1, servers=2, paths=PATHS, env=EXACT)

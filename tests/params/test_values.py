@@ -212,3 +212,17 @@ def test_codecs_compress_what_is_added_and_on_request_the_rest(comm):
         assert client.pull_rows(b, [0, 1, 2], codec=codecs.Cast()).tolist() == [[5], [0], [3]]
         with pytest.raises(ValueError, match="'Unknown' is not built in"):
             client.store(a, x, codec=type("Unknown", (Negated,), {})())
+
+
+@ranks(2, paths=["shm"])
+def test_error_feedback_keeps_float16_finite(comm):
+    zeros = np.zeros((1, 100), np.float16)
+    if comm.rank == 0:
+        return params.Server(comm, {"whole": zeros, "rows": zeros}).serve()
+    with params.Client(comm, codec=codecs.TopK(k=1)) as client:
+        for _ in range(80):
+            client.store("whole", zeros + 1000, "accumulate")
+            client.push_rows("rows", [0], zeros + 1000)
+            sent = [client.swap(key, zeros).max() for key in ("whole", "rows")]
+            assert np.isfinite(sent).all()
+        assert min(sent) > 60000
