@@ -62,7 +62,7 @@ class Session:
         self._kept: deque[tuple[gpus.IsDone, object]] = deque()
         self._kept_for_graphs: list[object] = []
         self._connected: set[tuple[object, ...]] = set()
-        self._connecting: Future[None] | None = None  # The latest call on a thread of its own.
+        self._connecting: Future[Any] | None = None  # The latest call on a thread of its own.
         try:
             self._handle = self._connect()
         except BaseException:
@@ -78,6 +78,7 @@ class Session:
     def _aside(self, function: Callable[..., Any], *arguments: object) -> Future[Any]:
         """Call it on a thread that can be left behind."""
         outcome: Future[Any] = Future()
+        self._connecting = outcome  # First, since Ctrl-C may come while the thread starts.
 
         def call() -> None:
             try:
@@ -209,7 +210,7 @@ class Session:
         self.check()
         if any(arguments[-1] == _PER_THREAD_STREAM for _, arguments in calls):
             return self._enter(calls)
-        self._connecting = call = self._aside(self._enter, calls)
+        call = self._aside(self._enter, calls)
         seconds = self._members.timeout
         deadline = _deadline(seconds)
         while not wait([call], _WATCH_SECONDS).done:
