@@ -133,11 +133,14 @@ class _Upload:
 
     def wait(self, timeout: timedelta = timedelta(0)) -> bool:
         if self._carrier is not None:
-            self._work.wait(timeout)
+            # Gloo's second wait is for a second message, so a failed upload must not repeat it.
+            if self._work is not None:
+                self._work.wait(timeout)
+                self._work = None
             with torch.cuda.stream(self._stream):
                 self._tensor.detach().copy_(self._carrier)
             self._carrier = None
         return True
 
     def is_completed(self) -> bool:
-        return self._carrier is None or (self._work.is_completed() and self.wait())
+        return (self._work is None or self._work.is_completed()) and self.wait()

@@ -8,6 +8,8 @@ import contextlib
 import importlib.util
 import itertools
 import threading
+import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,6 +28,7 @@ from tensorwire.ray import _meeting
 from tensorwire.ray._backend import NAME
 
 _ASKING_TAG = 0  # Each answer has a tag of its own, above this.
+_SHORTAGE_PAUSE_SECONDS = 0.1
 
 
 def register() -> None:
@@ -43,19 +46,30 @@ class _Whereabouts(TensorTransportMetadata):  # type: ignore[misc]
     """The producer's rank in each job that it has joined."""
 
 
+def _despite_shortage(call: Callable[..., Any], *arguments: object, **keywords: object) -> Any:
+    """A call that finds no memory has done nothing, and nobody else would answer the asker."""
+    while True:
+        try:
+            return call(*arguments, **keywords)
+        except MemoryError:
+            time.sleep(_SHORTAGE_PAUSE_SECONDS)
+
+
 class _Counter:
     """Where the members of one communicator ask each other for tensors, apart from its messages."""
 
     def __init__(self, parent: Communicator, offered: dict[str, list[Any]]) -> None:
-        self.comm = parent.group(range(parent.size), "tensors between Ray tasks")
         self.tags = itertools.count(_ASKING_TAG + 1)
         self._offered = offered
         self._server: threading.Thread | None = None
+        # Last, since a group that is lost to a failure would be made again under another number.
+        self.comm = parent.group(range(parent.size), "tensors between Ray tasks")
 
     def open(self) -> None:
         if self._server is None:
-            self._server = threading.Thread(target=self._serve, name="tensorwire-ray", daemon=True)
-            self._server.start()
+            server = threading.Thread(target=self._serve, name="tensorwire-ray", daemon=True)
+            server.start()
+            self._server = server
 
     def release_sent(self) -> None:
         """The engine lets go of finished sends' tensors in its next call, which may never come."""
@@ -65,9 +79,11 @@ class _Counter:
     def _serve(self) -> None:
         with contextlib.suppress(_errors.ClosedError, _errors.PeerLostError):
             while True:
-                (object_id, tag), status = self.comm.recv_from(tag=_ASKING_TAG, timeout=None)
+                (object_id, tag), status = _despite_shortage(
+                    self.comm.recv_from, tag=_ASKING_TAG, timeout=None
+                )
                 with contextlib.suppress(_errors.PeerLostError):
-                    self._answer(object_id, status.source, tag)
+                    _despite_shortage(self._answer, object_id, status.source, tag)
 
     def _answer(self, object_id: str, rank: int, tag: int) -> None:
         """Send the tensors, or a text that says why not."""
@@ -86,8 +102,13 @@ class _Fetch(FetchRequest):  # type: ignore[misc]
         super().__init__(object_id, out)
         comm, tag = counter.comm, next(counter.tags)
         self._comm, self._origin = comm, (source, tag)
-        comm.send((object_id, tag), source, _ASKING_TAG)
+        # First, so that buffers which are refused leave no answer waiting here for ever.
         self.request = comm.irecv(source, tag) if out is None else comm.irecv_into(out, source, tag)
+        try:
+            comm.send((object_id, tag), source, _ASKING_TAG)
+        except BaseException:
+            self.request.cancel()
+            raise
 
     def finish(self, timeout: float | Default) -> list[Any]:
         try:
@@ -195,8 +216,8 @@ class Transport(TensorTransportManager):  # type: ignore[misc]
 
     def _current_counters(self) -> dict[str, _Counter]:
         jobs = {comm._world.mesh.job: comm for comm in _meeting.joined()}
-        self._counters = {
-            job: self._counters.get(job) or _Counter(comm, self._offered)
-            for job, comm in jobs.items()
-        }
+        for job, comm in jobs.items():
+            if job not in self._counters:  # Each is kept at once, in case the next one fails.
+                self._counters = self._counters | {job: _Counter(comm, self._offered)}
+        self._counters = {job: self._counters[job] for job in jobs}
         return self._counters

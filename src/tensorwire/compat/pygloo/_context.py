@@ -27,7 +27,7 @@ class Context:
         self._seconds: float | None = 30.0
         self._comm: Communicator | None = None
         self._device: Device | None = None
-        self._groups: dict[int, Communicator] = {}
+        self._groups: list[Communicator | None] = []
         self._slot = 0
         self._lock = threading.Lock()
 
@@ -51,7 +51,9 @@ class Context:
         )
         comm._set_fit(Fit.AT_MOST, False)
         close_when_dropped(self, comm)
-        self._comm, self._device, self._groups = comm, device, {}
+        # Every place is there already, so that storing a group cannot fail and lose it.
+        self._groups = [None] * _COLLECTIVE_GROUPS
+        self._comm, self._device = comm, device
 
     def getDevice(self) -> Device:
         if self._device is None:
@@ -91,8 +93,9 @@ class Context:
         if operator.index(tag) < 0:
             raise ValueError(f"a tag cannot be negative, but is {tag}")
         lane = tag % _COLLECTIVE_GROUPS
-        if lane not in self._groups:
+        comm = self._connected()
+        if (group := self._groups[lane]) is None:
             with self._lock:
-                if lane not in self._groups:
-                    self._groups[lane] = self._connected().group(range(self.size), f"tag {lane}")
-        return self._groups[lane]
+                if (group := self._groups[lane]) is None:
+                    group = self._groups[lane] = comm.group(range(self.size), f"tag {lane}")
+        return group
