@@ -16,6 +16,7 @@ from typing import Any, Literal, Self, SupportsIndex
 from tensorwire import _core, _errors, _explain, _lifetime, _links, _rendezvous, _settings
 from tensorwire._collectives import Collectives
 from tensorwire._observe import Observer, ObserverSettings, Subject, stats
+from tensorwire._rendezvous.needs import no_thread
 
 _CLOSE_SECONDS_AFTER_EXCEPTION = 1.0
 
@@ -229,7 +230,10 @@ def _open(
 ) -> Communicator:
     links = _links.connect(mesh, settings, timeout)
     world = World(name, links.engine, mesh, links.transports, links)
-    comm = Communicator(world, 0, [*range(mesh.size)], timeout)
+    try:
+        comm = Communicator(world, 0, [*range(mesh.size)], timeout)
+    except BlockingIOError:  # What pthread_create says.
+        raise no_thread(mesh.rank) from None
     try:
         _lifetime.close_at_exit(comm, {pid for rank, pid in mesh.pids.items() if rank != mesh.rank})
         comm._observer = Observer(Subject(comm, name, mesh.job, links.transports), observing)
