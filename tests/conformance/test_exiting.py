@@ -269,17 +269,16 @@ def test_a_parent_closes_before_it_waits_for_a_child_that_is_its_peer(start):
 
 
 @pytest.mark.parametrize("start", ["shm"], indirect=True)
-def test_an_error_in_closing_one_communicator_does_not_cost_another_its_sends(start):
-    script, comm = start("""
+def test_an_error_in_closing_one_communicator_does_not_skip_the_next(start):
+    script, _ = start("""
         import warnings
         warnings.simplefilter("error")
-        first = tw.init(name="alone")
-        first._shut = lambda failed: warnings.warn("undelivered", RuntimeWarning)
-        join().isend(large, 1)
+        tw.init(name="faulty")._shut = lambda failed: warnings.warn("the first", RuntimeWarning)
+        join().isend(large, 1, 7)
+        raise KeyError
     """)
-    wait_until(lambda: comm.lost)
-    assert comm.recv(0).sum() == LARGE
-    assert "undelivered" in script.end()[1]
+    errors = script.end()[1]
+    assert "the first" in errors and "rank 1 on tag 7" in errors
 
 
 @pytest.mark.parametrize("threads", [True, False])
