@@ -2,6 +2,7 @@
 
 import copy
 import random
+import sys
 import time
 
 import pytest
@@ -251,3 +252,17 @@ def test_threads_on_one_stream_neither_lose_nor_repeat_what_is_held_back(comm):
         paying.result()
     sum(one.result() for one in sending).backward()
     assert x.grad.item() == 2
+
+
+@pair()
+def test_bfloat16_needs_no_ml_dtypes_without_a_codec(comm):
+    x = torch.ones(3, dtype=torch.bfloat16, requires_grad=True)
+    with tw.Channel(comm, 1 - comm.rank) as channel:
+        if comm.rank == 0:
+            channel.send({"x": x})
+            autograd.send(comm, x, 1).backward()
+            assert x.grad.tolist() == [2] * 3
+        else:
+            assert channel.recv()["x"].equal(x)
+            (2 * autograd.recv(comm)).sum().backward()
+    assert "ml_dtypes" not in sys.modules
