@@ -98,15 +98,18 @@ bool fits_its_storage(PyObject* object, const dlpack::Tensor& tensor, const Arra
 
 bool view_torch(PyObject* object, ArrayView& view) {
   dlpack::Tensor tensor{};
-  if (loaded_torch->exchange->borrow(object, &tensor) != 0) {
+  const auto borrow = [&] {
+    if (loaded_torch->exchange->borrow(object, &tensor) == 0) return true;
     PyErr_Clear();  // Python says why, in our words
     return false;
-  }
-  // DLPack ignores that a tensor is a lazily conjugated or negated view.
+  };
+  // DLPack ignores that a tensor is a lazily conjugated or negated view. Asking torch lets in other
+  // threads, which may rebind the tensor, so it is borrowed afterwards.
   constexpr uint8_t kComplex = 5;
-  if (!view_dlpack(tensor, view) || is_true_of(loaded_torch->is_neg, object) ||
-      (tensor.dtype_code == kComplex && is_true_of(loaded_torch->is_conj, object)) ||
-      is_narrow_integer(object, tensor) || !fits_its_storage(object, tensor, view)) {
+  if (is_true_of(loaded_torch->is_neg, object) || !borrow() ||
+      (tensor.dtype_code == kComplex && (is_true_of(loaded_torch->is_conj, object) || !borrow())) ||
+      !view_dlpack(tensor, view) || is_narrow_integer(object, tensor) ||
+      !fits_its_storage(object, tensor, view)) {
     return false;
   }
   view.library = Library::kTorch;
