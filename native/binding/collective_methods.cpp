@@ -123,7 +123,13 @@ nb::object run(Endpoint& self, const Call& arguments) {
   prepare(self, call, hold, plan, buffers);
   stage(self, call.collective, hold, stream);
   run_blocking(self, call.collective, hold, timeout_ns);
-  return call.new_values(placement);
+  try {
+    return call.new_values(placement);
+  } catch (const std::exception&) {
+    self.engine().with_protocol(
+        [&](Protocol& protocol) { protocol.collectives.fail_after(call.collective); });
+    throw;
+  }
 }
 
 nb::object start(Endpoint& self, const Call& arguments) {

@@ -64,6 +64,10 @@ void add_staging_type(nb::module_& module) {
   nb::class_<Staged>(module, "Staged")
       .def_prop_ro("stage", [](const Staged& self) { return self.staging->stage.load(); })
       .def_prop_ro("arrived", [](const Staged& self) { return self.staging->arrived.load(); })
+      .def_prop_ro("group",
+                   [](const Staged& self) {
+                     return reinterpret_cast<uintptr_t>(self.staging->group.load());
+                   })
       .def("watch", &Staged::watch)
       .def("publish", &Staged::publish)
       .def("finish", &Staged::finish)

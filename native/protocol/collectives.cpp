@@ -78,6 +78,15 @@ void Collectives::abandon(Collective& collective, Outcome outcome) {
   advance();
 }
 
+void Collectives::fail_after(const Collective& collective) {
+  Group& group = *collective.group;
+  const int rank = exchange_.roster.rank;
+  fail(group,
+       {collective.number + 1, Outcome::kInterrupted, rank,
+        text_of(group.name_of(rank), " could not take the result of ", *collective.plan->call)},
+       true);
+}
+
 // About the first in the queue, which is what holds up any other.
 void Collectives::call_the_roll(Group& group, Lane::Failure failure) {
   Lane& lane = *group.lane;

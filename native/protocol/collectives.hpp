@@ -58,6 +58,10 @@ class Collectives {
   // other members have said where they are.
   void abandon(Collective& collective, Outcome outcome);
 
+  // The caller has raised for a collective that succeeded, and might call it again. That would be
+  // taken for the other members' next one, so all later ones fail.
+  void fail_after(const Collective& collective);
+
   void on_frame(int peer, FrameType type, Group& group, const Verdict& verdict, ByteView text);
 
   bool advance();

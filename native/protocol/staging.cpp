@@ -5,7 +5,6 @@ namespace {
 
 // Waking the copying thread for less would cost more than the copy.
 constexpr size_t kWorthWaking = size_t{256} << 10;
-constexpr size_t kNamesGroup = size_t{1} << 63;
 
 bool is_collective(const Operation& operation) {
   return operation.kind == Operation::Kind::kCollective;
@@ -14,9 +13,7 @@ bool is_collective(const Operation& operation) {
 }  // namespace
 
 void Staging::enter(Stage next) {
-  if (next == Stage::kRunning && is_collective(*operation)) {
-    arrived = kNamesGroup | reinterpret_cast<uintptr_t>(operation->group);
-  }
+  if (next == Stage::kRunning && is_collective(*operation)) group = operation->group;
   stage = next;
   wake();
 }

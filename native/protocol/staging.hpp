@@ -39,7 +39,7 @@ struct Staging {
   Text failure;                         // of the device
 
   std::atomic<Stage> stage = Stage::kNew;
-  // A collective arrives all at once. Until then this has its top bit set, and names its group.
+  std::atomic<const Group*> group = nullptr;  // of a collective that has started; only compared
   std::atomic<size_t> arrived = 0;
 };
 

@@ -217,6 +217,9 @@ class Staged:
     @property
     def arrived(self) -> int:
         """How many bytes of the payload have reached the mirrors."""
+    @property
+    def group(self) -> int:
+        """The same for the collectives of one group, once they have started. Otherwise 0."""
     def watch(self, notifier: Notifier, token: int, /) -> None:
         """Post `token` whenever those two change."""
     def publish(self, nbytes: int, /) -> None:

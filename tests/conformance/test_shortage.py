@@ -118,6 +118,20 @@ def test_ranks_that_send_first_go_on_once_there_is_memory(comm):
 
 
 @ranks(2)
+def test_a_collective_whose_result_finds_no_memory_is_not_taken_for_the_next(comm):
+    if comm.rank == 0:
+        comm.broadcast(bytes(100 * MIB))
+        with pytest.raises(tw.Error, match="rank 1 could not take the result of broadcast"):
+            comm.broadcast("next")
+            comm.barrier()
+        return
+    with room_for(150 * MIB), pytest.raises(MemoryError):  # The message fits, and no copy of it.
+        comm.broadcast()
+    with pytest.raises(tw.Error, match="could not take the result"):
+        comm.broadcast()
+
+
+@ranks(2)
 def test_a_collective_that_cannot_start_can_be_called_again(comm):
     array = np.ones(MIB)
     if comm.rank == 0:

@@ -14,7 +14,6 @@ from tensorwire._core import Stage, Staged
 from tensorwire._staging.copying import Leaf
 from tensorwire._staging.worker import Job, Wait
 
-_NAMES_GROUP = 1 << 63  # See `Staging::arrived`.
 
 _numbers = itertools.count()
 _turns: dict[int, "Turn"] = {}  # In the order of their calls.
@@ -26,7 +25,6 @@ class Turn:
     def __init__(self, staged: Staged, read: Sequence[Leaf], written: Sequence[Leaf]) -> None:
         self._staged, self._number = staged, next(_numbers)
         self._read, self._written = read, written
-        self._group: int | None = None
         self._previous: Staged | None = None
         self._earlier_failed = False
 
@@ -41,10 +39,8 @@ class Turn:
         _turns.pop(self._number, None)
 
     def is_collective(self) -> bool:
-        """False until it has started. Its own job must ask before it lets the collective run."""
-        if self._group is None and (arrived := self._staged.arrived) & _NAMES_GROUP:
-            self._group = arrived
-        return self._group is not None
+        """False until it has started."""
+        return self._staged.group != 0
 
     def after_earlier_writers(self) -> Job:
         earlier = [one for one in self._of_group() if one._number < self._number]
@@ -67,7 +63,7 @@ class Turn:
 
     def _of_group(self) -> list["Turn"]:
         turns = [*_turns.values()]  # In one step, since callers add to it.
-        return [one for one in turns if one.is_collective() and one._group == self._group]
+        return [one for one in turns if one._staged.group == self._staged.group]
 
     @cached_property
     def _writes(self) -> "_Footprint":
