@@ -15,7 +15,7 @@ from tensorwire.compat.pygloo._enums import (
     member,
     op_name,
 )
-from tensorwire.compat.pygloo._memory import apart, filled, view
+from tensorwire.compat.pygloo._memory import filled, view
 
 _Arguments = ParamSpec("_Arguments")
 
@@ -122,7 +122,7 @@ def allgather(
     """Put every `sendbuf`, of `size` elements, in every `recvbuf` in rank order."""
     comm = context._group(tag)
     out = view(recvbuf, size * context.size, datatype)
-    own = apart(view(sendbuf, size, datatype), out)
+    own = view(sendbuf, size, datatype)
     comm._perform(calls.all_gather_into(comm, calls.Split(out), own), context._seconds)
 
 
@@ -143,8 +143,7 @@ def gather(
     comm = context._group(tag)
     own = view(sendbuf, size, datatype)
     out = view(recvbuf, size * context.size, datatype) if _is_root(context, root) else own[:0]
-    call = calls.gather_into(comm, calls.Split(out), apart(own, out), root)
-    comm._perform(call, context._seconds)
+    comm._perform(calls.gather_into(comm, calls.Split(out), own, root), context._seconds)
 
 
 @_raising_runtime_errors
@@ -161,7 +160,7 @@ def scatter(
     comm = context._group(tag)
     out = view(recvbuf, size, datatype)
     addresses = sendbuf if _is_root(context, root) else ()
-    parts = [apart(view(address, size, datatype), out) for address in addresses]
+    parts = [view(address, size, datatype) for address in addresses]
     comm._perform(calls.scatter_into(comm, out, parts, root), context._seconds)
 
 
@@ -180,7 +179,7 @@ def reduce_scatter(
     if len(recvElems) != context.size:
         raise ValueError(f"recvElems has {len(recvElems)} entries for {context.size} ranks")
     out = view(recvbuf, recvElems[context.rank], datatype)
-    parts = calls.Split(apart(view(sendbuf, size, datatype), out), recvElems)
+    parts = calls.Split(view(sendbuf, size, datatype), recvElems)
     comm._perform(calls.reduce_scatter_into(comm, out, parts, op), context._seconds)
 
 

@@ -46,8 +46,3 @@ def filled(target: int, source: int, count: int, datatype: object) -> NDArray[An
     if source != target:
         out[:] = view(source, count, datatype)
     return out
-
-
-def apart(source: NDArray[Any], target: NDArray[Any]) -> NDArray[Any]:
-    """`source`, or a copy of it if filling `target` would change it."""
-    return source.copy() if np.may_share_memory(source, target) else source
