@@ -1,5 +1,8 @@
 """Torch's parallel training, run on this backend and on gloo, with the same results."""
 
+import threading
+import time
+
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -134,6 +137,28 @@ def test_results_equal_gloos(run, program, size):
     # A sum of three terms depends on their order, in the last bit.
     exact = {"rtol": 0, "atol": 0} if size == 2 else {}
     torch.testing.assert_close(run(size, *program), run(size, *program, backend="gloo"), **exact)
+
+
+def test_a_last_async_save_is_completed_by_the_exit(forker, tmp_path):
+    from torch.distributed import checkpoint
+
+    def save(place):
+        from torch.distributed import checkpoint
+
+        class LateWriter(checkpoint.FileSystemWriter):
+            def write_data(self, *args):
+                while not threading._SHUTTING_DOWN:
+                    time.sleep(0.01)
+                return super().write_data(*args)
+
+        store = f"file://{place.folder}/store"
+        torch.distributed.init_process_group("tensorwire", store, world_size=2, rank=place.rank)
+        state = {f"of {place.rank}": torch.full([4], place.rank + 1)}
+        checkpoint.async_save(state, storage_writer=LateWriter(tmp_path))
+
+    forker.run(2, save)
+    saved = checkpoint.FileSystemReader(tmp_path).read_metadata()
+    assert saved.state_dict_metadata.keys() == {"of 0", "of 1"}
 
 
 def test_ddp_raises_when_a_rank_leaves(run):
