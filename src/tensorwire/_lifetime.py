@@ -9,9 +9,13 @@ import contextlib
 import os
 import sys
 import threading
+import time
+import warnings
 from collections.abc import Callable, Collection, Iterator
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Protocol
+
+_THREAD_GRACE_S = 3.0
 
 
 class Closable(Protocol):
@@ -32,7 +36,7 @@ def close_at_exit(comm: Closable, peer_pids: Collection[int]) -> None:
     _open[comm] = None
     _hook_into_atexit()
     _hook_into_threading()
-    _hook_before_joining_children(peer_pids)
+    _hook_into_multiprocessing(peer_pids)
 
 
 def forget(comm: Closable) -> None:
@@ -77,6 +81,45 @@ def close_without_waiting(comm: Closable) -> None:
         _thread.start_new_thread(close, ())
 
 
+def close_unless_threads_end(close: Callable[[], None]) -> None:
+    """The main thread has done its work. Another may be one that only the closing would end."""
+    if _lingering_threads():
+        try:
+            _Overseer(close).start()
+        except RuntimeError:
+            close()
+
+
+class _Overseer(threading.Thread):
+    def __init__(self, close: Callable[[], None]) -> None:
+        super().__init__(name="tensorwire-grace", daemon=False)
+        self._close = close
+
+    def run(self) -> None:
+        deadline = time.monotonic() + _THREAD_GRACE_S
+        while (threads := _lingering_threads()) and (left := deadline - time.monotonic()) > 0:
+            threads[0].join(left)
+        if threads and _open:
+            self._close()
+            warnings.warn(
+                f"tensorwire closed while the thread {threads[0].name!r} was still running, "
+                f"{_THREAD_GRACE_S:g} s after the rank's function had ended. Join it before "
+                "then, or end its calls with close()",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+
+
+def _lingering_threads() -> list[threading.Thread]:
+    return [
+        thread
+        for thread in threading.enumerate()
+        if _holds_up_exit(thread)
+        and thread is not threading.main_thread()
+        and not isinstance(thread, _Overseer)
+    ]
+
+
 def is_failure(error: BaseException | None) -> bool:
     return error is not None and not (isinstance(error, SystemExit) and not error.code)
 
@@ -85,6 +128,13 @@ def note_failure() -> None:
     """The process is ending because of an exception, though one that Python counts as handled."""
     global _failed
     _failed = True
+
+
+def _note_failed_child() -> None:
+    """Its parent and its peers learn of the failure only once its threads have ended."""
+    if not _failed:
+        note_failure()
+        close_unless_threads_end(_close_all)
 
 
 def _close_all() -> None:
@@ -157,7 +207,7 @@ def _before_threads_are_joined() -> None:
     frames = [*_stack_of_main_thread()]
     bootstrap = next((frame for frame in frames if _module_of(frame) == "process"), None)
     if bootstrap is not None and bootstrap.f_locals.get("exitcode"):
-        note_failure()
+        _note_failed_child()
     # A forked child ends in os._exit. Newer Pythons run the exit handlers first.
     if _hooked_into_threading and any(
         _module_of(frame) in ("popen_fork", "forkserver") and "atexit" not in frame.f_globals
@@ -201,11 +251,23 @@ def _start_last_thread() -> None:
             _close_all()
 
 
-def _hook_before_joining_children(peer_pids: Collection[int]) -> None:
-    """An exit waits for multiprocessing's children. One that is a peer may be waiting for us."""
+def _hook_into_multiprocessing(peer_pids: Collection[int]) -> None:
     util = sys.modules.get("multiprocessing.util")
     if util is None:
         return
+    if util.process.parent_process() is not None and len(_open) == 1:
+        # Our hook in `threading` may come too late: after that of an executor, which waits.
+        util.Finalize(None, _look_for_failure, exitpriority=0)
+    _hook_before_joining_children(util, peer_pids)
+
+
+def _look_for_failure() -> None:
+    if is_failure(sys.exception()):
+        _note_failed_child()
+
+
+def _hook_before_joining_children(util: ModuleType, peer_pids: Collection[int]) -> None:
+    """An exit waits for multiprocessing's children. One that is a peer may be waiting for us."""
 
     def has_child_for_peer() -> bool:
         return any(child.pid in peer_pids for child in util.process.active_children())

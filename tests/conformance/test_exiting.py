@@ -252,6 +252,28 @@ def test_a_multiprocessing_child_that_raises_waits_one_second(start):
     assert status == 1 and "KeyError: 'mine'" in errors and "after 1 s" in errors
 
 
+@pytest.mark.parametrize("start", ["shm"], indirect=True)
+@pytest.mark.parametrize("listen", ["threading.Thread(target=comm.recv).start()", "submit(comm)"])
+def test_a_thread_in_a_call_does_not_keep_a_failed_child_alive(start, listen):
+    script, _ = start(f"""
+        import multiprocessing
+        tw._lifetime._THREAD_GRACE_S = 0.1
+        def submit(comm):
+            from concurrent.futures import ThreadPoolExecutor
+            ThreadPoolExecutor().submit(comm.recv)
+        def fail():
+            comm = join()
+            {listen}
+            sys.exit(3)
+        child = multiprocessing.get_context("fork").Process(target=fail)
+        child.start()
+        child.join()
+        sys.exit(child.exitcode)
+    """)
+    status, errors = script.end()
+    assert status == 3 and "was still running" in errors
+
+
 @pytest.mark.parametrize("start", ["shm", "tcp"], indirect=True)
 def test_a_parent_closes_before_it_waits_for_a_child_that_is_its_peer(start):
     script, _ = start("""

@@ -184,8 +184,23 @@ def test_the_communicator_outlives_the_function_for_threads_and_exit_handlers(tm
         def handler():
             (tmp_path / f"handler-{comm.rank}").write_text(str(comm.all_gather(comm.rank)))
 
+        tw._lifetime._THREAD_GRACE_S = DEADLINE
         threading.Thread(target=last_words).start()
         atexit.register(handler)
 
     tw.spawn(work, 2, timeout=DEADLINE)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["[0, 1]"] * 4
+
+
+def test_a_thread_that_runs_until_the_communicator_closes_does_not_hold_up_the_job(capfd):
+    def work(comm):
+        def listen():
+            with contextlib.suppress(tw.ClosedError, tw.PeerLostError):
+                comm.recv(timeout=None)
+
+        tw._lifetime._THREAD_GRACE_S = 0.1
+        threading.Thread(target=listen, name="listener").start()
+        return comm.rank
+
+    assert tw.spawn(work, 2, timeout=DEADLINE) == [0, 1]
+    assert "'listener' was still running" in capfd.readouterr().err

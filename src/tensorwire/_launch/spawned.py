@@ -97,6 +97,8 @@ def _run(order: Order, outcome_file: int) -> int:
                     comm._shut(after_exception=True)
     if os.getpid() == pid:  # Not a child that the function forked.
         parcels.put(outcome_file, outcome)
+        if comm is not None and not comm.closed:
+            _lifetime.close_unless_threads_end(comm.close)
     return 1 if outcome.traceback else 0
 
 

@@ -19,9 +19,9 @@ def spawn(
     """Run `fn` in `n` new processes and return its results in rank order.
 
     If `fn` needs one more positional argument than `args` supplies, it is called as
-    `fn(comm, *args)` with a communicator that is closed when the process exits. Otherwise it is
-    called as `fn(*args)` and may call `tw.init()` itself. Closures, lambdas and notebook functions
-    work.
+    `fn(comm, *args)` with a communicator that is closed when the process exits, or after 3 s if
+    threads hold that up. Otherwise it is called as `fn(*args)` and may call `tw.init()` itself.
+    Closures, lambdas and notebook functions work.
 
     When a rank fails, the others are ended and its exception is raised here, with its rank and
     traceback attached. A rank that dies without one gives a `tw.Error`. With `keep_going`, the
