@@ -139,7 +139,7 @@ def _note_failed_child() -> None:
 
 def _close_all() -> None:
     uncaught = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
-    failed = _failed or uncaught or is_failure(sys.exception())
+    failed = _failed or uncaught or _target_has_raised()
     with _despite_errors():
         close_dependents(None, failed)
     # First stop receiving on all: a peer may be waiting to close one before it gets to another.
@@ -262,8 +262,15 @@ def _hook_into_multiprocessing(peer_pids: Collection[int]) -> None:
 
 
 def _look_for_failure() -> None:
-    if is_failure(sys.exception()):
+    if _target_has_raised():
         _note_failed_child()
+
+
+def _target_has_raised() -> bool:
+    """A child that was forked in an `except` block also sees its parent's exception."""
+    error = sys.exception()
+    trace = None if error is None else error.__traceback__
+    return trace is not None and _module_of(trace.tb_frame) == "process" and is_failure(error)
 
 
 def _hook_before_joining_children(util: ModuleType, peer_pids: Collection[int]) -> None:

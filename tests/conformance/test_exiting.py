@@ -253,6 +253,20 @@ def test_a_multiprocessing_child_that_raises_waits_one_second(start):
 
 
 @pytest.mark.parametrize("start", ["shm"], indirect=True)
+def test_a_child_forked_while_an_exception_is_handled_has_not_failed(start):
+    script, _ = start("""
+        import multiprocessing
+        def work():
+            join()._shut = print
+        try:
+            raise KeyError
+        except KeyError:
+            multiprocessing.get_context("fork").Process(target=work).start()
+    """)
+    assert script.line() == "False" and script.end() == (0, "")
+
+
+@pytest.mark.parametrize("start", ["shm"], indirect=True)
 @pytest.mark.parametrize("listen", ["threading.Thread(target=comm.recv).start()", "submit(comm)"])
 def test_a_thread_in_a_call_does_not_keep_a_failed_child_alive(start, listen):
     script, _ = start(f"""
