@@ -14,7 +14,6 @@ from tensorwire._core import Stage, Staged
 from tensorwire._staging.copying import Leaf
 from tensorwire._staging.worker import Job, Wait
 
-
 _numbers = itertools.count()
 _turns: dict[int, "Turn"] = {}  # In the order of their calls.
 
