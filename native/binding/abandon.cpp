@@ -56,6 +56,7 @@ void abandon(Request& request) {
                           state.attempt != Request::Attempt::kUnbuildable;
   state.given_back = request.endpoint().engine().with_protocol([&](Protocol& protocol) {
     protocol.withdraw(operation, Outcome::kCancelled);
+    operation.unwanted = !operation.allocates();
     const bool open = operation.group->state == Group::State::kOpen;
     return gives_back && open ? give_back(protocol, operation) : 0;
   });

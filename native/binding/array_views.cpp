@@ -43,7 +43,6 @@ void view_numpy(PyObject* object, ArrayView& view) {
   view.stride_bytes = 1;
   view.writable = PyArray_ISWRITEABLE(array);
   view.owner = nb::borrow(object);
-  view.numpy = object;
 }
 
 bool is_plainly_contiguous(const dlpack::Tensor& tensor) {
@@ -156,18 +155,6 @@ std::optional<TorchLayout> layout_from(nb::handle offsets) {
   return TorchLayout{at(0), at(1), at(2), at(3), at(4), at(5)};
 }
 
-// NumPy refuses to resize an array that has a weak reference, even with refcheck=False.
-nb::object numpy_anchor(PyObject* object) {
-  while (object != nullptr && PyArray_Check(object)) {
-    auto* array = reinterpret_cast<PyArrayObject*>(object);
-    if (PyArray_CHKFLAGS(array, NPY_ARRAY_OWNDATA)) {
-      return checked(PyWeakref_NewRef(object, nullptr));
-    }
-    object = PyArray_BASE(array);
-  }
-  return {};
-}
-
 }  // namespace
 
 void load_numpy() {
@@ -243,8 +230,21 @@ bool view_array(PyObject* object, bool for_writing, ArrayView& view) {
   return true;
 }
 
+nb::object numpy_anchor(PyObject* owner) {
+  // What `export` returns starts with the array.
+  PyObject* object = PyTuple_Check(owner) ? PyTuple_GET_ITEM(owner, 0) : owner;
+  while (object != nullptr && PyArray_Check(object)) {
+    auto* array = reinterpret_cast<PyArrayObject*>(object);
+    if (PyArray_CHKFLAGS(array, NPY_ARRAY_OWNDATA)) {
+      return checked(PyWeakref_NewRef(object, nullptr));
+    }
+    object = PyArray_BASE(array);
+  }
+  return {};
+}
+
 Anchor anchor_of(const ArrayView& view) {
-  if (view.library != Library::kTorch || !view.versioned) return {numpy_anchor(view.numpy)};
+  if (view.library != Library::kTorch || !view.versioned) return {};
   PyObject* tensor = view.versioned.ptr();
   Anchor anchor{checked(PyObject_Vectorcall(loaded_torch->untyped_storage, &tensor, 1, nullptr))};
   const std::optional<TorchLayout>& layout = loaded_torch->layout;

@@ -20,9 +20,8 @@ struct ArrayView {
   const int64_t* strides = nullptr;  // null if it is contiguous
   int64_t stride_bytes = 1;          // the unit of `strides`
   bool writable = true;
-  nb::object owner;           // keeps all of the above alive
-  nb::object versioned;       // the tensor whose version a receive must bump, if any
-  PyObject* numpy = nullptr;  // the NumPy array that shows the memory, if any
+  nb::object owner;      // keeps all of the above alive
+  nb::object versioned;  // the tensor whose version a receive must bump, if any
 };
 
 void load_numpy();
@@ -39,6 +38,9 @@ struct Anchor {
   bool* resizable = nullptr;  // of a torch storage, for `forbid_resizing`
 };
 Anchor anchor_of(const ArrayView& view);
+// For a view's `owner`. NumPy refuses to resize an array that has another reference, and one that
+// has a weak reference, which this is, even with refcheck=False. Null if there is no such array.
+nb::object numpy_anchor(PyObject* owner);
 
 // Marks a tensor as changed in place, so that autograd refuses a stale saved value.
 void bump_version(PyObject* tensor);

@@ -314,6 +314,15 @@ void Hold::capture(PyObject* object, Access access, Value& value) {
   }
 }
 
+void Hold::anchor_numpy_arrays() {
+  for (size_t index = leaves_.size(); index-- > 0;) {
+    if (nb::object anchor = numpy_anchor(leaves_[index])) {
+      leaves_.push_back(anchor.ptr());
+      anchor.release();
+    }
+  }
+}
+
 void Hold::confirm_slowly() {
   gifts_.clear();
   while (!written_.empty()) bump_version(written_.pop_back());

@@ -35,6 +35,9 @@ class Hold {
   // for another value of the same operation.
   void capture(PyObject* object, Access access, Value& value);
 
+  // For an operation that goes on while its caller does. Small blocking calls would feel the cost.
+  void anchor_numpy_arrays();
+
   // Null if all leaves are in host memory.
   OnDevice* on_device() const { return on_device_.get(); }
 

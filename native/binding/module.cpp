@@ -102,6 +102,7 @@ NB_MODULE(_core, module) {
       translate_exception();
     }
   });
+  prepare_thread_to_throw();
   load_numpy();
   add_sentinels(module);
   add_engine(module);

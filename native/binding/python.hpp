@@ -7,6 +7,8 @@
 #include <string>
 #include <string_view>
 
+#include "os/reserve.hpp"
+
 namespace tw {
 
 namespace nb = nanobind;
@@ -26,6 +28,7 @@ void translate_exception();
 // The boundary of each function that CPython calls directly.
 template <class Body>
 PyObject* guarded(Body body) {
+  prepare_thread_to_throw();
   try {
     return body().release().ptr();
   } catch (const std::exception&) {

@@ -33,6 +33,7 @@ class Reaper::Duty {
   void run() {
     // At once, because CPython aborts if it has no memory for a thread's state.
     const PyGILState_STATE before = PyGILState_Ensure();
+    prepare_thread_to_throw();
     set(ready_);
     while (without_gil([&] { return wait_until_due(); }) && !ended_) {
       reaping_ = true;

@@ -278,6 +278,7 @@ nb::object started(nb::object object) {
   Operation& operation = request.operation();
   operation.detached = true;
   operation.owner = &request;
+  request.state.hold.anchor_numpy_arrays();
   request.endpoint().engine().start(operation);
   request.keep_until_reaped();  // in time, since reaping takes the GIL
   reap(request.endpoint().engine());

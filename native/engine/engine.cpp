@@ -29,7 +29,6 @@ Engine::Engine(int rank, int size, Options options)
                           .pid = 0}));
   Recycler::instance().attach(options.recycle_limit_bytes);
   guard_against_fork();
-  prepare_thread_to_throw();
 }
 
 Engine::~Engine() {
@@ -77,7 +76,6 @@ void Engine::begin(Operation& operation) {
 }
 
 void Engine::start(Operation& operation) {
-  prepare_thread_to_throw();
   const Visit visit(*this);
   begin(operation);
 }
@@ -116,7 +114,6 @@ bool Engine::spin(Condition is_over) {
 }
 
 bool Engine::wait(Condition is_over, Wait& wait, int64_t until) {
-  prepare_thread_to_throw();
   const Visit visit(*this);
   count_wait();
   waiters_.store(waiters_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);

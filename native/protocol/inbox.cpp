@@ -410,7 +410,12 @@ void Inbox::arrive_again(Message& message) {
 
 // Frees the receives of these messages, and matches as though the void ones had never come.
 void Inbox::match_again(Messages unpaired) {
-  const Operations receives = take_receives(unpaired);
+  Operations receives = take_receives(unpaired);
+  std::erase_if(receives, [&](Operation* receive) {
+    if (!receive->unwanted) return false;
+    ledger_.finish(*receive, Outcome::kCancelled);
+    return true;
+  });
   std::erase_if(unpaired, [&](Message* message) {
     if (!message->is_void) return false;
     drop(*message);

@@ -46,6 +46,7 @@ struct Operation {
   bool gives_away = false;
   bool detached = false;  // no call is blocked on it; it goes to the ledger's `finished`
   bool watched = false;
+  bool unwanted = false;  // a receive that is cancelled, should it lose its message
   void* owner = nullptr;  // of a detached one, for whoever takes it from the ledger
   Group* group = nullptr;
   Staging* staging = nullptr;  // if it has arrays on a device, until it finishes

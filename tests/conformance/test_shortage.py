@@ -5,7 +5,7 @@ import time
 import numpy as np
 import pytest
 from support.children import wait_until
-from support.ranks import KIB, MIB, NO_BUDGET, is_pattern, pattern, ranks
+from support.ranks import KIB, MIB, NO_BUDGET, in_thread, is_pattern, pattern, ranks
 from support.shortage import out_of_memory, room_for
 
 import tensorwire as tw
@@ -50,6 +50,17 @@ def test_requests_run_by_themselves_with_no_heap_at_all(comm):
             time.sleep(0.01)
     tw.wait_all(requests)
     assert np.array_equal(filled, sent)
+
+
+@ranks(1, paths=["shm"])
+def test_a_thread_that_has_never_raised_can_do_so_with_no_heap_at_all(comm):
+    def receive():
+        comm.send(np.ones(1000), 0)
+        with pytest.raises(MemoryError), out_of_memory(smallest=16):
+            comm.recv(0)
+        return comm.recv(0).sum()
+
+    assert in_thread(receive).result() == 1000
 
 
 @pytest.mark.parametrize("spare", [1 * MIB, 12 * MIB])

@@ -111,6 +111,21 @@ TEST_CASE("a close does not wait for a receive whose offer was withdrawn") {
   CHECK(receive.outcome == Outcome::kClosed);
 }
 
+TEST_CASE("a receive whose cancel came too late takes no other message instead") {
+  Scene scene;
+  Parcel& receive = scene.receive(1, kOffered);
+  Parcel& offer = scene.send(1, 11, kOffered);
+  REQUIRE_FALSE(scene.cancel(0, receive));
+  receive.unwanted = true;
+  REQUIRE(scene.cancel(1, offer));
+  scene.cluster.settle();
+  scene.send(1, 12, kOffered);
+  Parcel& next = scene.receive(1);
+  scene.cluster.settle();
+  CHECK(receive.outcome == Outcome::kCancelled);
+  CHECK(id_in(next) == 12);
+}
+
 TEST_CASE("an empty message that had to be offered outlives its sender") {
   Scene scene;
   for (size_t sent = 0; sent < kCreditBytes; sent += 256) scene.send(1, 10, 0, 1);
