@@ -67,6 +67,7 @@ OfferSlot& Fetcher::slot_of(const Message& message) {
 
 void Fetcher::ask(Message& message, Route route, ByteView body) {
   message.fetch->route = route;
+  message.fetch->asked_for_stream = route == Route::kStream;
   roster_[message.address.peer].tell(FrameType::kGo, message.fetch->id,
                                      static_cast<uint64_t>(route), body);
 }
@@ -104,7 +105,7 @@ void Fetcher::start(Message& message, const Layout& target) {
     if (fetch.route == Route::kLocal) untrack(message);
     return start_copying(message);
   }
-  if (fetch.slot == kNoSlot) return;  // its stream is coming already
+  if (fetch.is_stream_coming()) return;
   or_fall_back(message, [&] { choose_route(message); });
 }
 
@@ -122,6 +123,14 @@ void Fetcher::choose_route(Message& message) {
   } else {
     ask(message, Route::kStream);
   }
+}
+
+bool Fetcher::take_target_away(Message& message) {
+  const Fetch& fetch = *message.fetch;
+  if (fetch.route != Route::kStream || fetch.touched_target) return false;
+  message.stage = Message::Stage::kCommitted;
+  --under_way_;
+  return true;
 }
 
 bool Fetcher::copy_stored(Message& message, const Layout& target) {

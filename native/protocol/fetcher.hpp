@@ -23,6 +23,8 @@ class Fetcher {
   OfferSlot& slot_of(const Message& message);
 
   void start(Message& message, const Layout& target);
+  // Undoes `start`, if the payload is a stream of which nothing has come yet.
+  bool take_target_away(Message& message);
   // False if there is no memory to do it in pieces.
   bool copy_stored(Message& message, const Layout& target);
 

@@ -39,9 +39,9 @@ bool try_allocate(Message& message) {
   }
 }
 
-// A payload that was sent unasked is in the link already, and holds up all that is behind it.
+// A payload that is in the link already holds up all that is behind it.
 bool try_borrow(Message& message) {
-  if (message.credit_cost == 0) return false;
+  if (!message.fetch->is_stream_coming() || message.nbytes > kCreditBytes) return false;
   try {
     message.storage.allocate_packed(message.nbytes);
     return true;
@@ -144,14 +144,16 @@ void Inbox::put_back(std::unique_ptr<Message> message) {
   arrive(*message.release());
 }
 
-uint64_t Inbox::disown(Operation& receive) {
+uint64_t Inbox::disown(Operation& receive, Outcome outcome) {
   Message* message = fetcher_.find(receive.matched.peer, receive.transfer_id);
   if (message != nullptr && message->receive != &receive) message = nullptr;
   if (message != nullptr && !message->provisional) {
+    if (message->into_buffer && !fetcher_.take_target_away(*message)) return 0;
     const uint64_t sequence = message->sequence;
     pairings_.end(receive);
     message->receive = nullptr;
-    ledger_.finish(receive, Outcome::kCancelled);
+    message->into_buffer = false;
+    ledger_.finish(receive, outcome);
     arrive(*message);
     return sequence;
   }
@@ -162,7 +164,7 @@ uint64_t Inbox::disown(Operation& receive) {
       own != unpaired.end()) {
     sequence = (*own)->sequence;
     (*own)->receive = nullptr;
-    ledger_.finish(receive, Outcome::kCancelled);
+    ledger_.finish(receive, outcome);
   }
   match_again(std::move(unpaired));
   return sequence;
@@ -270,7 +272,7 @@ void Inbox::arrive(Message& message) {
   }
   if (roster_.has_left(message.address.context)) {
     if (message.stage == Stage::kOffered || message.stage == Stage::kStored) return drop(message);
-    if (message.stage == Stage::kCommitted && message.fetch->slot != kNoSlot) {
+    if (message.stage == Stage::kCommitted && !message.fetch->is_stream_coming()) {
       roster_[message.address.peer].tell(FrameType::kDone, message.fetch->id, 0);
       return drop(message);
     }

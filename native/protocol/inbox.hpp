@@ -25,9 +25,9 @@ class Inbox {
   Outcome probe(Operation& look);
   // Undoes a receive that allocated, whose caller could not take the value.
   void put_back(std::unique_ptr<Message> message);
-  // Cancels a receive that allocates and has committed. Its message goes on arriving, for the next
-  // receive. Returns the message's sequence, or 0 if the receive needs only `advance` to finish.
-  uint64_t disown(Operation& receive);
+  // Ends a receive that has committed. Its message goes on arriving, for the next receive. Returns
+  // the message's sequence, or 0 if the receive needs only `advance` or its buffer is being filled.
+  uint64_t disown(Operation& receive, Outcome outcome = Outcome::kCancelled);
   // A message that was put back or disowned; null unless it is still waiting.
   Message* find_waiting(const Address& from, uint64_t sequence);
   // Starts a receive that allocates, for just this waiting message, which has committed.

@@ -32,6 +32,9 @@ struct Fetch : BorrowsFromReserve {
   uint32_t pieces_unaccounted = 0;  // of a direct copy: not known to be over
   bool copying = false;             // this side has copying left to do
   bool moves_pages = false;         // to huge ones, before a direct copy begins
+  bool asked_for_stream = false;
+
+  bool is_stream_coming() const { return slot == kNoSlot || asked_for_stream; }
 };
 
 // A message at its receiver, from the arrival of its envelope until it is delivered.

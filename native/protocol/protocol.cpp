@@ -157,7 +157,12 @@ void Protocol::give_up_waiting_for(int peer) {
   for (Operation* operation : pending_in(nullptr)) {
     if (operation->detached || operation->group->rank_of[static_cast<size_t>(peer)] < 0) continue;
     const int needed = operation->kind == Kind::kCollective ? kAny : operation->address.peer;
-    if (needed == peer || needed == kAny) withdraw(*operation, Outcome::kNoMemory);
+    if (needed != peer && needed != kAny) continue;
+    withdraw(*operation, Outcome::kNoMemory);
+    // Its payload, or the sender's answer, is behind the record that found no memory.
+    const bool is_stuck = operation->kind == Kind::kReceive && !operation->finished() &&
+                          operation->staging == nullptr && operation->matched.peer == peer;
+    if (is_stuck) inbox.disown(*operation, Outcome::kNoMemory);
   }
 }
 

@@ -1,6 +1,7 @@
 """The second half of promise 5: `close()`. Exits are in test_exiting.py."""
 
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -20,6 +21,14 @@ from support.ranks import (
 )
 
 import tensorwire as tw
+
+
+@ranks(1, paths=["shm"], joins=False)
+def test_close_does_not_wait_for_a_status_thread_that_died_as_it_began(side):
+    with mock.patch("_thread.start_new_thread") as start:  # As when it finds no memory.
+        comm = side.join()
+    comm.close()
+    assert start.called and comm.closed
 
 
 @ranks(2, env=NO_BUDGET)

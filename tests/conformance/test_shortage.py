@@ -81,7 +81,7 @@ def test_a_flood_of_sends_ends_in_memory_error_and_all_before_it_arrive(comm, sp
 
 @ranks(2, env=NO_BUDGET)
 def test_a_flood_of_offers_waits_for_memory_and_a_call_behind_it_says_so(comm):
-    count, one = 20_000, np.zeros(1, int)
+    count, taken, one = 20_000, 0, np.zeros(1, int)
     is_short = comm.side.shared_memory(1)
     if comm.rank == 0:
         wait_until(lambda: is_short[0])
@@ -92,9 +92,12 @@ def test_a_flood_of_offers_waits_for_memory_and_a_call_behind_it_says_so(comm):
         is_short[0] = 1
         with pytest.raises(MemoryError):
             comm.recv(0, 1)
-        for number in range(count):  # Taking them is what makes room for the rest.
-            comm.recv_into(one, 0)
-            assert one[0] == number
+        with pytest.raises(MemoryError):  # Sooner or later, at one whose payload is behind too.
+            while True:
+                comm.recv_into(one, 0)
+                assert one[0] == taken
+                taken += 1
+    assert [comm.recv(0)[0] for _ in range(taken, count)] == [*range(taken, count)]
     assert comm.recv(0, 1) == "behind"
 
 

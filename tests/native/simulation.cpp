@@ -137,13 +137,13 @@ class Simulation {
     if (state(rank).pending.empty()) return;
     Parcel& parcel = *dice_.pick(state(rank).pending);
     cluster_.withdraw(rank, parcel, Outcome::kCancelled);
-    if (!parcel.finished() && could_be_awaited(rank, parcel) && dice_.one_in(2)) {
+    if (!parcel.finished() && may_give_back(rank, parcel) && dice_.one_in(2)) {
       cluster_.as(rank, [&](Protocol& protocol) { protocol.inbox.disown(parcel); });
     }
   }
   // With a later receive about, giving a message back would rightly change the order.
-  bool could_be_awaited(int rank, const Parcel& parcel) {
-    return &parcel == &cluster_[rank].parcels.back() && parcel.allocates() &&
+  bool may_give_back(int rank, const Parcel& parcel) {
+    return &parcel == &cluster_[rank].parcels.back() && parcel.kind == Kind::kReceive &&
            is_open(rank, parcel.address.context);
   }
   void kill(int rank) {
@@ -191,7 +191,7 @@ class Simulation {
     if (receives && outcome == Outcome::kDone) {
       parcel.identify();
       REQUIRE(sends_.at(parcel.id)->value.layout.nbytes() == parcel.matched_bytes);
-      if (could_be_awaited(rank, parcel) && dice_.one_in(10)) {
+      if (may_give_back(rank, parcel) && parcel.allocates() && dice_.one_in(10)) {
         put_back_.insert(&parcel);
         cluster_.as(
             rank, [&](Protocol& protocol) { protocol.inbox.put_back(std::move(parcel.message)); });

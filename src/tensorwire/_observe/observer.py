@@ -27,6 +27,7 @@ SOCKET_NAME = re.compile(
 )
 _SAVE_PERIOD_MS = 100
 _SLOW_READER_SECONDS = 2.0
+_START_SECONDS = 1.0
 _SHORTAGE_PAUSE_SECONDS = 0.1  # A caller stays in the queue, and would keep us spinning.
 
 _own_threads: set[int] = set()
@@ -89,38 +90,49 @@ class Observer:
         keep = self._sockets.enter_context
         listener = keep(sockets.listen(f"{prefix}-{place}-{os.urandom(6).hex()}"))
         bell, ear = map(keep, sockets.pair())
-        self._running.acquire()
+        begun = threading.Lock()
+        begun.acquire()
         # The thread inherits this mask, and so never takes a signal from the program's threads.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
             # Not a `threading.Thread`, so that a program which joins all its threads still ends.
-            _thread.start_new_thread(self._serve, (listener, ear))
+            _thread.start_new_thread(self._run, (listener, ear, begun))
             self._bell = bell
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        # Its first steps need memory, which the program may be about to use up.
+        begun.acquire(timeout=_START_SECONDS)
+
+    def _run(self, listener: socket.socket, ear: socket.socket, begun: threading.Lock) -> None:
+        # Taken here, so that `stop` never waits for a thread that died before its first line.
+        with self._running:
+            _own_threads.add(threading.get_ident())
+            try:
+                begun.release()
+                if not self._stopping.locked():
+                    self._serve(listener, ear)
+            finally:
+                _own_threads.discard(threading.get_ident())
 
     def _serve(self, listener: socket.socket, ear: socket.socket) -> None:
-        _own_threads.add(threading.get_ident())
-        try:
-            poller = select.poll()
-            poller.register(listener, select.POLLIN)
-            poller.register(ear, select.POLLIN)
-            called = [(listener.fileno(), select.POLLIN)]
-            while True:
+        poller = select.poll()
+        poller.register(listener, select.POLLIN)
+        poller.register(ear, select.POLLIN)
+        called = [(listener.fileno(), select.POLLIN)]
+        while True:
+            try:
                 events = poller.poll(_SAVE_PERIOD_MS if self._recording else None)
                 # The program may also have closed our descriptor, along with all others.
                 if self._stopping.locked() or events not in ([], called):
                     return
-                try:
-                    if self._recording is not None:
-                        self._recording.save()
-                    if events:
-                        self._answer(listener)
-                except MemoryError:
-                    time.sleep(_SHORTAGE_PAUSE_SECONDS)
-        finally:
-            _own_threads.discard(threading.get_ident())
-            self._running.release()
+                if self._recording is not None:
+                    self._recording.save()
+                if events:
+                    self._answer(listener)
+            except MemoryError:
+                if self._stopping.locked():
+                    return
+                time.sleep(_SHORTAGE_PAUSE_SECONDS)
 
     def _answer(self, listener: socket.socket) -> None:
         try:
