@@ -12,6 +12,7 @@ import time
 import traceback
 from multiprocessing.connection import Client
 
+import numpy as np
 from chaos.awaiting import awaiting
 from chaos.channels import channels
 from chaos.collectives import collectives
@@ -143,6 +144,9 @@ class Worker:
 
     def _play(self, party):
         try:
+            # Glibc aborts if a thread first needs a library's thread-local storage in a shortage.
+            tw.wait_all([])
+            repr(np.ones(1 << 17) * 2 + 1)
             party.run()
         except BaseException:  # The others would wait for it until the deadline.
             traceback.print_exc()
