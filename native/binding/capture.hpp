@@ -21,8 +21,8 @@ class Hold {
  public:
   // The leaves that are on a device, each as (what `export` returned, its offset in the payload).
   struct OnDevice {
-    nb::list sources = nb::steal<nb::list>(checked(PyList_New(0)).release());
-    nb::list targets = nb::steal<nb::list>(checked(PyList_New(0)).release());
+    nb::list sources = new_list();
+    nb::list targets = new_list();
     std::shared_ptr<Staging> staging;
   };
 

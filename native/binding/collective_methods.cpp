@@ -1,7 +1,4 @@
 // Building plans, and running them.
-#include <nanobind/stl/shared_ptr.h>
-#include <nanobind/stl/string.h>
-
 #include "binding/arrays.hpp"
 #include "binding/decode.hpp"
 #include "binding/overlap.hpp"
@@ -13,10 +10,19 @@ namespace tw {
 namespace {
 
 // A plan outlives its Python object if the cache drops that while it runs.
+// Not a nanobind class: those abort the process if there is no memory to register an instance.
 struct PlanHandle {
+  PyObject base;
   std::shared_ptr<const Plan> plan;
   InPlace in_place;
 };
+
+PyTypeObject* plan_type = nullptr;
+
+const PlanHandle& handle_of(PyObject* object) {
+  if (Py_TYPE(object) != plan_type) raise(PyExc_TypeError, "expected a plan");
+  return *reinterpret_cast<PlanHandle*>(object);
+}
 
 Slice slice_of(nb::handle span) {
   return {nb::cast<int>(span[0]), nb::cast<size_t>(span[1]), nb::cast<size_t>(span[2]),
@@ -31,19 +37,46 @@ PlanStep step_of(nb::handle items) {
   return step;
 }
 
-void build_plan(PlanHandle* self, std::string call, std::string roles, nb::handle phase_list,
-                size_t scratch_bytes, const std::string& dtype, const std::string& op,
-                nb::handle own) {
-  const InPlace in_place = own.is_none() ? InPlace{} : InPlace{slice_of(own[0]), slice_of(own[1])};
+nb::object build_plan(PyObject* arguments, PyObject* keywords) {
+  static std::array<const char*, 8> names{"call",  "roles", "phases",   "scratch_bytes",
+                                          "dtype", "op",    "in_place", nullptr};
+  const char* call = nullptr;
+  const char* roles = nullptr;
+  PyObject* phase_list = nullptr;
+  Py_ssize_t scratch_bytes = 0;
+  const char* dtype = "";
+  const char* op = "";
+  PyObject* own = Py_None;
+  if (PyArg_ParseTupleAndKeywords(arguments, keywords, "ssO|nssO", const_cast<char**>(names.data()),
+                                  &call, &roles, &phase_list, &scratch_bytes, &dtype, &op,
+                                  &own) == 0) {
+    throw nb::python_error();
+  }
+  const nb::handle spans(own);
+  const InPlace in_place =
+      spans.is_none() ? InPlace{} : InPlace{slice_of(spans[0]), slice_of(spans[1])};
   std::vector<Phase> phases;
-  for (const nb::handle phase : phase_list) {
+  for (const nb::handle phase : nb::handle(phase_list)) {
     phases.push_back({.repeats = nb::cast<size_t>(phase[0]), .steps = {}});
     for (const nb::handle step : nb::object(phase[1])) phases.back().steps.push_back(step_of(step));
   }
-  new (self) PlanHandle{
-      std::make_shared<const Plan>(std::move(call), std::move(roles), std::move(phases),
-                                   scratch_bytes, op.empty() ? Reducer{} : find_reducer(dtype, op)),
-      in_place};
+  auto plan = std::make_shared<const Plan>(call, roles, std::move(phases),
+                                           static_cast<size_t>(scratch_bytes),
+                                           *op == '\0' ? Reducer{} : find_reducer(dtype, op));
+  PlanHandle* handle = PyObject_New(PlanHandle, plan_type);
+  nb::object object = checked(as_object(handle));
+  std::construct_at(&handle->plan, std::move(plan));
+  handle->in_place = in_place;
+  return object;
+}
+
+PyObject* create_plan(PyTypeObject* /*type*/, PyObject* arguments, PyObject* keywords) {
+  return guarded([&] { return build_plan(arguments, keywords); });
+}
+
+void free_plan(PyObject* self) {
+  std::destroy_at(&reinterpret_cast<PlanHandle*>(self)->plan);
+  free_instance(self);
 }
 
 // What a plan for one array depends on. The op is compared by identity.
@@ -86,7 +119,7 @@ void prepare(Endpoint& self, CollectiveCall& call, Hold& hold, PyObject* plan_ob
   Collective& collective = call.collective;
   collective.group = &self.group();
   collective.address.context = self.group().context + 1;
-  const PlanHandle& handle = nb::cast<PlanHandle&>(nb::handle(plan_object));
+  const PlanHandle& handle = handle_of(plan_object);
   collective.plan = handle.plan;
   const Plan& plan = *collective.plan;
   const auto fresh = static_cast<size_t>(std::ranges::count(plan.roles, 'n'));
@@ -148,7 +181,7 @@ nb::object start(Endpoint& self, const Call& arguments) {
 }  // namespace
 
 nb::object CollectiveCall::new_values(nb::handle placement) const {
-  auto values = nb::steal<nb::list>(checked(PyList_New(0)).release());
+  auto values = new_list();
   for (size_t index = 0; index < collective.arrived.size(); ++index) {
     if (collective.plan->roles[index] != 'n') continue;
     const std::unique_ptr<Message>& message = collective.arrived[index];
@@ -171,10 +204,8 @@ void add_plan_type(nb::module_& module) {
       .value("COPY", Action::kCopy)
       .value("REDUCE", Action::kReduce)
       .value("DIVIDE", Action::kDivide);
-  nb::class_<PlanHandle>(module, "Plan")
-      .def("__init__", build_plan, nb::arg("call"), nb::arg("roles"), nb::arg("phases"),
-           nb::arg("scratch_bytes") = 0, nb::arg("dtype") = "", nb::arg("op") = "",
-           nb::arg("in_place") = nb::none());
+  plan_type = add_type(module, "tensorwire._core.Plan", sizeof(PlanHandle), 0,
+                       {slot(Py_tp_new, create_plan), slot(Py_tp_dealloc, free_plan)});
 }
 
 }  // namespace tw

@@ -71,7 +71,7 @@ nb::object close(Endpoint& self, const Call& call) {
   if (const std::unique_ptr<Reaper> reaper = std::move(self.state.reaper)) reaper->stop();
   reap(engine);
   blocked.pass_on_interrupt();
-  nb::list sends;
+  nb::list sends = new_list();
   for (const Address& send : undelivered.sends) sends.append(nb::make_tuple(send.peer, send.tag));
   return nb::make_tuple(sends, undelivered.unflushed_peers);
 }

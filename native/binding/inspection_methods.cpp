@@ -61,7 +61,7 @@ nb::object pending(Endpoint& self, const Call& /*call*/) {
     }
     return all.size();
   });
-  nb::list list;
+  nb::list list = new_list();
   for (const PendingRow& row : rows) {
     list.append(
         tuple_of(row, row.sequence, row.started_ns, row.thread, row.blocked_since_ns, row.for_any));
@@ -86,7 +86,7 @@ nb::object unmatched(Endpoint& self, const Call& call) {
     }
     return protocol.inbox.matcher().waiting_count();
   });
-  nb::list list;
+  nb::list list = new_list();
   for (const Row& row : rows) list.append(tuple_of(row));
   return nb::make_tuple(list, total);
 }
@@ -95,9 +95,9 @@ nb::object traffic(Endpoint& self, const Call& /*call*/) {
   const auto [peers, budget_used] = self.engine().with_protocol([](Protocol& protocol) {
     return std::pair(protocol.roster.peers, protocol.inbox.budget_used());
   });
-  nb::list list;
+  nb::list list = new_list();
   for (const Peer& peer : peers) {
-    nb::dict counters;
+    nb::dict counters = new_dict();
     counters["messages_sent"] = peer.traffic.messages_sent;
     counters["bytes_sent"] = peer.traffic.bytes_sent;
     counters["messages_received"] = peer.traffic.messages_received;
@@ -126,7 +126,7 @@ nb::object lost(Endpoint& self, const Call& /*call*/) {
     }
   });
   reap(self.engine());
-  nb::dict reasons;
+  nb::dict reasons = new_dict();
   for (const auto& [rank, reason] : gone) reasons[nb::int_(rank)] = to_str(reason);
   return reasons;
 }
@@ -138,9 +138,9 @@ nb::object groups(Endpoint& self, const Call& /*call*/) {
       known.emplace_back(context, group->members);
     }
   });
-  nb::dict by_context;
+  nb::dict by_context = new_dict();
   for (const auto& [context, members] : known) {
-    nb::list ranks;
+    nb::list ranks = new_list();
     for (const int member : members) ranks.append(member);
     by_context[nb::int_(context)] = ranks;
   }
@@ -171,7 +171,7 @@ nb::object trace(Endpoint& self, const Call& call) {
   std::vector<PackedEvent> packed;
   packed.reserve(events.size());
   std::unordered_map<std::string_view, int64_t> numbers;
-  nb::list calls;
+  nb::list calls = new_list();
   for (const Event& event : events) {
     const std::string_view text = event.call ? std::string_view(*event.call) : "";
     const auto [number, is_new] = numbers.try_emplace(text, std::ssize(numbers));

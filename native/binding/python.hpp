@@ -19,6 +19,10 @@ inline nb::object checked(PyObject* result) {
   return nb::steal(result);
 }
 
+// nanobind's own constructors do not check for a shortage.
+inline nb::list new_list() { return nb::steal<nb::list>(checked(PyList_New(0)).release()); }
+inline nb::dict new_dict() { return nb::steal<nb::dict>(checked(PyDict_New()).release()); }
+
 [[noreturn]] void raise(PyObject* type, const std::string& message);
 [[noreturn]] void raise(nb::handle exception);
 

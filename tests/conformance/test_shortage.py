@@ -1,5 +1,6 @@
 """A shortage of memory costs time or a MemoryError, and never a message, a peer or the process."""
 
+import contextlib
 import time
 
 import numpy as np
@@ -143,6 +144,15 @@ def test_a_collective_whose_result_finds_no_memory_is_not_taken_for_the_next(com
         comm.broadcast()
     with pytest.raises(tw.Error, match="could not take the result"):
         comm.broadcast()
+
+
+@ranks(1, paths=["shm"])
+def test_many_plans_can_be_made_with_only_small_blocks_left(comm):
+    plans = [None] * 1000
+    with out_of_memory(), contextlib.suppress(MemoryError):
+        for index in range(len(plans)):
+            plans[index] = _core.Plan("barrier()", "", [])
+    assert comm._run(plans[0], ()) == []
 
 
 @ranks(2)
