@@ -70,10 +70,6 @@ bool view_dlpack(const dlpack::Tensor& tensor, ArrayView& view) {
   return true;
 }
 
-bool is_true_of(PyObject* method, PyObject* tensor) {
-  return checked(PyObject_Vectorcall(method, &tensor, 1, nullptr)).is(Py_True);
-}
-
 // DLPack calls torch's integers of 1 to 7 bits int8 and uint8.
 bool is_narrow_integer(PyObject* object, const dlpack::Tensor& tensor) {
   constexpr uint8_t kUnsigned = 1;
@@ -82,7 +78,8 @@ bool is_narrow_integer(PyObject* object, const dlpack::Tensor& tensor) {
   return !dtype.is(loaded_torch->uint8) && !dtype.is(loaded_torch->int8);
 }
 
-bool fits_its_storage(PyObject* object, const dlpack::Tensor& tensor, const ArrayView& view) {
+bool fits_its_storage(const TorchLayout& layout, PyObject* object, const dlpack::Tensor& tensor,
+                      const ArrayView& view) {
   size_t elements = 1;  // from its first to its last; torch has no negative strides
   for (int axis = 0; axis < tensor.ndim; ++axis) {
     const auto extent = static_cast<size_t>(tensor.shape[axis]);
@@ -91,24 +88,19 @@ bool fits_its_storage(PyObject* object, const dlpack::Tensor& tensor, const Arra
                    ? elements * extent
                    : elements + (extent - 1) * static_cast<size_t>(view.strides[axis]);
   }
-  const std::optional<TorchLayout>& layout = loaded_torch->layout;
-  return layout && layout->storage_covers(object, view.data, elements * view.dtype.itemsize);
+  return layout.storage_covers(object, view.data, elements * view.dtype.itemsize);
 }
 
 bool view_torch(PyObject* object, ArrayView& view) {
+  const std::optional<TorchLayout>& layout = loaded_torch->layout;
+  if (!layout || layout->is_lazy(object)) return false;
   dlpack::Tensor tensor{};
-  const auto borrow = [&] {
-    if (loaded_torch->exchange->borrow(object, &tensor) == 0) return true;
+  if (loaded_torch->exchange->borrow(object, &tensor) != 0) {
     PyErr_Clear();  // Python says why, in our words
     return false;
-  };
-  // DLPack ignores that a tensor is a lazily conjugated or negated view. Asking torch lets in other
-  // threads, which may rebind the tensor, so it is borrowed afterwards.
-  constexpr uint8_t kComplex = 5;
-  if (is_true_of(loaded_torch->is_neg, object) || !borrow() ||
-      (tensor.dtype_code == kComplex && (is_true_of(loaded_torch->is_conj, object) || !borrow())) ||
-      !view_dlpack(tensor, view) || is_narrow_integer(object, tensor) ||
-      !fits_its_storage(object, tensor, view)) {
+  }
+  if (!view_dlpack(tensor, view) || is_narrow_integer(object, tensor) ||
+      !fits_its_storage(*layout, object, tensor, view)) {
     return false;
   }
   view.library = Library::kTorch;
@@ -152,7 +144,7 @@ bool exports_copies(PyObject* producer, const ArrayView& view) {
 std::optional<TorchLayout> layout_from(nb::handle offsets) {
   if (offsets.is_none()) return std::nullopt;
   const auto at = [&](size_t index) { return nb::cast<size_t>(offsets[index]); };
-  return TorchLayout{at(0), at(1), at(2), at(3), at(4), at(5)};
+  return TorchLayout{at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7)};
 }
 
 }  // namespace
@@ -175,13 +167,13 @@ const TorchApi* torch_api(bool import_it) {
   if (parts.is_none()) return nullptr;
   const auto part = [&](Py_ssize_t index) { return PyTuple_GET_ITEM(parts.ptr(), index); };
   const dlpack::ExchangeApi* exchange = nullptr;
-  if (PyCapsule_IsValid(part(5), "dlpack_exchange_api") != 0) {
+  if (PyCapsule_IsValid(part(3), "dlpack_exchange_api") != 0) {
     exchange =
-        static_cast<dlpack::ExchangeApi*>(PyCapsule_GetPointer(part(5), "dlpack_exchange_api"));
+        static_cast<dlpack::ExchangeApi*>(PyCapsule_GetPointer(part(3), "dlpack_exchange_api"));
     if (exchange->version.major != 1 || exchange->borrow == nullptr) exchange = nullptr;
   }
-  loaded_torch = new TorchApi{part(0), part(1), part(2), part(3), part(4),  exchange,
-                              part(6), part(7), part(8), part(9), part(10), layout_from(part(11))};
+  loaded_torch = new TorchApi{part(0), part(1), part(2), exchange, part(4),
+                              part(5), part(6), part(7), part(8),  layout_from(part(9))};
   parts.release();
   return loaded_torch;
 }

@@ -26,8 +26,6 @@ PyArray_Descr* numpy_dtype(uint8_t code);
 struct TorchApi {
   PyObject* tensor_type;
   PyObject* parameter_type;
-  PyObject* is_conj;
-  PyObject* is_neg;
   PyObject* increment_version;
   const dlpack::ExchangeApi* exchange;  // null in older versions
   PyObject* untyped_storage;

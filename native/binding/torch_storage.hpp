@@ -7,14 +7,21 @@
 
 namespace tw {
 
-// Byte offsets, in the order of `torch_layout.Offsets`.
+// In the order of `torch_layout.Offsets`. All but the last are byte offsets.
 struct TorchLayout {
   size_t tensor_impl;     // in a tensor's Python object
   size_t tensor_storage;  // in a TensorImpl
+  size_t tensor_keys;     // likewise: its dispatch keys
   size_t storage_impl;    // in a storage's Python object
-  size_t data;            // this and the rest are in a StorageImpl
+  size_t data;            // these three are in a StorageImpl
   size_t nbytes;
   size_t resizable;
+  uint64_t lazy_keys;
+
+  // Whether it is a lazily conjugated or negated view, which DLPack ignores.
+  bool is_lazy(PyObject* tensor) const {
+    return (field<uint64_t>(field<char*>(tensor, tensor_impl), tensor_keys) & lazy_keys) != 0;
+  }
 
   // False if the storage was shrunk or freed, as FSDP does, since the tensor was made.
   bool storage_covers(PyObject* tensor, const char* first, size_t extent) const {

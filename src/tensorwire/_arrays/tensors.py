@@ -29,8 +29,6 @@ def torch_api(import_it: bool) -> tuple[object, ...] | None:
     return (
         tensor,
         torch.nn.Parameter,
-        tensor.is_conj,
-        tensor.is_neg,
         torch._C._increment_version,
         getattr(tensor, "__dlpack_c_exchange_api__", None),
         tensor.untyped_storage,
