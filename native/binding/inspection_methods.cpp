@@ -131,6 +131,19 @@ nb::object lost(Endpoint& self, const Call& /*call*/) {
   return reasons;
 }
 
+// Of this group, or for the world of any. Its ranks are that group's.
+nb::object untold_disagreement(Endpoint& self, const Call& /*call*/) {
+  self.engine().catch_up();
+  return to_str(self.engine().with_protocol([&](Protocol& protocol) {
+    if (!self.state.is_world) return protocol.collectives.untold_disagreement(self.group());
+    for (const auto& [context, group] : protocol.roster.groups) {
+      Text found = protocol.collectives.untold_disagreement(*group);
+      if (!found.empty()) return found;
+    }
+    return Text();
+  }));
+}
+
 nb::object groups(Endpoint& self, const Call& /*call*/) {
   std::vector<std::pair<uint64_t, std::vector<int>>> known;
   self.engine().with_protocol([&](Protocol& protocol) {
@@ -186,8 +199,13 @@ nb::object trace(Endpoint& self, const Call& call) {
 }  // namespace
 
 std::vector<PyMethodDef> inspection_methods() {
-  return {define<pending>("_pending"), define<unmatched>("_unmatched"), define<traffic>("_traffic"),
-          define<lost>("_lost"),       define<groups>("_groups"),       define<trace>("_trace")};
+  return {define<pending>("_pending"),
+          define<unmatched>("_unmatched"),
+          define<traffic>("_traffic"),
+          define<lost>("_lost"),
+          define<groups>("_groups"),
+          define<trace>("_trace"),
+          define<untold_disagreement>("_untold_disagreement")};
 }
 
 }  // namespace tw

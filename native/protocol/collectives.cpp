@@ -107,25 +107,39 @@ void Collectives::call_the_roll(Group& group, Lane::Failure failure) {
 }
 
 // A message that is still waiting when its collective is over was meant for another call.
+std::optional<Collectives::Stray> Collectives::find_stray(const Group& group, uint64_t last_over) {
+  const Message* message = exchange_.inbox.first_for(anything_in(group.context + 1));
+  if (message == nullptr) return std::nullopt;
+  const auto number = sent_for(message->address.tag, last_over);
+  const int peer = message->address.peer;
+  if (!number || group.rank_of[static_cast<size_t>(peer)] < 0) return std::nullopt;
+  const std::string* ours = own_call(*group.lane, *number);
+  return Stray{
+      *number, peer, ours,
+      text_of(group.name_of(peer), " made another call when ", group.name_of(exchange_.roster.rank),
+              " called ", ours != nullptr ? ByteView(*ours) : "an earlier one")};
+}
+
 bool Collectives::inquires_into_stray(Group& group) {
   Lane& lane = *group.lane;
-  const Message* message = exchange_.inbox.first_for(anything_in(group.context + 1));
-  if (message == nullptr) return false;
-  const auto number = sent_for(message->address.tag, lane.queue.front()->number);
-  const int peer = message->address.peer;
-  if (!number || group.rank_of[static_cast<size_t>(peer)] < 0) return false;
-  const int rank = exchange_.roster.rank;
-  const std::string* ours = own_call(lane, *number);
-  const Text reason = text_of(group.name_of(peer), " made another call when ", group.name_of(rank),
-                              " called ", ours != nullptr ? ByteView(*ours) : "an earlier one");
-  lane.inquiry.emplace(Lane::Failure{*number, Outcome::kMismatch, rank, reason}, std::nullopt,
-                       *number, 0);
-  if (ours == nullptr || exchange_.roster.is_gone(group, peer)) {
+  const std::optional<Stray> stray = find_stray(group, lane.queue.front()->number);
+  if (!stray) return false;
+  lane.inquiry.emplace(
+      Lane::Failure{stray->number, Outcome::kMismatch, exchange_.roster.rank, stray->reason},
+      std::nullopt, stray->number, 0);
+  if (stray->own_call == nullptr || exchange_.roster.is_gone(group, stray->peer)) {
     end_inquiry(group);
   } else {
-    tell(group, peer, FrameType::kCheck, {*number, 0, 0}, *ours);
+    tell(group, stray->peer, FrameType::kCheck, {stray->number, 0, 0}, *stray->own_call);
   }
   return true;
+}
+
+Text Collectives::untold_disagreement(const Group& group) {
+  const Lane* lane = group.lane.get();
+  if (lane == nullptr || lane->next_number == 0 || lane->failure || !lane->queue.empty()) return {};
+  const std::optional<Stray> stray = find_stray(group, lane->next_number - 1);
+  return stray ? stray->reason : Text();
 }
 
 void Collectives::end_inquiry(Group& group) {

@@ -62,6 +62,9 @@ class Collectives {
   // taken for the other members' next one, so all later ones fail.
   void fail_after(const Collective& collective);
 
+  // For a close: what the group's next collective would have found. Empty if nothing.
+  Text untold_disagreement(const Group& group);
+
   void on_frame(int peer, FrameType type, Group& group, const Verdict& verdict, ByteView text);
 
   bool advance();
@@ -71,12 +74,20 @@ class Collectives {
   int64_t watch(int64_t now);
 
  private:
+  struct Stray {
+    uint64_t number;
+    int peer;
+    const std::string* own_call;  // null if it is too long ago
+    Text reason;
+  };
+
   bool advance(Group& group);
   int64_t watch(Group& group, int64_t now);
   void on_check(int peer, Group& group, const Verdict& verdict, ByteView call);
   void on_abort(Group& group, const Verdict& verdict, ByteView reason);
   void on_presence(int peer, Group& group, const Verdict& verdict);
   void call_the_roll(Group& group, Lane::Failure failure);
+  std::optional<Stray> find_stray(const Group& group, uint64_t last_over);
   bool inquires_into_stray(Group& group);
   void end_inquiry(Group& group);
   void fail_from_transfer(Group& group, const Operation& transfer);

@@ -120,7 +120,8 @@ class Communicator(Collectives):
     def close(self) -> None:
         """Cancel pending receives, then wait up to the timeout for sends to reach their peers.
 
-        A `RuntimeWarning` names those that did not. Closing again does nothing.
+        A `RuntimeWarning` names those that did not, or a collective on which the members disagreed
+        unnoticed. Closing again does nothing.
         """
         self._shut(after_exception=False)
 
@@ -161,6 +162,7 @@ class Communicator(Collectives):
         try:
             if self._context == 0:
                 _lifetime.close_dependents(self._world, after_exception)
+            disagreement = self._untold_disagreement()
             sends, unflushed = self._close(seconds)
         finally:
             # If Ctrl-C came before the closing began, the exit has still to do it.
@@ -169,6 +171,9 @@ class Communicator(Collectives):
                 if self._observer is not None:
                     self._observer.stop()
                 _lifetime.forget(self)
+        if disagreement:
+            text = f"the members of a collective disagreed, though it returned: {disagreement}"
+            warnings.warn(text, RuntimeWarning, stacklevel=3)
         if sends or unflushed:
             text = _explain.undelivered(self._world.mesh.rank, seconds, sends, unflushed)
             warnings.warn(text, RuntimeWarning, stacklevel=3)

@@ -31,6 +31,26 @@ def test_ranks_that_disagree_on_the_root_are_told_by_the_next_collective(comm, n
         comm.side.meet()
 
 
+@ranks(3)
+def test_a_close_tells_of_a_disagreement_that_no_collective_has_found(comm):
+    """Rank 0 has returned before rank 1 sends to it, so only its close can know."""
+    closed_alone, closed_with_the_world, agreed = (comm.group(range(3)) for _ in range(3))
+    for rank, root in (0, 2), (1, 0):
+        if comm.rank == rank:
+            closed_alone.gather("stray", root=root)
+            closed_with_the_world.gather("stray", root=root)
+        comm.barrier()
+    agreed.broadcast("for all", root=1)
+    if comm.rank == 1:
+        agreed.broadcast("for a call that the others never make", root=1)
+    comm.all_gather("after all that was sent")
+    agreed.close()
+    if comm.rank == 0:
+        for closing in closed_alone, comm:
+            with pytest.warns(RuntimeWarning, match=r"rank 1 made another call .* gather\(root=2"):
+                closing.close()
+
+
 @ranks(2)
 def test_a_second_root_is_found_even_if_it_has_stopped(comm):
     if comm.rank == 1:
