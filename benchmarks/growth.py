@@ -6,8 +6,10 @@ grows, so there it should be near 1.
 """
 
 import argparse
+import asyncio
 import contextlib
 import os
+import random
 import signal
 import time
 from collections.abc import Callable, Iterator
@@ -78,6 +80,25 @@ def withdrawals(comm: tw.Communicator, n: int, watch: Stopwatch) -> None:
     assert all(receive.status is None for receive in receives)
 
 
+def cancelled_awaits(comm: tw.Communicator, n: int, watch: Stopwatch) -> None:
+    """Each has its message already, and gives it back to wait ahead of as many newer ones."""
+
+    async def cancel_all() -> None:
+        tasks = [asyncio.create_task(comm.irecv(1 - comm.rank)) for _ in range(n)]
+        await asyncio.sleep(0)
+        comm.barrier()
+        tw.wait_all([comm.isend(number, 1 - comm.rank) for number in range(2 * n)])
+        comm.barrier()
+        random.Random(0).shuffle(tasks)
+        with watch.running(comm):
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+
+    asyncio.run(cancel_all())
+    assert all(comm.recv() == number for number in range(2 * n))
+
+
 def channel_closes(comm: tw.Communicator, n: int, watch: Stopwatch) -> None:
     channels = [tw.Channel(comm, 1 - comm.rank, tag) for tag in range(n)]
     for tag, channel in enumerate(channels):
@@ -119,6 +140,7 @@ CASES = {
     "timeouts": Case(timeouts, 1_000_000, "1,000 timeouts behind n waiting messages"),
     "groups": Case(group_closes, 1_000_000, "1,000 groups closed behind n waiting messages"),
     "withdrawals": Case(withdrawals, 4000, "Withdrawing n matched offers", ("tcp",)),
+    "awaits": Case(cancelled_awaits, 40_000, "Cancelling n awaits that have their messages"),
     "channels": Case(channel_closes, 10_000, "Closing n open channels"),
     "gifts": Case(gifts, 40_000, "Giving n arrays away"),
 }

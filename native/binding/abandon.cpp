@@ -27,7 +27,7 @@ uint64_t give_back(Protocol& protocol, Operation& receive) {
 Message* message_of(Protocol& protocol, Request& request) {
   const Operation& receive = request.operation();
   if (receive.group->state != Group::State::kOpen) return nullptr;
-  return protocol.inbox.find_waiting(receive.matched, request.state.given_back);
+  return protocol.inbox.matcher().find_returned(receive.matched, request.state.given_back);
 }
 
 // Such a message cannot wait again, since the program may have changed the buffer.

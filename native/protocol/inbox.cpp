@@ -1,7 +1,5 @@
 #include "protocol/inbox.hpp"
 
-#include <ranges>
-
 #include "data/description.hpp"
 #include "os/clock.hpp"
 #include "protocol/spans.hpp"
@@ -141,42 +139,8 @@ void Inbox::put_back(std::unique_ptr<Message> message) {
   --traffic.messages_received;
   traffic.bytes_received -= message->nbytes;
   ledger_.headroom.add();
+  message->came_back = true;
   arrive(*message.release());
-}
-
-uint64_t Inbox::disown(Operation& receive, Outcome outcome) {
-  Message* message = fetcher_.find(receive.matched.peer, receive.transfer_id);
-  if (message != nullptr && message->receive != &receive) message = nullptr;
-  if (message != nullptr && !message->provisional) {
-    if (message->into_buffer && !fetcher_.take_target_away(*message)) return 0;
-    const uint64_t sequence = message->sequence;
-    pairings_.end(receive);
-    message->receive = nullptr;
-    message->into_buffer = false;
-    ledger_.finish(receive, outcome);
-    arrive(*message);
-    return sequence;
-  }
-  // The fetcher does not know a message that is whole, and only follows a provisional one.
-  Messages unpaired = message != nullptr ? pairings_.release(*message) : pairings_.release_all();
-  uint64_t sequence = 0;
-  if (const auto own = std::ranges::find(unpaired, &receive, &Message::receive);
-      own != unpaired.end()) {
-    sequence = (*own)->sequence;
-    (*own)->receive = nullptr;
-    ledger_.finish(receive, outcome);
-  }
-  match_again(std::move(unpaired));
-  return sequence;
-}
-
-Message* Inbox::find_waiting(const Address& from, uint64_t sequence) {
-  Message* const first = matcher_.first_message(from);
-  Message* message = first;
-  while (message != nullptr && message->sequence < sequence) {
-    message = message->hooks[0].next != first ? message->hooks[0].next : nullptr;
-  }
-  return message != nullptr && message->sequence == sequence ? message : nullptr;
 }
 
 void Inbox::reclaim(Operation& receive, Message& message) {
@@ -339,110 +303,6 @@ bool Inbox::bind(Operation& receive, Message& message, Fitting fitting) {
   return false;
 }
 
-// True if the message was paired anew, and may be gone.
-bool Inbox::let_pass(const Message& message) {
-  const Messages messages = pairings_.release_to_let_pass(message, matcher_);
-  const Operations receives = take_receives(messages);
-  for (size_t index = 0; index < messages.size(); ++index) {
-    Message& one = *messages[index];
-    if (bind(*receives[index], one, {})) keep_moving(one);
-  }
-  return !messages.empty();
-}
-
-void Inbox::on_accept(int peer, uint32_t id) {
-  Message* message = fetcher_.find(peer, id);
-  require(message != nullptr && message->stage == Stage::kAsked && !message->is_void,
-          "an answer came unasked");
-  message->stage = Stage::kCommitted;
-  ++news_;
-  if (message->provisional) {
-    const Messages confirmed = pairings_.confirm(*message);
-    for (const Message* one : confirmed) pairings_.begin(*one);
-    for (Message* one : confirmed) deliver(*one);
-    if (!confirmed.empty() || let_pass(*message)) return;
-  }
-  keep_moving(*message);
-}
-
-void Inbox::on_withdraw(int peer, uint32_t id) {
-  Message* message = fetcher_.find(peer, id);
-  if (message == nullptr) return;
-  require(message->stage == Stage::kOffered || message->stage == Stage::kAsked,
-          "a committed send was withdrawn");
-  if (!message->provisional) return drop(*message);
-  // It stays paired for now, just as if this frame were still on its way.
-  message->is_void = true;
-  if (!std::exchange(has_void_pairings_, true)) news_ = news_seen_ = 0;
-  ++news_;
-}
-
-// Matching again takes time in proportion to the provisional pairings. So while frames keep coming
-// it waits for as many of them, and a run of withdrawals takes linear time in all.
-void Inbox::match_again_if_due() {
-  const bool quiet = std::exchange(news_seen_, news_) == news_;
-  if (!quiet && news_ < pairings_.provisional_count()) return;
-  has_void_pairings_ = false;
-  match_again(pairings_.release_all());
-}
-
-// Pairs the oldest message that stands in this one's way, or else this one. Some receive must be
-// posted that accepts it.
-void Inbox::pair_oldest(Message* message) {
-  for (;;) {
-    Operation& receive = *matcher_.first_receive(message->address);
-    Message* oldest = matcher_.first_message(receive.address);
-    if (oldest == message) return void(pair(receive, *message));
-    message = oldest;
-  }
-}
-
-// Unlike a new message, it may find a freed receive that an older, waiting one is due to.
-void Inbox::arrive_again(Message& message) {
-  while (Operation* receive = matcher_.first_receive(message.address)) {
-    Message* waiting = matcher_.first_message(receive->address);
-    if (waiting != nullptr && waiting->sequence < message.sequence) {
-      pair_oldest(waiting);
-    } else if (pair(*receive, message) != Pairing::kReceiveFailed) {
-      return;
-    }
-  }
-  arrive(message);
-}
-
-// Frees the receives of these messages, and matches as though the void ones had never come.
-void Inbox::match_again(Messages unpaired) {
-  Operations receives = take_receives(unpaired);
-  std::erase_if(receives, [&](Operation* receive) {
-    if (!receive->unwanted) return false;
-    ledger_.finish(*receive, Outcome::kCancelled);
-    return true;
-  });
-  std::erase_if(unpaired, [&](Message* message) {
-    if (!message->is_void) return false;
-    drop(*message);
-    return true;
-  });
-  std::ranges::sort(unpaired, {}, &Message::sequence);
-  // The last first, so that each goes to the front of its queue.
-  for (Operation* receive : std::views::reverse(receives)) matcher_.add(*receive);
-  for (Message* message : unpaired) arrive_again(*message);
-  for (const Operation* receive : receives) {
-    while (Matcher::is_posted(*receive)) {
-      Message* waiting = matcher_.first_message(receive->address);
-      if (waiting == nullptr) break;
-      pair_oldest(waiting);
-    }
-  }
-  for (Operation* receive : receives) {
-    // A close passed over it while it was paired. A collective goes on during a close.
-    const bool closed = receive->group->state != Group::State::kOpen &&
-                        receive->address.context == receive->group->context;
-    if (closed && Matcher::is_posted(*receive)) withdraw(*receive, Outcome::kClosed);
-    fail_if_hopeless(*receive);
-  }
-}
-
 // The pairing is final.
 void Inbox::deliver(Message& message) {
   const Operation& receive = *message.receive;
@@ -533,30 +393,6 @@ void Inbox::drop(Message& message) {
   allowance_.release(message);
   ledger_.headroom.remove();
   if (!message.peer_may_write) delete &message;
-}
-
-void Inbox::lose(int peer, Outcome outcome, bool peer_has_stopped) {
-  const Messages broken = fetcher_.lose(peer);
-  for (Message* message : broken) message->is_void = true;
-  pairings_.overtake_with_all_but(broken, ledger_.pending());
-  Messages unpaired;
-  for (Message* message : broken) {
-    message->peer_may_write = !peer_has_stopped && Fetcher::peer_may_write(*message);
-    if (message->provisional) continue;
-    unpaired.push_back(message);
-    Operation* receive = message->receive;
-    if (receive == nullptr) continue;
-    receive->wrote_partly = message->into_buffer && message->fetch->touched_target;
-    // Where it can, a receive goes back to waiting: another message may serve it.
-    if (pairings_.end(*receive) && !receive->wrote_partly) continue;
-    message->receive = nullptr;
-    receive->peer_may_write = receive->wrote_partly && message->peer_may_write;
-    receive->detail = roster_.why_gone(peer);
-    if (receive->wrote_partly) receive->detail += "; the buffer may be partly written";
-    ledger_.finish(*receive, outcome);
-  }
-  std::ranges::copy(pairings_.release_all(), std::back_inserter(unpaired));
-  match_again(std::move(unpaired));
 }
 
 void Inbox::drop_unwanted(const Group* group) {

@@ -28,8 +28,6 @@ class Inbox {
   // Ends a receive that has committed. Its message goes on arriving, for the next receive. Returns
   // the message's sequence, or 0 if the receive needs only `advance` or its buffer is being filled.
   uint64_t disown(Operation& receive, Outcome outcome = Outcome::kCancelled);
-  // A message that was put back or disowned; null unless it is still waiting.
-  Message* find_waiting(const Address& from, uint64_t sequence);
   // Starts a receive that allocates, for just this waiting message, which has committed.
   void reclaim(Operation& receive, Message& message);
 

@@ -17,10 +17,13 @@ class Matcher {
   Operation* first_receive(const Address& message) const { return posted_.first(message); }
 
   void add(Message& message) {
+    ++waiting_count_;
+    if (message.came_back) [[unlikely]] {
+      return add_again(message);
+    }
     for (int form = 0; form < kForms; ++form) {
       if (indexed_[form]) waiting_[form].insert(in_form(message.address, form), message, form);
     }
-    ++waiting_count_;
   }
   void remove(Message& message) {
     if (!message.is_waiting()) return;
@@ -28,6 +31,9 @@ class Matcher {
       if (indexed_[form]) waiting_[form].remove(in_form(message.address, form), message, form);
     }
     --waiting_count_;
+    if (message.came_back) [[unlikely]] {
+      forget_return(message);
+    }
   }
   Message* first_message(const Address& receive) {
     const int wanted = form_of(receive);
@@ -38,6 +44,12 @@ class Matcher {
       }
     }
     return waiting_[wanted].front(receive);
+  }
+
+  // Null unless that message came back, and is still waiting.
+  Message* find_returned(const Address& from, uint64_t sequence) const {
+    const auto found = returned_.find(Place{from, sequence});
+    return found != returned_.end() ? found->second : nullptr;
   }
 
   size_t waiting_count() const { return waiting_count_; }
@@ -55,11 +67,18 @@ class Matcher {
   using Posted = ReceiveIndex<Operation::kPostedHook>;
   static constexpr int kWholeContext = kForms - 1;
 
+  using Place = std::pair<Address, uint64_t>;  // a queue, and a sequence in it
+
+  void add_again(Message& message);
+  void forget_return(const Message& message);
+
   Posted posted_;
   std::array<QueueTable<Message>, kForms> waiting_;
   // Messages are filed under a single wildcard only once some receive has used it.
   std::array<bool, kForms> indexed_ = {true, false, false, true};
   size_t waiting_count_ = 0;
+  // Messages that came back belong in the middle of their queues, and are each other's landmarks.
+  SureMap<Place, Message*> returned_;
 };
 
 }  // namespace tw

@@ -59,6 +59,7 @@ struct Message : BorrowsFromReserve {
   bool provisional = false;  // its pairing with `receive` may yet be undone
   bool into_buffer = false;  // it is moving to the receive's buffer, not to storage
   bool unwanted = false;     // its group was closed while it was moving
+  bool came_back = false;    // from a receive, so it may be older than others that wait
   bool is_void = false;      // withdrawn, or its sender was lost
   bool peer_may_write = false;
 

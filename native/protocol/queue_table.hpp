@@ -1,5 +1,6 @@
 #pragma once
 
+#include <compare>
 #include <cstddef>
 #include <cstdint>
 #include <utility>
@@ -17,6 +18,7 @@ struct Address {
   int peer = 0;  // a rank in the world
 
   bool operator==(const Address&) const = default;
+  auto operator<=>(const Address&) const = default;
   bool accepts(const Address& message) const {
     return context == message.context && (tag == kAny || tag == message.tag) &&
            (peer == kAny || peer == message.peer);
@@ -41,6 +43,10 @@ class QueueTable {
       ++used_;
     }
     slot.queue.insert(node, hook);
+  }
+
+  void insert_near(const Address& key, Node& near, Node& node, int hook) {
+    slots_[find(key)].queue.insert_near(&near, node, hook);
   }
 
   void remove(const Address& key, Node& node, int hook) {

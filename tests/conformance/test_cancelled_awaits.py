@@ -128,6 +128,34 @@ def test_messages_return_in_order_as_soon_as_their_tasks_are_cancelled(comm):
     asyncio.run(main())
 
 
+@pytest.mark.parametrize("seed", range(3))
+@ranks(1)
+def test_many_messages_return_to_their_places_among_others(comm, seed):
+    chance = random.Random(seed)
+    tags = [chance.randrange(4) for _ in range(300)]
+
+    async def main():
+        comm.probe(tw.ANY, 0)  # So that messages are filed under this wildcard too.
+        requests = [comm.irecv(0, tag) for tag in tags[:200] if tag != 3]
+        tasks = [asyncio.create_task(awaited(request)) for request in requests]
+        await asyncio.sleep(0)
+        for number, tag in enumerate(tags):
+            comm.send(number, 0, tag)
+        assert all(request.done() for request in requests)
+        for task in chance.sample(tasks, len(tasks)):
+            task.cancel()
+        await asyncio.wait(tasks)
+        assert all(request.status is not None for request in requests)
+
+    asyncio.run(main())
+    left = dict(enumerate(tags))
+    while left:
+        wanted = chance.choice([tw.ANY, chance.choice([*left.values()])])
+        oldest = next(number for number, tag in left.items() if wanted in (tag, tw.ANY))
+        assert comm.recv(chance.choice([0, tw.ANY]), wanted, timeout=0) == oldest
+        del left[oldest]
+
+
 @ranks(1)
 def test_a_kept_request_gets_its_own_message_unless_another_receive_has(comm):
     async def main():
