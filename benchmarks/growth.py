@@ -99,6 +99,18 @@ def cancelled_awaits(comm: tw.Communicator, n: int, watch: Stopwatch) -> None:
     assert all(comm.recv() == number for number in range(2 * n))
 
 
+def waiting_collectives(comm: tw.Communicator, n: int, watch: Stopwatch) -> None:
+    groups = [comm.group([0, 1]) for _ in range(n)]
+    comm.barrier()
+    with watch.running(comm):
+        if comm.rank == 1:
+            comm.recv(0)
+        barriers = [group.ibarrier() for group in groups]
+        if comm.rank == 0:
+            comm.send("all are waiting", 1)
+        tw.wait_all(barriers)
+
+
 def channel_closes(comm: tw.Communicator, n: int, watch: Stopwatch) -> None:
     channels = [tw.Channel(comm, 1 - comm.rank, tag) for tag in range(n)]
     for tag, channel in enumerate(channels):
@@ -141,6 +153,7 @@ CASES = {
     "groups": Case(group_closes, 1_000_000, "1,000 groups closed behind n waiting messages"),
     "withdrawals": Case(withdrawals, 4000, "Withdrawing n matched offers", ("tcp",)),
     "awaits": Case(cancelled_awaits, 40_000, "Cancelling n awaits that have their messages"),
+    "collectives": Case(waiting_collectives, 10_000, "A barrier waiting in each of n groups"),
     "channels": Case(channel_closes, 10_000, "Closing n open channels"),
     "gifts": Case(gifts, 40_000, "Giving n arrays away"),
 }

@@ -59,12 +59,18 @@ void dealloc(PyObject* self) {
   free_instance(self);
 }
 
+void prepare_to_close(Endpoint& self) {
+  reclaim_all(self);
+  const auto may_have_strays = [&](Protocol&) { return self.state.is_world || self.group().lane; };
+  if (self.engine().with_protocol(may_have_strays)) self.engine().catch_up();
+}
+
 nb::object close(Endpoint& self, const Call& call) {
   const auto [timeout] = bind(call, {"_close", 1, 1}, {"timeout"});
   Engine& engine = self.engine();
   Group* group = self.state.is_world ? nullptr : &self.group();
   Blocked blocked(engine, timeout_ns_of(timeout, self.state.timeout_ns));
-  reclaim_all(self);
+  prepare_to_close(self);
   engine.with_protocol([&](Protocol& protocol) { protocol.begin_close(group); });
   blocked.until([&] { return engine.is_drained(group); }, true);
   const Engine::Undelivered undelivered = without_gil([&] { return engine.end_close(group); });
@@ -78,7 +84,7 @@ nb::object close(Endpoint& self, const Call& call) {
 
 nb::object stop_receiving(Endpoint& self, const Call& /*call*/) {
   Group* group = self.state.is_world ? nullptr : &self.group();
-  reclaim_all(self);
+  prepare_to_close(self);
   self.engine().with_protocol([&](Protocol& protocol) {
     protocol.begin_close(group);
     protocol.try_leave(group);

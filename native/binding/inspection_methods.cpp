@@ -131,17 +131,10 @@ nb::object lost(Endpoint& self, const Call& /*call*/) {
   return reasons;
 }
 
-// Of this group, or for the world of any. Its ranks are that group's.
+// In any group that this rank has left.
 nb::object untold_disagreement(Endpoint& self, const Call& /*call*/) {
-  self.engine().catch_up();
-  return to_str(self.engine().with_protocol([&](Protocol& protocol) {
-    if (!self.state.is_world) return protocol.collectives.untold_disagreement(self.group());
-    for (const auto& [context, group] : protocol.roster.groups) {
-      Text found = protocol.collectives.untold_disagreement(*group);
-      if (!found.empty()) return found;
-    }
-    return Text();
-  }));
+  return to_str(self.engine().with_protocol(
+      [](Protocol& protocol) { return protocol.collectives.take_untold_disagreement(); }));
 }
 
 nb::object groups(Endpoint& self, const Call& /*call*/) {

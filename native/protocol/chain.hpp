@@ -35,18 +35,10 @@ class Chain {
       }
       before = before->hooks[hook].previous;
     }
-    link_after(*before, node, hook);
-  }
-
-  // It searches from `near`, which is in the chain.
-  void insert_near(Node* near, Node& node, int hook) {
-    if (node.sequence < front_->sequence) return insert(node, hook);
-    while (near->sequence > node.sequence) near = near->hooks[hook].previous;
-    for (Node* next = near->hooks[hook].next; next != front_ && next->sequence < node.sequence;
-         next = next->hooks[hook].next) {
-      near = next;
-    }
-    link_after(*near, node, hook);
+    Node* after = before->hooks[hook].next;
+    node.hooks[hook] = {before, after};
+    before->hooks[hook].next = &node;
+    after->hooks[hook].previous = &node;
   }
 
   void remove(Node& node, int hook) {
@@ -66,13 +58,6 @@ class Chain {
   }
 
  private:
-  static void link_after(Node& before, Node& node, int hook) {
-    Node* after = before.hooks[hook].next;
-    node.hooks[hook] = {&before, after};
-    before.hooks[hook].next = &node;
-    after->hooks[hook].previous = &node;
-  }
-
   Node* front_ = nullptr;
 };
 

@@ -8,7 +8,6 @@ namespace {
 constexpr int64_t kStallDelay = 20 * kMillisecond;
 // A stopped member never answers, and a timeout must not depend on it.
 constexpr int64_t kLongestInquiry = 250 * kMillisecond;
-constexpr int64_t kAlreadyChecked = -1;
 constexpr size_t kHistoryLength = 4096;
 constexpr size_t kLongestText = kSureFrameBytes / 2;
 
@@ -25,6 +24,13 @@ bool is_held_by_stray(const Lane& lane) { return lane.inquiry && !lane.inquiry->
 
 bool awaits_download(const Collective& collective) {
   return collective.staging != nullptr && collective.staging->ready != SIZE_MAX;
+}
+
+// One that is doomed keeps trying, since a transfer can become withdrawable without finishing.
+bool can_advance(const Lane& lane) {
+  const Collective& first = *lane.queue.front();
+  if (is_doomed(lane, first)) return true;
+  return lane.run ? !is_held_by_stray(lane) && lane.run->can_advance() : !awaits_download(first);
 }
 
 // Null if it is too long ago.
@@ -57,8 +63,12 @@ void Collectives::start(Collective& collective) {
   });
   lane.queue.push_back(&collective);
   if (lane.queue.size() > 1) return fail_the_queued(lane);
-  advance(group);
-  if (!lane.queue.empty()) running_.push_back(&group);
+  ++running_;
+  take_turn(group);
+}
+
+void Collectives::resume(Group& group) {
+  if (group.lane && !group.lane->queue.empty()) exchange_.ledger.ready_groups.add(group);
 }
 
 void Collectives::abandon(Collective& collective, Outcome outcome) {
@@ -98,6 +108,7 @@ void Collectives::call_the_roll(Group& group, Lane::Failure failure) {
   const Collective& first = *lane.queue.front();
   if (first.number != failure.from_number) failure.reason += text_of(" behind ", *first.plan->call);
   Lane::Inquiry& inquiry = lane.inquiry.emplace(std::move(failure), std::nullopt, first.number, 0);
+  inquiring_.add(group);
   const RollCall& roll_call = inquiry.roll_call.emplace(exchange_.roster, group);
   for (const int peer : group.members) {
     // A timeout that is shorter than a stall may yet be due to a disagreement.
@@ -127,6 +138,7 @@ bool Collectives::inquires_into_stray(Group& group) {
   lane.inquiry.emplace(
       Lane::Failure{stray->number, Outcome::kMismatch, exchange_.roster.rank, stray->reason},
       std::nullopt, stray->number, 0);
+  inquiring_.add(group);
   if (stray->own_call == nullptr || exchange_.roster.is_gone(group, stray->peer)) {
     end_inquiry(group);
   } else {
@@ -135,11 +147,11 @@ bool Collectives::inquires_into_stray(Group& group) {
   return true;
 }
 
-Text Collectives::untold_disagreement(const Group& group) {
+void Collectives::look_for_last_stray(const Group& group) {
   const Lane* lane = group.lane.get();
-  if (lane == nullptr || lane->next_number == 0 || lane->failure || !lane->queue.empty()) return {};
+  if (lane == nullptr || lane->next_number == 0 || lane->failure) return;
   const std::optional<Stray> stray = find_stray(group, lane->next_number - 1);
-  return stray ? stray->reason : Text();
+  if (stray && untold_disagreement_.empty()) untold_disagreement_ = stray->reason;
 }
 
 void Collectives::end_inquiry(Group& group) {
@@ -163,6 +175,7 @@ void Collectives::tell(const Group& group, int peer, FrameType type, const Verdi
 
 void Collectives::fail(Group& group, Lane::Failure failure, bool tell_others) {
   Lane& lane = lane_of(group);
+  resume(group);
   if (lane.failure && lane.failure->from_number <= failure.from_number) return;
   const Verdict verdict{failure.from_number, failure.rank, static_cast<uint32_t>(failure.outcome)};
   if (tell_others && group.state != Group::State::kLeft) {
@@ -289,7 +302,8 @@ bool Collectives::advance(Group& group) {
       if (!lane.run) lane.run.emplace(exchange_, collective);
       const PlanRun::State state = lane.run->advance();
       if (state == PlanRun::State::kWaiting) return false;
-      lane.stalled_since = 0;
+      stalled_.remove(group);
+      moved_.add(group);
       if (state == PlanRun::State::kMoved) return true;
       if (state == PlanRun::State::kFailed) {
         fail_from_transfer(group, lane.run->failed_transfer());
@@ -318,47 +332,66 @@ bool Collectives::advance(Group& group) {
   return true;
 }
 
-bool Collectives::advance() {
-  bool moved = false;
-  std::erase_if(running_, [&](Group* group) {
-    const std::shared_ptr<Lane>& lane = group->lane;
-    moved |= advance(*group);
-    return lane->queue.empty();
-  });
+bool Collectives::take_turn(Group& group) {
+  const bool moved = advance(group);
+  const Lane& lane = *group.lane;
+  exchange_.ledger.ready_groups.remove(group);
+  if (lane.queue.empty()) {
+    --running_;
+    moved_.remove(group);
+    stalled_.remove(group);
+    inquiring_.remove(group);
+  } else if (can_advance(lane)) {
+    exchange_.ledger.ready_groups.add(group);
+  }
   return moved;
 }
 
-bool Collectives::has_work() const {
-  return std::ranges::any_of(running_, [](const Group* group) {
-    const Lane& lane = *group->lane;
-    const Collective& first = *lane.queue.front();
-    if (is_doomed(lane, first)) return true;
-    return lane.run ? !is_held_by_stray(lane) && lane.run->can_advance() : !awaits_download(first);
-  });
+bool Collectives::advance() {
+  const auto& ready = exchange_.ledger.ready_groups;
+  bool moved = false;
+  for (size_t turns = ready.size(); turns > 0; --turns) moved |= take_turn(*ready.front());
+  return moved;
 }
 
 int64_t Collectives::watch(int64_t now) {
+  return std::min(watch_inquiries(now), watch_stalls(now));
+}
+
+int64_t Collectives::watch_inquiries(int64_t now) {
   int64_t due = kNever;
-  for (Group* group : running_) due = std::min(due, watch(*group, now));
+  for (size_t left = inquiring_.size(); left > 0; --left) {
+    Group& group = *inquiring_.front();
+    inquiring_.remove(group);
+    std::optional<Lane::Inquiry>& inquiry = group.lane->inquiry;
+    if (!inquiry) continue;
+    if (inquiry->began_ns == 0) inquiry->began_ns = now;
+    const int64_t end = inquiry->began_ns + kLongestInquiry;
+    due = std::min(due, std::max(now, end));
+    if (now < end) {
+      inquiring_.add(group);
+    } else {
+      end_inquiry(group);
+    }
+  }
   return due;
 }
 
-int64_t Collectives::watch(Group& group, int64_t now) {
-  Lane& lane = *group.lane;
-  if (lane.inquiry) {
-    int64_t& began = lane.inquiry->began_ns;
-    if (began == 0) began = now;
-    if (now < began + kLongestInquiry) return began + kLongestInquiry;
-    end_inquiry(group);
-    return now;
+int64_t Collectives::watch_stalls(int64_t now) {
+  while (Group* group = moved_.front()) {
+    moved_.remove(*group);
+    group->lane->stalled_since = now;
+    stalled_.add(*group);
   }
-  if (!lane.run || lane.stalled_since == kAlreadyChecked) return kNever;
-  if (lane.stalled_since == 0) lane.stalled_since = now;
-  if (now < lane.stalled_since + kStallDelay) return lane.stalled_since + kStallDelay;
-  lane.stalled_since = kAlreadyChecked;
-  const Collective& collective = *lane.queue.front();
-  for (const int peer : lane.run->awaited()) {
-    tell(group, peer, FrameType::kCheck, {collective.number, 0, 0}, *collective.plan->call);
+  while (Group* group = stalled_.front()) {
+    const Lane& lane = *group->lane;
+    if (now < lane.stalled_since + kStallDelay) return lane.stalled_since + kStallDelay;
+    stalled_.remove(*group);
+    if (!lane.run || lane.inquiry) continue;
+    const Collective& collective = *lane.queue.front();
+    for (const int peer : lane.run->awaited()) {
+      tell(*group, peer, FrameType::kCheck, {collective.number, 0, 0}, *collective.plan->call);
+    }
   }
   return kNever;
 }

@@ -45,7 +45,7 @@ struct Lane {
   std::optional<Inquiry> inquiry;
   SureDeque<OwnCall> history;  // an entry for each change of call
   SureVector<Call> early;      // others' calls that we have not reached
-  int64_t stalled_since = 0;
+  int64_t stalled_since = 0;   // while its group is among the stalled
 };
 
 class Collectives {
@@ -62,14 +62,19 @@ class Collectives {
   // taken for the other members' next one, so all later ones fail.
   void fail_after(const Collective& collective);
 
-  // For a close: what the group's next collective would have found. Empty if nothing.
-  Text untold_disagreement(const Group& group);
+  // Something has changed that the group's collective, if it has one, may have been waiting for.
+  void resume(Group& group);
+
+  // As this rank leaves a group: notes what its next collective would have found.
+  void look_for_last_stray(const Group& group);
+  // The first such finding since the last call, or nothing.
+  Text take_untold_disagreement() { return std::exchange(untold_disagreement_, {}); }
 
   void on_frame(int peer, FrameType type, Group& group, const Verdict& verdict, ByteView text);
 
   bool advance();
-  bool is_running() const { return !running_.empty(); }
-  bool has_work() const;
+  bool is_running() const { return running_ > 0; }
+  bool has_work() const { return exchange_.ledger.ready_groups.front() != nullptr; }
   // Looks for stalls. Returns when to call again, or kNever.
   int64_t watch(int64_t now);
 
@@ -81,8 +86,10 @@ class Collectives {
     Text reason;
   };
 
+  bool take_turn(Group& group);
   bool advance(Group& group);
-  int64_t watch(Group& group, int64_t now);
+  int64_t watch_inquiries(int64_t now);
+  int64_t watch_stalls(int64_t now);
   void on_check(int peer, Group& group, const Verdict& verdict, ByteView call);
   void on_abort(Group& group, const Verdict& verdict, ByteView reason);
   void on_presence(int peer, Group& group, const Verdict& verdict);
@@ -100,7 +107,12 @@ class Collectives {
   void finish_failed(Lane& lane, Collective& collective);
 
   Exchange& exchange_;
-  SureVector<Group*> running_;
+  // Thousands of groups may have a collective that waits, so nothing looks at them all.
+  size_t running_ = 0;
+  GroupQueue<Group::kMovedHook> moved_;  // since the last `watch`
+  GroupQueue<Group::kStalledHook> stalled_;
+  GroupQueue<Group::kInquiryHook> inquiring_;
+  Text untold_disagreement_;
 };
 
 }  // namespace tw

@@ -47,6 +47,7 @@ class Ledger {
     }
     pending_.remove(operation, Operation::kPendingHook);
     operation.group->pending.remove(operation, Operation::kGroupHook);
+    if (operation.belongs_to_collective()) ready_groups.add(*operation.group);
     operation.finish_order = ++finishes_;
     if (outcome != Outcome::kDone) ++failures_;
     if (trace_clock != nullptr) {
@@ -105,6 +106,7 @@ class Ledger {
   }
 
   Headroom headroom;
+  GroupQueue<Group::kReadyHook> ready_groups;  // whose collective may be able to go on
   std::function<void(Operation&)> on_watched;
   int64_t (*trace_clock)() = nullptr;  // null unless tracing
   std::vector<Event> events;

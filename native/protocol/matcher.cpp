@@ -2,28 +2,53 @@
 
 namespace tw {
 
-void Matcher::add_again(Message& message) {
-  for (int form = 0; form < kForms; ++form) {
-    if (!indexed_[form]) continue;
-    const Address queue = in_form(message.address, form);
-    const auto own = returned_.emplace(Place{queue, message.sequence}, &message).first;
-    const auto is_in_queue = [&](auto other) {
-      return other != returned_.end() && other->first.first == queue;
-    };
-    const auto older = own == returned_.begin() ? returned_.end() : std::prev(own);
-    const auto near = is_in_queue(older) ? older : std::next(own);
-    if (is_in_queue(near)) {
-      waiting_[form].insert_near(queue, *near->second, message, form);
-    } else {
-      waiting_[form].insert(queue, message, form);
-    }
+void Matcher::index(int form) {
+  indexed_[form] = true;
+  for (Message* message : waiting()) {
+    if (!message->came_back) waiting_[form].insert(in_form(message->address, form), *message, form);
   }
 }
 
-void Matcher::forget_return(const Message& message) {
+void Matcher::add_returned(Message& message) {
   for (int form = 0; form < kForms; ++form) {
-    returned_.erase({in_form(message.address, form), message.sequence});
+    returned_.emplace(Place{in_form(message.address, form), message.sequence}, &message);
   }
+}
+
+void Matcher::remove_returned(const Message& message) {
+  for (int form = 0; form < kForms; ++form) {
+    if (returned_.erase({in_form(message.address, form), message.sequence}) == 0) return;
+  }
+  --waiting_count_;
+}
+
+Message* Matcher::oldest_with_returned(const Address& receive, Message* first) const {
+  const auto found = returned_.lower_bound(Place{receive, 0});
+  if (found == returned_.end() || found->first.first != receive) return first;
+  return first != nullptr && first->sequence < found->second->sequence ? first : found->second;
+}
+
+Message* Matcher::find_returned(const Address& from, uint64_t sequence) const {
+  const auto found = returned_.find(Place{from, sequence});
+  return found != returned_.end() ? found->second : nullptr;
+}
+
+Messages Matcher::waiting(uint64_t context, size_t most) const {
+  most = std::min(most, waiting_count_);
+  Messages found;
+  found.reserve(most);
+  const Address own = anything_in(context);
+  for (auto one = returned_.lower_bound(Place{own, 0});
+       one != returned_.end() && one->first.first == own && found.size() < most; ++one) {
+    found.push_back(one->second);
+  }
+  waiting_[kWholeContext].list(own, kWholeContext, found, most);
+  waiting_[kWholeContext].list_all_but(own, kWholeContext, found, most);
+  for (auto one = returned_.begin(); one != returned_.end() && found.size() < most; ++one) {
+    const Address& queue = one->first.first;
+    if (form_of(queue) == kWholeContext && queue != own) found.push_back(one->second);
+  }
+  return found;
 }
 
 }  // namespace tw

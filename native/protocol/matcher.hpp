@@ -1,4 +1,6 @@
 // Finds the oldest receive for a message, and the oldest message for a receive, in constant time.
+// A message that came back from a receive belongs in the middle of its queues, so those are kept
+// apart, in a search tree.
 #pragma once
 
 #include <algorithm>
@@ -19,66 +21,54 @@ class Matcher {
   void add(Message& message) {
     ++waiting_count_;
     if (message.came_back) [[unlikely]] {
-      return add_again(message);
+      return add_returned(message);
     }
     for (int form = 0; form < kForms; ++form) {
       if (indexed_[form]) waiting_[form].insert(in_form(message.address, form), message, form);
     }
   }
+  // It need not be waiting.
   void remove(Message& message) {
-    if (!message.is_waiting()) return;
+    if (message.came_back) [[unlikely]] {
+      return remove_returned(message);
+    }
+    if (message.hooks[0].next == nullptr) return;
     for (int form = 0; form < kForms; ++form) {
       if (indexed_[form]) waiting_[form].remove(in_form(message.address, form), message, form);
     }
     --waiting_count_;
-    if (message.came_back) [[unlikely]] {
-      forget_return(message);
-    }
   }
   Message* first_message(const Address& receive) {
     const int wanted = form_of(receive);
     if (!indexed_[wanted]) [[unlikely]] {
-      indexed_[wanted] = true;
-      for (Message* message : waiting()) {
-        waiting_[wanted].insert(in_form(message->address, wanted), *message, wanted);
-      }
+      index(wanted);
     }
-    return waiting_[wanted].front(receive);
+    Message* first = waiting_[wanted].front(receive);
+    return returned_.empty() ? first : oldest_with_returned(receive, first);
   }
-
   // Null unless that message came back, and is still waiting.
-  Message* find_returned(const Address& from, uint64_t sequence) const {
-    const auto found = returned_.find(Place{from, sequence});
-    return found != returned_.end() ? found->second : nullptr;
-  }
+  Message* find_returned(const Address& from, uint64_t sequence) const;
 
   size_t waiting_count() const { return waiting_count_; }
-  // Up to `most` unmatched messages, those of `context` first. Each context's are oldest first.
-  Messages waiting(uint64_t context = 0, size_t most = SIZE_MAX) const {
-    most = std::min(most, waiting_count_);
-    Messages found;
-    found.reserve(most);
-    waiting_[kWholeContext].list(anything_in(context), kWholeContext, found, most);
-    waiting_[kWholeContext].list_all_but(anything_in(context), kWholeContext, found, most);
-    return found;
-  }
+  // Up to `most` unmatched messages, those of `context` first.
+  Messages waiting(uint64_t context = 0, size_t most = SIZE_MAX) const;
 
  private:
   using Posted = ReceiveIndex<Operation::kPostedHook>;
+  using Place = std::pair<Address, uint64_t>;  // a queue, and a sequence in it
   static constexpr int kWholeContext = kForms - 1;
 
-  using Place = std::pair<Address, uint64_t>;  // a queue, and a sequence in it
-
-  void add_again(Message& message);
-  void forget_return(const Message& message);
+  void index(int form);
+  void add_returned(Message& message);
+  void remove_returned(const Message& message);
+  Message* oldest_with_returned(const Address& receive, Message* first) const;
 
   Posted posted_;
   std::array<QueueTable<Message>, kForms> waiting_;
   // Messages are filed under a single wildcard only once some receive has used it.
   std::array<bool, kForms> indexed_ = {true, false, false, true};
+  SureMap<Place, Message*> returned_;  // each under all its forms
   size_t waiting_count_ = 0;
-  // Messages that came back belong in the middle of their queues, and are each other's landmarks.
-  SureMap<Place, Message*> returned_;
 };
 
 }  // namespace tw

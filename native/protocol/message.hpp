@@ -67,8 +67,6 @@ struct Message : BorrowsFromReserve {
   size_t budget_cost = 0;
   int64_t noticed_ns = 0;
   std::array<Hook<Message>, 4> hooks;
-
-  bool is_waiting() const { return hooks[0].next != nullptr; }
 };
 
 using Messages = SureVector<Message*>;

@@ -36,6 +36,9 @@ struct Operation {
   explicit Operation(Kind kind) : kind(kind) {}
 
   bool finished() const { return outcome.load(std::memory_order_acquire) != Outcome::kPending; }
+  bool belongs_to_collective() const {
+    return kind != Kind::kCollective && address.context % 2 == 1;
+  }
   bool allocates() const { return value.description.empty(); }
   const Layout& buffer() const { return reordered ? *reordered : value.layout; }
 

@@ -5,10 +5,6 @@ namespace {
 
 using Kind = Operation::Kind;
 
-bool belongs_to_collective(const Operation& operation) {
-  return operation.kind != Kind::kCollective && operation.address.context % 2 == 1;
-}
-
 }  // namespace
 
 std::shared_ptr<Group> Protocol::join(uint64_t context, std::vector<int> members) {
@@ -49,7 +45,9 @@ void Protocol::withdraw(Operation& operation, Outcome outcome) {
 void Protocol::publish(Staging& staging, size_t nbytes) {
   if (staging.operation == nullptr) return;
   staging.ready = nbytes;
-  if (staging.operation->kind == Kind::kSend) outbox.resume(*staging.operation);
+  Operation& operation = *staging.operation;
+  if (operation.kind == Kind::kCollective) return collectives.resume(*operation.group);
+  if (operation.kind == Kind::kSend) outbox.resume(operation);
 }
 
 void Protocol::release(Staging& staging) {
@@ -169,7 +167,7 @@ void Protocol::give_up_waiting_for(int peer) {
 // The users' own operations. Finishing one of these never frees another.
 Operations Protocol::pending_in(const Group* group) const {
   Operations pending = ledger.pending(group);
-  std::erase_if(pending, [](const Operation* one) { return belongs_to_collective(*one); });
+  std::erase_if(pending, [](const Operation* one) { return one->belongs_to_collective(); });
   return pending;
 }
 
@@ -199,13 +197,17 @@ bool Protocol::try_leave(Group* group) {
     const uint64_t context = group == nullptr ? kAllGroups : group->context;
     if (peer != roster.rank) roster[peer].tell(FrameType::kLeave, 0, context);
   };
+  const auto leave = [&](Group& one) {
+    collectives.look_for_last_stray(one);
+    one.state = Group::State::kLeft;
+  };
   if (group == nullptr) {
     for (int peer = 0; peer < static_cast<int>(roster.peers.size()); ++peer) say_goodbye(peer);
     roster.left_all = true;
-    for (const auto& [context, one] : roster.groups) one->state = Group::State::kLeft;
+    for (const auto& [context, one] : roster.groups) leave(*one);
   } else {
     std::ranges::for_each(group->members, say_goodbye);
-    group->state = Group::State::kLeft;
+    leave(*group);
     ledger.headroom.remove(group->members.size());
   }
   for (Operation* operation : pending_in(group)) {

@@ -38,7 +38,7 @@ class Protocol final : public LinkSink, public Exchange {
   bool advance() {
     bool moved = inbox.advance();
     if (outbox.has_work()) moved |= outbox.advance();
-    if (collectives.is_running()) moved |= collectives.advance();
+    if (collectives.has_work()) moved |= collectives.advance();
     return moved;
   }
   bool has_work() { return inbox.has_work() || outbox.has_work() || collectives.has_work(); }

@@ -45,10 +45,6 @@ class QueueTable {
     slot.queue.insert(node, hook);
   }
 
-  void insert_near(const Address& key, Node& near, Node& node, int hook) {
-    slots_[find(key)].queue.insert_near(&near, node, hook);
-  }
-
   void remove(const Address& key, Node& node, int hook) {
     const size_t index = find(key);
     slots_[index].queue.remove(node, hook);

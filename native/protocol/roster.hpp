@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <memory>
 #include <vector>
 
@@ -55,10 +56,38 @@ struct Group {
   State state = State::kOpen;
   Chain<Operation> pending;
   std::shared_ptr<Lane> lane;
+  // For a `GroupQueue`. All are equal in sequence, so it is first in, first out.
+  enum : uint8_t { kReadyHook, kMovedHook, kStalledHook, kInquiryHook };
+  std::array<Hook<Group>, 4> hooks;
+  static constexpr uint64_t sequence = 0;
 
   Text name_of(int rank) const { return text_of("rank ", rank_of[static_cast<size_t>(rank)]); }
   bool is_idle() const { return pending.front() == nullptr; }
   bool has_left(int rank) const { return std::ranges::find(leavers, rank) != leavers.end(); }
+};
+
+// Adding a group that is there already, or removing one that is not, does nothing.
+template <int kHook>
+class GroupQueue {
+ public:
+  Group* front() const { return chain_.front(); }
+  size_t size() const { return size_; }
+  void add(Group& group) {
+    if (holds(group)) return;
+    chain_.insert(group, kHook);
+    ++size_;
+  }
+  void remove(Group& group) {
+    if (!holds(group)) return;
+    chain_.remove(group, kHook);
+    --size_;
+  }
+
+ private:
+  static bool holds(const Group& group) { return group.hooks[kHook].next != nullptr; }
+
+  Chain<Group> chain_;
+  size_t size_ = 0;
 };
 
 struct Roster {

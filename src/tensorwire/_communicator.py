@@ -162,7 +162,6 @@ class Communicator(Collectives):
         try:
             if self._context == 0:
                 _lifetime.close_dependents(self._world, after_exception)
-            disagreement = self._untold_disagreement()
             sends, unflushed = self._close(seconds)
         finally:
             # If Ctrl-C came before the closing began, the exit has still to do it.
@@ -171,7 +170,7 @@ class Communicator(Collectives):
                 if self._observer is not None:
                     self._observer.stop()
                 _lifetime.forget(self)
-        if disagreement:
+        if disagreement := self._untold_disagreement():
             text = f"the members of a collective disagreed, though it returned: {disagreement}"
             warnings.warn(text, RuntimeWarning, stacklevel=3)
         if sends or unflushed:

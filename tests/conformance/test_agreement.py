@@ -31,8 +31,9 @@ def test_ranks_that_disagree_on_the_root_are_told_by_the_next_collective(comm, n
         comm.side.meet()
 
 
+@pytest.mark.parametrize("dropped", [False, True])
 @ranks(3)
-def test_a_close_tells_of_a_disagreement_that_no_collective_has_found(comm):
+def test_a_close_tells_of_a_disagreement_that_no_collective_has_found(comm, dropped):
     """Rank 0 has returned before rank 1 sends to it, so only its close can know."""
     closed_alone, closed_with_the_world, agreed = (comm.group(range(3)) for _ in range(3))
     for rank, root in (0, 2), (1, 0):
@@ -47,6 +48,8 @@ def test_a_close_tells_of_a_disagreement_that_no_collective_has_found(comm):
     agreed.close()
     if comm.rank == 0:
         for closing in closed_alone, comm:
+            if dropped and closing is comm:
+                del closed_with_the_world
             with pytest.warns(RuntimeWarning, match=r"rank 1 made another call .* gather\(root=2"):
                 closing.close()
 

@@ -400,3 +400,27 @@ def test_a_killed_rank_leaves_nothing_behind(start):
     assert script.end() == (-signal.SIGKILL, "")
     with pytest.raises(ProcessLookupError):
         os.killpg(process.pid, 0)
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_an_exit_tells_of_roots_that_disagreed_unnoticed(tmp_path, path):
+    (tmp_path / "script.py").write_text(
+        textwrap.dedent("""
+            import tensorwire as tw
+            comm = tw.init()
+            group = comm.group([0, 1, 2])
+            for rank, root in (0, 2), (1, 0):
+                if comm.rank == rank:
+                    group.gather("stray", root=root)
+                comm.all_gather("after it")
+        """)
+    )
+    done = subprocess.run(
+        [sys.executable, "-m", "tensorwire", "run", "-n", "3", tmp_path / "script.py"],
+        env=clean_environment(**PATHS[path]),
+        capture_output=True,
+        text=True,
+        timeout=DEADLINE,
+    )
+    assert done.returncode == 0
+    assert "rank 1 made another call when rank 0 called gather(root=2)" in done.stderr

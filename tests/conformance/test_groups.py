@@ -1,6 +1,7 @@
 """`comm.group`, and several communicators in one process."""
 
 import gc
+import random
 
 import pytest
 from support.children import wait_until
@@ -138,3 +139,18 @@ def test_communicators_of_one_process_and_its_threads_are_separate(comm):
         thread.result()
     assert comm.probe(tw.ANY, tw.ANY) is None and not comm.lost
     comm.side.meet()
+
+
+@ranks(2)
+def test_collectives_that_wait_in_many_groups_finish_in_any_order(comm):
+    groups = [comm.group([0, 1]) for _ in range(300)]
+    order = [*range(len(groups))]
+    random.Random(comm.rank).shuffle(order)
+    if comm.rank == 1:
+        comm.recv(0)
+        for n in order:
+            assert groups[n].all_gather(-n) == [n, -n]
+    else:
+        requests = {n: groups[n].iall_gather(n) for n in order}
+        comm.send("all are waiting", 1)
+        assert all(request.wait() == [n, -n] for n, request in requests.items())

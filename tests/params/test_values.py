@@ -226,3 +226,14 @@ def test_error_feedback_keeps_float16_finite(comm):
             sent = [client.swap(key, zeros).max() for key in ("whole", "rows")]
             assert np.isfinite(sent).all()
         assert min(sent) > 60000
+
+
+@ranks(2, paths=["shm"])
+def test_what_is_held_back_for_a_repeated_row_stays_finite(comm):
+    zeros = np.zeros((1, 1))
+    if comm.rank == 0:
+        return params.Server(comm, {"rows": zeros}).serve()
+    with params.Client(comm, codec=codecs.TopK(k=1)) as client:
+        for values in np.full((3, 1), 1e308), zeros:
+            client.push_rows("rows", [0] * len(values), values)
+            assert 1e308 <= client.swap("rows", zeros).item() < np.inf

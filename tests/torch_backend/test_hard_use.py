@@ -1,6 +1,11 @@
 """Overlapping tensors, rebinding, and calls that break off between two of their steps."""
 
+import gc
+import sys
+import weakref
+
 import pytest
+from support.children import wait_until
 
 import tensorwire as tw
 
@@ -135,3 +140,30 @@ def rebind(place):
 
 def test_parameters_may_be_rebound_under_a_call(run):
     run(2, rebind)
+
+
+def test_a_sparse_sum_keeps_denormals_on_every_rank(run):
+    def check(place):
+        values = torch.tensor([1000, 2000], dtype=torch.int32).view(torch.float32)
+        x = torch.sparse_coo_tensor([[0, 1]], values, (4,), check_invariants=True).coalesce()
+        torch.set_flush_denormal(place.rank == 1)
+        dist.all_reduce(x)
+        assert (sys.float_info.min / 2 == 0) == (place.rank == 1)
+        return x._values().view(torch.int32).tolist()
+
+    assert run(2, check) == [[2000, 4000]] * 2
+
+
+def test_a_tensor_that_holds_its_work_is_collected_after_get_future(run):
+    def check(place):
+        x = torch.ones(4)
+        x.work = dist.all_reduce(x, async_op=True)
+        future = x.work.get_future()
+        assert x.work.get_future() is future and future.wait()[0].sum() == 8
+        del future
+        assert x.work.get_future().wait()[0].sum() == 8
+        alive = weakref.ref(x)
+        del x
+        wait_until(lambda: gc.collect() >= 0 and alive() is None)
+
+    run(2, check)

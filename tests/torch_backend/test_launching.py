@@ -99,3 +99,24 @@ def test_nothing_is_registered_until_it_is_asked_for(tmp_path):
         print(dist.is_backend_available("tensorwire"))
     """
     assert output(tmp_path, [], script).split() == ["False", "True"]
+
+
+def test_an_exit_handler_can_wait_for_a_future(tmp_path):
+    script = """
+        import atexit, sys
+
+        @atexit.register
+        def finish():
+            dist.barrier(others)
+            sys.stdout.write(f"{(future or reduce()).wait()[0].item()} ")
+
+        import torch, torch.distributed as dist, tensorwire.torch
+
+        def reduce():
+            return dist.all_reduce(torch.ones(1), async_op=True).get_future()
+
+        dist.init_process_group("tensorwire")
+        others = dist.new_group()
+        future = reduce() if dist.get_rank() == 0 else None
+    """
+    assert output(tmp_path, [*TENSORWIRE_RUN, "-n", "2"], script).count("2.0") == 2

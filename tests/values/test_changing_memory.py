@@ -195,3 +195,10 @@ def test_the_layout_is_found_under_any_mode():
     for mode in torch.device("meta"), torch.inference_mode(), FakeTensorMode():
         with mode:
             assert torch_layout.find(torch) == offsets
+
+    def probing(x):
+        assert torch_layout.find(torch) == offsets
+        return x.sum()
+
+    for transform in torch.func.grad, torch.func.functionalize, torch.func.vmap:
+        transform(probing)(torch.ones(2))

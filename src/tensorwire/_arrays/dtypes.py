@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from tensorwire._arrays.importing import load
+
 # Torch has these. Where neither torch nor ml_dtypes does, they arrive as opaque elements.
 _OPAQUE = {"complex32": "V4", "bcomplex32": "V4", "bits16": "V2"} | dict.fromkeys(
     ["float4_e2m1fn_x2", "bits8", "bits1x8", "bits2x4", "bits4x2"]
@@ -76,6 +78,5 @@ def _parse(name: str) -> np.dtype[Any]:
     try:
         return np.dtype(name)
     except TypeError:
-        import ml_dtypes  # noqa: F401  (importing it teaches NumPy its names)
-
+        load("ml_dtypes")  # Importing it teaches NumPy its names.
         return np.dtype(name if name in np.sctypeDict else _OPAQUE.get(name, name))

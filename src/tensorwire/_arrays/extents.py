@@ -33,6 +33,11 @@ class Extent(NamedTuple):
         strides = [step * itemsize for step in tensor.stride()]
         return cls.of(tensor.data_ptr(), tensor.shape, strides, itemsize)
 
+    def width_modulo(self, period: int) -> int:
+        """Each of its bytes is less than this after `start`, modulo `period`."""
+        axes = zip(self.shape, self.strides, strict=True)
+        return self.itemsize + sum((n - 1) * abs(step) for n, step in axes if step % period)
+
     def overlaps(self, other: "Extent") -> bool:
         """Interleaved views, such as two columns of a matrix, do not. In doubt they do."""
         if self.end <= other.start or other.end <= self.start:
@@ -45,12 +50,44 @@ class Extent(NamedTuple):
 
 
 def near_pairs(extents: Sequence[Extent]) -> Iterator[tuple[int, int]]:
-    """The places, lower first, of each two whose bounds meet. No others can overlap."""
-    reaching: list[int] = []
+    """The places, lower first, of each two that may overlap. No others can."""
+    for cluster in _clusters(extents):
+        members = [extents[index] for index in cluster]
+        # The bounds of a matrix's columns all meet, but modulo a row's length they lie apart.
+        period = _sparsest_period(members)
+        spans = []
+        for index, extent in zip(cluster, members, strict=True):
+            low = (extent.start - members[0].start) % period
+            high = low + min(extent.width_modulo(period), period)
+            spans.append((low, high, index))
+            if high > period:
+                spans.append((0, high - period, index))
+        reaching: list[tuple[int, int]] = []
+        for low, high, index in sorted(spans):
+            reaching = [(end, other) for end, other in reaching if end > low]
+            yield from ((min(other, index), max(other, index)) for _, other in reaching)
+            reaching.append((high, index))
+
+
+def _clusters(extents: Sequence[Extent]) -> list[list[int]]:
+    """The places of those that are chained together by their bounds, each from its lowest up."""
+    clusters: list[list[int]] = []
+    end = 0
     for index in sorted(range(len(extents)), key=lambda index: extents[index].start):
-        reaching = [other for other in reaching if extents[other].end > extents[index].start]
-        yield from ((min(other, index), max(other, index)) for other in reaching)
-        reaching.append(index)
+        if extents[index].start >= end:
+            clusters.append([])
+        clusters[-1].append(index)
+        end = max(end, extents[index].end)
+    return [cluster for cluster in clusters if len(cluster) > 1]
+
+
+def _sparsest_period(cluster: Sequence[Extent]) -> int:
+    whole = max(extent.end for extent in cluster) - cluster[0].start
+    steps = [abs(step) for step in cluster[len(cluster) // 2].strides if step]
+    return min(
+        [whole, *steps],
+        key=lambda period: sum(extent.width_modulo(period) for extent in cluster) / period,
+    )
 
 
 class _Unread:

@@ -4,27 +4,17 @@ JAX and Paddle are imported only to receive one of their arrays.
 """
 
 import contextlib
-import importlib
 import sys
-from functools import cache
 from typing import Any
 
 from numpy.typing import NDArray
 
 from tensorwire._arrays.dtypes import dtype_name
+from tensorwire._arrays.importing import installed
 from tensorwire._arrays.library import Exported, Library
 
 # DLPack's devices whose memory the host can read: the CPU's own, and what CUDA or ROCm pinned.
 _HOST_DEVICES = (1, 3, 11)
-
-
-@cache
-def _installed(package: str) -> Any:
-    try:
-        module = importlib.import_module(package)
-    except ImportError:
-        return None
-    return module if module.__file__ else None  # Otherwise it is just a folder of that name.
 
 
 def library_of(value: object) -> Library:
@@ -48,15 +38,15 @@ def export(value: Any, for_writing: bool) -> Exported | None:
 
 def adopt(array: NDArray[Any], library: int) -> Any:
     """Turn a new array into one of `library`. It stays NumPy's if that is missing or cannot."""
-    if library == Library.JAX and (jax := _installed("jax")):
+    if library == Library.JAX and (jax := installed("jax")):
         return _to_jax(jax, array)
     if library == Library.PADDLE and (dtype := paddle_dtype(array.dtype.name)) is not None:
-        return _to_paddle(_installed("paddle"), array, dtype)
+        return _to_paddle(installed("paddle"), array, dtype)
     return array
 
 
 def paddle_dtype(name: str) -> Any:
-    paddle = _installed("paddle")
+    paddle = installed("paddle")
     dtype = paddle and vars(paddle).get(name)  # Not getattr: a peer chose this name.
     return dtype if paddle and isinstance(dtype, paddle.dtype) else None
 

@@ -1,28 +1,18 @@
 """Torch tensors. Torch is imported only to receive one."""
 
 import sys
-from functools import cache
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from tensorwire._arrays import torch_layout
+from tensorwire._arrays.importing import installed
 from tensorwire._arrays.library import Exported, Library
-
-
-@cache
-def _import_torch() -> ModuleType | None:
-    try:
-        import torch
-    except ImportError:
-        return None
-    return torch if torch.__file__ else None  # Otherwise it is just a folder of that name.
 
 
 def torch_api(import_it: bool) -> tuple[object, ...] | None:
     """What the native module needs of torch, in the order of its `TorchApi`."""
-    torch = _import_torch() if import_it else sys.modules.get("torch")
+    torch = installed("torch") if import_it else sys.modules.get("torch")
     if torch is None or not hasattr(torch, "Tensor"):
         return None
     tensor = torch.Tensor
@@ -58,7 +48,7 @@ def torch_dtype(name: str) -> Any:
 
 
 def has_dtype(name: str) -> bool:
-    return _import_torch() is not None and is_dtype(torch_dtype(name)) and not is_quantized(name)
+    return installed("torch") is not None and is_dtype(torch_dtype(name)) and not is_quantized(name)
 
 
 def is_quantized(name: str) -> bool:

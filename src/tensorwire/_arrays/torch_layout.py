@@ -25,8 +25,12 @@ class Offsets(NamedTuple):
 
 def find(torch: Any) -> Offsets | None:
     try:
-        # The first call may come under a mode that makes fake tensors, or traces.
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        # The first call may come under a mode that makes fake tensors, or inside a transform.
+        with (
+            torch._C.DisableTorchFunction(),
+            torch._C._DisableTorchDispatch(),
+            torch._C._DisableFuncTorch(),
+        ):
             one, other = (_search(torch, count) for count in (1234, 4321))
     except (AttributeError, RuntimeError, ValueError):
         return None

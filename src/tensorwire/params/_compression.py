@@ -46,5 +46,10 @@ class Compression:
         totals: dict[int, Array] = {}
         if remainders:
             for row, rest in zip(numbers, remainders[()].reshape(carried.shape), strict=True):
-                totals[row] = rest + totals.get(row, 0)
+                totals[row] = _saturating_sum(rest, totals[row]) if row in totals else rest.copy()
         return message, lambda: held_back.update(totals)
+
+
+def _saturating_sum(one: Array, other: Array) -> Array:
+    with np.errstate(over="ignore"):
+        return np.asarray(np.nan_to_num(one + other))

@@ -1,6 +1,5 @@
 """Torch futures for requests, which is how DDP and its hooks wait."""
 
-import atexit
 import math
 import os
 import threading
@@ -13,6 +12,7 @@ from torch.futures import Future
 
 from tensorwire._completion import call_when_done
 from tensorwire._core import Request
+from tensorwire._lifetime import after_closing_at_exit
 
 T = TypeVar("T")
 _EXIT_SECONDS = 10
@@ -56,7 +56,7 @@ def _pull(trigger: list[Future[None]]) -> None:
             trigger.pop().set_result(None)
 
 
-@atexit.register
+@after_closing_at_exit
 def _stop_completing() -> None:
     """A daemon thread that is inside torch's C++ when Python ends aborts the process."""
     _exiting.set()

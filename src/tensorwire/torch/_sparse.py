@@ -1,6 +1,9 @@
 """The sum of sparse tensors, which DDP needs for sparse embeddings."""
 
+import contextlib
+import sys
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -29,9 +32,22 @@ def all_reduce(comm: Endpoint, tensor: Tensor, op: str) -> calls.Call:
             torch.cat(indices, 1), torch.cat(values), tensor.shape, check_invariants=True
         )
         # The caller and the thread that completes futures may both get here.
-        with lock, torch.no_grad():
+        with lock, torch.no_grad(), _keeping_denormals():
             if not written:
                 tensor.copy_(total.coalesce())
             written = True
 
     return plan, buffers, add_up
+
+
+@contextlib.contextmanager
+def _keeping_denormals() -> Iterator[None]:
+    """So that every rank gets the same bits. Torch cannot be asked for this thread's mode."""
+    flushes = sys.float_info.min / 2 == 0
+    try:
+        if flushes:
+            torch.set_flush_denormal(False)
+        yield
+    finally:
+        if flushes:
+            torch.set_flush_denormal(True)

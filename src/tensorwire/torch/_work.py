@@ -1,6 +1,7 @@
 """`dist.Work` on top of requests."""
 
 import time
+import weakref
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
@@ -25,7 +26,8 @@ _init_work = dist.Work.__init__
 class Transfer(dist.Work):
     """A send or a receive."""
 
-    _future: Future[list[Tensor]] | None = None
+    # Weak, since the collector cannot see a future's tensors, and one of them may hold this work.
+    _future: "weakref.ref[Future[list[Tensor]]] | None" = None
 
     def __init__(self, request: Request[Any], tensors: list[Tensor], timeout: float) -> None:
         _init_work(self)
@@ -85,9 +87,11 @@ class Transfer(dist.Work):
     source_rank = _source_rank
 
     def get_future(self) -> Future[list[Tensor]]:
-        if self._future is None:
-            self._future = self._new_future()
-        return self._future
+        future = self._future() if self._future else None
+        if future is None:
+            future = self._new_future()
+            self._future = weakref.ref(future)
+        return future
 
     def _new_future(self) -> Future[list[Tensor]]:
         return _futures.after([self._request], self.result, self._tensors)
