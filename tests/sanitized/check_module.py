@@ -2,10 +2,10 @@
 
 import contextlib
 import ctypes
-import os
 from pathlib import Path
 
 import numpy as np
+import pytest
 from sanitized.plugin import take_findings
 from support.children import Child
 from support.ranks import ranks
@@ -30,17 +30,13 @@ def test_ranks_have_the_sanitized_module(comm):
 
 
 def send_freed_memory(place):
-    if (child := os.fork()) == 0:
-        try:
-            array = np.ones(10_000, "u1")
-            dangling = np.frombuffer((ctypes.c_char * 10_000).from_address(array.ctypes.data), "u1")
-            del array
-            tw.init(0, 1, f"file://{place.folder}/store").sendrecv(dangling, 0, 0)
-        finally:
-            os._exit(0)
-    os.waitpid(child, 0)
+    array = np.ones(10_000, "u1")
+    dangling = np.frombuffer((ctypes.c_char * 10_000).from_address(array.ctypes.data), "u1")
+    del array
+    tw.init(0, 1, f"file://{place.folder}/store").sendrecv(dangling, 0, 0)
 
 
-def test_a_finding_is_heard_even_if_nobody_misses_its_process(rank_forker, pytestconfig):
-    rank_forker.run(1, send_freed_memory)
+def test_a_finding_is_heard_even_if_its_process_is_meant_to_die(rank_forker, pytestconfig):
+    with pytest.raises(AssertionError, match="rank 0 died"):
+        rank_forker.run(1, send_freed_memory)
     assert "heap-use-after-free" in take_findings(pytestconfig)

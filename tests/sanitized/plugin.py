@@ -4,6 +4,7 @@ A finding in any process fails the test that was running, even if that process w
 
 AddressSanitizer takes terabytes of address space and holds on to what is freed. So a test is
 deselected if its code, or any code under tests/ that it names, limits or measures memory.
+So is one that forks a rank: the child can inherit a lock of the sanitizer's from another thread.
 """
 
 import inspect
@@ -37,7 +38,7 @@ def words_in(code):
             yield constant
 
 
-def is_about_memory(thing, seen):
+def is_unfit(thing, seen):
     if id(thing) in seen:
         return False
     seen.add(id(thing))
@@ -51,21 +52,22 @@ def is_about_memory(thing, seen):
         named = [*vars(thing).values()]
     elif inspect.isfunction(thing):
         words = {*words_in(thing.__code__)}
-        if words & ABOUT_MEMORY:
+        forks = "fork" in thing.__code__.co_names or any("os.fork()" in word for word in words)
+        if forks or words & ABOUT_MEMORY:
             return True
         named = [thing.__globals__.get(word) for word in words]
         named += [cell.cell_contents for cell in thing.__closure__ or ()]
         named.append(getattr(thing, "__wrapped__", None))
     else:
         return False
-    return any(is_about_memory(one, seen) for one in named)
+    return any(is_unfit(one, seen) for one in named)
 
 
 def pytest_collection_modifyitems(config, items):
     kept, deselected = [], []
     for item in items:
         parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
-        unfit = any(is_about_memory(one, set()) for one in (item.function, *parameters))
+        unfit = any(is_unfit(one, set()) for one in (item.function, *parameters))
         (deselected if unfit else kept).append(item)
     config.hook.pytest_deselected(items=deselected)
     items[:] = kept
