@@ -234,7 +234,7 @@ void Inbox::arrive(Message& message) {
   while (Operation* receive = matcher_.first_receive(message.address)) {
     if (pair(*receive, message) != Pairing::kReceiveFailed) return;
   }
-  if (roster_.has_left(message.address.context)) {
+  if (roster_.has_left(message.address.context, message.address.peer)) {
     if (message.stage == Stage::kOffered || message.stage == Stage::kStored) return drop(message);
     if (message.stage == Stage::kCommitted && !message.fetch->is_stream_coming()) {
       roster_[message.address.peer].tell(FrameType::kDone, message.fetch->id, 0);

@@ -84,7 +84,7 @@ void Protocol::on_frame(int peer, ByteView frame) {
     case FrameType::kPresence:
     case FrameType::kAbort: {
       const auto verdict = reader.get<Verdict>();
-      if (roster.has_left(head.number)) return;
+      if (roster.has_left(head.number, peer)) return;
       return collectives.on_frame(peer, head.type, *group_in_frame(head.number), verdict,
                                   reader.rest());
     }

@@ -106,10 +106,12 @@ struct Roster {
     return found;
   }
   // Whether this rank has left the group, so that nothing sent to it can ever be received.
-  bool has_left(uint64_t context) const {
+  bool has_left(uint64_t context, int sender) const {
     if (!left_any) return false;
     const auto found = groups.find(context & ~uint64_t{1});
-    return left_all || (found != groups.end() && found->second->state == Group::State::kLeft);
+    // An unknown group may be one to come, or one forgotten while our own sends were in their link.
+    if (found == groups.end()) return left_all || sender == rank;
+    return left_all || found->second->state == Group::State::kLeft;
   }
 
   bool is_gone(const Group& group, int peer) const {

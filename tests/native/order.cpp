@@ -190,6 +190,21 @@ TEST_CASE("with no heap at all, thousands of operations are still seen to their 
   CHECK(Reserve::is_in_use());
 }
 
+TEST_CASE("a message to oneself that arrives after its group is forgotten is dropped") {
+  Scene scene;
+  scene.cluster.end(1);
+  scene.cluster.end(2);
+  scene.cluster.settle();
+  Parcel& send = scene.cluster.prepare(0, Kind::kSend, 0, 0);
+  send.fill(11, kSmall);
+  scene.cluster.start(0, send);
+  Protocol& protocol = scene.cluster[0].protocol;
+  protocol.begin_close(send.group);
+  protocol.end_close(send.group);
+  scene.cluster.settle();
+  CHECK(protocol.inbox.matcher().waiting_count() == 0);
+}
+
 TEST_CASE("a direct copy fills the front of a larger buffer") {
   Scene scene(kOneHost);
   Parcel& receive = scene.receive(1, 2 * kOffered, Fit::kAtMost);
