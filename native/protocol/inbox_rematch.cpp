@@ -84,8 +84,9 @@ void Inbox::arrive_again(Message& message) {
 void Inbox::match_again(Messages unpaired) {
   Operations receives = take_receives(unpaired);
   std::erase_if(receives, [&](Operation* receive) {
-    if (!receive->unwanted) return false;
-    ledger_.finish(*receive, Outcome::kCancelled);
+    // Leaving a group dropped its waiting messages, so a new pairing there might skip one.
+    if (!receive->unwanted && receive->group->state != Group::State::kLeft) return false;
+    ledger_.finish(*receive, receive->unwanted ? Outcome::kCancelled : Outcome::kClosed);
     return true;
   });
   std::erase_if(unpaired, [&](Message* message) {

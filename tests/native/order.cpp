@@ -205,6 +205,21 @@ TEST_CASE("a message to oneself that arrives after its group is forgotten is dro
   CHECK(protocol.inbox.matcher().waiting_count() == 0);
 }
 
+TEST_CASE("a receive that is freed after a close does not skip a message that the close dropped") {
+  Scene scene;
+  Parcel& offer = scene.send(2, 21, kOffered, 2);
+  scene.send(1, 11, kSmall, 1);
+  scene.send(1, 12, kOffered, 0);
+  Parcel& any = scene.cluster.start(0, scene.cluster.prepare(0, Kind::kReceive, kAny, kAny));
+  scene.receive(1);
+  Protocol& protocol = scene.cluster[0].protocol;
+  protocol.begin_close(any.group);
+  REQUIRE(protocol.try_leave(any.group));
+  REQUIRE(scene.cancel(2, offer));
+  scene.cluster.settle();
+  CHECK(any.outcome == Outcome::kClosed);
+}
+
 TEST_CASE("a direct copy fills the front of a larger buffer") {
   Scene scene(kOneHost);
   Parcel& receive = scene.receive(1, 2 * kOffered, Fit::kAtMost);
