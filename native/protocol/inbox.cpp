@@ -296,6 +296,7 @@ bool Inbox::bind(Operation& receive, Message& message, Fitting fitting) {
   if (!fitting.misfit.empty()) receive.detail = misfit_of(fitting);
   receive.reordered = std::move(fitting.reordered);
   receive.transfer_id = message.fetch ? message.fetch->id : 0;
+  receive.matched_sequence = message.sequence;
   message.receive = &receive;
   if (pairings_.hold_if_unsure(message)) return true;
   pairings_.begin(message);

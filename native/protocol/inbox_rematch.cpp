@@ -73,6 +73,11 @@ void Inbox::arrive_again(Message& message) {
     Message* waiting = matcher_.first_message(receive->address);
     if (waiting != nullptr && waiting->sequence < message.sequence) {
       pair_oldest(waiting);
+    } else if (receive->group->state == Group::State::kLeft &&
+               receive->matched_sequence != message.sequence) {
+      // Leaving dropped the waiting messages, so any but the one that it had might skip one.
+      matcher_.remove(*receive);
+      ledger_.finish(*receive, Outcome::kClosed);
     } else if (pair(*receive, message) != Pairing::kReceiveFailed) {
       return;
     }
@@ -84,9 +89,8 @@ void Inbox::arrive_again(Message& message) {
 void Inbox::match_again(Messages unpaired) {
   Operations receives = take_receives(unpaired);
   std::erase_if(receives, [&](Operation* receive) {
-    // Leaving a group dropped its waiting messages, so a new pairing there might skip one.
-    if (!receive->unwanted && receive->group->state != Group::State::kLeft) return false;
-    ledger_.finish(*receive, receive->unwanted ? Outcome::kCancelled : Outcome::kClosed);
+    if (!receive->unwanted) return false;
+    ledger_.finish(*receive, Outcome::kCancelled);
     return true;
   });
   std::erase_if(unpaired, [&](Message* message) {

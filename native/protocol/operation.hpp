@@ -71,6 +71,7 @@ struct Operation {
   uint64_t finish_order = 0;
   Address matched;  // the message that a receive met, or in `peer` the rank that was lost
   size_t matched_bytes = 0;
+  uint64_t matched_sequence = 0;
   SmallVector<char, 40, Need::kSure> matched_description;  // of a tree, just its first byte
   std::unique_ptr<Message> message;                        // of a receive that allocates
   Text detail;

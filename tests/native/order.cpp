@@ -220,6 +220,22 @@ TEST_CASE("a receive that is freed after a close does not skip a message that th
   CHECK(any.outcome == Outcome::kClosed);
 }
 
+TEST_CASE("a receive keeps its message after a close, when another's offer is withdrawn") {
+  Scene scene;
+  Parcel& offer = scene.send(2, 21, kOffered);
+  scene.send(1, 11, kOffered);
+  Parcel& bereft = scene.receive(2);
+  Parcel& receive = scene.receive(1);
+  Protocol& protocol = scene.cluster[0].protocol;
+  protocol.begin_close(receive.group);
+  REQUIRE(protocol.try_leave(receive.group));
+  REQUIRE(scene.cancel(2, offer));
+  scene.cluster.settle(1);
+  scene.cluster.settle();
+  CHECK(bereft.outcome == Outcome::kClosed);
+  CHECK(id_in(receive) == 11);
+}
+
 TEST_CASE("a direct copy fills the front of a larger buffer") {
   Scene scene(kOneHost);
   Parcel& receive = scene.receive(1, 2 * kOffered, Fit::kAtMost);
