@@ -16,14 +16,16 @@ struct Status {
 };
 
 PyTypeObject* status_type = nullptr;
-PyObject* spare = nullptr;  // a dropped one, with its array's room, since most are dropped at once
+// Dropped ones, with their arrays' room, since most are dropped at once.
+std::array<PyObject*, 128> spares;
+size_t spare_count = 0;
 constexpr size_t kLongestSpareBytes = 4096;
 
 Status& self_of(PyObject* self) { return *reinterpret_cast<Status*>(self); }
 
 void dealloc(PyObject* self) {
-  if (spare == nullptr && self_of(self).array.size() <= kLongestSpareBytes) {
-    spare = self;
+  if (spare_count < spares.size() && self_of(self).array.size() <= kLongestSpareBytes) {
+    spares[spare_count++] = self;
     Py_DECREF(status_type);
     return;
   }
@@ -32,7 +34,7 @@ void dealloc(PyObject* self) {
 }
 
 nb::object new_status() {
-  if (spare != nullptr) return nb::steal(PyObject_Init(std::exchange(spare, nullptr), status_type));
+  if (spare_count > 0) return nb::steal(PyObject_Init(spares[--spare_count], status_type));
   nb::object object = checked(as_object(PyObject_New(Status, status_type)));
   std::construct_at(&self_of(object.ptr()).array);
   return object;

@@ -120,9 +120,9 @@ PyObject* wait_all(PyObject* /*module*/, PyObject* const* arguments, Py_ssize_t 
     Batch batch({arguments, positional, keywords}, "wait_all");
     batch.wait(false);
     if (Request* failed = batch.earliest(true)) return failed->result();
-    nb::object results = checked(PyList_New(0));
-    for (Request* request : batch.requests()) {
-      if (PyList_Append(results.ptr(), request->result().ptr()) != 0) throw nb::python_error();
+    nb::object results = checked(PyList_New(std::ssize(batch.requests())));
+    for (Py_ssize_t index = 0; Request* request : batch.requests()) {
+      PyList_SET_ITEM(results.ptr(), index++, request->result().release().ptr());
     }
     return results;
   });

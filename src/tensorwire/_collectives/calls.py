@@ -28,6 +28,10 @@ def _always(result: object) -> Callable[[list[Any]], object]:
     return lambda _: result
 
 
+def _nothing(_: list[Any]) -> None:
+    return None
+
+
 def _is_root(comm: Endpoint, root: int) -> bool:
     return comm.rank == checked_root(root, comm.size)
 
@@ -41,7 +45,7 @@ def _one_for_each(values: Sequence[Any] | None, size: int) -> tuple[Any, ...]:
 
 
 def barrier(comm: Endpoint) -> Call:
-    return movement.barrier(comm.rank, comm.size), (), _always(None)
+    return movement.barrier(comm.rank, comm.size), (), _nothing
 
 
 def broadcast(comm: Endpoint, value: object, root: int) -> Call:
@@ -60,7 +64,7 @@ def broadcast_into(comm: Endpoint, x: object, root: int) -> Call:
 
 
 def gather(comm: Endpoint, value: object, root: int) -> Call:
-    finish = list if _is_root(comm, root) else _always(None)
+    finish = list if _is_root(comm, root) else _nothing
     return movement.gather(comm.rank, comm.size, root), (value,), finish
 
 
@@ -122,14 +126,14 @@ def gather_into(comm: Endpoint, out: Parts, x: object, root: int) -> Call:
     """Put rank r's `x` in the root's `out[r]`. Other ranks' `out` is ignored."""
     parts, buffers = cut(out, comm.size, True) if _is_root(comm, root) else (None, ())
     plan = movement.gather_into(comm.rank, comm.size, root, describe(x), parts)
-    return plan, (x, *buffers), _always(None)
+    return plan, (x, *buffers), _nothing
 
 
 def all_gather_into(comm: Endpoint, out: Parts, x: object) -> Call:
     """Put rank r's `x` in every rank's `out[r]`."""
     parts, buffers = cut(out, comm.size, True)
     plan = movement.all_gather_into(comm.rank, comm.size, describe(x), parts)
-    return plan, (x, *buffers), _always(None)
+    return plan, (x, *buffers), _nothing
 
 
 def scatter_into(comm: Endpoint, out: object, parts: Parts, root: int) -> Call:
@@ -144,4 +148,4 @@ def all_to_all_into(comm: Endpoint, out: Parts, parts: Parts) -> Call:
     given, sources = cut(parts, comm.size, False)
     wanted, targets = cut(out, comm.size, True)
     plan = movement.all_to_all_into(comm.rank, comm.size, given, wanted)
-    return plan, sources + targets, _always(None)
+    return plan, sources + targets, _nothing
