@@ -121,9 +121,12 @@ PyObject* wait_all(PyObject* /*module*/, PyObject* const* arguments, Py_ssize_t 
     batch.wait(false);
     if (Request* failed = batch.earliest(true)) return failed->result();
     nb::object results = checked(PyList_New(std::ssize(batch.requests())));
+    // `result` may run Python, where `gc.get_objects` must not find a list with empty slots.
+    PyObject_GC_UnTrack(results.ptr());
     for (Py_ssize_t index = 0; Request* request : batch.requests()) {
       PyList_SET_ITEM(results.ptr(), index++, request->result().release().ptr());
     }
+    PyObject_GC_Track(results.ptr());
     return results;
   });
 }

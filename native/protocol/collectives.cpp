@@ -39,6 +39,16 @@ const std::string* own_call(const Lane& lane, uint64_t number) {
   return after == lane.history.begin() ? nullptr : std::prev(after)->text.get();
 }
 
+Text where_in_job(const Group& group) {
+  constexpr size_t kMostNamed = 32;
+  if (group.context == 0) return {};
+  Text text = text_of("in group [", group.members.front());
+  for (size_t place = 1; place < std::min(group.members.size(), kMostNamed); ++place) {
+    text += text_of(", ", group.members[place]);
+  }
+  return text_of(text, group.members.size() > kMostNamed ? ", ...], " : "], ");
+}
+
 }  // namespace
 
 void Collectives::start(Collective& collective) {
@@ -151,7 +161,9 @@ void Collectives::look_for_last_stray(const Group& group) {
   const Lane* lane = group.lane.get();
   if (lane == nullptr || lane->next_number == 0 || lane->failure) return;
   const std::optional<Stray> stray = find_stray(group, lane->next_number - 1);
-  if (stray && untold_disagreement_.empty()) untold_disagreement_ = stray->reason;
+  if (!stray || !untold_disagreement_.empty()) return;
+  // A group that was dropped is told of by another's close.
+  untold_disagreement_ = text_of(where_in_job(group), stray->reason);
 }
 
 void Collectives::end_inquiry(Group& group) {
@@ -387,7 +399,7 @@ int64_t Collectives::watch_stalls(int64_t now) {
     const Lane& lane = *group->lane;
     if (now < lane.stalled_since + kStallDelay) return lane.stalled_since + kStallDelay;
     stalled_.remove(*group);
-    if (!lane.run || lane.inquiry) continue;
+    if (!lane.run) continue;
     const Collective& collective = *lane.queue.front();
     for (const int peer : lane.run->awaited()) {
       tell(*group, peer, FrameType::kCheck, {collective.number, 0, 0}, *collective.plan->call);

@@ -1,6 +1,8 @@
 """The ranks of a collective get the same bits, or are told who is at fault."""
 
 import re
+import time
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -50,7 +52,8 @@ def test_a_close_tells_of_a_disagreement_that_no_collective_has_found(comm, drop
         for closing in closed_alone, comm:
             if dropped and closing is comm:
                 del closed_with_the_world
-            with pytest.warns(RuntimeWarning, match=r"rank 1 made another call .* gather\(root=2"):
+            told = r"in group \[0, 1, 2\], rank 1 made another call .* gather\(root=2"
+            with pytest.warns(RuntimeWarning, match=told):
                 closing.close()
 
 
@@ -65,6 +68,29 @@ def test_a_second_root_is_found_even_if_it_has_stopped(comm):
     comm.recv(1)
     with comm.side.stopped(1), pytest.raises(tw.MismatchError, match="rank 1 made another call"):
         comm.broadcast("ours", root=0)
+
+
+@ranks(3)
+def test_a_disagreement_is_found_while_a_later_collective_times_out(comm):
+    group = comm.group(range(3))
+    comm.barrier()
+    comm.side.meet()
+    if comm.rank == 0:
+        with comm.side.stopped(2):
+            agreed, disputed = group.iscatter(None, root=1), group.ibroadcast(None, root=1)
+            comm.side.tell(1)
+            with pytest.raises(tw.Error):
+                group.barrier(timeout=0.01)
+            assert agreed.wait() == "agreed"
+            with pytest.raises(tw.MismatchError, match="scatter"):
+                disputed.wait()
+    elif comm.rank == 1:
+        comm.side.hear(0)
+        time.sleep(0.1)  # To fall within the roll call, which the stopped rank keeps open.
+        group.scatter(["agreed"] * 3, root=1)
+        with suppress(tw.MismatchError):
+            group.scatter(["disputed"] * 3, root=1)
+    comm.side.meet()
 
 
 @ranks(6)

@@ -4,6 +4,7 @@ import asyncio
 import ctypes
 import gc
 import os
+import sys
 import weakref
 
 import numpy as np
@@ -266,3 +267,18 @@ def test_event_loops_and_blocking_calls_share_a_communicator(comm):
     assert [comm.sendrecv(number, peer, peer) for number in range(100)] == [*range(100)]
     for loop in loops:
         loop.result()
+
+
+@ranks(2)
+def test_a_memory_monitor_never_finds_the_results_of_wait_all_half_made(comm):
+    count, seen = 37, []
+
+    def monitor(frame, event, argument):
+        if event == "call" and len(seen) < 3:
+            seen.append([[*x] for x in gc.get_objects() if type(x) is list and len(x) == count])
+
+    requests = [comm.iall_reduce(np.ones(2)) for _ in range(count)]
+    sys.setprofile(monitor)
+    results = tw.wait_all(requests)
+    sys.setprofile(None)
+    assert seen and gc.is_tracked(results) and np.sum(results) == 4 * count

@@ -4,6 +4,7 @@ import time
 from datetime import timedelta
 
 import pytest
+from support.children import wait_until
 
 import tensorwire as tw
 
@@ -166,6 +167,19 @@ def test_a_future_ends_at_the_groups_timeout(run):
         if place.rank == 0:
             with pytest.raises(RuntimeError, match="TimeoutError"):
                 dist.all_reduce(torch.ones(1), group=hasty, async_op=True).get_future().wait()
+        dist.barrier()
+
+    run(2, check)
+
+
+def test_asking_for_a_future_again_does_not_restart_its_timeout(run):
+    def check(place):
+        hasty = dist.new_group(timeout=timedelta(seconds=0.5))
+        if place.rank == 0:
+            work = dist.all_reduce(torch.ones(1), group=hasty, async_op=True)
+            wait_until(lambda: work.get_future().done())
+            with pytest.raises(RuntimeError, match="TimeoutError"):
+                work.get_future().wait()
         dist.barrier()
 
     run(2, check)

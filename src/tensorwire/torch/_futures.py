@@ -27,33 +27,35 @@ def after(
 ) -> Future[T]:
     """A future for what `outcome` returns or raises, once all of `requests` are done."""
     # Torch orders the streams of its callbacks and waiters only on the GPUs that it is told of.
-    trigger: list[Future[None]] = [Future(devices=[*{x.device for x in tensors if x.is_cuda}])]
+    held: list[Future[Any]] = [Future(devices=[*{x.device for x in tensors if x.is_cuda}])]
     # `set_exception` stores the error as a value, which DDP reads as tensors and crashes on.
-    future = trigger[0].then(lambda _: outcome())
+    future = held[0].then(lambda _: outcome())
     pending = [request for request in requests if not request.done()]
     if not pending or _exiting.is_set():
-        trigger.pop().set_result(None)
+        held.pop().set_result(None)
     else:
-        _pull_after(pending, trigger)
+        held.append(future)  # Its work refers to it weakly, and must find it while it is pending.
+        _pull_after(pending, held)
     return future
 
 
-def _pull_after(pending: list[Request[Any]], trigger: list[Future[None]]) -> None:
+def _pull_after(pending: list[Request[Any]], held: list[Future[Any]]) -> None:
     """It watches the last first, since the others are nearly always done by then."""
 
     def go_on() -> None:
         rest = [request for request in pending[:-1] if not request.done()]
-        _pull_after(rest, trigger) if rest else _pull(trigger)
+        _pull_after(rest, held) if rest else _pull(held)
 
     call_when_done(pending[-1], go_on)
 
 
-def _pull(trigger: list[Future[None]]) -> None:
-    """Takes the future out of its list, so that it is also freed under the lock."""
+def _pull(held: list[Future[Any]]) -> None:
+    """Completes the first future, and empties the list so that all are freed under the lock."""
     _thread.runs_callbacks = True
     with _completing:
         if not _exiting.is_set():
-            trigger.pop().set_result(None)
+            held[0].set_result(None)
+            held.clear()
 
 
 @after_closing_at_exit
