@@ -5,7 +5,6 @@ import json
 import math
 import numbers
 import operator
-import threading
 import traceback
 import warnings
 from collections.abc import Iterable
@@ -13,7 +12,7 @@ from dataclasses import dataclass
 from types import TracebackType
 from typing import Any, Literal, Self, SupportsIndex
 
-from tensorwire import _core, _errors, _explain, _lifetime, _links, _rendezvous, _settings
+from tensorwire import _core, _errors, _explain, _lifetime, _links, _locks, _rendezvous, _settings
 from tensorwire._collectives import Collectives
 from tensorwire._observe import Observer, ObserverSettings, Subject, stats
 from tensorwire._rendezvous.needs import no_thread
@@ -49,7 +48,7 @@ class Communicator(Collectives):
         self._timeout = timeout
         self._groups_made: dict[str, int] = {}
         self._unreturned: dict[tuple[str, int], Communicator] = {}
-        self._grouping = threading.RLock()
+        self._grouping = _locks.new_rlock()
         self._observer: Observer | None = None
         # Last, so that one which has a size is whole.
         super().__init__(world.engine, context, members, timeout, context == 0)

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from tensorwire import _locks
 from tensorwire._core import Notifier, Request
 
 _SECONDS_AFTER_SHORTAGE = 0.01
@@ -101,7 +102,7 @@ class _CallbackThread:
         self.reset()
 
     def reset(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = _locks.new_lock()
         self._watcher: Watcher | None = None
 
     def watcher(self) -> Watcher:

@@ -15,6 +15,8 @@ from collections.abc import Callable, Collection, Iterator
 from types import FrameType, ModuleType
 from typing import Protocol
 
+from tensorwire import _locks
+
 _THREAD_GRACE_S = 3.0
 
 
@@ -67,7 +69,7 @@ def close_without_waiting(comm: Closable) -> None:
     if comm not in _open:
         return
     comm._stop_receiving()
-    closing = _thread.allocate_lock()
+    closing = _locks.new_lock()
 
     def close() -> None:
         with closing:

@@ -15,13 +15,12 @@ import contextlib
 import functools
 import itertools
 import operator
-import threading
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, SupportsIndex, TypeAlias
 
-from tensorwire import _errors, _extras
+from tensorwire import _errors, _extras, _locks
 from tensorwire._communicator import Communicator
 from tensorwire._core import Request, Status
 from tensorwire._patterns.deadline import NO_DEADLINE, Deadline, Timeout
@@ -185,7 +184,7 @@ class _Stream:
     """The error feedback of one direction, peer and tag."""
 
     def __init__(self) -> None:
-        self.turn = threading.Lock()  # Two threads must not both send what was held back.
+        self.turn = _locks.new_lock()  # Two threads must not both send what was held back.
         self.held_back: _messages.Remainders = {}
 
     def encode(self, value: object, codec: Codec | None) -> tuple[object, _messages.Remainders]:
@@ -229,7 +228,7 @@ class _Lines:
         self.unclaimed: dict[int, _Arrival] = {}  # Their `recv` raised.
         self.postponed: list[_Answer] = []  # There was no memory to send them.
         self._streams: dict[object, _Stream] = {}
-        self._joining = threading.Lock()
+        self._joining = _locks.new_lock()
 
     def prepare(self, comm: Communicator) -> None:
         if not hasattr(self, "gradients"):

@@ -6,12 +6,11 @@ much the line has said and heard, and a call takes effect in its last step or no
 """
 
 import contextlib
-import threading
 from collections.abc import Iterator
 from types import TracebackType
 from typing import Any, Self, SupportsIndex
 
-from tensorwire import _errors, _lifetime
+from tensorwire import _errors, _lifetime, _locks
 from tensorwire._communicator import Communicator
 from tensorwire._patterns.deadline import Deadline, Timeout
 from tensorwire._patterns.line import open_line
@@ -61,7 +60,7 @@ class Channel:
         self._copier: Communicator | None = None
         self._role: str | None = None
         self._finished = self._told_of_loss = False
-        self._turn = threading.Lock()
+        self._turn = _locks.new_lock()
         name, posted = f"tensorwire.channel {self._tag}", min(self._depth + 1, _MOST_POSTED)
         self._line = open_line(comm, self._peer, name, posted)
 

@@ -12,6 +12,7 @@ from staging.simulator import gpu as simulator
 from staging.simulator.nccl import State
 from support.children import wait_until
 from support.ranks import BRIEF, in_thread
+from support.shortage import refuse_a_lock
 
 import tensorwire as tw
 from tensorwire.cuda import NcclCommunicator
@@ -135,6 +136,8 @@ def test_a_death_aborts_a_waiting_receive(comm):
     gpu = with_nccl(comm)
     nccl = NcclCommunicator(comm)
     connect(nccl, gpu)
+    if comm.rank == 1:  # Its watcher has had a shortage before.
+        wait_until(refuse_a_lock("tensorwire-nccl").copy)
     with warnings.catch_warnings(record=True) as heard:
         warnings.simplefilter("always")
         if comm.rank < 2:

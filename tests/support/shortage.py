@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import resource
+import threading
 
 import psutil
 
@@ -38,3 +39,20 @@ def out_of_memory(smallest=4096):
             for index in range(count):
                 _libc.free(blocks[index])
             del room_for_python
+
+
+def refuse_a_lock(thread_name):
+    """That thread's next wait for an event or a condition fails as in a shortage.
+
+    Returns a list that is empty until it has. A real one would spare the thread's own free blocks.
+    """
+    refused, allocate = [], threading._allocate_lock
+
+    def allocate_or_refuse():
+        if threading.current_thread().name == thread_name and not refused:
+            refused.append(True)
+            raise RuntimeError("can't allocate lock")
+        return allocate()
+
+    threading._allocate_lock = allocate_or_refuse
+    return refused

@@ -3,9 +3,11 @@
 import gc
 import sys
 import weakref
+from datetime import timedelta
 
 import pytest
 from support.children import wait_until
+from support.shortage import refuse_a_lock
 
 import tensorwire as tw
 
@@ -119,6 +121,40 @@ def run_short_of_works(place):
 
 def test_a_transfer_that_finds_no_memory_for_its_work_has_no_effect(run):
     run(2, run_short_of_works, env={"TENSORWIRE_BUDGET": "0"})
+
+
+def fail_once(owner, name):
+    real, failures = getattr(owner, name), [MemoryError]
+
+    def call(*args):
+        if failures:
+            raise failures.pop()
+        return real(*args)
+
+    setattr(owner, name, call)
+
+
+def time_out_after_a_shortage(place, where):
+    from tensorwire.torch import _futures, _work
+
+    hasty = dist.new_group(timeout=timedelta(seconds=0.5))
+    if place.rank == 0:
+        if where == "waiting":
+            refuse_a_lock("tensorwire-timeouts")
+        elif where == "expiring":
+            fail_once(_work.Collective, "_expire")
+        else:
+            fail_once(_futures, "_pull")
+        future = dist.all_reduce(torch.ones(1), group=hasty, async_op=True).get_future()
+        wait_until(future.done)
+        with pytest.raises(RuntimeError, match="TimeoutError"):
+            future.wait()
+    dist.barrier()
+
+
+@pytest.mark.parametrize("where", ["waiting", "expiring", "completing"])
+def test_a_future_times_out_though_our_threads_ran_short(run, where):
+    run(2, time_out_after_a_shortage, where)
 
 
 def rebind(place):

@@ -5,13 +5,15 @@ import re
 from functools import cache
 from types import ModuleType
 
+from tensorwire import _locks
+
 # The dynamic loader gives its reason only in words.
 _NO_ROOM = re.compile(r"failed to map segment|cannot map zero-fill|[Cc]annot allocate memory$")
 
 
 def load(package: str) -> ModuleType:
     try:
-        return importlib.import_module(package)
+        return _locks.allocating(importlib.import_module, package)
     except (ImportError, OSError) as error:
         if _NO_ROOM.search(str(error)):
             raise MemoryError(f"there is no memory to import {package}: {error}") from error

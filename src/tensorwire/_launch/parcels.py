@@ -9,16 +9,17 @@ import marshal
 import os
 import pickle
 import sys
-import threading
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle  # type: ignore[import-untyped]
 
+from tensorwire import _locks
+
 _SLOW_IMPORTS = {"torch": "torch", "pytest": "pytest", "_pytest": "pytest"}
 """Libraries that take long to import and are known to be safe to fork after."""
 
-_registry_lock = threading.RLock()  # cloudpickle's list of by-value modules is global.
+_registry_lock = _locks.new_rlock()  # cloudpickle's list of by-value modules is global.
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]

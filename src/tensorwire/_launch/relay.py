@@ -5,6 +5,8 @@ import select
 import threading
 import time
 
+from tensorwire import _locks
+
 _LINE_LIMIT = 1 << 20
 _UNFINISHED_LINE_S = 0.5  # A prompt or a progress bar shows after this long without its newline.
 
@@ -16,7 +18,7 @@ class Relay:
         self.streams = streams
         """The descriptors to relay. Those in one tuple share a pipe, which keeps their order."""
         self._label = label
-        self._lock = threading.Lock()
+        self._lock = _locks.new_lock()
         self._threads: list[threading.Thread] = []
         self._unfinished: dict[int, bytes] = {}  # The label whose line each target has open.
 

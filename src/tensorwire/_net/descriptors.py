@@ -3,13 +3,13 @@
 import contextlib
 import os
 import resource
-import threading
 from collections.abc import Iterator
 
+from tensorwire import _locks
 from tensorwire._errors import Error
 
 _promised: dict[object, int] = {}  # To threads that are about to open them.
-_raising = threading.RLock()
+_raising = _locks.new_rlock()
 os.register_at_fork(
     before=_raising.acquire, after_in_parent=_raising.release, after_in_child=_raising.release
 )

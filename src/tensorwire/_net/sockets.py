@@ -9,17 +9,17 @@ import ipaddress
 import os
 import socket
 import struct
-import threading
 import weakref
 from collections.abc import Iterator
 
+from tensorwire import _locks
 from tensorwire._net.loop import WRITE, ready
 
 Address = tuple[str, int] | str
 """An IP address and a port, or a name in the abstract Unix namespace."""
 
 _open: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
-_forking = threading.RLock()  # No fork falls between making a socket and listing it.
+_forking = _locks.new_rlock()  # No fork falls between making a socket and listing it.
 
 
 def _close_in_child() -> None:

@@ -17,7 +17,7 @@ import time
 import warnings
 from dataclasses import dataclass
 
-from tensorwire import _settings
+from tensorwire import _locks, _settings
 from tensorwire._net import sockets
 from tensorwire._observe.recording import Recording
 from tensorwire._observe.report import Subject, report
@@ -53,8 +53,8 @@ class Observer:
         self._subject = subject
         self._answers = settings.answers
         self._recording: Recording | None = None
-        self._stopping = threading.Lock()
-        self._running = threading.Lock()
+        self._stopping = _locks.new_lock()
+        self._running = _locks.new_lock()
         self._sockets = contextlib.ExitStack()
         self._bell: socket.socket | None = None
         if settings.trace_file:
@@ -90,7 +90,7 @@ class Observer:
         keep = self._sockets.enter_context
         listener = keep(sockets.listen(f"{prefix}-{place}-{os.urandom(6).hex()}"))
         bell, ear = map(keep, sockets.pair())
-        begun = threading.Lock()
+        begun = _locks.new_lock()
         begun.acquire()
         # The thread inherits this mask, and so never takes a signal from the program's threads.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
@@ -103,7 +103,7 @@ class Observer:
         # Its first steps need memory, which the program may be about to use up.
         begun.acquire(timeout=_START_SECONDS)
 
-    def _run(self, listener: socket.socket, ear: socket.socket, begun: threading.Lock) -> None:
+    def _run(self, listener: socket.socket, ear: socket.socket, begun: "_locks.Lock") -> None:
         # Taken here, so that `stop` never waits for a thread that died before its first line.
         with self._running:
             _own_threads.add(threading.get_ident())

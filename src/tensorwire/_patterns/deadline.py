@@ -7,13 +7,13 @@ from contextlib import AbstractContextManager
 from itertools import starmap
 from typing import TypeAlias, TypeVar, cast
 
-from tensorwire import _errors
+from tensorwire import _errors, _locks
 from tensorwire._communicator import _checked_timeout
 from tensorwire._patterns.steps import begin_step
 from tensorwire._sentinels import DEFAULT, Default
 
 Timeout: TypeAlias = float | Default | None
-Lock: TypeAlias = "threading.Lock | threading.RLock"
+Lock: TypeAlias = "_locks.Lock | _locks.RLock"
 _Result = TypeVar("_Result")
 
 

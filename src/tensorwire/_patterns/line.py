@@ -6,13 +6,12 @@ messages behind it cannot take its place.
 
 import collections
 import contextlib
-import threading
 import warnings
 import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from tensorwire import _errors, _explain
+from tensorwire import _errors, _explain, _locks
 from tensorwire._communicator import Communicator
 from tensorwire._core import Request
 from tensorwire._patterns.deadline import NO_DEADLINE, Deadline
@@ -30,7 +29,7 @@ class Line:
         self.said = self.heard = 0
         self.ended = False
         self._other = 1 - group.rank
-        self._saying = threading.RLock()  # A signal handler may close the line.
+        self._saying = _locks.new_rlock()  # A signal handler may close the line.
         self._outgoing: collections.deque[Request[None]] = collections.deque()
         # The receive for message n is in place n modulo the length.
         self._incoming: list[Any] = [None] * posted
@@ -114,7 +113,7 @@ class _Opening:
     """The lines of one communicator whose making was cut short. The peer has counted them."""
 
     def __init__(self) -> None:
-        self.lock = threading.Lock()
+        self.lock = _locks.new_lock()
         self._groups: dict[tuple[int, str], Communicator] = {}
         self._lines: dict[tuple[int, str], Line] = {}
 

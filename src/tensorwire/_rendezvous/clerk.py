@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import TypeVar
 from urllib.parse import quote
 
+from tensorwire import _locks
 from tensorwire._errors import Error
 from tensorwire._net import sockets
 from tensorwire._net.loop import READ, ready, sleep
@@ -44,7 +45,7 @@ class Clerk:
         self._prefix = f"tensorwire/{quote(name, safe='', errors='surrogatepass')}/"
         self._denied_since: float | None = None
         self._calls: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._bell_lock = threading.Lock()
+        self._bell_lock = _locks.new_lock()
         self._thread = threading.Thread(target=self._work, name="tensorwire-join", daemon=True)
         self._bell, self._ear = sockets.pair()
 

@@ -6,7 +6,6 @@ So no piece ever waits for a peer or for the user's stream, and the pool cannot 
 A `MemoryError` may end a generator here at any point. A new one then goes on where that one was.
 """
 
-import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorwire import _settings
+from tensorwire import _locks, _settings
 from tensorwire._arrays import graphs
 from tensorwire._arrays.gpus import Bytes, Gpu, IsDone, stream_handle
 from tensorwire._staging.worker import Job, Wait
@@ -23,7 +22,7 @@ from tensorwire._staging.worker import Job, Wait
 PIECES = 16  # In each pool.
 _DEPTH = 4  # The most that one job has under way.
 
-_making_pool = threading.Lock()
+_making_pool = _locks.new_lock()
 _pools: dict[Gpu, deque[Bytes]] = {}  # The free pieces. Unlike a list, it shrinks in place.
 _piece_bytes: dict[Gpu, int] = {}
 

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Generator, Iterable
 from queue import Empty, SimpleQueue
 
-from tensorwire import _errors, _lifetime
+from tensorwire import _errors, _lifetime, _locks
 from tensorwire._core import Notifier, Staged
 
 _SHORTEST_NAP, _LONGEST_NAP = 20e-6, 1e-3
@@ -134,7 +134,7 @@ class _Worker:
         return wait
 
 
-_starting = threading.Lock()
+_starting = _locks.new_lock()
 _workers: list[_Worker] = []  # This process's, once it has needed one.
 
 
@@ -176,7 +176,7 @@ def _stop() -> None:
 
 def _forget() -> None:
     global _starting
-    _starting = threading.Lock()
+    _starting = _locks.new_lock()
     _workers.clear()
 
 

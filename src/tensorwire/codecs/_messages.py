@@ -6,12 +6,12 @@ encoded leaves by their numbers.
 
 import contextlib
 import contextvars
-import threading
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from tensorwire import _locks
 from tensorwire._arrays import numpy_dtype
 from tensorwire._patterns.arrays import Array, copy_of, from_numpy, is_array, library_of, to_numpy
 from tensorwire._patterns.trees import Path, leaves, map_leaves, path_text, replace_leaves
@@ -25,7 +25,7 @@ Remainders: TypeAlias = dict[Path, Array]
 
 _BUILT_IN: dict[str, Codec] = {codec.name: codec for codec in (Cast(), Quantize(), TopK(1))}
 _WORKING_DTYPES = {"float16": "f4", "bfloat16": "f4", "float32": "f4", "float64": "f8"}
-_counting = threading.Lock()
+_counting = _locks.new_lock()
 
 
 class Encoder:

@@ -12,7 +12,7 @@ from concurrent.futures import Future, wait
 from functools import partial
 from typing import Any
 
-from tensorwire import _errors, _lifetime
+from tensorwire import _errors, _lifetime, _locks
 from tensorwire._arrays import gpus, graphs
 from tensorwire._arrays.library import Library
 from tensorwire._communicator import Communicator
@@ -55,8 +55,8 @@ class Session:
         self._members = comm.group(range(comm.size), "nccl")
         self._failure: Callable[[], _errors.Error] | None = None
         self._first_lost: tuple[int, str] | None = None
-        self._calling, self._ending = threading.Lock(), threading.Lock()
-        self._letting_go = threading.Lock()
+        self._calling, self._ending = _locks.new_lock(), _locks.new_lock()
+        self._letting_go = _locks.new_lock()
         self._unwatched = threading.Event()
         self._streams: dict[int, tuple[gpus.Gpu, Any]] = {}
         self._kept: deque[tuple[gpus.IsDone, object]] = deque()
@@ -140,13 +140,16 @@ class Session:
 
     def _watch(self) -> None:
         self._use_device()
-        while not self._unwatched.wait(_WATCH_SECONDS):
+        while not self._unwatched.is_set():
             try:
+                if _locks.allocating(self._unwatched.wait, _WATCH_SECONDS):
+                    return
                 self._handle.check_async_error()
                 if graphs.relax_for_good():
                     self._let_go()
                 failure = self._loss()
             except MemoryError:
+                time.sleep(_WATCH_SECONDS)
                 continue
             except (RuntimeError, KeyError) as error:
                 failure = self._loss() or self._error(error)
@@ -194,7 +197,7 @@ class Session:
             if self._connected.issuperset(map(_connection, calls)):
                 self._enter(calls)
             else:
-                self._issue_first(calls)
+                _locks.allocating(self._issue_first, calls)
         except (self._nccl.NcclError, KeyError) as error:
             failure = self._loss() or self._error(error)
             self._end(failure, self._handle.abort)

@@ -3,12 +3,11 @@
 import contextlib
 import itertools
 import re
-import threading
 from collections import deque
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tensorwire import _errors
+from tensorwire import _errors, _locks
 from tensorwire._core import Request
 from tensorwire._patterns.deadline import Deadline, Timeout
 from tensorwire._sentinels import DEFAULT
@@ -31,10 +30,10 @@ class Calls:
         self._lead = lines.servers[0]
         self.timeout = lines.requests.timeout
         self.tickets = itertools.count(1, 2)
-        self._waiting, self._writing = threading.Lock(), threading.Lock()
+        self._waiting, self._writing = _locks.new_lock(), _locks.new_lock()
         self._abandoned: dict[int, deque[tuple[Request[Any], int]]] = {}
         """By server, the receipts and tickets of calls whose replies may lie around."""
-        self._listing = threading.RLock()  # A signal's handler may use the client too.
+        self._listing = _locks.new_rlock()  # A signal's handler may use the client too.
         self.closed = False
 
     def run(
@@ -88,12 +87,13 @@ class Calls:
         if self._abandoned:
             self._tidy()
         deadline, operation = self._deadline(timeout), parts[self._lead][0]
-        grace, turn = 0.0, threading.Lock()
+        grace = 0.0
+        turn: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
         if operation in protocol.MAY_WAIT:  # A client has one place in the lobby.
-            grace, turn = _GRACE_SECONDS, self._waiting
+            grace, turn = _GRACE_SECONDS, deadline.holding(self._waiting, "the client")
         elif operation in protocol.WRITES:  # Or one thread's shapes would be refused for another's.
-            turn = self._writing
-        with deadline.holding(turn, "the client"):
+            turn = deadline.holding(self._writing, "the client")
+        with turn:
             ticket, committed = ticket or next(self.tickets), False
             try:
                 for server, part in parts.items():

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorwire import _extras
+from tensorwire import _extras, _locks
 from tensorwire._arrays.dtypes import dtype_name, numpy_dtype
 from tensorwire._arrays.library import Library
 from tensorwire._patterns.arrays import Array, from_numpy, is_array, library_of, to_numpy
@@ -65,7 +65,7 @@ def write(path: str | os.PathLike[str], snapshot: Mapping[str, Any]) -> None:
             os.fsync(file.fileno())
 
     try:
-        _drafts.replace(target, fill)
+        _locks.allocating(_drafts.replace, target, fill)
     except (SafetensorError, ValueError) as error:
         raise OSError(f"cannot write {target}: {error}") from None
     except OSError as error:
@@ -79,7 +79,7 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
     from safetensors import SafetensorError, safe_open
 
     numpy_dtype("bfloat16")  # This teaches NumPy the name, which safetensors relies on.
-    with Path(path).open("rb") as raw:
+    with _locks.allocating(Path(path).open, "rb") as raw:
         try:
             verified = _checksum.verify(raw)
             # By its descriptor, because another save may have replaced the file since.

@@ -1,11 +1,10 @@
 """Sending encoded updates, so that error feedback moves on exactly when the servers do."""
 
 import contextlib
-import threading
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
-from tensorwire import _errors
+from tensorwire import _errors, _locks
 from tensorwire._patterns.deadline import Deadline, Timeout
 from tensorwire.params import _protocol as protocol
 from tensorwire.params._calls import Calls
@@ -22,7 +21,7 @@ class _Update(NamedTuple):
 class Feedback:
     def __init__(self, calls: Calls) -> None:
         self._calls = calls
-        self._turn = threading.Lock()  # Two threads must not both send what was held back.
+        self._turn = _locks.new_lock()  # Two threads must not both send what was held back.
         self._in_doubt: dict[int, _Update] = {}
         """Updates that raised, by the server that knows whether they were applied."""
 

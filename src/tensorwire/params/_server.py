@@ -1,7 +1,6 @@
 """`params.Server`."""
 
 import os
-import threading
 import types
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
@@ -9,7 +8,7 @@ from typing import TYPE_CHECKING, Any, SupportsIndex
 
 import numpy as np
 
-from tensorwire import _errors
+from tensorwire import _errors, _locks
 from tensorwire._communicator import Communicator
 from tensorwire._patterns.deadline import Deadline
 from tensorwire.codecs import Codec, _messages
@@ -68,7 +67,7 @@ class Server:
         # Last, so that a constructor that fails does not use up the groups that clients wait on.
         self._lines = protocol.Lines.open(comm, ranks, name)
         self._serving = Serving(self._lines, self._shard, self._clients, bool(sync), codecs)
-        self._busy = threading.Lock()
+        self._busy = _locks.new_lock()
         self._served = self._has_client = False
 
     @property

@@ -1,12 +1,11 @@
 """Joining through the key-value store of Ray's head node, and what this process has joined."""
 
 import contextlib
-import threading
 
 import ray
 from ray.experimental import internal_kv
 
-from tensorwire import _communicator, stores
+from tensorwire import _communicator, _locks, stores
 from tensorwire._communicator import Communicator
 from tensorwire._errors import Error
 
@@ -14,7 +13,7 @@ _NAMESPACE = b"tensorwire"
 _INVITATION = "invitation"
 
 _joined: list[Communicator] = []
-_joined_lock = threading.Lock()
+_joined_lock = _locks.new_lock()
 
 
 class Room(stores.Store):

@@ -21,7 +21,7 @@ from ray.experimental import (
 )
 from ray.experimental.rdt.tensor_transport_manager import FetchRequest
 
-from tensorwire import _errors
+from tensorwire import _errors, _locks
 from tensorwire._communicator import Communicator
 from tensorwire._core import DEFAULT, Default, Request
 from tensorwire.ray import _meeting
@@ -133,7 +133,7 @@ class Transport(TensorTransportManager):  # type: ignore[misc]
         self._offered: dict[str, list[Any]] = {}
         self._awaited: dict[Request[Any], str] = {}
         self._counters: dict[str, _Counter] = {}
-        self._lock = threading.Lock()
+        self._lock = _locks.new_lock()
 
     def tensor_transport_backend(self) -> str:
         return NAME

@@ -13,7 +13,7 @@ import threading
 import time
 from abc import abstractmethod
 
-from tensorwire import _settings
+from tensorwire import _locks, _settings
 from tensorwire._errors import Error
 from tensorwire._net import descriptors, sockets
 from tensorwire._net.dial import dial
@@ -104,7 +104,7 @@ class ServedStore(Store):
 
     def _reset(self) -> None:
         self._pid = os.getpid()
-        self._lock = threading.Lock()
+        self._lock = _locks.new_lock()
         self._loop = Loop()
         self._server: _Server | None = None
         self._line: Line | None = None

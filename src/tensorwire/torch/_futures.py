@@ -10,15 +10,17 @@ from typing import Any, TypeVar
 from torch import Tensor
 from torch.futures import Future
 
+from tensorwire import _locks
 from tensorwire._completion import call_when_done
 from tensorwire._core import Request
 from tensorwire._lifetime import after_closing_at_exit
 
 T = TypeVar("T")
 _EXIT_SECONDS = 10
+_SECONDS_AFTER_SHORTAGE = 0.01
 
 _thread = threading.local()
-_completing = threading.Lock()
+_completing = _locks.new_lock()
 _exiting = threading.Event()
 
 
@@ -46,7 +48,16 @@ def _pull_after(pending: list[Request[Any]], held: list[Future[Any]]) -> None:
         rest = [request for request in pending[:-1] if not request.done()]
         _pull_after(rest, held) if rest else _pull(held)
 
-    call_when_done(pending[-1], go_on)
+    call_when_done(pending[-1], lambda: _outlast_shortage(go_on))
+
+
+def _outlast_shortage(step: Callable[[], None]) -> None:
+    """For our own threads, whose failure would leave futures pending for ever."""
+    while True:
+        try:
+            return step()
+        except MemoryError:
+            time.sleep(_SECONDS_AFTER_SHORTAGE)
 
 
 def _pull(held: list[Future[Any]]) -> None:
@@ -102,8 +113,8 @@ class _Watchdog:
         with self._changed:
             self._deadlines[expire] = deadline = time.monotonic() + timeout
             if not self._started:
-                self._started = True
                 threading.Thread(target=self._run, name="tensorwire-timeouts", daemon=True).start()
+                self._started = True  # Only now, as the thread may fail to start.
             if deadline < self._next_look:
                 self._changed.notify()
 
@@ -113,16 +124,19 @@ class _Watchdog:
 
     def _run(self) -> None:
         while True:
-            self._next_overdue()()
+            _outlast_shortage(self._expire_next)
+
+    def _expire_next(self) -> None:
+        expire = self._next_overdue()
+        expire()
+        self.forget(expire)
 
     def _next_overdue(self) -> Callable[[], None]:
         with self._changed:
             while (now := time.monotonic()) < min(self._deadlines.values(), default=math.inf):
                 self._next_look = min([*self._deadlines.values(), now + 3600])
-                self._changed.wait(self._next_look - now)
-            overdue = min(self._deadlines, key=self._deadlines.__getitem__)
-            del self._deadlines[overdue]
-            return overdue
+                _locks.allocating(self._changed.wait, self._next_look - now)
+            return min(self._deadlines, key=self._deadlines.__getitem__)
 
 
 _watchdog = _Watchdog()

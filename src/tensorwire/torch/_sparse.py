@@ -2,13 +2,13 @@
 
 import contextlib
 import sys
-import threading
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from tensorwire import _locks
 from tensorwire._collectives import calls
 from tensorwire._core import Endpoint
 from tensorwire._errors import MismatchError
@@ -21,7 +21,7 @@ def all_reduce(comm: Endpoint, tensor: Tensor, op: str) -> calls.Call:
     mine = tensor.detach().coalesce()
     kind = f"{tensor.dtype}{list(tensor.shape)} with {tensor.sparse_dim()} sparse dimensions"
     plan, buffers, _ = calls.all_gather(comm, (kind, mine.indices(), mine.values()))
-    lock, written = threading.Lock(), False
+    lock, written = _locks.new_lock(), False
 
     def add_up(arrived: list[Any]) -> None:
         nonlocal written

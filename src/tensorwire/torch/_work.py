@@ -144,7 +144,8 @@ class Collective(Transfer):
     def _expire(self) -> None:
         for request in self._requests:
             with suppress(Error):
-                request._wait_or_withdraw(0)
+                if not request.done():
+                    request._wait_or_withdraw(0)
 
 
 @opaque

@@ -1,10 +1,9 @@
 """A context is a communicator, once it is connected."""
 
 import operator
-import threading
 from datetime import timedelta
 
-from tensorwire import _communicator
+from tensorwire import _communicator, _locks
 from tensorwire._communicator import Communicator
 from tensorwire._core import Fit
 from tensorwire._errors import Error
@@ -29,7 +28,7 @@ class Context:
         self._device: Device | None = None
         self._groups: list[Communicator | None] = []
         self._slot = 0
-        self._lock = threading.Lock()
+        self._lock = _locks.new_lock()
 
     def connectFullMesh(self, store: Store, device: Device) -> None:
         """Meet the other ranks. Those on this host are reached through shared memory."""

@@ -2,12 +2,11 @@
 
 import os
 import socket
-import threading
 import time
 from collections.abc import Iterable
 from typing import Any
 
-from tensorwire import stores
+from tensorwire import _locks, stores
 from tensorwire._errors import Error, TimeoutError
 from tensorwire._rendezvous.card import BLANK, CARD_KEY, KNOCK_KEY
 from tensorwire._rendezvous.clerk import Backoff
@@ -22,7 +21,7 @@ class Store:
 
     def __init__(self, backing: stores.Store) -> None:
         self._backing = backing
-        self._lock = threading.Lock()
+        self._lock = _locks.new_lock()
 
     def set(self, key: str, data: Iterable[str] | bytes) -> None:
         value = data if isinstance(data, bytes) else "".join(data).encode("latin-1")

@@ -1,0 +1,55 @@
+"""Python's own error for a lock that there is no memory for does not reach the caller."""
+
+import contextlib
+import ctypes
+import threading
+
+import pytest
+from support.ranks import ranks
+from support.services import clients, key_on
+from support.shortage import out_of_memory
+
+import tensorwire as tw
+from tensorwire import _locks
+
+LOCK_BYTES = 4 * ctypes.sizeof(ctypes.c_long)  # a `sem_t`
+
+
+@ranks(1, paths=["shm"])
+def test_whatever_makes_a_lock_raises_memory_error(comm):
+    event = threading.Event()
+    for call in (
+        _locks.new_lock,
+        _locks.new_rlock,
+        lambda: _locks.allocating(event.wait, 0),
+        lambda: _locks.allocating(open, __file__, "rb", 2),
+    ):
+        with pytest.raises(MemoryError, match="for a lock"), out_of_memory(LOCK_BYTES):
+            call()
+    with pytest.raises(RuntimeError, match="unlocked"):
+        _locks.allocating(_locks.new_lock().release)
+
+
+@ranks(2, paths=["shm"])
+def test_a_group_or_channel_that_gets_no_lock_can_be_made_later(comm):
+    calls = (lambda: comm.group([0, 1])), lambda: tw.Channel(comm, 1 - comm.rank)
+    for call in calls if comm.rank == 0 else ():
+        with pytest.raises(MemoryError), out_of_memory(LOCK_BYTES):
+            call()
+    group, channel = (call() for call in calls)
+    assert group.all_gather(comm.rank) == [0, 1]
+    with channel:
+        if comm.rank == 0:
+            channel.send("value")
+        else:
+            assert channel.recv() == "value"
+
+
+@clients(1, servers=2)
+def test_a_client_of_several_servers_goes_on(comm, client):
+    values = {key_on(0, 2): 1, key_on(1, 2): 2}
+    client.store_many(values)
+    for call in client.get_many, client.store_many:
+        with contextlib.suppress(MemoryError), out_of_memory(LOCK_BYTES):
+            call(values)
+        assert client.get_many([*values]) == values
