@@ -5,15 +5,12 @@ import itertools
 import os
 import select
 import sys
-import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tensorwire import _locks
+from tensorwire import _locks, _threads
 from tensorwire._core import Notifier, Request
-
-_SECONDS_AFTER_SHORTAGE = 0.01
 
 _tokens = itertools.count()
 
@@ -109,20 +106,16 @@ class _CallbackThread:
         with self._lock:
             if self._watcher is None:
                 watcher = Watcher()
-                threading.Thread(
-                    target=self._serve, args=[watcher], name="tensorwire-callbacks", daemon=True
-                ).start()
+                serve = functools.partial(_threads.despite_shortage, self._serve, watcher)
+                _threads.Daemon("tensorwire-callbacks", serve).start()
                 self._watcher = watcher  # Only now, as the thread may fail to start.
             return self._watcher
 
     @staticmethod
     def _serve(watcher: Watcher) -> None:
         while True:
-            try:
-                watcher.wait()
-                watcher.run_callbacks()
-            except MemoryError:
-                time.sleep(_SECONDS_AFTER_SHORTAGE)
+            watcher.wait()
+            watcher.run_callbacks()
 
 
 _callback_thread = _CallbackThread()

@@ -1,11 +1,11 @@
 """Saying which extra to install when an adapter's package is missing."""
 
-import importlib
+from tensorwire import _importing
 
 
 def require(package: str, extra: str, needed_by: str) -> None:
     try:
-        importlib.import_module(package)
+        _importing.load(package)
     except ModuleNotFoundError as error:
         if error.name != package:  # It is there, but broken.
             raise

@@ -1,5 +1,6 @@
 """`NcclCommunicator`, on a simulation of CuPy's binding."""
 
+import contextlib
 import os
 import signal
 import sys
@@ -12,9 +13,10 @@ from staging.simulator import gpu as simulator
 from staging.simulator.nccl import State
 from support.children import wait_until
 from support.ranks import BRIEF, in_thread
-from support.shortage import refuse_a_lock
+from support.shortage import fail_once, no_threads, out_of_memory, refuse_a_lock
 
 import tensorwire as tw
+from tensorwire import _threads
 from tensorwire.cuda import NcclCommunicator
 
 
@@ -290,6 +292,49 @@ def test_a_start_that_fails_on_one_member_hangs_no_other(comm):
         State.starts.clear()
         with pytest.raises(tw.PeerLostError, match="rank 0"):
             NcclCommunicator(comm)
+
+
+@gpu_ranks(2)
+def test_a_first_call_that_gets_no_thread_can_be_repeated(comm):
+    gpu = with_nccl(comm)
+    with NcclCommunicator(comm) as nccl:
+        x = gpu.holding(numbers(FEW) * comm.rank)
+        gpu.inner().synchronize()
+        for shortage in (out_of_memory(32), no_threads()) if comm.rank == 1 else ():
+            with pytest.raises(MemoryError), shortage:
+                nccl.send(x, 0)
+        nccl.send(x, 0) if comm.rank == 1 else nccl.recv(x, 1)
+        nccl.synchronize()
+        assert gpu.holds(x, numbers(FEW))
+    assert State.ended == ["destroy"]
+
+
+@gpu_ranks(1)
+def test_nccl_is_aborted_if_it_cannot_be_watched(comm):
+    with_nccl(comm)
+    start = _threads.Daemon.start
+
+    def start_unless_watcher(thread):
+        with no_threads() if thread.name == "tensorwire-nccl" else contextlib.nullcontext():
+            start(thread)
+
+    _threads.Daemon.start = start_unless_watcher
+    with pytest.raises(RuntimeError, match="new thread"):
+        NcclCommunicator(comm)
+    assert State.ended == ["abort"]
+
+
+@gpu_ranks(1)
+def test_a_shortage_does_not_hide_an_error_from_the_watcher(comm):
+    with_nccl(comm)
+    warnings.simplefilter("ignore")
+    nccl = NcclCommunicator(comm)
+    fail_once(nccl._session, "_error")
+    State.async_error = "NCCL_ERROR_REMOTE"
+    wait_until(lambda: State.ended)
+    with pytest.raises(tw.Error, match="NCCL_ERROR_REMOTE"):
+        nccl.synchronize()
+    nccl.close()
 
 
 @pytest.mark.parametrize("missing", ["CuPy", "a GPU", "the NCCL library"])

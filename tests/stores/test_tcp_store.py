@@ -19,7 +19,7 @@ from tensorwire._net.line import MESSAGE_LIMIT
 from tensorwire._net.loop import Loop
 from tensorwire._rendezvous import clerk
 from tensorwire._rendezvous.card import Card
-from tensorwire.stores import TCPStore
+from tensorwire.stores import TCPStore, _served
 
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=8),
@@ -39,6 +39,20 @@ def server():
 def still_serves(server):
     with TCPStore("127.0.0.1", server.port) as client:
         return client.get("kept") == b"value"
+
+
+def test_the_server_outlasts_a_shortage(server, monkeypatch):
+    value_of, failures = _served._value_of, [MemoryError]
+
+    def fail_at_the_first_request(message):
+        if failures:
+            raise failures.pop()
+        return value_of(message)
+
+    monkeypatch.setattr(_served, "_value_of", fail_at_the_first_request)
+    with TCPStore("127.0.0.1", server.port, timeout=DEADLINE) as client:
+        assert client.get("kept") == b"value"
+    assert not failures
 
 
 def wait_for_hang_up(sock):

@@ -41,6 +41,27 @@ def out_of_memory(smallest=4096):
             del room_for_python
 
 
+@contextlib.contextmanager
+def no_threads():
+    usual = threading.stack_size(1 << 46)
+    try:
+        yield
+    finally:
+        threading.stack_size(usual)
+
+
+def fail_once(owner, name):
+    """The next call of that function raises `MemoryError`."""
+    real, failures = getattr(owner, name), [MemoryError]
+
+    def call(*args):
+        if failures:
+            raise failures.pop()
+        return real(*args)
+
+    setattr(owner, name, call)
+
+
 def refuse_a_lock(thread_name):
     """That thread's next wait for an event or a condition fails as in a shortage.
 

@@ -7,7 +7,7 @@ from datetime import timedelta
 
 import pytest
 from support.children import wait_until
-from support.shortage import refuse_a_lock
+from support.shortage import fail_once, no_threads
 
 import tensorwire as tw
 
@@ -123,24 +123,13 @@ def test_a_transfer_that_finds_no_memory_for_its_work_has_no_effect(run):
     run(2, run_short_of_works, env={"TENSORWIRE_BUDGET": "0"})
 
 
-def fail_once(owner, name):
-    real, failures = getattr(owner, name), [MemoryError]
-
-    def call(*args):
-        if failures:
-            raise failures.pop()
-        return real(*args)
-
-    setattr(owner, name, call)
-
-
 def time_out_after_a_shortage(place, where):
     from tensorwire.torch import _futures, _work
 
     hasty = dist.new_group(timeout=timedelta(seconds=0.5))
     if place.rank == 0:
         if where == "waiting":
-            refuse_a_lock("tensorwire-timeouts")
+            fail_once(_futures._Watchdog, "_look")
         elif where == "expiring":
             fail_once(_work.Collective, "_expire")
         else:
@@ -155,6 +144,21 @@ def time_out_after_a_shortage(place, where):
 @pytest.mark.parametrize("where", ["waiting", "expiring", "completing"])
 def test_a_future_times_out_though_our_threads_ran_short(run, where):
     run(2, time_out_after_a_shortage, where)
+
+
+def sum_without_a_thread(place):
+    x = torch.ones(3).to_sparse()
+    if place.rank == 0:
+        with pytest.raises(RuntimeError, match="new thread"), no_threads():
+            dist.all_reduce(x, async_op=True)
+    place.meet()
+    with pytest.raises(tw.Error, match="broke off"):
+        for _ in range(2):  # Rank 0's second call must not be taken for its first.
+            dist.all_reduce(x)
+
+
+def test_a_sparse_sum_that_gets_no_thread_is_not_continued_by_the_next(run):
+    run(2, sum_without_a_thread)
 
 
 def rebind(place):

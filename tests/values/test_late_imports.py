@@ -27,3 +27,18 @@ def send_or_receive(comm, package):
 def test_the_message_stays_and_arrives_as_it_was_sent(package, dtype):
     pytest.importorskip(package)
     assert tw.spawn(send_or_receive, 2, (package,), timeout=DEADLINE)[1] == dtype
+
+
+def save_twice(comm, path):
+    from tensorwire import params
+
+    server = params.Server(comm, {"key": 1})
+    assert "safetensors" not in sys.modules
+    with room_for(256 << 10), pytest.raises(MemoryError):
+        server.save(path)
+    server.save(path)
+
+
+def test_a_first_save_can_be_repeated(tmp_path):
+    tw.spawn(save_twice, 1, (tmp_path / "checkpoint",), timeout=DEADLINE)
+    assert (tmp_path / "checkpoint").exists()

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorwire._arrays.importing import load
+from tensorwire._importing import load
 
 # Torch has these. Where neither torch nor ml_dtypes does, they arrive as opaque elements.
 _OPAQUE = {"complex32": "V4", "bcomplex32": "V4", "bits16": "V2"} | dict.fromkeys(

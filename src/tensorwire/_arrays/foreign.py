@@ -10,8 +10,8 @@ from typing import Any
 from numpy.typing import NDArray
 
 from tensorwire._arrays.dtypes import dtype_name
-from tensorwire._arrays.importing import installed
 from tensorwire._arrays.library import Exported, Library
+from tensorwire._importing import installed
 
 # DLPack's devices whose memory the host can read: the CPU's own, and what CUDA or ROCm pinned.
 _HOST_DEVICES = (1, 3, 11)

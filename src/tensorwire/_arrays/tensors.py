@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from tensorwire._arrays import torch_layout
-from tensorwire._arrays.importing import installed
 from tensorwire._arrays.library import Exported, Library
+from tensorwire._importing import installed
 
 
 def torch_api(import_it: bool) -> tuple[object, ...] | None:

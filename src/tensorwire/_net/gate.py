@@ -117,6 +117,9 @@ class Gate:
             listener, task = self._listeners.popitem()
             task.cancel()
             listener.close()
+        self.drop_strangers()
+
+    def drop_strangers(self) -> None:
         while self._strangers:
             self._drop_oldest()
 

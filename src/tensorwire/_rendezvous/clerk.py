@@ -4,13 +4,12 @@ import contextlib
 import os
 import queue
 import socket
-import threading
 import time
 from collections.abc import Callable
 from typing import TypeVar
 from urllib.parse import quote
 
-from tensorwire import _locks
+from tensorwire import _locks, _threads
 from tensorwire._errors import Error
 from tensorwire._net import sockets
 from tensorwire._net.loop import READ, ready, sleep
@@ -46,7 +45,7 @@ class Clerk:
         self._denied_since: float | None = None
         self._calls: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._bell_lock = _locks.new_lock()
-        self._thread = threading.Thread(target=self._work, name="tensorwire-join", daemon=True)
+        self._thread = _threads.Daemon("tensorwire-join", self._work)
         self._bell, self._ear = sockets.pair()
 
     def start(self) -> bool:

@@ -5,12 +5,11 @@ import itertools
 import math
 import os
 import select
-import threading
 import time
 from collections.abc import Callable, Generator, Iterable
 from queue import Empty, SimpleQueue
 
-from tensorwire import _errors, _lifetime, _locks
+from tensorwire import _errors, _lifetime, _locks, _threads
 from tensorwire._core import Notifier, Staged
 
 _SHORTEST_NAP, _LONGEST_NAP = 20e-6, 1e-3
@@ -85,7 +84,7 @@ class _Worker:
         self._due: list[int] | None = []  # None if that was lost, so that all are.
         self._moved_at = 0.0
         self._stopping = False
-        self._thread = threading.Thread(target=self._serve, name="tensorwire-staging", daemon=True)
+        self._thread = _threads.Daemon("tensorwire-staging", self._serve)
         self._thread.start()
 
     def submit(self, task: Task, woken_by: Staged | None) -> None:

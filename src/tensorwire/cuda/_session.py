@@ -12,7 +12,7 @@ from concurrent.futures import Future, wait
 from functools import partial
 from typing import Any
 
-from tensorwire import _errors, _lifetime, _locks
+from tensorwire import _errors, _lifetime, _locks, _threads
 from tensorwire._arrays import gpus, graphs
 from tensorwire._arrays.library import Library
 from tensorwire._communicator import Communicator
@@ -49,27 +49,35 @@ def load_nccl() -> Any:
     return nccl
 
 
+class _NoThreadError(MemoryError):
+    """Nothing has reached NCCL, so the call can be repeated."""
+
+
 class Session:
     def __init__(self, nccl: Any, comm: Communicator, device: int) -> None:
         self._nccl, self._device = nccl, device
-        self._members = comm.group(range(comm.size), "nccl")
         self._failure: Callable[[], _errors.Error] | None = None
         self._first_lost: tuple[int, str] | None = None
         self._calling, self._ending = _locks.new_lock(), _locks.new_lock()
         self._letting_go = _locks.new_lock()
-        self._unwatched = threading.Event()
+        self._unwatched = _locks.allocating(threading.Event)
         self._streams: dict[int, tuple[gpus.Gpu, Any]] = {}
         self._kept: deque[tuple[gpus.IsDone, object]] = deque()
         self._kept_for_graphs: list[object] = []
         self._connected: set[tuple[object, ...]] = set()
         self._connecting: Future[Any] | None = None  # The latest call on a thread of its own.
+        self._watcher = _threads.Daemon("tensorwire-nccl", self._watch)
+        self._members = comm.group(range(comm.size), "nccl")
         try:
-            self._handle = self._connect()
+            self._handle = _locks.allocating(self._connect)
         except BaseException:
             self._leave()
             raise
-        self._watcher = threading.Thread(target=self._watch, name="tensorwire-nccl", daemon=True)
-        self._watcher.start()
+        try:
+            self._watcher.start()
+        except (MemoryError, RuntimeError) as error:
+            self._end(self._error(error), self._handle.abort)
+            raise
         _lifetime.close_before(comm._world, self.close)
 
     def _use_device(self) -> None:
@@ -77,17 +85,21 @@ class Session:
 
     def _aside(self, function: Callable[..., Any], *arguments: object) -> Future[Any]:
         """Call it on a thread that can be left behind."""
-        outcome: Future[Any] = Future()
-        self._connecting = outcome  # First, since Ctrl-C may come while the thread starts.
 
-        def call() -> None:
+        def run() -> None:
             try:
                 self._use_device()
                 outcome.set_result(function(*arguments))
             except Exception as error:
                 outcome.set_exception(error)
 
-        threading.Thread(target=call, name="tensorwire-nccl-start", daemon=True).start()
+        try:
+            outcome: Future[Any] = _locks.allocating(Future)
+            self._connecting = outcome  # First, since Ctrl-C may come while the thread starts.
+            _threads.Daemon("tensorwire-nccl-start", run).start()
+        except (MemoryError, RuntimeError) as error:
+            self._connecting = None
+            raise _NoThreadError(f"there is no memory or thread to call NCCL: {error}") from None
         return outcome
 
     def _connect(self) -> Any:
@@ -127,7 +139,7 @@ class Session:
         """The other members see that as a loss, and abort as well."""
         members = self._members
         for peer in range(members.size) if self._first_lost else ():
-            with contextlib.suppress(_errors.Error):
+            with contextlib.suppress(_errors.Error, MemoryError):
                 members.send(self._first_lost, peer, timeout=0)
         members._shut(after_exception=True)
 
@@ -139,31 +151,31 @@ class Session:
         return lambda: _errors.Error(text)
 
     def _watch(self) -> None:
-        self._use_device()
-        while not self._unwatched.is_set():
+        _threads.despite_shortage(self._use_device)
+        failure = _threads.despite_shortage(self._await_failure)
+        if failure and self._end(failure, self._handle.abort):
+            # The program may only ever wait on its streams, which now go on as if all was well.
+            text = f"{failure()}. What it had still to receive is undefined."
+            warnings.warn(text, RuntimeWarning, stacklevel=1)
+
+    def _await_failure(self) -> Callable[[], _errors.Error] | None:
+        while not _locks.allocating(self._unwatched.wait, _WATCH_SECONDS):
             try:
-                if _locks.allocating(self._unwatched.wait, _WATCH_SECONDS):
-                    return
                 self._handle.check_async_error()
                 if graphs.relax_for_good():
                     self._let_go()
-                failure = self._loss()
-            except MemoryError:
-                time.sleep(_WATCH_SECONDS)
-                continue
+                if failure := self._loss():
+                    return failure
             except (RuntimeError, KeyError) as error:
-                failure = self._loss() or self._error(error)
-            if failure and self._end(failure, self._handle.abort):
-                # The program may only ever wait on its streams, which now go on as if all was well.
-                text = f"{failure()}. What it had still to receive is undefined."
-                warnings.warn(text, RuntimeWarning, stacklevel=1)
+                return self._loss() or self._error(error)
+        return None
 
     def _end(self, failure: Callable[[], _errors.Error], free: Callable[[], None]) -> bool:
         """True for the one caller that ended it."""
         if not self._ending.acquire(blocking=False):
             return False
         self._failure = failure
-        self._stop_watching()
+        _threads.despite_shortage(self._stop_watching)
         try:
             self._free_when_unused(free)
         finally:
@@ -184,7 +196,7 @@ class Session:
 
     def _stop_watching(self) -> None:
         self._unwatched.set()
-        if threading.current_thread() is not self._watcher:
+        if self._watcher.is_alive() and threading.current_thread() is not self._watcher:
             self._watcher.join()
 
     def check(self) -> None:
@@ -202,6 +214,8 @@ class Session:
             failure = self._loss() or self._error(error)
             self._end(failure, self._handle.abort)
             raise (self._failure or failure)() from error
+        except _NoThreadError as error:
+            raise MemoryError(*error.args) from None
         except (KeyboardInterrupt, SystemExit, MemoryError) as error:
             # Nobody can tell how many of the calls NCCL has, so later ones could pair up wrongly.
             self._end(self._error(error), self._handle.abort)

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorwire import _extras, _locks
+from tensorwire import _extras, _importing, _locks
 from tensorwire._arrays.dtypes import dtype_name, numpy_dtype
 from tensorwire._arrays.library import Library
 from tensorwire._patterns.arrays import Array, from_numpy, is_array, library_of, to_numpy
@@ -40,8 +40,8 @@ _MALFORMED = ValueError, TypeError, LookupError, AttributeError, OverflowError
 def write(path: str | os.PathLike[str], snapshot: Mapping[str, Any]) -> None:
     _extras.require("safetensors", "params", "save()")
     from safetensors import SafetensorError
-    from safetensors.numpy import save_file
 
+    save_file = _importing.load("safetensors.numpy").save_file
     writer = _Writer(snapshot["values"])
     contents = {
         "values": {key: writer.node(value, key, key) for key, value in snapshot["values"].items()},

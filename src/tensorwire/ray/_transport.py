@@ -8,8 +8,6 @@ import contextlib
 import importlib.util
 import itertools
 import threading
-import time
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,14 +19,13 @@ from ray.experimental import (
 )
 from ray.experimental.rdt.tensor_transport_manager import FetchRequest
 
-from tensorwire import _errors, _locks
+from tensorwire import _errors, _locks, _threads
 from tensorwire._communicator import Communicator
 from tensorwire._core import DEFAULT, Default, Request
 from tensorwire.ray import _meeting
 from tensorwire.ray._backend import NAME
 
 _ASKING_TAG = 0  # Each answer has a tag of its own, above this.
-_SHORTAGE_PAUSE_SECONDS = 0.1
 
 
 def register() -> None:
@@ -46,15 +43,6 @@ class _Whereabouts(TensorTransportMetadata):  # type: ignore[misc]
     """The producer's rank in each job that it has joined."""
 
 
-def _despite_shortage(call: Callable[..., Any], *arguments: object, **keywords: object) -> Any:
-    """A call that finds no memory has done nothing, and nobody else would answer the asker."""
-    while True:
-        try:
-            return call(*arguments, **keywords)
-        except MemoryError:
-            time.sleep(_SHORTAGE_PAUSE_SECONDS)
-
-
 class _Counter:
     """Where the members of one communicator ask each other for tensors, apart from its messages."""
 
@@ -67,7 +55,7 @@ class _Counter:
 
     def open(self) -> None:
         if self._server is None:
-            server = threading.Thread(target=self._serve, name="tensorwire-ray", daemon=True)
+            server = _threads.Daemon("tensorwire-ray", self._serve)
             server.start()
             self._server = server
 
@@ -79,11 +67,11 @@ class _Counter:
     def _serve(self) -> None:
         with contextlib.suppress(_errors.ClosedError, _errors.PeerLostError):
             while True:
-                (object_id, tag), status = _despite_shortage(
+                (object_id, tag), status = _threads.despite_shortage(
                     self.comm.recv_from, tag=_ASKING_TAG, timeout=None
                 )
                 with contextlib.suppress(_errors.PeerLostError):
-                    _despite_shortage(self._answer, object_id, status.source, tag)
+                    _threads.despite_shortage(self._answer, object_id, status.source, tag)
 
     def _answer(self, object_id: str, rank: int, tag: int) -> None:
         """Send the tensors, or a text that says why not."""

@@ -9,11 +9,10 @@ import contextlib
 import errno
 import os
 import socket
-import threading
 import time
 from abc import abstractmethod
 
-from tensorwire import _locks, _settings
+from tensorwire import _locks, _settings, _threads
 from tensorwire._errors import Error
 from tensorwire._net import descriptors, sockets
 from tensorwire._net.dial import dial
@@ -44,14 +43,12 @@ def _text_of(value: bytes | None) -> str | None:
 class _Server:
     def __init__(self, listeners: list[socket.socket], door: Door) -> None:
         self._values: dict[str, bytes] = {}
-        self._loop = Loop()
-        self._gate = Gate(self._loop, door, self._serve)
-        self._thread = threading.Thread(target=self._run, name="tensorwire-store", daemon=True)
-        self._listeners = listeners
+        self._listeners, self._door = listeners, door
         with contextlib.ExitStack() as unless_started:
             for listener in listeners:
                 unless_started.enter_context(listener)
             self._stop, self._stopped = map(unless_started.enter_context, sockets.pair())
+            self._thread = _threads.Daemon("tensorwire-store", self._run)
             try:
                 self._thread.start()
             except RuntimeError as error:
@@ -71,11 +68,21 @@ class _Server:
     def _run(self) -> None:
         with self._stopped:
             try:
-                for listener in self._listeners:
-                    self._gate.add(listener)
-                self._loop.run(ready(self._stopped, READ))
+                _threads.despite_shortage(self._listen)
             finally:
-                self._gate.close()
+                for listener in self._listeners:
+                    listener.close()
+
+    def _listen(self) -> None:
+        """A shortage drops the connections, and the clients then make new ones."""
+        loop = Loop()
+        gate = Gate(loop, self._door, self._serve)
+        for listener in self._listeners:
+            gate.add(listener)
+        try:
+            loop.run(ready(self._stopped, READ))
+        finally:
+            gate.drop_strangers()
 
     async def _serve(self, line: Line) -> None:
         while isinstance((request := await line.receive()).get("key"), str):

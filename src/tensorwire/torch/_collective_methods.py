@@ -103,7 +103,9 @@ class CollectiveMethods(dist.ProcessGroup):
             work = self._launch("sparse_all_reduce", [call], [x], options)
             self._sparse_sums[id(x)] = work
             work.get_future()  # so that the sum is written even if nobody waits for it
-        except MemoryError:  # It may have run, and found no room for the sum.
+        except Error:
+            raise
+        except (MemoryError, RuntimeError):  # It may have run, and got no room or thread to sum.
             self._break_group("sparse_all_reduce")
             raise
         return work

@@ -1,23 +1,24 @@
 """Torch futures for requests, which is how DDP and its hooks wait."""
 
+import contextlib
 import math
 import os
 import threading
 import time
 from collections.abc import Callable, Sequence
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from torch import Tensor
 from torch.futures import Future
 
-from tensorwire import _locks
+from tensorwire import _locks, _threads
 from tensorwire._completion import call_when_done
 from tensorwire._core import Request
 from tensorwire._lifetime import after_closing_at_exit
 
 T = TypeVar("T")
 _EXIT_SECONDS = 10
-_SECONDS_AFTER_SHORTAGE = 0.01
 
 _thread = threading.local()
 _completing = _locks.new_lock()
@@ -48,16 +49,7 @@ def _pull_after(pending: list[Request[Any]], held: list[Future[Any]]) -> None:
         rest = [request for request in pending[:-1] if not request.done()]
         _pull_after(rest, held) if rest else _pull(held)
 
-    call_when_done(pending[-1], lambda: _outlast_shortage(go_on))
-
-
-def _outlast_shortage(step: Callable[[], None]) -> None:
-    """For our own threads, whose failure would leave futures pending for ever."""
-    while True:
-        try:
-            return step()
-        except MemoryError:
-            time.sleep(_SECONDS_AFTER_SHORTAGE)
+    call_when_done(pending[-1], lambda: _threads.despite_shortage(go_on))
 
 
 def _pull(held: list[Future[Any]]) -> None:
@@ -104,39 +96,41 @@ class _Watchdog:
         os.register_at_fork(after_in_child=self._reset)
 
     def _reset(self) -> None:
-        self._changed = threading.Condition()
+        self._lock = _locks.new_rlock()
+        self._bell: SimpleQueue[None] = SimpleQueue()  # A condition needs memory to wait.
         self._deadlines: dict[Callable[[], None], float] = {}
         self._next_look = math.inf
         self._started = False
 
     def watch(self, expire: Callable[[], None], timeout: float) -> None:
-        with self._changed:
-            self._deadlines[expire] = deadline = time.monotonic() + timeout
+        deadline = time.monotonic() + timeout
+        with self._lock:
             if not self._started:
-                threading.Thread(target=self._run, name="tensorwire-timeouts", daemon=True).start()
-                self._started = True  # Only now, as the thread may fail to start.
+                _threads.Daemon("tensorwire-timeouts", self._run).start()
+                self._started = True
             if deadline < self._next_look:
-                self._changed.notify()
+                self._bell.put(None)
+                self._next_look = deadline
+            self._deadlines[expire] = deadline
 
     def forget(self, expire: Callable[[], None]) -> None:
-        with self._changed:
-            self._deadlines.pop(expire, None)
+        self._deadlines.pop(expire, None)
 
     def _run(self) -> None:
         while True:
-            _outlast_shortage(self._expire_next)
+            _threads.despite_shortage(self._look)
 
-    def _expire_next(self) -> None:
-        expire = self._next_overdue()
-        expire()
-        self.forget(expire)
-
-    def _next_overdue(self) -> Callable[[], None]:
-        with self._changed:
-            while (now := time.monotonic()) < min(self._deadlines.values(), default=math.inf):
-                self._next_look = min([*self._deadlines.values(), now + 3600])
-                _locks.allocating(self._changed.wait, self._next_look - now)
-            return min(self._deadlines, key=self._deadlines.__getitem__)
+    def _look(self) -> None:
+        with self._lock:
+            deadlines, now = self._deadlines.copy(), time.monotonic()
+            self._next_look = soonest = min([*deadlines.values(), now + 3600])
+        if soonest > now:
+            with contextlib.suppress(Empty):
+                self._bell.get(timeout=soonest - now)
+        else:
+            expire = min(deadlines, key=deadlines.__getitem__)
+            expire()
+            self.forget(expire)
 
 
 _watchdog = _Watchdog()

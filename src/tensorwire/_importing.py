@@ -1,4 +1,4 @@
-"""Importing a package at the first array that needs it, which may come during a shortage."""
+"""Importing a package when it is first needed, which may come during a shortage."""
 
 import importlib
 import re
