@@ -10,30 +10,58 @@ from tensorwire import _locks
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 _START_SECONDS = 10.0
+_START_WAITS = 100  # A stop of the process, or a long hold on the GIL, uses up only one.
 _SHORTAGE_PAUSE_SECONDS = 0.01
 
 
-class Daemon(threading.Thread):
-    """If `start` raises `MemoryError` or `RuntimeError`, the function is never called.
+class Bell:
+    """Wakes one waiter, or the next. Only one thread may ring at a time.
 
-    Python's own waits for ever for a thread that got a stack and no memory for its first frame.
+    An event needs memory to wait. Before Python 3.13, a `SimpleQueue` that is woken after its
+    timeout, as by a signal, then waits for ever.
+    """
+
+    def __init__(self) -> None:
+        self._silent = _locks.new_lock()
+        self._silent.acquire()
+
+    def ring(self) -> None:
+        if self._silent.locked():
+            self._silent.release()
+
+    def wait(self, seconds: float | None) -> bool:
+        return self._silent.acquire(timeout=-1 if seconds is None else max(seconds, 0))
+
+
+class Daemon(threading.Thread):
+    """Its `start` raises `MemoryError` for a thread that got a stack and no first frame.
+
+    Python's own waits for that for ever.
     """
 
     def __init__(self, name: str, function: Callable[[], object]) -> None:
         _locks.allocating(super().__init__, name=name, daemon=True)
         self._started = _locks.allocating(_NeverAwaited)
         self._functions = [function]  # Whoever empties it decides whether the thread runs.
-        self._begun = _locks.new_lock()
-        self._begun.acquire()
+        self._withdrawn = False
+        self._begun = Bell()
 
     def start(self) -> None:
         super().start()
-        if not self._begun.acquire(timeout=_START_SECONDS) and self._claim():
+        for _ in range(_START_WAITS):
+            if self._begun.wait(_START_SECONDS / _START_WAITS):
+                return
+        if self.withdraw():
             raise MemoryError("there is no memory for a new thread")
+
+    def withdraw(self) -> bool:
+        """True if the function is never called. A signal's handler can raise from any `start`."""
+        self._withdrawn = self._withdrawn or self._claim() is not None
+        return self._withdrawn
 
     def run(self) -> None:
         if function := self._claim():
-            self._begun.release()
+            self._begun.ring()
             function()
 
     def _claim(self) -> Callable[[], object] | None:

@@ -309,6 +309,26 @@ def test_a_first_call_that_gets_no_thread_can_be_repeated(comm):
     assert State.ended == ["destroy"]
 
 
+@pytest.mark.parametrize("error", [RuntimeError, ValueError])
+@gpu_ranks(1)
+def test_a_handlers_error_as_a_first_call_begins_does_not_pass_for_a_call_never_made(comm, error):
+    gpu = with_nccl(comm)
+    nccl, start = NcclCommunicator(comm), _threads.Daemon.start
+
+    def start_and_raise(thread):
+        start(thread)
+        raise error("from a handler")
+
+    _threads.Daemon.start = start_and_raise
+    x = gpu.holding(numbers(FEW))
+    with pytest.raises(error, match="from a handler"):
+        nccl.all_reduce(x)
+    _threads.Daemon.start = start
+    with pytest.raises(tw.Error, match="NCCL was aborted"):
+        nccl.all_reduce(x)
+    nccl.close()
+
+
 @gpu_ranks(1)
 def test_nccl_is_aborted_if_it_cannot_be_watched(comm):
     with_nccl(comm)

@@ -146,6 +146,23 @@ def test_a_future_times_out_though_our_threads_ran_short(run, where):
     run(2, time_out_after_a_shortage, where)
 
 
+def drop_after_the_future(place):
+    if place.rank == 1:
+        place.meet()
+    x = torch.ones(4)
+    future, watched = dist.all_reduce(x, async_op=True).get_future(), weakref.ref(x)
+    if place.rank == 0:
+        place.meet()
+    assert future.wait()[0].tolist() == [2] * 4
+    del x, future
+    dist.barrier()
+    wait_until(lambda: (gc.collect(), watched())[1] is None)
+
+
+def test_the_watch_on_a_futures_timeout_does_not_keep_its_tensor(run):
+    run(2, drop_after_the_future)
+
+
 def sum_without_a_thread(place):
     x = torch.ones(3).to_sparse()
     if place.rank == 0:

@@ -1,13 +1,24 @@
-"""A background thread that cannot begin is reported, and can be started later."""
+"""Starting our background threads and waiting for them, in a shortage or a stall."""
 
+import contextlib
+import ctypes
+import itertools
 import os
+import signal
 import threading
+import time
 
 import pytest
 from support.children import DEADLINE, Child, wait_until
 from support.shortage import room_for
 
 from tensorwire import _threads
+from tensorwire._staging import worker
+
+
+def in_child(function):
+    with contextlib.closing(Child(function)) as child:
+        return child.result()
 
 
 def start_with_only_a_stack():
@@ -25,8 +36,37 @@ def start_with_only_a_stack():
 
 
 def test_a_thread_with_no_memory_for_its_first_frame_does_not_hang_its_starter():
-    child = Child(start_with_only_a_stack)
-    try:
-        assert child.result() == ["b"]
-    finally:
-        child.close()
+    assert in_child(start_with_only_a_stack) == ["b"]
+
+
+class Stalled(_threads.Daemon):
+    def run(self):
+        time.sleep(0.01)  # Its starter is waiting by now.
+        ctypes.PyDLL(None).sleep(4)  # This holds the GIL.
+        time.sleep(0.01)
+        super().run()
+
+
+def start_through_a_stall():
+    _threads._START_SECONDS, calls = 3, []
+    thread = Stalled("stalled", lambda: calls.append("ran"))
+    thread.start()
+    thread.join()
+    return calls
+
+
+def test_a_stall_during_a_start_is_not_taken_for_a_shortage():
+    assert in_child(start_through_a_stall) == ["ran"]
+
+
+def wait_through_a_slow_handler():
+    def endless(is_off):
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+        yield from itertools.repeat(worker.Wait.GPU)
+
+    signal.signal(signal.SIGUSR1, lambda *_: time.sleep(0.5))
+    return worker.run(endless, 0.2)
+
+
+def test_a_wait_times_out_though_a_signal_was_handled_past_its_deadline():
+    assert in_child(wait_through_a_slow_handler) is False

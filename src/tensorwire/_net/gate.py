@@ -10,7 +10,6 @@ port that now belongs to somebody else is told apart from a wrong secret. This e
 changes: it is how ranks of different versions get far enough to say so.
 """
 
-import hashlib
 import hmac
 import math
 import os
@@ -18,6 +17,7 @@ import socket
 import time
 from collections.abc import Awaitable, Callable
 
+from tensorwire import _sha256
 from tensorwire._net import descriptors, sockets
 from tensorwire._net.line import GarbledError, Line
 from tensorwire._net.loop import READ, Loop, Task, ready, sleep
@@ -39,7 +39,7 @@ class Door:
     """Without a secret, a door on a Unix socket opens only to this user's processes."""
 
     def __init__(self, label: str, secret: bytes) -> None:
-        self._id = hashlib.sha256(label.encode()).digest()[:16]
+        self._id = _sha256.digest(label.encode())[:16]
         self._secret = secret
 
     async def call(self, loop: Loop, sock: socket.socket) -> Line:
@@ -78,7 +78,7 @@ class Door:
 
     def _proof(self, role: bytes, greetings: bytes, sock: socket.socket) -> bytes:
         kind = b"unix" if sock.family == socket.AF_UNIX else b"tcp"
-        return hmac.digest(self._secret, role + greetings + kind, "sha256")
+        return _sha256.sign(self._secret, role + greetings + kind)
 
     def _check_user(self, sock: socket.socket) -> None:
         if self._secret or sock.family != socket.AF_UNIX:

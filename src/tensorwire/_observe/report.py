@@ -1,6 +1,5 @@
 """What one rank is doing at this moment, as plain data. Ranks are those of the whole job."""
 
-import hashlib
 import os
 import sys
 import threading
@@ -10,6 +9,7 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any, TypedDict
 
+from tensorwire import _sha256
 from tensorwire._core import Endpoint
 from tensorwire._explain import Kind
 
@@ -94,7 +94,7 @@ class Subject:
     @property
     def public_id(self) -> str:
         """Stands for the job wherever others can read it."""
-        return hashlib.sha256(self.job.encode()).hexdigest()[:12]
+        return _sha256.digest(self.job.encode()).hex()[:12]
 
 
 def stats(endpoint: Endpoint, transports: Sequence[str]) -> dict[str, Any]:

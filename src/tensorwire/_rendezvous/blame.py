@@ -4,23 +4,22 @@ A rank that raises closes its communicator first and exits later, so its peers o
 """
 
 import contextlib
-import hashlib
 import os
 import socket
 import sys
 
-from tensorwire import _settings
+from tensorwire import _settings, _sha256
 from tensorwire._errors import PeerLostError
 
 
 def mailbox(job: str) -> str:
     # Any user can list these names, and the job's id would let them take its store's name first.
-    return f"\0tensorwire-launcher-{hashlib.sha256(os.fsencode(job)).hexdigest()[:32]}"
+    return f"\0tensorwire-launcher-{_sha256.digest(os.fsencode(job)).hex()[:32]}"
 
 
 def excuse(job: str, rank: str) -> bytes:
     """What a rank posts. Anyone can write to the mailbox, but only ranks know the job's id."""
-    return hashlib.sha256(os.fsencode(f"{job} {rank}")).digest()
+    return _sha256.digest(os.fsencode(f"{job} {rank}"))
 
 
 def is_peer_loss(error: BaseException | None) -> bool:

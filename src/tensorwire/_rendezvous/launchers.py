@@ -1,13 +1,12 @@
 """What the launcher left in the environment: who we are, and where the ranks can meet."""
 
 import functools
-import hashlib
 import os
 import re
 import socket
 from datetime import timedelta
 
-from tensorwire import _settings
+from tensorwire import _settings, _sha256
 from tensorwire._net import sockets
 from tensorwire.stores._base import Store, UnavailableError, check_endpoint
 from tensorwire.stores._served import LocalStore
@@ -119,7 +118,7 @@ def _store_port(master_port: int | None) -> int | None:
 
 
 def _digest(*parts: str) -> bytes:
-    return hashlib.sha256(ascii(parts).encode()).digest()[:16]
+    return _sha256.digest(ascii(parts).encode())[:16]
 
 
 def _job_on_one_host(master: str, port: int | None) -> str:

@@ -7,7 +7,6 @@ import os
 import select
 import time
 from collections.abc import Callable, Generator, Iterable
-from queue import Empty, SimpleQueue
 
 from tensorwire import _errors, _lifetime, _locks, _threads
 from tensorwire._core import Notifier, Staged
@@ -154,13 +153,18 @@ def run(
 
     `make_job` is given a function that tells whether the caller has stopped waiting.
     """
-    outcomes: SimpleQueue[Exception | None] = SimpleQueue()
-    is_abandoned = False
+    ended, is_abandoned = _threads.Bell(), False
+    error: Exception | None = None
+
+    def end(outcome: Exception | None) -> None:
+        nonlocal error
+        error = outcome
+        ended.ring()
+
     try:
-        submit(Task(lambda: make_job(lambda: is_abandoned), wind_down, outcomes.put))
-        error = outcomes.get(timeout=seconds)
-    except Empty:
-        return False
+        submit(Task(lambda: make_job(lambda: is_abandoned), wind_down, end))
+        if not ended.wait(seconds):
+            return False
     finally:
         is_abandoned = True
     if error is not None:

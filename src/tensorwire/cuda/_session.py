@@ -93,13 +93,17 @@ class Session:
             except Exception as error:
                 outcome.set_exception(error)
 
+        thread = None
         try:
+            thread = _threads.Daemon("tensorwire-nccl-start", run)
             outcome: Future[Any] = _locks.allocating(Future)
             self._connecting = outcome  # First, since Ctrl-C may come while the thread starts.
-            _threads.Daemon("tensorwire-nccl-start", run).start()
+            thread.start()
         except (MemoryError, RuntimeError) as error:
+            if thread is not None and not thread.withdraw():
+                raise
             self._connecting = None
-            raise _NoThreadError(f"there is no memory or thread to call NCCL: {error}") from None
+            raise _NoThreadError(f"there is no memory or thread to call NCCL: {error}") from error
         return outcome
 
     def _connect(self) -> Any:
@@ -216,7 +220,7 @@ class Session:
             raise (self._failure or failure)() from error
         except _NoThreadError as error:
             raise MemoryError(*error.args) from None
-        except (KeyboardInterrupt, SystemExit, MemoryError) as error:
+        except BaseException as error:  # A signal's handler may raise anything.
             # Nobody can tell how many of the calls NCCL has, so later ones could pair up wrongly.
             self._end(self._error(error), self._handle.abort)
             raise

@@ -1,8 +1,10 @@
 """A checkpoint's checksum: the SHA-256 of the whole file, with zeros in place of its own digits."""
 
-import hashlib
 import os
+from collections.abc import Iterator
 from typing import BinaryIO
+
+from tensorwire import _sha256
 
 KEY = "tensorwire.params.checksum"
 BLANK = "0" * 64
@@ -44,10 +46,13 @@ def _find(file: BinaryIO) -> int | None:
 
 
 def _digits(file: BinaryIO, place: int) -> bytes:
+    return _sha256.digest_of_pieces(_blanked(file, place)).hex().encode()
+
+
+def _blanked(file: BinaryIO, place: int) -> Iterator[bytes]:
     file.seek(0)
-    digest = hashlib.sha256(file.read(place))
-    digest.update(BLANK.encode())
+    yield file.read(place)
+    yield BLANK.encode()
     file.seek(place + len(BLANK))
     while piece := file.read(1 << 20):
-        digest.update(piece)
-    return digest.hexdigest().encode()
+        yield piece

@@ -1,12 +1,10 @@
 """Torch futures for requests, which is how DDP and its hooks wait."""
 
-import contextlib
 import math
 import os
 import threading
 import time
 from collections.abc import Callable, Sequence
-from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from torch import Tensor
@@ -97,7 +95,7 @@ class _Watchdog:
 
     def _reset(self) -> None:
         self._lock = _locks.new_rlock()
-        self._bell: SimpleQueue[None] = SimpleQueue()  # A condition needs memory to wait.
+        self._bell = _threads.Bell()
         self._deadlines: dict[Callable[[], None], float] = {}
         self._next_look = math.inf
         self._started = False
@@ -109,7 +107,7 @@ class _Watchdog:
                 _threads.Daemon("tensorwire-timeouts", self._run).start()
                 self._started = True
             if deadline < self._next_look:
-                self._bell.put(None)
+                self._bell.ring()
                 self._next_look = deadline
             self._deadlines[expire] = deadline
 
@@ -121,16 +119,18 @@ class _Watchdog:
             _threads.despite_shortage(self._look)
 
     def _look(self) -> None:
+        if expire := self._overdue():
+            expire()
+            self.forget(expire)
+        else:
+            self._bell.wait(self._next_look - time.monotonic())
+
+    def _overdue(self) -> Callable[[], None] | None:
+        """Apart from the wait, during which its copy would keep finished works' tensors alive."""
         with self._lock:
             deadlines, now = self._deadlines.copy(), time.monotonic()
             self._next_look = soonest = min([*deadlines.values(), now + 3600])
-        if soonest > now:
-            with contextlib.suppress(Empty):
-                self._bell.get(timeout=soonest - now)
-        else:
-            expire = min(deadlines, key=deadlines.__getitem__)
-            expire()
-            self.forget(expire)
+        return None if soonest > now else min(deadlines, key=deadlines.__getitem__)
 
 
 _watchdog = _Watchdog()
