@@ -24,14 +24,17 @@ def room_for(nbytes):
 
 
 @contextlib.contextmanager
-def out_of_memory(smallest=4096):
-    """Nothing more can be mapped, and the heap has no block of `smallest` bytes left."""
+def out_of_memory(smallest=4096, cached=()):
+    """Nothing more can be mapped, and the heap has no block of `smallest` bytes left.
+
+    The heap keeps small blocks by size for the same size. Those of the `cached` sizes go too.
+    """
     blocks, count = (ctypes.c_void_p * 1_000_000)(), 0
     # Python keeps its small objects apart from the heap. This leaves it some room for them.
     room_for_python = [bytes(size) for size in range(16, 480, 16) for _ in range(300)][::100]
     with room_for(0):
         try:
-            for size in (1 << 20, 1 << 14, smallest):
+            for size in (1 << 20, 1 << 14, smallest, *cached):
                 while block := _libc.malloc(size):
                     blocks[count], count = block, count + 1
             yield
