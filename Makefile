@@ -28,7 +28,7 @@ test: $(VENV)/.installed $(VENV)/.extra-test $(VENV)/.model
 	$(PYTEST) $(TESTS)
 
 # Suites with a set-up of their own.
-include $(wildcard benchmarks/rules.mk tests/*/rules.mk)
+include $(wildcard benchmarks/rules.mk tests/*/rules.mk tests/*/*/rules.mk)
 
 lint: lint-quick lint-tidy
 

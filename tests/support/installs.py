@@ -11,7 +11,7 @@ from support.children import clean_environment
 
 ROOT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
-SMOKE = ROOT / "tests/packaging/smoke.py"
+SMOKE = ROOT / "tests/system/packaging/smoke.py"
 SECONDS = 1800
 UNOPTIMISED = ["-DCMAKE_CXX_FLAGS_RELEASE=-O0", "-DTENSORWIRE_LTO=OFF"]
 """These builds are to show that the sources are complete, which optimising would only slow."""

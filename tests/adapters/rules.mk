@@ -1,0 +1,41 @@
+# Ray, Paddle and JAX are heavy, so `make test` does without them. They go into a second
+# environment, which also sees the packages of the first.
+INTEROP := $(VENV)/interop
+# Ray contacts public addresses when left to itself, so it runs only on test hosts.
+# Its many processes share the bytecode that the first of them writes.
+ON_RAY := PYTHONDONTWRITEBYTECODE= PYTHONPATH=tests \
+  $(INTEROP)/bin/python -m support.ray_cluster $(INTEROP)/bin/python
+
+# The real pygloo has no wheel for a later Python.
+PYTHON310 ?= python3.10
+PYGLOO := $(VENV)/pygloo
+
+.PHONY: test-interop test-pygloo bench-ray bench-pygloo
+
+test-interop: $(VENV)/.installed $(INTEROP)/.ready
+	$(ON_RAY) -m pytest --junitxml=$(BUILD)/reports/$@.xml tests/adapters/ray/check_*.py \
+	  tests/adapters/paddle/check_paddle.py tests/core/values/check_jax_and_paddle.py
+
+test-pygloo: $(VENV)/.installed $(VENV)/.extra-test $(PYGLOO)/.ready
+	PYGLOO_PYTHON=$(PYGLOO)/bin/python $(PYTEST) tests/adapters/pygloo/real_pygloo.py
+
+bench-ray: $(VENV)/.installed $(INTEROP)/.ready
+	$(ON_RAY) benchmarks/against_ray.py
+	$(ON_RAY) benchmarks/against_ray.py --across-nodes
+
+bench-pygloo: $(VENV)/.installed $(PYGLOO)/.ready
+	$(BIN)/python benchmarks/against_pygloo.py $(PYGLOO)/bin/python
+
+SITE := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+
+$(INTEROP)/.ready: pyproject.toml $(VENV)/.extra-test
+	$(BIN)/python -m venv --without-pip $(INTEROP)
+	$(BIN)/python $(SITE) > "$$($(INTEROP)/bin/python $(SITE))/first.pth"
+	for extra in jax paddle ray; do $(BIN)/python .ci/requirements.py $$extra; done > $@.txt
+	$(INTEROP)/bin/python -m pip install --quiet --disable-pip-version-check --no-compile -r $@.txt
+	touch $@
+
+$(PYGLOO)/.ready:
+	$(PYTHON310) -m venv $(PYGLOO)
+	$(PYGLOO)/bin/python -m pip install --quiet --disable-pip-version-check pygloo==0.2.1 numpy
+	touch $@

@@ -1,0 +1,10 @@
+from system.chaos.conductor import run_chaos
+from system.chaos.cycles import check_cycles
+
+
+def test_survivors_lose_nothing_through_faults_of_every_kind(tmp_path):
+    run_chaos(tmp_path, seed=1, faults=50, messages=500_000)
+
+
+def test_joining_and_closing_leaves_nothing_behind(tmp_path):
+    check_cycles(tmp_path, 100)
