@@ -19,7 +19,7 @@ endif()
 
 find_package(Threads REQUIRED)
 
-file(GLOB core_sources CONFIGURE_DEPENDS
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS
   native/os/*.cpp native/data/*.cpp native/link/*.cpp native/protocol/*.cpp native/engine/*.cpp)
 add_library(core OBJECT ${core_sources})
 target_include_directories(core PUBLIC native)
@@ -35,7 +35,7 @@ if(TENSORWIRE_MODULE)
   execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
     OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
   find_package(nanobind CONFIG REQUIRED)
-  file(GLOB binding_sources CONFIGURE_DEPENDS native/binding/*.cpp)
+  file(GLOB_RECURSE binding_sources CONFIGURE_DEPENDS native/binding/*.cpp)
   nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS ${binding_sources})
   if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
     # By default GCC stops inlining long before it reaches the small functions on a message's path.

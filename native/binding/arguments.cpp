@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "protocol/queue_table.hpp"
+#include "protocol/matching/queue_table.hpp"
 
 namespace tw {
 

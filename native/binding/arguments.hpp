@@ -6,7 +6,7 @@
 
 #include "binding/python.hpp"
 #include "os/clock.hpp"
-#include "protocol/roster.hpp"
+#include "protocol/peer_table.hpp"
 
 namespace tw {
 

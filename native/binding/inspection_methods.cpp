@@ -40,7 +40,7 @@ bool is_under_way(Protocol& protocol, const Operation& operation) {
 nb::object pending(Endpoint& self, const Call& /*call*/) {
   std::vector<PendingRow> rows;
   const size_t total = self.engine().with_protocol([&](Protocol& protocol) {
-    Operations all = protocol.ledger.pending();
+    Operations all = protocol.operations.pending();
     std::ranges::stable_partition(
         all, [](const Operation* one) { return one->waiter != nullptr || !one->detached; });
     for (const Operation* one : std::span(all).first(std::min(all.size(), kMostListed))) {
@@ -76,7 +76,7 @@ nb::object unmatched(Endpoint& self, const Call& call) {
   const size_t total = self.engine().with_protocol([&](Protocol& protocol) {
     // Another group's flood must not push this one's messages off the list.
     const uint64_t context = self.group().context;
-    Messages listed = protocol.inbox.matcher().waiting(context, most);
+    Messages listed = protocol.inbox.matcher().unexpected(context, most);
     std::ranges::sort(listed, {}, [&](const Message* one) {
       return std::pair(one->address.context != context, one->sequence);
     });
@@ -84,7 +84,7 @@ nb::object unmatched(Endpoint& self, const Call& call) {
       rows.push_back({static_cast<int>(Operation::Kind::kSend), one->address, one->nbytes,
                       summarize(view(one->description)), one->stage == Message::Stage::kStored});
     }
-    return protocol.inbox.matcher().waiting_count();
+    return protocol.inbox.matcher().unexpected_count();
   });
   nb::list list = new_list();
   for (const Row& row : rows) list.append(tuple_of(row));
@@ -93,7 +93,7 @@ nb::object unmatched(Endpoint& self, const Call& call) {
 
 nb::object traffic(Endpoint& self, const Call& /*call*/) {
   const auto [peers, budget_used] = self.engine().with_protocol([](Protocol& protocol) {
-    return std::pair(protocol.roster.peers, protocol.inbox.budget_used());
+    return std::pair(protocol.peers.entries, protocol.inbox.budget_used());
   });
   nb::list list = new_list();
   for (const Peer& peer : peers) {
@@ -120,8 +120,8 @@ nb::object lost(Endpoint& self, const Call& /*call*/) {
   self.engine().with_protocol([&](Protocol& protocol) {
     for (size_t rank = 0; rank < group.members.size(); ++rank) {
       const int member = group.members[rank];
-      if (protocol.roster.is_gone(group, member)) {
-        gone.emplace_back(rank, protocol.roster.why_gone(member));
+      if (protocol.peers.is_gone(group, member)) {
+        gone.emplace_back(rank, protocol.peers.why_gone(member));
       }
     }
   });
@@ -140,7 +140,7 @@ nb::object untold_disagreement(Endpoint& self, const Call& /*call*/) {
 nb::object groups(Endpoint& self, const Call& /*call*/) {
   std::vector<std::pair<uint64_t, std::vector<int>>> known;
   self.engine().with_protocol([&](Protocol& protocol) {
-    for (const auto& [context, group] : protocol.roster.groups) {
+    for (const auto& [context, group] : protocol.peers.groups) {
       known.emplace_back(context, group->members);
     }
   });
@@ -170,9 +170,10 @@ nb::object trace(Endpoint& self, const Call& call) {
   const auto [on] = bind(call, {"_trace", 1, 1}, {"on"});
   const auto [events, dropped] =
       self.engine().with_protocol([keep = on == Py_True](Protocol& protocol) {
-        Ledger& ledger = protocol.ledger;
-        ledger.trace_clock = keep ? now_ns : nullptr;
-        return std::pair(std::exchange(ledger.events, {}), std::exchange(ledger.dropped_events, 0));
+        OperationTable& operations = protocol.operations;
+        operations.trace_clock = keep ? now_ns : nullptr;
+        return std::pair(std::exchange(operations.events, {}),
+                         std::exchange(operations.dropped_events, 0));
       });
   std::vector<PackedEvent> packed;
   packed.reserve(events.size());

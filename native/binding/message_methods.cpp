@@ -75,7 +75,7 @@ nb::object delivering(Endpoint& self, const Call& call) {
 // Most sends are of one array that is buffered at once, and need no operation.
 [[gnu::hot]] bool send_at_once(Endpoint& self, PyObject* object, const Address& to) {
   Value value;
-  return capture_plain_array(object, value) && self.engine().try_buffer(self.group(), to, value);
+  return capture_plain_array(object, value) && self.engine().try_eager(self.group(), to, value);
 }
 
 nb::object send(Endpoint& self, const Call& call) {
@@ -93,7 +93,7 @@ nb::object send(Endpoint& self, const Call& call) {
   if (hold.on_device() != nullptr) [[unlikely]] {
     stage_or_download(self, send, hold, stream, timeout_ns);
   }
-  if (send.staging == nullptr && self.engine().try_buffer(self.group(), send.address, send.value)) {
+  if (send.staging == nullptr && self.engine().try_eager(self.group(), send.address, send.value)) {
     hold.confirm();
     reap(self.engine());
   } else {
@@ -177,8 +177,7 @@ nb::object isend(Endpoint& self, const Call& call) {
   Operation& send = state.transfer;
   prepare_send(self, send, state.hold, value, destination(self, dst, tag), copy);
   stage(self, send, state.hold, stream);
-  if (send.staging != nullptr ||
-      !self.engine().try_buffer(self.group(), send.address, send.value)) {
+  if (send.staging != nullptr || !self.engine().try_eager(self.group(), send.address, send.value)) {
     return started(std::move(request));
   }
   send.outcome.store(Outcome::kDone, std::memory_order_relaxed);

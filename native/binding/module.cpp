@@ -8,8 +8,8 @@
 #include "binding/staging.hpp"
 #include "binding/status.hpp"
 #include "data/recycler.hpp"
-#include "link/shm_link.hpp"
-#include "link/tcp_link.hpp"
+#include "link/shm/shm_link.hpp"
+#include "link/tcp/tcp_link.hpp"
 
 namespace tw {
 namespace {
@@ -43,7 +43,7 @@ void add_engine(nb::module_& module) {
       .def_prop_ro("forked", &Engine::is_forked)
       .def("attach_shm", attach_shm)
       .def("attach_tcp", attach_tcp)
-      .def("start", &Engine::start_helper);
+      .def("start", &Engine::start_progress_thread);
   nb::class_<Notifier>(module, "Notifier")
       .def(nb::new_([] { return std::make_shared<Notifier>(); }))
       .def("fileno", &Notifier::fd)

@@ -14,8 +14,8 @@ constexpr std::chrono::milliseconds kPatience{10};
 
 }  // namespace
 
-// What the thread shares with its owner and with the helper. The mutex guards the flags, and is
-// never held while waiting for another lock or for the GIL.
+// What the thread shares with its owner and with the progress thread. The mutex guards the flags,
+// and is never held while waiting for another lock or for the GIL.
 class Reaper::Duty {
  public:
   explicit Duty(const std::shared_ptr<Engine>& engine) : engine_(engine) {}

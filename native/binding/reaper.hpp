@@ -1,5 +1,5 @@
 // Lets go of the arrays of finished requests when the program makes no call that would. That takes
-// the GIL, for which the engine's helper must never wait, so it has a thread of its own.
+// the GIL, for which the engine's progress thread must never wait, so it has a thread of its own.
 #pragma once
 
 #include <memory>

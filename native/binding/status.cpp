@@ -1,7 +1,7 @@
 #include "binding/status.hpp"
 
 #include "binding/arrays.hpp"
-#include "protocol/roster.hpp"
+#include "protocol/peer_table.hpp"
 
 namespace tw {
 namespace {

@@ -85,7 +85,7 @@ class Batch {
     uint64_t seen = UINT64_MAX;
     bool found = false;
     const auto is_over = [&] {
-      const uint64_t count = any ? engine.ledger().finishes() : engine.ledger().failures();
+      const uint64_t count = any ? engine.operations().finishes() : engine.operations().failures();
       if (std::exchange(seen, count) != count) found = earliest(!any) != nullptr;
       return found || (!any && all_done());
     };
@@ -98,7 +98,7 @@ class Batch {
     return in_time;
   }
 
-  // No one engine can be driven from here, so their helpers do it.
+  // No one engine can be driven from here, so their progress threads do it.
   bool wait_in_python(bool any) const {
     Waiter waiter(any);
     for (Request* request : requests_) waiter.mark(request->operation());

@@ -3,7 +3,7 @@
 #include <fcntl.h>
 
 #include "data/recycler.hpp"
-#include "link/shm_link.hpp"
+#include "link/shm/shm_link.hpp"
 
 namespace tw {
 namespace {
@@ -19,7 +19,7 @@ constexpr int kTurnsToEmptyARing = 1 << 15;
 
 Engine::Engine(int rank, int size, Options options)
     : protocol_(rank, size, options.budget_bytes), links_(protocol_) {
-  protocol_.ledger.on_watched = [this](Operation& operation) { notify_watchers(operation); };
+  protocol_.operations.on_watched = [this](Operation& operation) { notify_watchers(operation); };
   links_.attach(rank, std::make_unique<ShmLink>(ShmLink::Setup{
                           .rank = rank,
                           .peer = rank,
@@ -47,14 +47,14 @@ bool Engine::progress() {
 }
 
 bool Engine::is_busy() {
-  return protocol_.ledger.any_pending() || protocol_.inbox.fetcher().is_fetching() ||
+  return protocol_.operations.any_pending() || protocol_.inbox.fetcher().is_fetching() ||
          links_.has_backlog() || links_.is_starved();
 }
 
-bool Engine::try_buffer(Group& group, const Address& to, const Value& value) {
+bool Engine::try_eager(Group& group, const Address& to, const Value& value) {
   const std::scoped_lock lock(lock_);
-  const bool buffered = protocol_.try_buffer(group, to, value);
-  if (buffered && to.peer != rank() && !protocol_.roster[to.peer].link->has_backlog()) [[likely]] {
+  const bool buffered = protocol_.try_eager(group, to, value);
+  if (buffered && to.peer != rank() && !protocol_.peers[to.peer].link->has_backlog()) [[likely]] {
     return true;
   }
   if (to.peer == rank()) links_.poll_peer(rank(), kTurnsToEmptyARing);
@@ -66,7 +66,7 @@ void Engine::begin(Operation& operation) {
   const int peer = operation.address.peer;
   const bool sends = operation.kind == Operation::Kind::kSend;
   // The credit may be back already, unread.
-  if (sends && protocol_.roster[peer].link != nullptr &&
+  if (sends && protocol_.peers[peer].link != nullptr &&
       protocol_.outbox.lacks_credit(peer, operation.value)) {
     links_.poll_peer(peer, 64);
   }
@@ -181,14 +181,14 @@ void Engine::sleep(Sleeper who, int64_t duration_ns) {
     return links_.check_sockets();
   }
   if (sleeper_ != Sleeper::kNobody) {
-    if (sleeper_ == Sleeper::kHelper) kick();
+    if (sleeper_ == Sleeper::kProgressThread) kick();
     ++followers_;
     cover_for_sleeper();
     followers_wake_.wait_for(lock_, std::chrono::nanoseconds(std::min(duration_ns, kSecond)));
     --followers_;
     return;
   }
-  if ((who == Sleeper::kHelper && !is_busy()) || links_.arm()) {
+  if ((who == Sleeper::kProgressThread && !is_busy()) || links_.arm()) {
     links_.prepare_to_block();
     sleeper_ = who;
     Poller::Events room;
@@ -199,7 +199,7 @@ void Engine::sleep(Sleeper who, int64_t duration_ns) {
     kicked_ = false;
     links_.handle(events, true);
     // A waiter goes on driving, and wakes the others when it has something for them or leaves.
-    if (who == Sleeper::kHelper && followers_ > 0) followers_wake_.notify_all();
+    if (who == Sleeper::kProgressThread && followers_ > 0) followers_wake_.notify_all();
   }
   links_.disarm();
 }
@@ -209,7 +209,7 @@ void Engine::kick() {
 }
 
 void Engine::announce_changes() {
-  const uint64_t changes = protocol_.ledger.changes();
+  const uint64_t changes = protocol_.operations.changes();
   if (std::exchange(announced_changes_, changes) == changes) return;
   if (sleeper_ == Sleeper::kWaiter) kick();
   if (followers_ > 0) followers_wake_.notify_all();
@@ -217,7 +217,7 @@ void Engine::announce_changes() {
 
 // This thread stops polling, and may have disarmed the links or made work since the other slept.
 void Engine::cover_for_sleeper() {
-  if (kicked_ || (sleeper_ == Sleeper::kHelper && !is_busy())) return;
+  if (kicked_ || (sleeper_ == Sleeper::kProgressThread && !is_busy())) return;
   if (protocol_.has_work() || links_.has_backlog() || links_.is_starved() ||
       (!links_.is_armed() && !links_.arm()))
     kick();
@@ -228,11 +228,11 @@ void Engine::leave() {
     announce_changes();
     if (sleeper_ == Sleeper::kNobody && followers_ > 0) followers_wake_.notify_one();
   } else if (stopped_) {
-    if (sleeper_ == Sleeper::kNobody && !helper_.joinable()) links_.close_descriptors();
+    if (sleeper_ == Sleeper::kNobody && !progress_thread_.joinable()) links_.close_descriptors();
     return;
   } else if (sleeper_ == Sleeper::kNobody && is_busy()) {
     left_work_.store(true, std::memory_order_relaxed);
-    if (!std::exchange(helper_attentive_, true)) nap_.ring();
+    if (!std::exchange(thread_attentive_, true)) nap_.ring();
   }
   if (sleeper_ != Sleeper::kNobody) cover_for_sleeper();
 }
@@ -261,7 +261,7 @@ void Engine::watch(Operation& operation, std::shared_ptr<Notifier> notifier, uin
   if (operation.finished()) return notifier->post(token);
   watches_.emplace(&operation, Watch{.notifier = std::move(notifier), .token = token});
   operation.watched = true;
-  helper_wanted_now_ = true;
+  thread_wanted_now_ = true;
   if (sleeper_ == Sleeper::kNobody) {
     nap_.ring();
   } else if (protocol_.inbox.can_take_in()) {
@@ -315,7 +315,7 @@ Engine::Undelivered Engine::end_close(Group* group) {
     links_.doorbell().ring();
     followers_wake_.notify_all();
   }
-  stop_helper();
+  stop_progress_thread();
   Recycler::instance().detach();
   return undelivered;
 }

@@ -3,7 +3,7 @@
 //
 // The caller drives: a thread that waits polls the links itself, and sleeps only when nothing has
 // moved for a while. One thread at a time sleeps on the links; others that wait sleep behind it.
-// A helper thread takes over when no call has waited lately. Whoever leaves the engine sees to it
+// A progress thread takes over when no call has waited lately. Whoever leaves the engine sees to it
 // that those who remain will wake for what they need (`leave`).
 #pragma once
 
@@ -57,10 +57,10 @@ class Engine : public std::enable_shared_from_this<Engine> {
   int doorbell_fd() const { return links_.doorbell().fd(); }
   void attach(int peer, std::unique_ptr<SocketLink> link);
   // `crowded` says that the host has more ranks than cores.
-  void start_helper(bool crowded);
+  void start_progress_thread(bool crowded);
 
-  int rank() const { return protocol_.roster.rank; }
-  int size() const { return static_cast<int>(protocol_.roster.peers.size()); }
+  int rank() const { return protocol_.peers.rank; }
+  int size() const { return static_cast<int>(protocol_.peers.size()); }
   // In a forked child nothing else may be called.
   bool is_forked() const { return forked_; }
 
@@ -73,7 +73,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
 
   // These three and `watch` throw std::bad_alloc only before they have had any effect. Waiting and
   // closing never throw.
-  bool try_buffer(Group& group, const Address& to, const Value& value);
+  bool try_eager(Group& group, const Address& to, const Value& value);
   void start(Operation& operation);
   // Starts it and polls for a moment, without a system call where all is local.
   bool start_and_spin(Operation& operation);
@@ -85,22 +85,22 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void catch_up();
 
   // For a Condition, which runs under the lock.
-  const Ledger& ledger() const { return protocol_.ledger; }
+  const OperationTable& operations() const { return protocol_.operations; }
   Protocol& locked_protocol() { return protocol_; }
 
-  bool has_finished() const { return protocol_.ledger.has_finished(); }
+  bool has_finished() const { return protocol_.operations.has_finished(); }
   void take_finished(SmallVector<Operation*, 64>& out) {
     const std::scoped_lock lock(lock_);
-    protocol_.ledger.take_finished(out);
+    protocol_.operations.take_finished(out);
     reminded_ = false;
   }
-  // The helper calls `remind`, under the lock, when no call has come to take what has finished.
-  // It must not throw or block, and is not called again until `take_finished` has been.
+  // The progress thread calls `remind`, under the lock, when no call has come to take what has
+  // finished. It must not throw or block, and is not called again until `take_finished` has been.
   void call_when_unreaped(std::function<void()> remind) {
     const std::scoped_lock lock(lock_);
     remind_ = std::move(remind);
   }
-  // Posts `token` when the operation finishes. The helper drives it meanwhile.
+  // Posts `token` when the operation finishes. The progress thread drives it meanwhile.
   void watch(Operation& operation, std::shared_ptr<Notifier> notifier, uint64_t token);
   void unwatch(Operation& operation, uint64_t token);
 
@@ -113,7 +113,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   Undelivered end_close(Group* group);
 
  private:
-  enum class Sleeper : uint8_t { kNobody, kWaiter, kHelper };
+  enum class Sleeper : uint8_t { kNobody, kWaiter, kProgressThread };
   struct Watch {
     std::shared_ptr<Notifier> notifier;
     uint64_t token;
@@ -151,12 +151,12 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void leave();
   void notify_watchers(Operation& operation);
 
-  // helper.cpp
-  void run_helper();
+  // progress_thread.cpp
+  void run_progress_thread();
   void keep_house(int64_t now);
   void remind_of_finished();
   void nap_while_callers_drive();
-  void stop_helper();
+  void stop_progress_thread();
 
   // fork.cpp
   void guard_against_fork();
@@ -171,7 +171,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   bool stopped_ = false;
   bool forked_ = false;
 
-  std::atomic<uint64_t> waits_ = 0;  // ever begun; read by the helper while it naps
+  std::atomic<uint64_t> waits_ = 0;  // ever begun; read by the progress thread while it naps
   std::atomic<int> waiters_ = 0;
   int followers_ = 0;
   Sleeper sleeper_ = Sleeper::kNobody;
@@ -181,12 +181,12 @@ class Engine : public std::enable_shared_from_this<Engine> {
   Pacing pacing_;
   int64_t sockets_checked_ns_ = 0;
 
-  std::thread helper_;
+  std::thread progress_thread_;
   Doorbell nap_;
   std::atomic<bool> left_work_ = false;  // a call returned with work pending
-  std::atomic<bool> helper_wanted_now_ = false;
-  bool helper_attentive_ = false;  // it is taking short naps
-  uint64_t waits_seen_by_helper_ = 0;
+  std::atomic<bool> thread_wanted_now_ = false;
+  bool thread_attentive_ = false;  // it is taking short naps
+  uint64_t waits_seen_by_thread_ = 0;
   int64_t house_kept_ns_ = 0;
   std::function<void()> remind_;
   bool reminded_ = false;

@@ -8,14 +8,14 @@ constexpr int64_t kPatienceWithShortage = kSecond;
 
 }  // namespace
 
-LinkSet::LinkSet(Protocol& protocol) : protocol_(protocol), entries_(protocol.roster.peers.size()) {
+LinkSet::LinkSet(Protocol& protocol) : protocol_(protocol), entries_(protocol.peers.size()) {
   poller_.add(doorbell_.fd(), EPOLLIN, kDoorbellKey);
 }
 
 void LinkSet::attach(int peer, std::unique_ptr<SocketLink> link) {
   if (link->socket() >= 0) poller_.add(link->socket(), link->wanted_events(), peer);
-  (link->neighbor() != nullptr ? local_ : remote_).push_back(peer);
-  protocol_.roster[peer].link = link.get();
+  (link->local_peer() != nullptr ? local_ : remote_).push_back(peer);
+  protocol_.peers[peer].link = link.get();
   entry(peer).events = link->wanted_events();
   entry(peer).link = std::move(link);
 }
@@ -160,7 +160,7 @@ SureVector<int> LinkSet::unflushed() {
   SureVector<int> peers;
   for (int peer = 0; peer < static_cast<int>(entries_.size()); ++peer) {
     const auto& link = entry(peer).link;
-    if (link && !link->finish_writing() && !protocol_.roster[peer].gone()) peers.push_back(peer);
+    if (link && !link->finish_writing() && !protocol_.peers[peer].gone()) peers.push_back(peer);
   }
   return peers;
 }

@@ -7,7 +7,7 @@
 
 #include "data/bytes.hpp"
 #include "data/layout.hpp"
-#include "link/neighbor.hpp"
+#include "link/local_peer.hpp"
 
 namespace tw {
 
@@ -67,7 +67,7 @@ class Link {
   // Whether `write_with_data` could take this much at once and at full speed, even past that limit.
   virtual bool has_room_for(size_t /*nbytes*/) { return false; }
   // What a peer on this host offers besides; null for any other.
-  virtual Neighbor* neighbor() { return nullptr; }
+  virtual LocalPeer* local_peer() { return nullptr; }
 
   // These two never refuse: what does not fit now is copied to a backlog. Only a frame past
   // `kSureFrameBytes` can find no memory, and then nothing is written.

@@ -4,8 +4,9 @@
 #include <memory>
 
 #include "data/storage.hpp"
+#include "protocol/address.hpp"
 #include "protocol/frames.hpp"
-#include "protocol/queue_table.hpp"
+#include "protocol/intrusive_list.hpp"
 
 namespace tw {
 

@@ -47,10 +47,10 @@ struct Operation {
   Fit fit = Fit::kExact;
   bool discards_misfit = false;
   bool gives_away = false;
-  bool detached = false;  // no call is blocked on it; it goes to the ledger's `finished`
+  bool detached = false;  // no call is blocked on it; it goes to `take_finished`
   bool watched = false;
   bool unwanted = false;  // a receive that is cancelled, should it lose its message
-  void* owner = nullptr;  // of a detached one, for whoever takes it from the ledger
+  void* owner = nullptr;  // of a detached one, for whoever takes it from the operation table
   Group* group = nullptr;
   Staging* staging = nullptr;  // if it has arrays on a device, until it finishes
   Address address;

@@ -8,13 +8,13 @@ using Kind = Operation::Kind;
 }  // namespace
 
 std::shared_ptr<Group> Protocol::join(uint64_t context, std::vector<int> members) {
-  std::vector<int> rank_of(roster.peers.size(), -1);
+  std::vector<int> rank_of(peers.size(), -1);
   for (size_t rank = 0; rank < members.size(); ++rank) {
     rank_of[static_cast<size_t>(members[rank])] = static_cast<int>(rank);
   }
-  ledger.headroom.admit_call();
-  const std::shared_ptr<Group>& group = roster.group(context);
-  if (group->state != Group::State::kLeft) ledger.headroom.add(members.size());
+  operations.headroom.admit_call();
+  const std::shared_ptr<Group>& group = peers.group(context);
+  if (group->state != Group::State::kLeft) operations.headroom.add(members.size());
   group->members = std::move(members);
   group->rank_of = std::move(rank_of);
   if (closing_all_ && group->state == Group::State::kOpen) group->state = Group::State::kClosing;
@@ -23,8 +23,8 @@ std::shared_ptr<Group> Protocol::join(uint64_t context, std::vector<int> members
 
 void Protocol::start(Operation& operation) {
   if (operation.group->state != Group::State::kOpen) {
-    ledger.begin(operation);
-    ledger.finish(operation, Outcome::kClosed);
+    operations.begin(operation);
+    operations.finish(operation, Outcome::kClosed);
   } else if (operation.kind == Kind::kCollective) {
     collectives.start(static_cast<Collective&>(operation));
   } else {
@@ -51,7 +51,7 @@ void Protocol::publish(Staging& staging, size_t nbytes) {
 }
 
 void Protocol::release(Staging& staging) {
-  if (staging.is_held_back()) ledger.finish(*staging.operation, staging.reached);
+  if (staging.is_held_back()) operations.finish(*staging.operation, staging.reached);
 }
 
 // Lets an upload begin while the rest of its payload is still on the way.
@@ -84,7 +84,7 @@ void Protocol::on_frame(int peer, ByteView frame) {
     case FrameType::kPresence:
     case FrameType::kAbort: {
       const auto verdict = reader.get<Verdict>();
-      if (roster.has_left(head.number, peer)) return;
+      if (peers.has_left(head.number, peer)) return;
       return collectives.on_frame(peer, head.type, *group_in_frame(head.number), verdict,
                                   reader.rest());
     }
@@ -93,37 +93,37 @@ void Protocol::on_frame(int peer, ByteView frame) {
 }
 
 const std::shared_ptr<Group>& Protocol::group_in_frame(uint64_t context) {
-  if (!roster.groups.contains(context)) ledger.headroom.admit_arrival();
-  return roster.group(context);
+  if (!peers.groups.contains(context)) operations.headroom.admit_arrival();
+  return peers.group(context);
 }
 
 void Protocol::mark_gone(int peer, std::string_view because) {
-  if (roster[peer].gone()) return;
-  roster[peer].gone_order = ++roster.departures;
-  roster[peer].gone_because = because;
+  if (peers[peer].gone()) return;
+  peers[peer].gone_order = ++peers.departures;
+  peers[peer].gone_because = because;
 }
 
 void Protocol::on_leave(int peer, uint64_t context) {
   if (context == kAllGroups) {
-    roster[peer].said_goodbye = true;
+    peers[peer].said_goodbye = true;
     mark_gone(peer, "it closed its communicator or exited");
     return fail_what_needs_the_gone();
   }
   const std::shared_ptr<Group> group = group_in_frame(context);
   if (!group->has_left(peer)) group->leavers.push_back(peer);
-  ++roster.departures;
+  ++peers.departures;
   fail_what_needs_the_gone(group.get());
   forget_if_deserted(*group);
 }
 
 void Protocol::fail_what_needs_the_gone(const Group* group) {
-  ledger.note_change();
-  for (Operation* operation : ledger.pending(group)) {
+  operations.note_change();
+  for (Operation* operation : operations.pending(group)) {
     const int peer = operation->address.peer;
     if (operation->kind == Kind::kReceive) {
       inbox.fail_if_hopeless(*operation);
-    } else if (operation->kind == Kind::kSend && roster.is_gone(*operation->group, peer)) {
-      operation->detail = roster.why_gone(peer);
+    } else if (operation->kind == Kind::kSend && peers.is_gone(*operation->group, peer)) {
+      operation->detail = peers.why_gone(peer);
       outbox.withdraw(*operation, Outcome::kPeerLost);
     }
   }
@@ -131,23 +131,23 @@ void Protocol::fail_what_needs_the_gone(const Group* group) {
 
 // Until every member has left, frames may come for the group, and must be known as unwanted.
 void Protocol::forget_if_deserted(const Group& group) {
-  if (group.state == Group::State::kLeft && roster.all_others_gone(group)) {
-    roster.groups.erase(uint64_t{group.context});
+  if (group.state == Group::State::kLeft && peers.all_others_gone(group)) {
+    peers.groups.erase(uint64_t{group.context});
   }
 }
 
 void Protocol::end_link(int peer, Outcome outcome, bool peer_has_stopped) {
   outbox.lose(peer, outcome);
   inbox.lose(peer, outcome, peer_has_stopped);
-  roster[peer].link = nullptr;
+  peers[peer].link = nullptr;
 }
 
 void Protocol::lose(int peer, std::string_view because, bool peer_has_stopped) {
   mark_gone(peer, because);
   end_link(peer, Outcome::kPeerLost, peer_has_stopped);
   fail_what_needs_the_gone();
-  std::erase_if(roster.groups, [&](const auto& entry) {
-    return entry.second->state == Group::State::kLeft && roster.all_others_gone(*entry.second);
+  std::erase_if(peers.groups, [&](const auto& entry) {
+    return entry.second->state == Group::State::kLeft && peers.all_others_gone(*entry.second);
   });
 }
 
@@ -166,7 +166,7 @@ void Protocol::give_up_waiting_for(int peer) {
 
 // The users' own operations. Finishing one of these never frees another.
 Operations Protocol::pending_in(const Group* group) const {
-  Operations pending = ledger.pending(group);
+  Operations pending = operations.pending(group);
   std::erase_if(pending, [](const Operation* one) { return one->belongs_to_collective(); });
   return pending;
 }
@@ -177,9 +177,9 @@ void Protocol::begin_close(Group* group) {
     shut(*group);
   } else {
     closing_all_ = true;
-    for (const auto& [context, one] : roster.groups) shut(*one);
+    for (const auto& [context, one] : peers.groups) shut(*one);
   }
-  ledger.note_change();
+  operations.note_change();
   for (Operation* operation : pending_in(group)) {
     if (operation->kind == Kind::kReceive || !operation->detached) {
       withdraw(*operation, Outcome::kClosed);
@@ -188,31 +188,31 @@ void Protocol::begin_close(Group* group) {
 }
 
 bool Protocol::try_leave(Group* group) {
-  if (roster.left_all || (group != nullptr && group->state == Group::State::kLeft)) return true;
+  if (peers.left_all || (group != nullptr && group->state == Group::State::kLeft)) return true;
   if (group == nullptr ? collectives.is_running() : group->lane && !group->lane->queue.empty()) {
     return false;
   }
-  roster.left_any = true;
+  peers.left_any = true;
   const auto say_goodbye = [&](int peer) {
     const uint64_t context = group == nullptr ? kAllGroups : group->context;
-    if (peer != roster.rank) roster[peer].tell(FrameType::kLeave, 0, context);
+    if (peer != peers.rank) peers[peer].tell(FrameType::kLeave, 0, context);
   };
   const auto leave = [&](Group& one) {
     collectives.look_for_last_stray(one);
     one.state = Group::State::kLeft;
   };
   if (group == nullptr) {
-    for (int peer = 0; peer < static_cast<int>(roster.peers.size()); ++peer) say_goodbye(peer);
-    roster.left_all = true;
-    for (const auto& [context, one] : roster.groups) leave(*one);
+    for (int peer = 0; peer < static_cast<int>(peers.size()); ++peer) say_goodbye(peer);
+    peers.left_all = true;
+    for (const auto& [context, one] : peers.groups) leave(*one);
   } else {
     std::ranges::for_each(group->members, say_goodbye);
     leave(*group);
-    ledger.headroom.remove(group->members.size());
+    operations.headroom.remove(group->members.size());
   }
   for (Operation* operation : pending_in(group)) {
     // Nobody is left to receive what this rank sent to itself.
-    if (operation->address.peer == roster.rank) withdraw(*operation, Outcome::kClosed);
+    if (operation->address.peer == peers.rank) withdraw(*operation, Outcome::kClosed);
   }
   inbox.drop_unwanted(group);
   if (group != nullptr) forget_if_deserted(*group);
@@ -220,7 +220,7 @@ bool Protocol::try_leave(Group* group) {
 }
 
 bool Protocol::is_settled(const Group* group) const {
-  return group == nullptr ? !ledger.any_pending() : group->is_idle();
+  return group == nullptr ? !operations.any_pending() : group->is_idle();
 }
 
 SureVector<Address> Protocol::end_close(Group* group) {
@@ -234,20 +234,20 @@ SureVector<Address> Protocol::end_close(Group* group) {
   }
   try_leave(group);
   if (group != nullptr) return given_up;
-  for (int peer = 0; peer < static_cast<int>(roster.peers.size()); ++peer) {
-    if (roster[peer].link != nullptr) end_link(peer, Outcome::kClosed, false);
+  for (int peer = 0; peer < static_cast<int>(peers.size()); ++peer) {
+    if (peers[peer].link != nullptr) end_link(peer, Outcome::kClosed, false);
   }
-  for (Operation* operation : ledger.pending()) {
+  for (Operation* operation : operations.pending()) {
     if (operation->kind == Kind::kReceive) inbox.withdraw(*operation, Outcome::kClosed);
   }
   while (advance()) {
   }
-  for (Operation* operation : ledger.pending()) {
+  for (Operation* operation : operations.pending()) {
     if (operation->staging != nullptr && operation->staging->is_held_back()) {
-      ledger.finish(*operation, Outcome::kClosed);
+      operations.finish(*operation, Outcome::kClosed);
     }
   }
-  if (roster.left_all) inbox.drop_unwanted(nullptr);
+  if (peers.left_all) inbox.drop_unwanted(nullptr);
   return given_up;
 }
 

@@ -2,7 +2,7 @@
 // feed it, and the engine's lock guards it.
 #pragma once
 
-#include "protocol/collectives.hpp"
+#include "protocol/collective/collectives.hpp"
 
 namespace tw {
 
@@ -17,12 +17,12 @@ class Protocol final : public LinkSink, public Exchange {
   std::shared_ptr<Group> join(uint64_t context, std::vector<int> members);
 
   // The whole of a small send, where possible. False if it had no effect.
-  bool try_buffer(Group& group, const Address& to, const Value& value) {
-    if (group.state != Group::State::kOpen || roster.is_gone(group, to.peer)) return false;
-    ledger.headroom.admit_call();
-    if (!outbox.try_buffer(to, value)) return false;
-    if (ledger.trace_clock != nullptr) {
-      ledger.record(Operation::Kind::kSend, Outcome::kDone, to, value.layout.nbytes(), 0);
+  bool try_eager(Group& group, const Address& to, const Value& value) {
+    if (group.state != Group::State::kOpen || peers.is_gone(group, to.peer)) return false;
+    operations.headroom.admit_call();
+    if (!outbox.try_eager(to, value)) return false;
+    if (operations.trace_clock != nullptr) {
+      operations.record(Operation::Kind::kSend, Outcome::kDone, to, value.layout.nbytes(), 0);
     }
     return true;
   }
@@ -62,7 +62,7 @@ class Protocol final : public LinkSink, public Exchange {
     return inbox.landing(peer, stream, nbytes);
   }
   void on_landed(int peer, uint32_t stream, size_t nbytes) override {
-    if (ledger.staged > 0) [[unlikely]] {
+    if (operations.staged > 0) [[unlikely]] {
       note_arrival(peer, stream, nbytes);
     }
     inbox.fetcher().on_data(peer, stream, nbytes);

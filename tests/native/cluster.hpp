@@ -39,7 +39,7 @@ class Cluster {
         if (peer >= rank) wirings[{rank, peer}] = wirings[{peer, rank}] = choose_wiring();
         one.links.push_back(std::make_unique<FakeLink>(
             rank, peer, wire(rank, peer), wire(peer, rank), wirings[{rank, peer}], dice));
-        one.protocol.roster[peer].link = one.links.back().get();
+        one.protocol.peers[peer].link = one.links.back().get();
       }
     }
   }
@@ -47,7 +47,7 @@ class Cluster {
     for (auto& [ends, wire] : wires_) wire.closed = true;
     for (Rank& rank : ranks_) {
       for (int peer = 0; peer < size(); ++peer) {
-        if (rank.protocol.roster[peer].link != nullptr) rank.protocol.lose(peer, "the end", true);
+        if (rank.protocol.peers[peer].link != nullptr) rank.protocol.lose(peer, "the end", true);
       }
       rank.protocol.begin_close(nullptr);
       rank.protocol.end_close(nullptr);
@@ -94,7 +94,7 @@ class Cluster {
   bool poll(int rank, int peer) {
     return as(rank, [&](Protocol& protocol) {
       try {
-        return protocol.roster[peer].link != nullptr && protocol.roster[peer].link->poll(protocol);
+        return protocol.peers[peer].link != nullptr && protocol.peers[peer].link->poll(protocol);
       } catch (const LinkEnded& ended) {
         protocol.lose(peer, ended.what(), true);
         return true;

@@ -35,14 +35,14 @@ struct Wiring {
   int refusal_odds = 0;    // that a copy, or the passing of descriptors, fails; 0 for never
 };
 
-class FakeLink final : public Link, public Neighbor {
+class FakeLink final : public Link, public LocalPeer {
  public:
   FakeLink(int rank, int peer, Wire& out, Wire& in, Wiring wiring, Dice& dice)
       : peer_(peer), takes_front_(rank <= peer), out_(out), in_(in), wiring_(wiring), dice_(dice) {}
 
   size_t eager_limit() const override { return wiring_.eager_limit; }
   bool has_room_for(size_t nbytes) override { return streams_faster(nbytes) && dice_.one_in(2); }
-  Neighbor* neighbor() override { return wiring_.local ? this : nullptr; }
+  LocalPeer* local_peer() override { return wiring_.local ? this : nullptr; }
   bool has_backlog() const override { return false; }
 
   void write(const Frame& frame) override { frame.write_to(append(0, frame.size())); }

@@ -47,9 +47,7 @@ class Sabotage {
   }
 
  private:
-  bool is_linked(int rank, int peer) {
-    return cluster_[rank].protocol.roster[peer].link != nullptr;
-  }
+  bool is_linked(int rank, int peer) { return cluster_[rank].protocol.peers[peer].link != nullptr; }
   size_t any_size() { return dice_.one_of<size_t>({0, 4, 9 << 10, 40 << 10, 130 << 10}); }
 
   void send(int rank, int peer) {
@@ -75,8 +73,8 @@ class Sabotage {
     const auto type =
         static_cast<FrameType>(4 + dice_.below(static_cast<int>(FrameType::kAbort) - 3));
     const Verdict verdict{dice_.below(2U), dice_.below(4), dice_.below(10U)};
-    cluster_[1].protocol.roster[0].tell(type, 1 + dice_.below(last_id_ / 2 + 1), dice_.below(6U),
-                                        bytes_of(verdict));
+    cluster_[1].protocol.peers[0].tell(type, 1 + dice_.below(last_id_ / 2 + 1), dice_.below(6U),
+                                       bytes_of(verdict));
   }
   void damage_next_record() {
     auto& records = cluster_.wire(1, 0).records;

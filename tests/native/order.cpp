@@ -186,7 +186,7 @@ TEST_CASE("with no heap at all, thousands of operations are still seen to their 
   scene.cluster.end(2);
   scene.cluster[0].shortage_odds = 1;
   scene.cluster.settle();
-  CHECK_FALSE(scene.cluster[0].protocol.ledger.any_pending());
+  CHECK_FALSE(scene.cluster[0].protocol.operations.any_pending());
   CHECK(Reserve::is_in_use());
 }
 
@@ -202,7 +202,7 @@ TEST_CASE("a message to oneself that arrives after its group is forgotten is dro
   protocol.begin_close(send.group);
   protocol.end_close(send.group);
   scene.cluster.settle();
-  CHECK(protocol.inbox.matcher().waiting_count() == 0);
+  CHECK(protocol.inbox.matcher().unexpected_count() == 0);
 }
 
 TEST_CASE("a receive that is freed after a close does not skip a message that the close dropped") {

@@ -9,7 +9,7 @@
 #include "data/description.hpp"
 #include "dice.hpp"
 #include "protocol/operation.hpp"
-#include "protocol/roster.hpp"
+#include "protocol/peer_table.hpp"
 
 namespace tw::test {
 

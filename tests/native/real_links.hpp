@@ -9,8 +9,8 @@
 #include <memory>
 
 #include "dice.hpp"
-#include "link/shm_link.hpp"
-#include "link/tcp_link.hpp"
+#include "link/shm/shm_link.hpp"
+#include "link/tcp/tcp_link.hpp"
 
 namespace tw::test {
 

@@ -9,7 +9,7 @@
 #include <list>
 #include <optional>
 
-#include "protocol/queue_table.hpp"
+#include "protocol/matching/queue_table.hpp"
 
 namespace tw::test {
 

@@ -19,15 +19,16 @@ thread_local int own_odds = 0;
 thread_local Dice shortage_dice(0);
 std::atomic<bool> in_drought = false;
 
-bool is_helper() {
+bool is_progress_thread() {
   std::array<char, 16> name{};
   prctl(PR_GET_NAME, name.data());
   return std::string_view(name.data()) == "tensorwire";
 }
 
 bool is_refused() {
-  const int odds =
-      Shortage::odds_for_helpers > 0 && is_helper() ? Shortage::odds_for_helpers.load() : own_odds;
+  const int odds = Shortage::odds_for_progress_threads > 0 && is_progress_thread()
+                       ? Shortage::odds_for_progress_threads.load()
+                       : own_odds;
   if (odds == 0 || !shortage_dice.one_in(odds)) return false;
   ++Shortage::failures;
   return true;

@@ -17,7 +17,7 @@ class Shortage {
   Shortage& operator=(const Shortage&) = delete;
   ~Shortage();
 
-  static inline std::atomic<int> odds_for_helpers = 0;  // the engines' own threads
+  static inline std::atomic<int> odds_for_progress_threads = 0;  // the engines' own threads
   static inline std::atomic<uint64_t> failures = 0;
 
  private:

@@ -3,7 +3,7 @@
 #include <set>
 
 #include "cluster.hpp"
-#include "protocol/allowance.hpp"
+#include "protocol/transfer/flow_control.hpp"
 #include "reference_matcher.hpp"
 
 namespace tw::test {
@@ -315,7 +315,7 @@ class Simulation {
 
   void check_nothing_is_held(int rank) {
     Protocol& protocol = cluster_[rank].protocol;
-    for (const Peer& peer : protocol.roster.peers) {
+    for (const Peer& peer : protocol.peers.entries) {
       coverage_["taken in"] += peer.traffic.taken_in;
       coverage_["streamed"] += peer.traffic.streamed;
       coverage_["copied directly"] += peer.traffic.copied_directly;
@@ -323,8 +323,8 @@ class Simulation {
       coverage_["handed off"] += peer.traffic.handed_off;
     }
     if (cluster_[rank].ended) return;
-    REQUIRE_FALSE(protocol.ledger.any_pending());
-    REQUIRE(protocol.inbox.matcher().waiting_count() == 0);
+    REQUIRE_FALSE(protocol.operations.any_pending());
+    REQUIRE(protocol.inbox.matcher().unexpected_count() == 0);
     REQUIRE(protocol.inbox.budget_used() == 0);
     REQUIRE_FALSE(protocol.inbox.fetcher().is_fetching());
     REQUIRE_FALSE(protocol.has_work());

@@ -89,7 +89,7 @@ std::vector<Member> make_job(int size, size_t budget_bytes, Dice& dice) {
     job.push_back(
         {engine, engine->with_protocol([&](Protocol& one) { return one.join(0, ranks); })});
   }
-  for (Member& member : job) member.engine->start_helper(!dice.one_in(4));
+  for (Member& member : job) member.engine->start_progress_thread(!dice.one_in(4));
   return job;
 }
 
@@ -97,11 +97,11 @@ std::vector<Member> make_job(int size, size_t budget_bytes, Dice& dice) {
 // or found no memory.
 bool complete(Member& member, Parcel& parcel, Dice& dice) {
   if (dice.one_in(10)) std::this_thread::sleep_for(std::chrono::microseconds(dice.below(3000)));
-  const int odds = Shortage::odds_for_helpers;
+  const int odds = Shortage::odds_for_progress_threads;
   const Shortage shortage(odds, dice.next());
   try {
     if (parcel.kind == Kind::kSend &&
-        member.engine->try_buffer(*member.group, parcel.address, parcel.value)) {
+        member.engine->try_eager(*member.group, parcel.address, parcel.value)) {
       return true;
     }
     member.start(parcel);
@@ -154,7 +154,7 @@ auto in_thread(Arguments&&... arguments) {
 
 void exchange_between_threads(Dice& dice, int shortage_odds) {
   std::vector<Member> job = make_job(2 + dice.below(2), dice.one_of({0U, 256U << 20}), dice);
-  Shortage::odds_for_helpers = shortage_odds;
+  Shortage::odds_for_progress_threads = shortage_odds;
   std::vector<std::future<void>> threads;
   for (int tag = 1 + dice.below(6); tag > 0; --tag) {
     Member& from = dice.pick(job);
@@ -166,7 +166,7 @@ void exchange_between_threads(Dice& dice, int shortage_odds) {
   }
   for (auto& thread : threads) thread.get();
   for (Member& member : job) CHECK(member.close().sends.empty());
-  Shortage::odds_for_helpers = 0;
+  Shortage::odds_for_progress_threads = 0;
 }
 
 TEST_CASE("threads that wait, await and time out lose nothing" * doctest::test_suite("threads")) {

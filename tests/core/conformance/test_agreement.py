@@ -132,7 +132,7 @@ def test_the_bits_do_not_depend_on_which_thread_flushes_denormals(comm):
     wanted = (terms[0] + terms[1]).view("i4")
     x = np.full(4, terms[comm.rank])
     torch.set_flush_denormal(True)
-    if comm.rank == 0:  # Its helper thread does the sum.
+    if comm.rank == 0:  # Its progress thread does the sum.
         request = comm.iall_reduce(x)
         comm.side.tell(1)
         wait_until(lambda: comm._pending()[1] == 0)

@@ -1,0 +1,91 @@
+// What two ranks on one host can do besides passing frames.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+#include <optional>
+#include <span>
+
+#include "data/layout.hpp"
+#include "os/descriptor.hpp"
+
+namespace tw {
+
+// The fate of one offer, in shared memory. Either side settles it with one compare-and-swap, so
+// neither needs the other's help. The sender owns the slot; the transfer's id guards its reuse.
+class OfferSlot {
+ public:
+  void offer(uint32_t id) { state_.store(state(id, kOffered), std::memory_order_release); }
+  bool withdraw(uint32_t id) { return settle(id, 0); }
+  // The sender's memory is the user's again, whether or not the transfer was finished.
+  void vacate() { state_.store(0); }
+
+  bool is_offered(uint32_t id) const { return state_.load() == state(id, kOffered); }
+  bool claim(uint32_t id) { return settle(id, state(id, kClaimed)); }
+  bool is_claimed(uint32_t id) const {
+    std::atomic_thread_fence(std::memory_order_acquire);  // vouches for the reads before it
+    return state_.load() == state(id, kClaimed);
+  }
+
+  // In a direct copy the two sides take pieces from opposite ends until they meet.
+  void deal(uint32_t pieces) { untaken_.store(uint64_t{pieces} << 32, std::memory_order_release); }
+  std::optional<uint32_t> take_piece(bool from_front) {
+    uint64_t range = untaken_.load();
+    for (;;) {
+      const auto begin = static_cast<uint32_t>(range);
+      const auto end = static_cast<uint32_t>(range >> 32);
+      if (begin >= end) return std::nullopt;
+      const uint64_t rest = from_front ? range + 1 : range - (uint64_t{1} << 32);
+      if (untaken_.compare_exchange_weak(range, rest)) return from_front ? begin : end - 1;
+    }
+  }
+  bool has_pieces() const {
+    const uint64_t range = untaken_.load();
+    return static_cast<uint32_t>(range) < range >> 32;
+  }
+  // Stops the other side from starting on any more, and returns how many were left.
+  uint32_t take_all_pieces() {
+    const uint64_t range = untaken_.exchange(0);
+    return static_cast<uint32_t>(range >> 32) - static_cast<uint32_t>(range);
+  }
+
+ private:
+  static constexpr uint64_t kOffered = 1;
+  static constexpr uint64_t kClaimed = 2;
+
+  static uint64_t state(uint32_t id, uint64_t stage) { return uint64_t{id} << 32 | stage; }
+  bool settle(uint32_t id, uint64_t outcome) {
+    uint64_t expected = state(id, kOffered);
+    return state_.compare_exchange_strong(expected, outcome);
+  }
+
+  std::atomic<uint64_t> state_;
+  std::atomic<uint64_t> untaken_;  // end << 32 | begin
+};
+
+enum class Direction : bool { kPull, kPush };
+
+class LocalPeer {
+ public:
+  virtual ~LocalPeer() = default;
+
+  virtual std::span<OfferSlot> our_slots() = 0;
+  virtual std::span<OfferSlot> their_slots() = 0;
+  // True on exactly one side.
+  virtual bool takes_front() const = 0;
+
+  // Whether a payload goes faster through the link than by the copies below, if both sides attend.
+  virtual bool streams_faster(size_t /*nbytes*/) const { return false; }
+
+  // Cross-memory attach. `theirs` holds addresses in the peer. A refusal turns it off for good.
+  virtual bool can_copy() const = 0;
+  virtual bool copy(Direction direction, const Layout& ours, const Layout& theirs, size_t offset,
+                    size_t nbytes) = 0;
+
+  // Each `take` gets what one successful `pass` sent, or less at the descriptor limit.
+  virtual bool pass(std::span<const int> fds) = 0;
+  virtual SureVector<Descriptor> take() = 0;
+};
+
+}  // namespace tw

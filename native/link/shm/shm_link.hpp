@@ -1,0 +1,106 @@
+// A link through two rings in memory that both ranks have mapped. Stream data goes in cells, which
+// the ring announces, or in the ring itself when no cell is free. The Unix socket beside them
+// passes descriptors, and its end of file reports the peer's death.
+//
+// No wake-up is lost: a sleeper sets its word, fences and looks at the rings again; the other side
+// changes a ring, fences and looks at the word.
+#pragma once
+
+#include <sys/types.h>
+
+#include "link/shm/cells.hpp"
+#include "link/shm/copy_tuner.hpp"
+#include "link/shm/ring.hpp"
+#include "link/socket_link.hpp"
+#include "os/mapping.hpp"
+#include "os/poller.hpp"
+
+namespace tw {
+
+class ShmLink final : public SocketLink, public LocalPeer {
+ public:
+  struct Setup {
+    int rank;
+    int peer;  // may equal `rank`
+    Descriptor socket;
+    Descriptor memory;    // from `create_memory`
+    Descriptor doorbell;  // the peer's
+    pid_t pid;            // the peer's, or 0 if its memory is out of reach
+  };
+
+  static Descriptor create_memory(size_t ring_bytes, size_t cells = 0);
+  // Whether this process may read `expected` at `address` in another.
+  static bool can_reach(pid_t pid, uintptr_t address, ByteView expected);
+
+  explicit ShmLink(Setup setup);
+
+  size_t eager_limit() const override;
+  bool has_room_for(size_t nbytes) override;
+  LocalPeer* local_peer() override { return this; }
+  void write(const Frame& frame) override;
+  void write_with_data(const Frame& frame, uint32_t stream, const Layout& data) override;
+  size_t write_piece(uint32_t stream, const Layout& data, size_t offset) override;
+  void nudge() override { doorbell_.ring(); }
+  bool poll(LinkSink& sink) override;
+  bool has_backlog() const override { return !backlog_.empty(); }
+
+  uint32_t wanted_events() const override { return EPOLLRDHUP; }
+  void on_events(uint32_t /*events*/) override { hung_up_ = true; }
+  bool arm() override;
+  void disarm() override;
+  void close_descriptors() override;
+
+  std::span<OfferSlot> our_slots() override;
+  std::span<OfferSlot> their_slots() override;
+  bool takes_front() const override { return takes_front_; }
+  bool streams_faster(size_t nbytes) const override;
+  bool can_copy() const override { return pid_ != 0; }
+  bool copy(Direction direction, const Layout& ours, const Layout& theirs, size_t offset,
+            size_t nbytes) override;
+  bool pass(std::span<const int> fds) override { return pass_descriptors(socket(), fds); }
+  SureVector<Descriptor> take() override { return take_descriptors(socket()); }
+
+ private:
+  struct Side;
+  struct Postponed {
+    RecordHeader header;
+    SureVector<char> body;
+  };
+
+  Side& side(bool first) const;
+  char* records(bool first) const;
+  size_t checked_ring_bytes() const;
+  size_t piece_bytes(const Layout& data) const;
+  template <class Fill>
+  void put(RecordHeader header, Fill fill);
+  void put_frame(const Frame& frame);
+  size_t put_in_cell(uint32_t stream, const Layout& data, size_t offset);
+  size_t put_in_ring(uint32_t stream, const Layout& data, size_t offset);
+  bool flush();
+  void wake_if(uint32_t reason);
+  void deliver(RecordHeader header, LinkSink& sink);
+  void deliver_part(RecordHeader header, ByteView part, LinkSink& sink);
+  void deliver_data(uint32_t stream, ByteView data, LinkSink& sink) const;
+  bool peer_is_alive();
+
+  int peer_;
+  bool takes_front_;
+  Mapping mapping_;
+  size_t ring_bytes_;
+  Side& ours_;
+  Side& theirs_;
+  RingWriter writer_;
+  RingReader reader_;
+  Cells cells_;
+  CopyTuner copy_tuner_;
+  Doorbell doorbell_;
+  pid_t pid_;
+  SureDeque<Postponed> backlog_;
+  Chars<Need::kMayFail> partial_frame_;
+  int64_t seen_alive_ns_ = 0;
+  size_t to_reclaim_ = 0;  // the size of the last frame, if it took several lines
+  bool stream_waits_ = false;
+  bool hung_up_ = false;
+};
+
+}  // namespace tw

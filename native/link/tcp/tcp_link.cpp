@@ -1,0 +1,317 @@
+#include "link/tcp/tcp_link.hpp"
+
+#include <linux/sockios.h>
+#include <linux/tcp.h>
+#include <netinet/in.h>
+#include <sys/epoll.h>
+#include <sys/ioctl.h>
+#include <sys/socket.h>
+
+#include <array>
+#include <cstring>
+
+#include "os/clock.hpp"
+
+namespace tw {
+namespace {
+
+constexpr size_t kEagerLimit = size_t{128} << 10;
+constexpr size_t kEagerLimitWhenIdle = size_t{512} << 10;
+// A frame waits for at most one piece and what the kernel holds unsent, however large a message is.
+constexpr size_t kMinPieceBytes = size_t{128} << 10;
+constexpr size_t kMaxPieceBytes = size_t{4} << 20;
+constexpr int kUnsentBytes = 512 << 10;
+constexpr size_t kInputBytes = size_t{16} << 10;
+constexpr size_t kIdleOutputBytes = size_t{64} << 10;
+constexpr size_t kChunkBytes = size_t{512} << 10;
+constexpr int kRtoMaxMs = 44;  // TCP_RTO_MAX_MS, since Linux 6.15
+
+void set_option(int socket, int level, int option, int value) {
+  setsockopt(socket, level, option, &value, sizeof value);
+}
+
+bool stays_on_this_host(int socket) {
+  std::array<sockaddr_in6, 2> ends{};
+  std::array<socklen_t, 2> sizes{sizeof ends[0], sizeof ends[1]};
+  if (getsockname(socket, reinterpret_cast<sockaddr*>(ends.data()), sizes.data()) != 0 ||
+      getpeername(socket, reinterpret_cast<sockaddr*>(&ends[1]), &sizes[1]) != 0) {
+    return false;
+  }
+  ends[0].sin6_port = ends[1].sin6_port = 0;  // IPv4 keeps its port in the same place
+  return bytes_of(ends[0]) == bytes_of(ends[1]);
+}
+
+// The kernel is slow over many short runs.
+bool is_worth_lending(const Layout& data) {
+  return data.contiguous() && data.nbytes() / data.regions().size() >= 2048;
+}
+
+// Unlike `std::error_code::message`, it needs no memory.
+Text error_text(int error) {
+  std::array<char, 128> room{};
+  return strerror_r(error, room.data(), room.size());
+}
+
+bool would_block() { return errno == EAGAIN || errno == EINTR; }
+
+}  // namespace
+
+TcpLink::TcpLink(int peer, Descriptor socket, int64_t host_timeout_ns)
+    : SocketLink(std::move(socket)), peer_(peer), host_timeout_ns_(host_timeout_ns) {
+  const int fd = socket_.get();
+  set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
+  set_option(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, kUnsentBytes);
+  // There is no network to congest, so the pacing of an algorithm such as BBR only delays.
+  if (stays_on_this_host(fd)) setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, "reno", 4);
+  // The peer's kernel answers these probes even while its process is stopped. The count is the
+  // largest allowed, because `check_host` is the judge.
+  const auto probe_s =
+      static_cast<int>(std::clamp<int64_t>(host_timeout_ns / kSecond / 30, 1, 30000));
+  set_option(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
+  set_option(fd, IPPROTO_TCP, TCP_KEEPIDLE, probe_s);
+  set_option(fd, IPPROTO_TCP, TCP_KEEPINTVL, probe_s);
+  set_option(fd, IPPROTO_TCP, TCP_KEEPCNT, 127);
+  // Short pauses end a partition soon, but the kernel's 15 retransmissions must outlast our limit.
+  const int64_t pause_ms = (host_timeout_ns / kSecond - 9) * 1000 / 7;
+  set_option(fd, IPPROTO_TCP, kRtoMaxMs,
+             static_cast<int>(std::clamp<int64_t>(pause_ms, 3000, 120000)));
+}
+
+size_t TcpLink::eager_limit() const { return kEagerLimit; }
+
+// A smaller payload is better off inside its frame.
+bool TcpLink::has_room_for(size_t nbytes) {
+  return nbytes > kEagerLimit && nbytes <= kEagerLimitWhenIdle && !has_backlog();
+}
+
+uint32_t TcpLink::wanted_events() const {
+  return has_backlog() && writable_ ? EPOLLIN | EPOLLOUT : EPOLLIN;
+}
+
+char* TcpLink::queue(Header header, size_t room) {
+  SureVector<char>* chunk = overflow_.empty() ? &output_ : &overflow_.back();
+  if (chunk->size() >= kChunkBytes) chunk = &overflow_.emplace_back();
+  const size_t start = chunk->size();
+  chunk->resize(start + sizeof header + room);
+  std::memcpy(chunk->data() + start, &header, sizeof header);
+  return chunk->data() + start + sizeof header;
+}
+
+void TcpLink::queue_data(uint32_t stream, const Layout& data, size_t offset, size_t nbytes) {
+  const Header header{.nbytes = static_cast<uint32_t>(nbytes), .stream = stream};
+  const bool overflows = !overflow_.empty() || output_.size() >= kChunkBytes;
+  if (loan_.data == nullptr && !overflows && is_worth_lending(data)) {
+    queue(header, 0);
+    loan_ = {.data = &data, .offset = offset, .nbytes = nbytes, .position = output_.size()};
+  } else {
+    data.gather(offset, queue(header, nbytes), nbytes);
+  }
+}
+
+void TcpLink::write(const Frame& frame) {
+  const Reservation for_backlog(frame.bytes_to_reserve());
+  const bool was_full = has_backlog();
+  frame.write_to(queue({.nbytes = static_cast<uint32_t>(frame.size()), .stream = 0}, frame.size()));
+  if (!was_full) flush();
+}
+
+void TcpLink::write_with_data(const Frame& frame, uint32_t stream, const Layout& data) {
+  frame.write_to(queue({.nbytes = static_cast<uint32_t>(frame.size()), .stream = 0}, frame.size()));
+  queue_data(stream, data, 0, data.nbytes());
+  flush();
+  if (!borrows(data)) return;
+  const Loan rest = std::exchange(loan_, {});
+  output_.resize(rest.position + rest.nbytes);
+  data.gather(rest.offset, &output_[rest.position], rest.nbytes);
+}
+
+size_t TcpLink::write_piece(uint32_t stream, const Layout& data, size_t offset) {
+  if (has_backlog() || (!is_worth_lending(data) && !Reserve::is_whole())) return 0;
+  // Large pieces cost less per byte, so each is as large as the link moves in a few milliseconds.
+  const int64_t now = now_ns();
+  const int64_t last_took = now - std::exchange(piece_began_ns_, now);
+  if (offset > 0 && last_took < 2 * kMillisecond) {
+    piece_bytes_ = std::min(2 * piece_bytes_, kMaxPieceBytes);
+  } else if (offset > 0 && last_took > 8 * kMillisecond) {
+    piece_bytes_ = std::max(piece_bytes_ / 4, kMinPieceBytes);
+  }
+  // Strided data is gathered first, which should stay in the cache.
+  const size_t most = is_worth_lending(data) ? piece_bytes_ : 2 * kMinPieceBytes;
+  const size_t piece = std::min(most, data.nbytes() - offset);
+  queue_data(stream, data, offset, piece);
+  flush();
+  return piece;
+}
+
+bool TcpLink::flush() {
+  if (!writable_) return false;
+  std::array<iovec, 128> parts;
+  const size_t own_end = loan_.data != nullptr ? loan_.position : output_.size();
+  parts[0] = {.iov_base = output_.data() + sent_, .iov_len = own_end - sent_};
+  ssize_t sent = 0;
+  if (loan_.data == nullptr) {
+    sent = send(socket(), parts[0].iov_base, parts[0].iov_len, MSG_DONTWAIT | MSG_NOSIGNAL);
+  } else {
+    msghdr message{};
+    message.msg_iov = parts.data();
+    message.msg_iovlen =
+        1 + loan_.data->list(loan_.offset, loan_.nbytes, std::span(parts).subspan(1)).count;
+    sent = sendmsg(socket(), &message, MSG_DONTWAIT | MSG_NOSIGNAL);
+  }
+  if (sent < 0 && !would_block()) {
+    writable_ = false;
+    shutdown(socket(), SHUT_RD);  // the input now ends after what has already arrived
+  }
+  if (sent <= 0) return false;
+  count_sent(static_cast<size_t>(sent));
+  return true;
+}
+
+void TcpLink::count_sent(size_t nbytes) {
+  if (loan_.data != nullptr) {
+    const size_t lent = nbytes - std::min(nbytes, loan_.position - sent_);
+    loan_.offset += lent;
+    loan_.nbytes -= lent;
+    if (loan_.nbytes == 0) loan_ = {};
+    nbytes -= lent;
+  }
+  sent_ += nbytes;
+  if (sent_ < output_.size() - sent_) return;
+  output_.erase(output_.begin(), output_.begin() + static_cast<ptrdiff_t>(sent_));
+  if (loan_.data != nullptr) loan_.position -= sent_;
+  sent_ = 0;
+  if (has_backlog() || overflow_.empty()) return;
+  output_ = std::move(overflow_.front());
+  overflow_.pop_front();
+}
+
+bool TcpLink::poll(LinkSink& sink) {
+  const bool wrote = has_backlog() && flush();
+  return read(sink) || wrote;
+}
+
+size_t TcpLink::receive(std::span<iovec> places) {
+  msghdr message{};
+  message.msg_iov = places.data();
+  message.msg_iovlen = places.size();
+  const ssize_t got = places.size() == 1
+                          ? recv(socket(), places[0].iov_base, places[0].iov_len, MSG_DONTWAIT)
+                          : recvmsg(socket(), &message, MSG_DONTWAIT);
+  if (got > 0) return static_cast<size_t>(got);
+  if (got == 0 || errno == ECONNRESET) throw LinkEnded("its connection was closed");
+  if (would_block()) return 0;
+  throw LinkEnded(text_of("its connection failed: ", error_text(errno)));
+}
+
+bool TcpLink::read(LinkSink& sink) {
+  if (unparsed_ || input_.empty()) [[unlikely]] {
+    const bool had_input = input_bytes_ > 0;
+    parse(sink);
+    if (had_input) return true;
+  }
+  if (arriving_.nbytes > 0) {
+    const Landing landing = sink.landing(peer_, arriving_.stream, arriving_.nbytes);
+    if (landing.layout->contiguous()) return read_into_place(sink, landing);
+  }
+  iovec room{.iov_base = &input_[input_bytes_], .iov_len = input_.size() - input_bytes_};
+  const size_t got = receive({&room, 1});
+  if (got == 0) return false;
+  input_bytes_ += got;
+  parse(sink);
+  return true;
+}
+
+bool TcpLink::read_into_place(LinkSink& sink, const Landing& landing) {
+  std::array<iovec, 128> places;
+  Layout::Listed listed = landing.layout->list(landing.offset, arriving_.nbytes,
+                                               std::span(places).first(places.size() - 1));
+  // Taking the next header along lets the next piece go straight to its place too.
+  if (listed.nbytes == arriving_.nbytes) {
+    places[listed.count++] = {.iov_base = input_.data(), .iov_len = sizeof(Header)};
+  }
+  const size_t got = receive(std::span(places).first(listed.count));
+  if (got == 0) return false;
+  const size_t landed = std::min(got, listed.nbytes);
+  input_bytes_ = got - landed;
+  arriving_.nbytes -= static_cast<uint32_t>(landed);
+  sink.on_landed(peer_, arriving_.stream, landed);
+  parse(sink);
+  return true;
+}
+
+// Takes whole records off `rest`, and returns how much room the input needs for the next.
+size_t TcpLink::deliver(ByteView& rest, LinkSink& sink) {
+  while (!rest.empty()) {
+    if (arriving_.nbytes > 0) {
+      const size_t part = std::min<size_t>(arriving_.nbytes, rest.size());
+      const Landing landing = sink.landing(peer_, arriving_.stream, part);
+      landing.layout->scatter(landing.offset, rest.data(), part);
+      rest.remove_prefix(part);
+      arriving_.nbytes -= static_cast<uint32_t>(part);
+      sink.on_landed(peer_, arriving_.stream, part);
+      continue;
+    }
+    if (rest.size() < sizeof(Header)) break;
+    Reader record(rest);
+    const auto header = record.get<Header>();
+    require(header.nbytes <= kMaxFrameBytes, "a frame is too large");
+    if (header.stream != 0) {
+      arriving_ = header;
+    } else if (header.nbytes <= record.rest().size()) {
+      sink.on_frame(peer_, record.take(header.nbytes));
+    } else {
+      return std::max(kInputBytes, sizeof header + header.nbytes);
+    }
+    rest = record.rest();
+  }
+  return kInputBytes;
+}
+
+void TcpLink::parse(LinkSink& sink) {
+  ByteView rest(input_.data(), input_bytes_);
+  const auto keep_the_rest = [&] {
+    if (rest.data() != input_.data()) std::memmove(input_.data(), rest.data(), rest.size());
+    input_bytes_ = rest.size();
+  };
+  unparsed_ = true;
+  size_t needed = 0;
+  try {
+    needed = deliver(rest, sink);
+  } catch (const std::bad_alloc&) {
+    keep_the_rest();
+    throw;
+  }
+  keep_the_rest();
+  if (input_.size() != needed) {
+    input_.resize(needed);
+    input_.shrink_to_fit();
+  }
+  unparsed_ = false;
+}
+
+// Any segment shows that the host is there: data, an acknowledgement or its own keepalive probe.
+void TcpLink::check_host(int64_t now) {
+  if (!has_backlog() && output_.capacity() > kIdleOutputBytes) output_.shrink_to_fit();
+  tcp_info info{};
+  socklen_t size = sizeof info;
+  if (getsockopt(socket(), IPPROTO_TCP, TCP_INFO, &info, &size) != 0) return;
+  // A kernel that does not count segments leaves the verdict to its keepalive.
+  if (info.tcpi_segs_in == 0 || info.tcpi_segs_in != segments_heard_) {
+    segments_heard_ = info.tcpi_segs_in;
+    heard_ns_ = now;
+  }
+  // Probes are a second or more apart, so a shorter silence means nothing.
+  if (now - heard_ns_ > std::max(host_timeout_ns_, 2 * kSecond)) {
+    throw LinkEnded(text_of("its host has not answered for ", (now - heard_ns_) / kSecond, " s"));
+  }
+}
+
+bool TcpLink::finish_writing() {
+  if (writable_ && has_backlog()) return false;
+  if (std::exchange(writable_, false)) shutdown(socket(), SHUT_WR);
+  // Closing with unread input resets the connection, which drops what is not yet acknowledged.
+  int unacknowledged = 0;
+  return ioctl(socket(), SIOCOUTQ, &unacknowledged) != 0 || unacknowledged <= 1;  // the FIN counts
+}
+
+}  // namespace tw

@@ -1,0 +1,118 @@
+// Runs each group's collectives, one after another, and sees to it that none hangs.
+//
+// A member whose collective fails tells all the others, and that collective and every later one
+// fail everywhere. Members that disagree on a call either wait for each other in vain, or leave
+// each other a message that nothing receives. One that has waited for a while, or finds such a
+// stray, tells the other what it called, and they compare.
+#pragma once
+
+#include <optional>
+
+#include "protocol/collective/plan_run.hpp"
+#include "protocol/collective/roll_call.hpp"
+
+namespace tw {
+
+// One group's collectives.
+struct Lane {
+  struct Failure {
+    uint64_t from_number;
+    Outcome outcome;
+    int rank;  // in the world: the one that was lost or that gave up
+    Text reason;
+  };
+  struct OwnCall {
+    uint64_t number;
+    std::shared_ptr<const std::string> text;
+  };
+  struct Call {
+    uint64_t number;
+    Text text;
+    int rank;
+  };
+  // A failure that waits a moment for other members' answers, so as to name its cause.
+  struct Inquiry {
+    Failure failure;
+    std::optional<RollCall> roll_call;  // for a timeout; the other kind is about a stray
+    uint64_t asked_about = 0;
+    int64_t began_ns = 0;
+  };
+
+  SureDeque<Collective*> queue;
+  std::optional<PlanRun> run;  // of the first in the queue
+  uint64_t next_number = 0;
+  std::optional<Failure> failure;
+  std::optional<Inquiry> inquiry;
+  SureDeque<OwnCall> history;  // an entry for each change of call
+  SureVector<Call> early;      // others' calls that we have not reached
+  int64_t stalled_since = 0;   // while its group is among the stalled
+};
+
+class Collectives {
+ public:
+  explicit Collectives(Exchange& exchange) : exchange_(exchange) {}
+
+  // If it throws std::bad_alloc, the collective has not started and may be called again.
+  void start(Collective& collective);
+  // Gives it up. It finishes as soon as its committed transfers have, and after a timeout once the
+  // other members have said where they are.
+  void abandon(Collective& collective, Outcome outcome);
+
+  // The caller has raised for a collective that succeeded, and might call it again. That would be
+  // taken for the other members' next one, so all later ones fail.
+  void fail_after(const Collective& collective);
+
+  // Something has changed that the group's collective, if it has one, may have been waiting for.
+  void resume(Group& group);
+
+  // As this rank leaves a group: notes what its next collective would have found.
+  void look_for_last_stray(const Group& group);
+  // The first such finding since the last call, or nothing.
+  Text take_untold_disagreement() { return std::exchange(untold_disagreement_, {}); }
+
+  void on_frame(int peer, FrameType type, Group& group, const Verdict& verdict, ByteView text);
+
+  bool advance();
+  bool is_running() const { return running_ > 0; }
+  bool has_work() const { return exchange_.operations.ready_groups.front() != nullptr; }
+  // Looks for stalls. Returns when to call again, or kNever.
+  int64_t watch(int64_t now);
+
+ private:
+  struct Stray {
+    uint64_t number;
+    int peer;
+    const std::string* own_call;  // null if it is too long ago
+    Text reason;
+  };
+
+  bool take_turn(Group& group);
+  bool advance(Group& group);
+  int64_t watch_inquiries(int64_t now);
+  int64_t watch_stalls(int64_t now);
+  void on_check(int peer, Group& group, const Verdict& verdict, ByteView call);
+  void on_abort(Group& group, const Verdict& verdict, ByteView reason);
+  void on_presence(int peer, Group& group, const Verdict& verdict);
+  void call_the_roll(Group& group, Lane::Failure failure);
+  std::optional<Stray> find_stray(const Group& group, uint64_t last_over);
+  bool inquires_into_stray(Group& group);
+  void end_inquiry(Group& group);
+  void fail_from_transfer(Group& group, const Operation& transfer);
+  int first_lost(const Group& group, int needed) const;
+  void compare(Group& group, const Lane::Call& theirs, ByteView ours);
+  void fail(Group& group, Lane::Failure failure, bool tell_others);
+  void tell(const Group& group, int peer, FrameType type, const Verdict& verdict,
+            ByteView text = {});
+  void fail_the_queued(Lane& lane);
+  void finish_failed(Lane& lane, Collective& collective);
+
+  Exchange& exchange_;
+  // Thousands of groups may have a collective that waits, so nothing looks at them all.
+  size_t running_ = 0;
+  GroupQueue<Group::kMovedHook> moved_;  // since the last `watch`
+  GroupQueue<Group::kStalledHook> stalled_;
+  GroupQueue<Group::kInquiryHook> inquiring_;
+  Text untold_disagreement_;
+};
+
+}  // namespace tw

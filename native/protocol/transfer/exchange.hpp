@@ -1,0 +1,53 @@
+// Point-to-point messages: what collectives are built on.
+#pragma once
+
+#include "protocol/transfer/inbox.hpp"
+#include "protocol/transfer/outbox.hpp"
+
+namespace tw {
+
+struct Exchange {
+  Exchange(int rank, int size, size_t budget_bytes)
+      : peers(rank, size), outbox(peers, operations), inbox(peers, operations, budget_bytes) {}
+
+  // Starts a send or a receive, which may finish at once. If it throws std::bad_alloc, it has not.
+  void start(Operation& operation) {
+    admit(operation);
+    const int peer = operation.address.peer;
+    if (operation.kind == Operation::Kind::kReceive) {
+      operations.begin(operation);
+      inbox.post(operation);
+    } else if (peers.is_gone(*operation.group, peer)) {
+      operations.begin(operation);
+      operation.matched.peer = peer;
+      operation.detail = peers.why_gone(peer);
+      operations.finish(operation, Outcome::kPeerLost);
+    } else {
+      outbox.start(operation);
+    }
+  }
+
+  // Finishes a pending send or receive with `outcome`, unless it has committed.
+  bool withdraw(Operation& operation, Outcome outcome) {
+    return operation.kind == Operation::Kind::kReceive ? inbox.withdraw(operation, outcome)
+                                                       : outbox.withdraw(operation, outcome);
+  }
+
+  PeerTable peers;
+  OperationTable operations;
+  Outbox outbox;
+  Inbox inbox;
+
+ private:
+  void admit(const Operation& operation) {
+    try {
+      operations.headroom.admit_call();
+    } catch (const std::bad_alloc&) {
+      // Receiving what waits is how a rank that is full gets room again.
+      const bool receives = operation.kind == Operation::Kind::kReceive;
+      if (!receives || inbox.first_for(operation.address) == nullptr) throw;
+    }
+  }
+};
+
+}  // namespace tw

@@ -1,0 +1,366 @@
+#include "protocol/transfer/outbox.hpp"
+
+#include "protocol/transfer/flow_control.hpp"
+#include "protocol/transfer/spans.hpp"
+
+namespace tw {
+namespace {
+
+// Up to here the payload travels inside its envelope's frame: always, and if no better room is
+// free.
+constexpr size_t kAlwaysInlineBytes = size_t{2} << 10;
+constexpr size_t kInlineBytes = size_t{8} << 10;
+
+Envelope envelope(FrameType type, const Address& to, const Value& value) {
+  return {.type = type,
+          .description_bytes = static_cast<uint32_t>(value.description.size()),
+          .context = to.context,
+          .tag = to.tag};
+}
+
+size_t cost_of(const Value& value) {
+  return holding_cost(value.description.size(), value.layout.nbytes());
+}
+
+// A stream needs the sender's attention, which only a blocked call is sure to give.
+bool should_stream(const Operation& send, const LocalPeer& local_peer) {
+  const bool hands_off = send.gives_away && !send.value.shared.empty();
+  return !send.detached && !hands_off && local_peer.streams_faster(send.value.layout.nbytes());
+}
+
+}  // namespace
+
+Outbox::Outbox(PeerTable& peers, OperationTable& operations)
+    : peers_(peers), operations_(operations), destinations_(peers.size()) {
+  for (Destination& destination : destinations_) destination.credit = kCreditBytes;
+}
+
+uint32_t Outbox::next_id() {
+  do {
+    ++last_id_;
+  } while (last_id_ == 0 || outgoing_.contains(last_id_));
+  return last_id_;
+}
+
+void Outbox::count_sent(int peer, size_t nbytes) {
+  ++peers_[peer].traffic.messages_sent;
+  peers_[peer].traffic.bytes_sent += nbytes;
+}
+
+bool Outbox::lacks_credit(int peer, const Value& value) const {
+  return cost_of(value) > destinations_[static_cast<size_t>(peer)].credit &&
+         value.layout.nbytes() <= peers_[peer].link->eager_limit();
+}
+
+bool Outbox::try_eager(const Address& to, const Value& value) {
+  Link& link = *peers_[to.peer].link;
+  const size_t nbytes = value.layout.nbytes();
+  size_t& credit = destination(to.peer).credit;
+  if (cost_of(value) > credit) return false;
+  const bool has_room = nbytes > kAlwaysInlineBytes && link.has_room_for(nbytes);
+  if (nbytes <= kInlineBytes && !has_room) {
+    link.write({.head = bytes_of(envelope(FrameType::kMessage, to, value)),
+                .body = view(value.description),
+                .payload = &value.layout});
+  } else if (nbytes <= link.eager_limit() || (has_room && value.shared.empty())) {
+    const struct {
+      Envelope envelope;
+      Transfer transfer;
+    } head{envelope(FrameType::kStart, to, value), {nbytes, next_id(), kNoSlot, 0, 0, 0}};
+    link.write_with_data({.head = bytes_of(head), .body = view(value.description)},
+                         head.transfer.id, value.layout);
+  } else {
+    return false;
+  }
+  credit -= cost_of(value);
+  count_sent(to.peer, nbytes);
+  return true;
+}
+
+void Outbox::start(Operation& send) {
+  if (send.staging == nullptr && try_eager(send.address, send.value)) {
+    operations_.begin(send);
+    return operations_.finish(send, Outcome::kDone);
+  }
+  send.transfer_id = next_id();
+  Outgoing& outgoing = outgoing_[send.transfer_id];
+  outgoing.send = &send;
+  outgoing.slot = take_slot(send.address.peer);
+  try {
+    write_offer(outgoing);
+  } catch (const std::bad_alloc&) {
+    forget(outgoing);
+    throw;
+  }
+  operations_.begin(send);
+}
+
+void Outbox::resume(const Operation& send) {
+  Outgoing& outgoing = outgoing_.at(send.transfer_id);
+  if (outgoing.route == Route::kStream) move(outgoing, Route::kStream);
+}
+
+uint32_t Outbox::take_slot(int peer) {
+  LocalPeer* local_peer = peers_[peer].link->local_peer();
+  Destination& to = destination(peer);
+  if (!to.free_slots.empty()) {
+    const uint32_t slot = to.free_slots.back();
+    to.free_slots.pop_back();
+    return slot;
+  }
+  if (local_peer == nullptr || to.fresh_slot == local_peer->our_slots().size()) return kNoSlot;
+  return to.fresh_slot++;
+}
+
+OfferSlot& Outbox::slot_of(const Outgoing& outgoing) {
+  return peers_[outgoing.send->address.peer].link->local_peer()->our_slots()[outgoing.slot];
+}
+
+void Outbox::write_offer(const Outgoing& outgoing) {
+  const Operation& send = *outgoing.send;
+  const Value& value = send.value;
+  Link& link = *peers_[send.address.peer].link;
+  Transfer transfer{value.layout.nbytes(), send.transfer_id, outgoing.slot, 0, 0, send.gives_away};
+  if (outgoing.slot != kNoSlot) slot_of(outgoing).offer(send.transfer_id);
+  if (outgoing.slot != kNoSlot && send.staging == nullptr &&
+      !should_stream(send, *link.local_peer())) {
+    if (link.local_peer()->can_copy() && suits_direct_copy(value.layout)) {
+      transfer.spans = static_cast<uint32_t>(value.layout.regions().size());
+    }
+    if (send.address.peer != peers_.rank && value.shared.size() <= kMaxPassedDescriptors) {
+      transfer.shared_spans = static_cast<uint16_t>(value.shared.size());
+    }
+  }
+  Bytes head;
+  put(head, envelope(FrameType::kOffer, send.address, value));
+  put(head, transfer);
+  if (transfer.spans > 0) put_spans(head, value.layout);
+  for (const SharedLeaf& leaf : std::span(value.shared).first(transfer.shared_spans)) {
+    const Region& region = value.layout.regions()[leaf.region];
+    put(head, SharedSpan{region.offset, region.nbytes, leaf.pages->id(),
+                         static_cast<uint64_t>(region.data - leaf.pages->data())});
+  }
+  link.write({.head = view(head), .body = view(value.description)});
+}
+
+bool Outbox::has_committed(const Operation& send) {
+  const Outgoing& outgoing = outgoing_.at(send.transfer_id);
+  return outgoing.committed ||
+         (outgoing.slot != kNoSlot && slot_of(outgoing).is_claimed(send.transfer_id));
+}
+
+bool Outbox::withdraw(Operation& send, Outcome outcome) {
+  Outgoing& outgoing = outgoing_.at(send.transfer_id);
+  if (outgoing.committed) return false;
+  if (outgoing.slot != kNoSlot && !slot_of(outgoing).withdraw(send.transfer_id)) return false;
+  peers_[send.address.peer].tell(FrameType::kWithdraw, send.transfer_id, 0);
+  finish(outgoing, outcome);
+  return true;
+}
+
+Outbox::Outgoing* Outbox::find(int peer, uint32_t id) {
+  const auto found = outgoing_.find(id);
+  if (found == outgoing_.end() || found->second.send->address.peer != peer) return nullptr;
+  return &found->second;
+}
+
+void Outbox::on_go(int peer, const Control& head, ByteView body) {
+  Outgoing* outgoing = find(peer, head.id);
+  // It was withdrawn, or both sides of a direct copy failed and it is being streamed already.
+  if (outgoing == nullptr || outgoing->route == Route::kStream) return;
+  const auto route = static_cast<Route>(head.number);
+  require(
+      route == Route::kStream || (outgoing->slot != kNoSlot && outgoing->route == Route::kLocal),
+      "an offer was asked for in a way that it does not allow");
+  read_route(*outgoing, route, body);
+  outgoing->committed = true;
+  if (outgoing->slot == kNoSlot) peers_[peer].tell(FrameType::kAccept, head.id, 0);
+  if (route == Route::kView || route == Route::kHandOff) return pass_pages(*outgoing, route);
+  move(*outgoing, route);
+}
+
+// If this finds no memory, the frame comes again.
+void Outbox::read_route(Outgoing& outgoing, Route route, ByteView body) {
+  const Value& value = outgoing.send->value;
+  switch (route) {
+    case Route::kStream:
+    case Route::kView:
+    case Route::kHandOff: return;
+    case Route::kDirect: {
+      Reader reader(body);
+      outgoing.piece_bytes = reader.get<uint32_t>();
+      require(value.layout.contiguous(), "a direct copy of a strided array");
+      outgoing.other.clear();
+      return read_spans(reader.rest(), value.layout.nbytes(), outgoing.other);
+    }
+    case Route::kRest: {
+      outgoing.other.clear();
+      auto shared = value.shared.begin();
+      for (size_t index = 0; index < value.layout.regions().size(); ++index) {
+        if (shared != value.shared.end() && shared->region == index) {
+          ++shared;
+        } else {
+          outgoing.other.add(value.layout.regions()[index]);
+        }
+      }
+      return;
+    }
+    default: throw Malformed("unknown route");
+  }
+}
+
+void Outbox::move(Outgoing& outgoing, Route route) {
+  outgoing.route = route;
+  if (std::exchange(outgoing.moving, true)) return;
+  destination(outgoing.send->address.peer).moving.push_back(&outgoing);
+  ++moving_;
+}
+
+void Outbox::pass_pages(Outgoing& outgoing, Route route) {
+  const Operation& send = *outgoing.send;
+  const Peer& peer = peers_[send.address.peer];
+  recall_freed_pages();
+  SureVector<int> fds;
+  for (const SharedLeaf& leaf : send.value.shared) {
+    if (std::ranges::find(fds, leaf.pages->fd()) == fds.end()) fds.push_back(leaf.pages->fd());
+    if (route == Route::kView) destination(send.address.peer).viewed[leaf.pages->id()] = leaf.pages;
+  }
+  const bool passed = peer.link->local_peer()->pass(fds);
+  peer.tell(FrameType::kPages, send.transfer_id, passed ? fds.size() : 0);
+}
+
+void Outbox::recall_freed_pages() {
+  for (size_t index = 0; index < destinations_.size(); ++index) {
+    const Peer& peer = peers_.entries[index];
+    const auto recall = [&](const auto& viewed) {
+      if (!viewed.second.expired()) return false;
+      peer.tell(FrameType::kForget, 0, viewed.first);
+      return true;
+    };
+    if (std::erase_if(destinations_[index].viewed, recall) > 0) peer.link->nudge();
+  }
+}
+
+void Outbox::on_done(int peer, uint32_t id) {
+  Outgoing* outgoing = find(peer, id);
+  // After a failed push the receiver still needs the stream, whatever it said before it knew.
+  if (outgoing == nullptr || outgoing->route == Route::kStream) return;
+  outgoing->committed = true;
+  outgoing->receiver_done = true;
+  if (!outgoing->moving) finish(*outgoing, Outcome::kDone);
+}
+
+void Outbox::on_credit(int peer, uint64_t nbytes) {
+  size_t& credit = destination(peer).credit;
+  require(nbytes <= kCreditBytes - credit, "it returned more credit than it was given");
+  credit += nbytes;
+}
+
+bool Outbox::add_what_is_ready(Outgoing& outgoing, size_t ready) {
+  try {
+    outgoing.other.add_slice(outgoing.send->value.layout, outgoing.sent, ready - outgoing.sent);
+    return true;
+  } catch (const std::bad_alloc&) {
+    return false;  // the next turn goes on from whatever was added
+  }
+}
+
+Outbox::Step Outbox::stream(Outgoing& outgoing) {
+  const Operation& send = *outgoing.send;
+  const bool staged = send.staging != nullptr;
+  const Layout& whole = send.value.layout;
+  const Layout& data = staged || outgoing.route == Route::kRest ? outgoing.other : whole;
+  Link& link = *peers_[send.address.peer].link;
+  if (staged && outgoing.sent == data.nbytes() && outgoing.sent < whole.nbytes()) {
+    if (link.borrows(data)) return Step::kBlocked;
+    const size_t ready = std::min(send.staging->ready, whole.nbytes());
+    if (ready == outgoing.sent) return Step::kRests;
+    if (!add_what_is_ready(outgoing, ready)) return Step::kBlocked;
+  }
+  size_t taken = 0;
+  if (outgoing.sent < data.nbytes())
+    taken = link.write_piece(send.transfer_id, data, outgoing.sent);
+  outgoing.sent += taken;
+  const bool all_taken = outgoing.sent == (staged ? whole : data).nbytes();
+  if (all_taken && !link.borrows(data)) return Step::kFinished;
+  if (taken == 0) return Step::kBlocked;
+  return all_taken ? Step::kMovedLast : Step::kMoved;
+}
+
+Outbox::Step Outbox::push(Outgoing& outgoing) {
+  const Operation& send = *outgoing.send;
+  const Peer& peer = peers_[send.address.peer];
+  LocalPeer& local_peer = *peer.link->local_peer();
+  OfferSlot& slot = slot_of(outgoing);
+  const size_t nbytes = send.value.layout.nbytes();
+  // Having begun, it must go on until its copy fails: the receiver counts on that.
+  const bool helps = local_peer.can_copy() || outgoing.pushed_any;
+  const auto piece = helps ? slot.take_piece(local_peer.takes_front()) : std::nullopt;
+  if (piece) {
+    outgoing.pushed_any = true;
+    const size_t offset = *piece * outgoing.piece_bytes;
+    if (offset >= nbytes ||
+        !local_peer.copy(Direction::kPush, send.value.layout, outgoing.other, offset,
+                         std::min(outgoing.piece_bytes, nbytes - offset))) {
+      slot.take_all_pieces();
+      peer.tell(FrameType::kPushed, send.transfer_id, 0);
+      outgoing.route = Route::kStream;
+      return Step::kMoved;
+    }
+    if (slot.has_pieces()) return Step::kMoved;
+  }
+  if (outgoing.pushed_any) peer.tell(FrameType::kPushed, send.transfer_id, 1);
+  return outgoing.receiver_done ? Step::kFinished : Step::kRests;
+}
+
+bool Outbox::advance() {
+  bool moved = false;
+  for (Destination& to : destinations_) {
+    if (to.moving.empty()) continue;
+    Outgoing& outgoing = *to.moving.front();
+    const Step step = outgoing.route == Route::kDirect ? push(outgoing) : stream(outgoing);
+    if (step == Step::kBlocked) continue;
+    moved = true;
+    if (step == Step::kMovedLast) continue;
+    to.moving.pop_front();
+    if (step == Step::kMoved) {
+      to.moving.push_back(&outgoing);  // so that a short transfer need not wait out a long one
+    } else {
+      outgoing.moving = false;
+      --moving_;
+      if (step == Step::kFinished) finish(outgoing, Outcome::kDone);
+    }
+  }
+  return moved;
+}
+
+void Outbox::forget(const Outgoing& outgoing) {
+  if (outgoing.slot != kNoSlot) {
+    slot_of(outgoing).vacate();
+    destination(outgoing.send->address.peer).free_slots.push_back(outgoing.slot);
+  }
+  outgoing_.erase(outgoing.send->transfer_id);
+}
+
+void Outbox::finish(Outgoing& outgoing, Outcome outcome) {
+  Operation& send = *outgoing.send;
+  const int peer = send.address.peer;
+  forget(outgoing);
+  if (outcome == Outcome::kDone) count_sent(peer, send.value.layout.nbytes());
+  send.matched.peer = peer;
+  operations_.finish(send, outcome);
+}
+
+void Outbox::lose(int peer, Outcome outcome) {
+  moving_ -= destination(peer).moving.size();
+  for (auto entry = outgoing_.begin(); entry != outgoing_.end();) {
+    Outgoing& outgoing = (entry++)->second;
+    if (outgoing.send->address.peer != peer) continue;
+    const bool arrived = outgoing.receiver_done && outgoing.route != Route::kStream;
+    outgoing.send->detail = peers_.why_gone(peer);
+    finish(outgoing, arrived ? Outcome::kDone : outcome);
+  }
+  destination(peer) = {};
+}
+
+}  // namespace tw
