@@ -15,7 +15,7 @@ from benchmarks.suite import contenders, system, table
 from benchmarks.suite.cases import CASES
 from benchmarks.suite.jobs import JobError, Jobs
 from benchmarks.suite.measure import Effort, Row, measure
-from tensorwire._settings import byte_count
+from tensorwire._base.settings import byte_count
 
 
 def positive(text: str) -> int:

@@ -26,7 +26,7 @@ struct Endpoint {
   static Endpoint& usable(PyObject* self) {
     auto& endpoint = *reinterpret_cast<Endpoint*>(self);
     if (!endpoint.state.engine || endpoint.state.engine->is_forked()) [[unlikely]] {
-      raise(from_python("tensorwire._explain", "forked")());
+      raise(from_python("tensorwire._comm.explain", "forked")());
     }
     return endpoint;
   }

@@ -15,7 +15,7 @@ nb::object extent_of(const Footprint& footprint) {
       footprint.strided.is_none()
           ? checked(Py_BuildValue("k(k)(i)i", footprint.lowest, footprint.width, 1, 1))
           : footprint.strided;
-  const nb::object make = from_python("tensorwire._arrays.extents", "Extent").attr("of");
+  const nb::object make = from_python("tensorwire._values.extents", "Extent").attr("of");
   return checked(PyObject_CallObject(make.ptr(), arguments.ptr()));
 }
 

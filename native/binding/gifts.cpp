@@ -7,7 +7,7 @@
 namespace tw {
 namespace {
 
-constexpr const char* kGiftsModule = "tensorwire._arrays.gifts";
+constexpr const char* kGiftsModule = "tensorwire._values.gifts";
 
 // Gifts of like length that start near each other and have like teeth, as a matrix's columns do.
 // Few that are disjoint can share a shelf and a phase, so a search meets few in vain.

@@ -15,7 +15,7 @@ namespace tw {
 namespace {
 
 void add_sentinels(nb::module_& module) {
-  const nb::module_ sentinels = nb::module_::import_("tensorwire._sentinels");
+  const nb::module_ sentinels = nb::module_::import_("tensorwire._base.sentinels");
   any_sentinel = nb::object(sentinels.attr("ANY")).release().ptr();
   default_sentinel = nb::object(sentinels.attr("DEFAULT")).release().ptr();
   module.attr("DEFAULT") = nb::handle(default_sentinel);

@@ -211,7 +211,7 @@ PyObject* status(PyObject* self, void* /*closure*/) {
 // StopIteration is the usual case.
 PyObject* forward(const char* name, PyObject* self, PyObject* arguments = nullptr) {
   const nb::object function =
-      nb::steal(guarded([&] { return from_python("tensorwire._awaiting", name); }));
+      nb::steal(guarded([&] { return from_python("tensorwire._comm.awaiting", name); }));
   return function ? PyObject_CallFunctionObjArgs(function.ptr(), self, arguments, nullptr)
                   : nullptr;
 }
@@ -290,7 +290,7 @@ nb::object Request::result() {
   Operation& finished = operation();
   report(*this);
   if (state.given_back != 0)
-    raise(from_python("tensorwire._awaiting", "taken")(status_of(finished)));
+    raise(from_python("tensorwire._comm.awaiting", "taken")(status_of(finished)));
   if (finished.outcome != Outcome::kDone) raise_failure(endpoint(), finished, 0);
   if (state.error) raise(state.error);
   if (finished.kind == Kind::kSend) return nb::none();

@@ -1,4 +1,4 @@
-// Handing the device arrays of a call to `tensorwire._staging`.
+// Handing the device arrays of a call to `tensorwire._values.staging`.
 #pragma once
 
 #include "binding/capture.hpp"
@@ -6,7 +6,7 @@
 
 namespace tw {
 
-inline constexpr const char* kStagingModule = "tensorwire._staging";
+inline constexpr const char* kStagingModule = "tensorwire._values.staging";
 
 void stage_slowly(Endpoint& self, Operation& operation, Hold& hold, PyObject* stream);
 

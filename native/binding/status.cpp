@@ -66,7 +66,7 @@ nb::object shape(const Status& status) {
 }
 nb::object dtype(const Status& status) {
   return of_array(status, [](const Node& node) {
-    return from_python("tensorwire._arrays", "dtype_of")(static_cast<int>(node.library),
+    return from_python("tensorwire._values", "dtype_of")(static_cast<int>(node.library),
                                                          name_of(node.dtype));
   });
 }

@@ -105,7 +105,8 @@ class Batch {
     const nb::object seconds = timeout_ns_ == kNever
                                    ? nb::object(nb::none())
                                    : nb::float_(static_cast<double>(timeout_ns_) / kSecond);
-    return from_python("tensorwire._completion", "wait_across")(items_, any, seconds).is(Py_True);
+    return from_python("tensorwire._comm.completion", "wait_across")(items_, any, seconds)
+        .is(Py_True);
   }
 
   nb::object items_;

@@ -1,4 +1,4 @@
-// What ranks say to each other. A change here needs a new PROTOCOL_VERSION in `_rendezvous`.
+// What ranks say to each other. A change here needs a new PROTOCOL_VERSION in `_bootstrap`.
 #pragma once
 
 #include <cstdint>

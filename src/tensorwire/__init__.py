@@ -8,12 +8,12 @@ with tensorwire.init() as comm:  # tensorwire run -n 2 app.py
 """
 
 from tensorwire import codecs, stores
-from tensorwire._arrays import empty
-from tensorwire._communicator import Communicator, init
+from tensorwire._base.errors import ClosedError, Error, MismatchError, PeerLostError, TimeoutError
+from tensorwire._base.sentinels import ANY
+from tensorwire._comm.communicator import Communicator, init
 from tensorwire._core import Request, Status, wait_all, wait_any
-from tensorwire._errors import ClosedError, Error, MismatchError, PeerLostError, TimeoutError
-from tensorwire._launch import spawn
-from tensorwire._sentinels import ANY
+from tensorwire._tools.launch import spawn
+from tensorwire._values import empty
 from tensorwire.channel import Channel
 
 __all__ = [

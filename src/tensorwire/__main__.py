@@ -1,3 +1,3 @@
-from tensorwire._cli import main
+from tensorwire._tools.cli import main
 
 main()

@@ -5,9 +5,9 @@ import enum
 from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any, Generic, SupportsIndex, TypeAlias, TypeVar, final
 
-from tensorwire._sentinels import DEFAULT as DEFAULT
-from tensorwire._sentinels import Default as Default
-from tensorwire._sentinels import Wildcard
+from tensorwire._base.sentinels import DEFAULT as DEFAULT
+from tensorwire._base.sentinels import Default as Default
+from tensorwire._base.sentinels import Wildcard
 
 _T = TypeVar("_T")
 _T_co = TypeVar("_T_co", covariant=True)

@@ -9,7 +9,7 @@ import time
 import traceback
 from multiprocessing.connection import Connection
 
-from tensorwire._launch.parcels import pack
+from tensorwire._tools.launch.pickling import pack
 
 DEADLINE = 90
 _LAUNCHER_PREFIXES = ("TENSORWIRE_", "OMPI_", "PMI", "SLURM_", "TORCHELASTIC_", "MASTER_", "GLOO_")

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 import psutil
 from support.children import DEADLINE
 
-from tensorwire._rendezvous import join
+from tensorwire._bootstrap.joining import join
 
 
 def in_thread(function, *args, **options):

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorwire._patterns.arrays import Array
+from tensorwire._values.conversion import Array
 
 CHUNK = 1 << 17
 """Elements to work on at a time, so that several passes stay in the processor's cache."""

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from tensorwire._arrays import numpy_dtype
-from tensorwire._patterns.arrays import Array
+from tensorwire._values import numpy_dtype
+from tensorwire._values.conversion import Array
 from tensorwire.codecs._base import CHUNK, Codec
 
 _SMALLEST_NORMALS = np.full(CHUNK // 4, 2.0**-14, np.float32)  # An array is faster than a scalar.

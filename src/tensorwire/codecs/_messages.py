@@ -11,10 +11,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tensorwire import _locks
-from tensorwire._arrays import numpy_dtype
-from tensorwire._patterns.arrays import Array, copy_of, from_numpy, is_array, library_of, to_numpy
-from tensorwire._patterns.trees import Path, leaves, map_leaves, path_text, replace_leaves
+from tensorwire._base import locks
+from tensorwire._values import numpy_dtype
+from tensorwire._values.conversion import Array, copy_of, from_numpy, is_array, library_of, to_numpy
+from tensorwire._values.trees import Path, leaves, map_leaves, path_text, replace_leaves
 from tensorwire.codecs._base import GREATEST, Codec, narrowed
 from tensorwire.codecs._cast import Cast
 from tensorwire.codecs._quantize import Quantize
@@ -25,7 +25,7 @@ Remainders: TypeAlias = dict[Path, Array]
 
 _BUILT_IN: dict[str, Codec] = {codec.name: codec for codec in (Cast(), Quantize(), TopK(1))}
 _WORKING_DTYPES = {"float16": "f4", "bfloat16": "f4", "float32": "f4", "float64": "f8"}
-_counting = _locks.new_lock()
+_counting = locks.new_lock()
 
 
 class Encoder:

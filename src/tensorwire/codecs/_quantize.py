@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorwire._patterns.arrays import Array
+from tensorwire._values.conversion import Array
 from tensorwire.codecs._base import CHUNK, Codec, checked_count, narrow_indices
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch.distributed as dist
 from torch import Tensor
 
-from tensorwire._communicator import init
+from tensorwire._comm.communicator import init
 from tensorwire.cuda import NcclCommunicator
 from tensorwire.cuda._session import load_nccl
 

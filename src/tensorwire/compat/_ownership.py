@@ -2,10 +2,10 @@
 
 import weakref
 
-from tensorwire import _lifetime
-from tensorwire._communicator import Communicator
+from tensorwire._base import lifetime
+from tensorwire._comm.communicator import Communicator
 
 
 def close_when_dropped(owner: object, comm: Communicator) -> None:
     # At exit the library closes all communicators together, which cannot deadlock.
-    weakref.finalize(owner, _lifetime.close_without_waiting, comm).atexit = False
+    weakref.finalize(owner, lifetime.close_without_waiting, comm).atexit = False

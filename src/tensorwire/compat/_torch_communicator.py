@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tensorwire._arrays import gpus
+from tensorwire._values import gpus
 
 
 class TorchCommunicator:

@@ -8,13 +8,15 @@ from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, Self
 
-from tensorwire import _communicator, _extras, stores
-from tensorwire._collectives import calls
-from tensorwire._communicator import Communicator
+from tensorwire import stores
+from tensorwire._base import extras
+from tensorwire._comm import communicator
+from tensorwire._comm.collectives import calls
+from tensorwire._comm.communicator import Communicator
 from tensorwire._core import DEFAULT, Fit, Request
 from tensorwire.compat._ownership import close_when_dropped
 
-_extras.require("paddle", "paddle", __name__)
+extras.require("paddle", "paddle", __name__)
 
 __all__ = ["ProcessGroup", "Task"]
 
@@ -67,7 +69,7 @@ class ProcessGroup:
         if type(store).__module__.startswith("paddle."):
             store = _PaddleStore(store)
         name = f"paddle-{operator.index(group_id)}"
-        return cls(_communicator.init(rank, world_size, store, name=name, timeout=timeout))
+        return cls(communicator.init(rank, world_size, store, name=name, timeout=timeout))
 
     def rank(self) -> int:
         return self._comm.rank

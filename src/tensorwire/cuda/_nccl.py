@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from types import TracebackType
 from typing import Any, NamedTuple, Self, SupportsIndex
 
-from tensorwire import _lifetime
-from tensorwire._arrays import gpus, graphs, tensors
-from tensorwire._arrays.library import Library
-from tensorwire._communicator import Communicator, _checked_timeout
-from tensorwire._sentinels import DEFAULT, Default
+from tensorwire._base import lifetime
+from tensorwire._base.sentinels import DEFAULT, Default
+from tensorwire._comm.communicator import Communicator, _checked_timeout
+from tensorwire._values import gpus, graphs, tensors
+from tensorwire._values.library import Library
 from tensorwire.cuda._session import Call, Session, load_nccl
 
 # NCCL's own numbers.
@@ -200,7 +200,7 @@ class NcclCommunicator:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._session.close(_lifetime.is_failure(error))
+        self._session.close(lifetime.is_failure(error))
 
     @property
     def _all(self) -> range:

@@ -12,10 +12,10 @@ from concurrent.futures import Future, wait
 from functools import partial
 from typing import Any
 
-from tensorwire import _errors, _lifetime, _locks, _threads
-from tensorwire._arrays import gpus, graphs
-from tensorwire._arrays.library import Library
-from tensorwire._communicator import Communicator
+from tensorwire._base import errors, lifetime, locks, threads
+from tensorwire._comm.communicator import Communicator
+from tensorwire._values import gpus, graphs
+from tensorwire._values.library import Library
 
 # A method of CuPy's communicator, and its arguments, of which the last is the stream.
 Call = tuple[str, tuple[int, ...]]
@@ -36,7 +36,7 @@ def load_nccl() -> Any:
             name="cupy",
         ) from None
     if gpus.count(Library.CUPY) == 0:
-        raise _errors.Error(
+        raise errors.Error(
             "NCCL needs a GPU, and CuPy finds none. Check the driver and CUDA_VISIBLE_DEVICES."
         )
     nccl = importlib.import_module("cupy.cuda.nccl")
@@ -56,20 +56,20 @@ class _NoThreadError(MemoryError):
 class Session:
     def __init__(self, nccl: Any, comm: Communicator, device: int) -> None:
         self._nccl, self._device = nccl, device
-        self._failure: Callable[[], _errors.Error] | None = None
+        self._failure: Callable[[], errors.Error] | None = None
         self._first_lost: tuple[int, str] | None = None
-        self._calling, self._ending = _locks.new_lock(), _locks.new_lock()
-        self._letting_go = _locks.new_lock()
-        self._unwatched = _locks.allocating(threading.Event)
+        self._calling, self._ending = locks.new_lock(), locks.new_lock()
+        self._letting_go = locks.new_lock()
+        self._unwatched = locks.allocating(threading.Event)
         self._streams: dict[int, tuple[gpus.Gpu, Any]] = {}
         self._kept: deque[tuple[gpus.IsDone, object]] = deque()
         self._kept_for_graphs: list[object] = []
         self._connected: set[tuple[object, ...]] = set()
         self._connecting: Future[Any] | None = None  # The latest call on a thread of its own.
-        self._watcher = _threads.Daemon("tensorwire-nccl", self._watch)
+        self._watcher = threads.Daemon("tensorwire-nccl", self._watch)
         self._members = comm.group(range(comm.size), "nccl")
         try:
-            self._handle = _locks.allocating(self._connect)
+            self._handle = locks.allocating(self._connect)
         except BaseException:
             self._leave()
             raise
@@ -78,7 +78,7 @@ class Session:
         except (MemoryError, RuntimeError) as error:
             self._end(self._error(error), self._handle.abort)
             raise
-        _lifetime.close_before(comm._world, self.close)
+        lifetime.close_before(comm._world, self.close)
 
     def _use_device(self) -> None:
         importlib.import_module("cupy.cuda").Device(self._device).use()
@@ -95,8 +95,8 @@ class Session:
 
         thread = None
         try:
-            thread = _threads.Daemon("tensorwire-nccl-start", run)
-            outcome: Future[Any] = _locks.allocating(Future)
+            thread = threads.Daemon("tensorwire-nccl-start", run)
+            outcome: Future[Any] = locks.allocating(Future)
             self._connecting = outcome  # First, since Ctrl-C may come while the thread starts.
             thread.start()
         except (MemoryError, RuntimeError) as error:
@@ -118,52 +118,52 @@ class Session:
             if loss := self._loss():
                 raise loss()
             if time.monotonic() > deadline:
-                raise _errors.TimeoutError(f"NCCL did not start within {members.timeout:g} s")
+                raise errors.TimeoutError(f"NCCL did not start within {members.timeout:g} s")
         if error := made.exception():
-            raise _errors.Error(
+            raise errors.Error(
                 f"NCCL could not start on rank {members.rank}: {error}. It refuses ranks that "
                 "share a GPU, and ranks with different major versions of CuPy. NCCL_DEBUG=WARN "
                 "makes it say more."
             ) from error
         return made.result()
 
-    def _loss(self) -> Callable[[], _errors.Error] | None:
+    def _loss(self) -> Callable[[], errors.Error] | None:
         for rank, why in self._members._lost().items():
             try:  # It may have left only because of another, which it then named.
                 self._first_lost = self._first_lost or self._members.recv(rank, timeout=0)
-            except _errors.Error:
+            except errors.Error:
                 self._first_lost = self._first_lost or (rank, why)
         if self._first_lost is None:
             return None
         rank, why = self._first_lost
         text = f"NCCL was aborted on rank {self._members.rank}: rank {rank} was lost ({why})"
-        return lambda: _errors.PeerLostError(text, rank)
+        return lambda: errors.PeerLostError(text, rank)
 
     def _leave(self) -> None:
         """The other members see that as a loss, and abort as well."""
         members = self._members
         for peer in range(members.size) if self._first_lost else ():
-            with contextlib.suppress(_errors.Error, MemoryError):
+            with contextlib.suppress(errors.Error, MemoryError):
                 members.send(self._first_lost, peer, timeout=0)
         members._shut(after_exception=True)
 
-    def _error(self, error: BaseException) -> Callable[[], _errors.Error]:
+    def _error(self, error: BaseException) -> Callable[[], errors.Error]:
         # CuPy raises a KeyError for a result that is newer than its table of names.
         cause = f"NCCL's result {error}" if isinstance(error, KeyError) else error
         cause = str(cause) or type(error).__name__
         text = f"NCCL was aborted on rank {self._members.rank}, after this error: {cause}"
-        return lambda: _errors.Error(text)
+        return lambda: errors.Error(text)
 
     def _watch(self) -> None:
-        _threads.despite_shortage(self._use_device)
-        failure = _threads.despite_shortage(self._await_failure)
+        threads.despite_shortage(self._use_device)
+        failure = threads.despite_shortage(self._await_failure)
         if failure and self._end(failure, self._handle.abort):
             # The program may only ever wait on its streams, which now go on as if all was well.
             text = f"{failure()}. What it had still to receive is undefined."
             warnings.warn(text, RuntimeWarning, stacklevel=1)
 
-    def _await_failure(self) -> Callable[[], _errors.Error] | None:
-        while not _locks.allocating(self._unwatched.wait, _WATCH_SECONDS):
+    def _await_failure(self) -> Callable[[], errors.Error] | None:
+        while not locks.allocating(self._unwatched.wait, _WATCH_SECONDS):
             try:
                 self._handle.check_async_error()
                 if graphs.relax_for_good():
@@ -174,12 +174,12 @@ class Session:
                 return self._loss() or self._error(error)
         return None
 
-    def _end(self, failure: Callable[[], _errors.Error], free: Callable[[], None]) -> bool:
+    def _end(self, failure: Callable[[], errors.Error], free: Callable[[], None]) -> bool:
         """True for the one caller that ended it."""
         if not self._ending.acquire(blocking=False):
             return False
         self._failure = failure
-        _threads.despite_shortage(self._stop_watching)
+        threads.despite_shortage(self._stop_watching)
         try:
             self._free_when_unused(free)
         finally:
@@ -213,7 +213,7 @@ class Session:
             if self._connected.issuperset(map(_connection, calls)):
                 self._enter(calls)
             else:
-                _locks.allocating(self._issue_first, calls)
+                locks.allocating(self._issue_first, calls)
         except (self._nccl.NcclError, KeyError) as error:
             failure = self._loss() or self._error(error)
             self._end(failure, self._handle.abort)
@@ -241,7 +241,7 @@ class Session:
                     f"NCCL was aborted on rank {self._members.rank}: a first {calls[0][0]} timed "
                     f"out after {seconds:g} s, waiting for the other side to call too"
                 )
-                self._end(partial(_errors.TimeoutError, text), self._handle.abort)
+                self._end(partial(errors.TimeoutError, text), self._handle.abort)
         call.result()
         self._connected.update(map(_connection, calls))
 
@@ -284,7 +284,7 @@ class Session:
     def synchronize(self, seconds: float | None) -> None:
         self.check()
         if any(map(graphs.is_capturing, [*self._streams])):
-            raise _errors.Error("cannot wait for a stream while it is capturing a CUDA graph")
+            raise errors.Error("cannot wait for a stream while it is capturing a CUDA graph")
         with graphs.relaxed():
             self._wait_for_streams(seconds)
         self.check()  # An abort also ends the work.
@@ -299,7 +299,7 @@ class Session:
                 continue
             self.check()
             if (now := time.monotonic()) > deadline:
-                raise _errors.TimeoutError(
+                raise errors.TimeoutError(
                     f"rank {self._members.rank} timed out after {seconds:g} s, waiting for the "
                     "streams that have NCCL calls on them. The calls are still running."
                 )
@@ -315,23 +315,23 @@ class Session:
             if not after_exception and self._failure is None and self._finish_together():
                 free = self._handle.destroy
         finally:
-            self._end(lambda: _errors.ClosedError("the NCCL communicator is closed"), free)
+            self._end(lambda: errors.ClosedError("the NCCL communicator is closed"), free)
             self._stop_watching()
-            _lifetime.forget_dependent(self.close)
+            lifetime.forget_dependent(self.close)
 
     def _finish_together(self) -> bool:
         """A member that left before the others had finished would make them abort."""
         try:
             self.synchronize(self._members.timeout)
-        except _errors.TimeoutError as error:
+        except errors.TimeoutError as error:
             warnings.warn(f"closing aborts NCCL: {error}", RuntimeWarning, stacklevel=4)
             return False
-        except _errors.Error:
+        except errors.Error:
             return False
         self._stop_watching()
         try:
             self._members.all_gather(None)  # Not a barrier, which could meet one of the user's.
-        except _errors.Error:
+        except errors.Error:
             return False
         return True
 

@@ -14,10 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from tensorwire import _extras, _importing, _locks
-from tensorwire._arrays.dtypes import dtype_name, numpy_dtype
-from tensorwire._arrays.library import Library
-from tensorwire._patterns.arrays import Array, from_numpy, is_array, library_of, to_numpy
+from tensorwire._base import extras, importing, locks
+from tensorwire._values.conversion import Array, from_numpy, is_array, library_of, to_numpy
+from tensorwire._values.dtypes import dtype_name, numpy_dtype
+from tensorwire._values.library import Library
 from tensorwire.params import _checksum, _drafts
 from tensorwire.params._protocol import owner_of
 
@@ -38,10 +38,10 @@ _MALFORMED = ValueError, TypeError, LookupError, AttributeError, OverflowError
 
 
 def write(path: str | os.PathLike[str], snapshot: Mapping[str, Any]) -> None:
-    _extras.require("safetensors", "params", "save()")
+    extras.require("safetensors", "params", "save()")
     from safetensors import SafetensorError
 
-    save_file = _importing.load("safetensors.numpy").save_file
+    save_file = importing.load("safetensors.numpy").save_file
     writer = _Writer(snapshot["values"])
     contents = {
         "values": {key: writer.node(value, key, key) for key, value in snapshot["values"].items()},
@@ -65,7 +65,7 @@ def write(path: str | os.PathLike[str], snapshot: Mapping[str, Any]) -> None:
             os.fsync(file.fileno())
 
     try:
-        _locks.allocating(_drafts.replace, target, fill)
+        locks.allocating(_drafts.replace, target, fill)
     except (SafetensorError, ValueError) as error:
         raise OSError(f"cannot write {target}: {error}") from None
     except OSError as error:
@@ -75,11 +75,11 @@ def write(path: str | os.PathLike[str], snapshot: Mapping[str, Any]) -> None:
 
 
 def read(path: str | os.PathLike[str]) -> dict[str, Any]:
-    _extras.require("safetensors", "params", "load()")
+    extras.require("safetensors", "params", "load()")
     from safetensors import SafetensorError, safe_open
 
     numpy_dtype("bfloat16")  # This teaches NumPy the name, which safetensors relies on.
-    with _locks.allocating(Path(path).open, "rb") as raw:
+    with locks.allocating(Path(path).open, "rb") as raw:
         try:
             verified = _checksum.verify(raw)
             # By its descriptor, because another save may have replaced the file since.

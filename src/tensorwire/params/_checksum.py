@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from typing import BinaryIO
 
-from tensorwire import _sha256
+from tensorwire._base import sha256
 
 KEY = "tensorwire.params.checksum"
 BLANK = "0" * 64
@@ -46,7 +46,7 @@ def _find(file: BinaryIO) -> int | None:
 
 
 def _digits(file: BinaryIO, place: int) -> bytes:
-    return _sha256.digest_of_pieces(_blanked(file, place)).hex().encode()
+    return sha256.digest_of_pieces(_blanked(file, place)).hex().encode()
 
 
 def _blanked(file: BinaryIO, place: int) -> Iterator[bytes]:

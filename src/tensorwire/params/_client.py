@@ -9,12 +9,13 @@ from typing import Any, Literal, Self, SupportsIndex, TypeAlias
 
 import numpy as np
 
-from tensorwire import _arrays, _errors
-from tensorwire._communicator import Communicator
-from tensorwire._patterns.arrays import Array, is_array, to_numpy
-from tensorwire._patterns.deadline import Timeout
-from tensorwire._patterns.trees import Path, map_leaves
-from tensorwire._sentinels import DEFAULT
+from tensorwire import _values
+from tensorwire._base import errors
+from tensorwire._base.deadline import Timeout
+from tensorwire._base.sentinels import DEFAULT
+from tensorwire._comm.communicator import Communicator
+from tensorwire._values.conversion import Array, is_array, to_numpy
+from tensorwire._values.trees import Path, map_leaves
 from tensorwire.codecs import Codec, _messages
 from tensorwire.codecs._base import checked_count
 from tensorwire.params import _checkpoint
@@ -371,14 +372,14 @@ class Client:
             otherwise.cancel()
             try:
                 filling.wait(None)
-            except _errors.MismatchError as error:
+            except errors.MismatchError as error:
                 raise misfit(error) from None
         return out
 
 
 def _say_goodbye(lines: protocol.Lines, calls: Calls, error: BaseException | None = None) -> None:
     calls.closed = True
-    with contextlib.suppress(_errors.ClosedError):
+    with contextlib.suppress(errors.ClosedError):
         if lines.requests.rank in lines.servers:  # The groups are this rank's server's too.
             for server in lines.servers:
                 lines.requests.isend(protocol.request(protocol.LEAVE), server)
@@ -400,8 +401,8 @@ def _row_numbers(rows: Any) -> Array:
 
 
 def _in_shared_memory(path: Path, leaf: Any) -> Any:
-    if not (isinstance(leaf, np.ndarray) or _arrays.tensors.is_tensor(leaf)):
+    if not (isinstance(leaf, np.ndarray) or _values.tensors.is_tensor(leaf)):
         return leaf
-    shared = _arrays.empty(leaf.shape, leaf.dtype)
+    shared = _values.empty(leaf.shape, leaf.dtype)
     to_numpy(shared)[...] = to_numpy(leaf)
     return shared

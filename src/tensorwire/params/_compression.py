@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorwire._patterns.arrays import Array, is_array
+from tensorwire._values.conversion import Array, is_array
 from tensorwire.codecs import Codec, _messages
 
 

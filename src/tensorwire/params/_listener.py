@@ -3,10 +3,10 @@
 import time
 from typing import Any
 
-from tensorwire import _errors
-from tensorwire._communicator import Communicator
+from tensorwire._base import errors
+from tensorwire._base.sentinels import ANY
+from tensorwire._comm.communicator import Communicator
 from tensorwire._core import Request, wait_any
-from tensorwire._sentinels import ANY
 from tensorwire.params import _protocol as protocol
 from tensorwire.params._memory import RETRY_SECONDS, Spare
 
@@ -40,7 +40,7 @@ class Listener:
                 time.sleep(RETRY_SECONDS)
                 return _NOTHING
             arrived = wait_any(listening, patience)
-        except _errors.TimeoutError:
+        except errors.TimeoutError:
             return _NOTHING
         except MemoryError:
             self._spare.give_up()
@@ -49,7 +49,7 @@ class Listener:
         rank = listening.pop(arrived)
         try:
             message = arrived.wait()
-        except _errors.PeerLostError:
+        except errors.PeerLostError:
             return rank, 0, protocol.request(protocol.LOST)
         except (MemoryError, TypeError, ValueError) as error:  # It cannot be built here.
             if isinstance(error, MemoryError):

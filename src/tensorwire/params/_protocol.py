@@ -23,8 +23,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, SupportsIndex, TypeAlias
 
-from tensorwire import _errors
-from tensorwire._communicator import Communicator
+from tensorwire._base import errors
+from tensorwire._comm.communicator import Communicator
 from tensorwire.codecs._base import checked_count
 
 # Operations on the data.
@@ -56,8 +56,8 @@ Failure: TypeAlias = tuple[str, str]
 Request: TypeAlias = tuple[int, Any, Any, int, Any]
 
 _ERRORS: tuple[type[Exception], ...] = (
-    _errors.TimeoutError,
-    _errors.ClosedError,
+    errors.TimeoutError,
+    errors.ClosedError,
     KeyError,
     IndexError,
     TypeError,
@@ -90,8 +90,8 @@ def failure_of(error: Exception) -> Failure:
 def error_of(failure: Failure, lead: int) -> Exception:
     name, text = failure
     if name == "PeerLostError":
-        return _errors.PeerLostError(text, lead)
-    return next((kind for kind in _ERRORS if kind.__name__ == name), _errors.Error)(text)
+        return errors.PeerLostError(text, lead)
+    return next((kind for kind in _ERRORS if kind.__name__ == name), errors.Error)(text)
 
 
 def owner_of(key: object, servers: list[int]) -> int:

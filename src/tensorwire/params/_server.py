@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, SupportsIndex
 
 import numpy as np
 
-from tensorwire import _errors, _locks
-from tensorwire._communicator import Communicator
-from tensorwire._patterns.deadline import Deadline
+from tensorwire._base import errors, locks
+from tensorwire._base.deadline import Deadline
+from tensorwire._comm.communicator import Communicator
 from tensorwire.codecs import Codec, _messages
 from tensorwire.params import _checkpoint
 from tensorwire.params import _protocol as protocol
@@ -67,7 +67,7 @@ class Server:
         # Last, so that a constructor that fails does not use up the groups that clients wait on.
         self._lines = protocol.Lines.open(comm, ranks, name)
         self._serving = Serving(self._lines, self._shard, self._clients, bool(sync), codecs)
-        self._busy = _locks.new_lock()
+        self._busy = locks.new_lock()
         self._served = self._has_client = False
 
     @property
@@ -87,7 +87,7 @@ class Server:
         """
         with self._idle("serve()"):
             if self._served:
-                raise _errors.ClosedError("this server has already served")
+                raise errors.ClosedError("this server has already served")
             self._serving.pausing = False
             without_interrupts(self._serve, self._serving.pause)
             # A client on this rank may still be reading its last replies from the same groups.
@@ -121,14 +121,14 @@ class Server:
             raise ValueError("this server has only a share of the keys; use Client.save")
         with self._idle("save()"):
             if self._shard.torn:
-                raise _errors.Error("cannot save: the server failed in the middle of an update")
+                raise errors.Error("cannot save: the server failed in the middle of an update")
             _checkpoint.write(path, self._shard.snapshot())
 
     def load(self, path: str | os.PathLike[str], *, optimizer: bool = True) -> None:
         """`Client.load` for this server's share, before `serve`."""
         with self._idle("load()"):
             if self._serving.holds_parts():
-                raise _errors.Error("load() cannot be called while clients' calls are under way")
+                raise errors.Error("load() cannot be called while clients' calls are under way")
             shares = _checkpoint.shares_of(_checkpoint.read(path), self._lines.servers)
             share = shares[self._lines.requests.rank]
 
@@ -142,7 +142,7 @@ class Server:
 
     def _idle(self, call: str) -> AbstractContextManager[None]:
         if self._busy.locked():
-            raise _errors.Error(f"{call} cannot be called while the server runs; use a client")
+            raise errors.Error(f"{call} cannot be called while the server runs; use a client")
         self._shard.table.follow_parameters()
         return Deadline(0, None).holding(self._busy, "the server")
 

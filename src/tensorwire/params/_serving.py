@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar
 
-from tensorwire import _errors
+from tensorwire._base import errors
 from tensorwire._core import Request
 from tensorwire.codecs import Codec, _messages
 from tensorwire.params import _protocol as protocol
@@ -76,7 +76,7 @@ class Serving:
     def pause(self) -> None:
         """For a signal's handler, at any point of `run`."""
         self.pausing = True
-        with contextlib.suppress(_errors.ClosedError):
+        with contextlib.suppress(errors.ClosedError):
             self._lines.requests.isend(protocol.request(protocol.WAKE), self._rank)
 
     def _on_request(self, client: int, tag: int, request: protocol.Request) -> None:

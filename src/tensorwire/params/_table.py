@@ -10,10 +10,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tensorwire._arrays.library import Library
 from tensorwire._core import Request
-from tensorwire._patterns.arrays import Array, copy_of, from_numpy, is_array, library_of, to_numpy
-from tensorwire._patterns.trees import Path, leaves, map_leaves, path_text
+from tensorwire._values.conversion import Array, copy_of, from_numpy, is_array, library_of, to_numpy
+from tensorwire._values.library import Library
+from tensorwire._values.trees import Path, leaves, map_leaves, path_text
 
 Action: TypeAlias = Callable[[], Any]
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from tensorwire._arrays.library import Library
-from tensorwire._patterns.arrays import Array, from_numpy, is_array, to_numpy
-from tensorwire._patterns.trees import Path, leaves, map_leaves
+from tensorwire._values.conversion import Array, from_numpy, is_array, to_numpy
+from tensorwire._values.library import Library
+from tensorwire._values.trees import Path, leaves, map_leaves
 from tensorwire.params._table import Action, Table, check_same_layout
 
 _NOT_OPTIONS = ("params", "param_names")

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Self
 
 import ray
 
-from tensorwire import _errors
-from tensorwire._communicator import Communicator, _checked_timeout
+from tensorwire._base import errors
+from tensorwire._comm.communicator import Communicator, _checked_timeout
 from tensorwire.ray import _meeting
 
 # The actors' own timeouts come first, since their errors say who is missing.
@@ -85,7 +85,7 @@ def connect(
 def communicator(name: str = "default") -> Communicator:
     """In an actor: the communicator that `connect` made under this name."""
     if name not in _memberships:
-        raise _errors.Error(
+        raise errors.Error(
             f"this process has no communicator named {name!r} (it has {sorted(_memberships)}): "
             "call this in an actor, after tensorwire.ray.connect(actors)"
         )
@@ -114,7 +114,7 @@ def _wait_for(joins: list[Any], timeout: float | None) -> None:
         left = None if deadline is None else max(0.0, deadline - time.monotonic())
         finished, running = ray.wait(running, timeout=left)
         if not finished:
-            raise _errors.TimeoutError(
+            raise errors.TimeoutError(
                 f"after {timeout:g} s, the actors of ranks {[*map(joins.index, running)]} have not "
                 "joined: they are busy, or Ray has no room to start them"
             )
@@ -122,7 +122,7 @@ def _wait_for(joins: list[Any], timeout: float | None) -> None:
             failure = ray.get(finished[0])
         except ray.exceptions.RayActorError as error:
             rank = joins.index(finished[0])
-            raise _errors.PeerLostError(f"the actor of rank {rank} is dead", rank) from error
+            raise errors.PeerLostError(f"the actor of rank {rank} is dead", rank) from error
         if failure is not None:
             raise failure
 

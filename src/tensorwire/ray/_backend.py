@@ -6,7 +6,7 @@ import ray
 from ray.util.collective import register_collective_backend
 from ray.util.collective.collective_group.base_collective_group import BaseGroup
 
-from tensorwire._collectives import calls
+from tensorwire._comm.collectives import calls
 from tensorwire._core import Fit
 from tensorwire.ray import _meeting
 

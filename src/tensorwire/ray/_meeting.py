@@ -5,15 +5,17 @@ import contextlib
 import ray
 from ray.experimental import internal_kv
 
-from tensorwire import _communicator, _locks, stores
-from tensorwire._communicator import Communicator
-from tensorwire._errors import Error
+from tensorwire import stores
+from tensorwire._base import locks
+from tensorwire._base.errors import Error
+from tensorwire._comm import communicator
+from tensorwire._comm.communicator import Communicator
 
 _NAMESPACE = b"tensorwire"
 _INVITATION = "invitation"
 
 _joined: list[Communicator] = []
-_joined_lock = _locks.new_lock()
+_joined_lock = locks.new_lock()
 
 
 class Room(stores.Store):
@@ -55,7 +57,7 @@ class Room(stores.Store):
 
 def join(room: Room, rank: int, size: int, name: str, timeout: float | None) -> Communicator:
     with contextlib.closing(room):
-        comm = _communicator.init(rank, size, room, name=name, timeout=timeout)
+        comm = communicator.init(rank, size, room, name=name, timeout=timeout)
     with _joined_lock:
         _joined[:] = [*joined(), comm]
     return comm

@@ -19,8 +19,8 @@ from ray.experimental import (
 )
 from ray.experimental.rdt.tensor_transport_manager import FetchRequest
 
-from tensorwire import _errors, _locks, _threads
-from tensorwire._communicator import Communicator
+from tensorwire._base import errors, locks, threads
+from tensorwire._comm.communicator import Communicator
 from tensorwire._core import DEFAULT, Default, Request
 from tensorwire.ray import _meeting
 from tensorwire.ray._backend import NAME
@@ -55,23 +55,23 @@ class _Counter:
 
     def open(self) -> None:
         if self._server is None:
-            server = _threads.Daemon("tensorwire-ray", self._serve)
+            server = threads.Daemon("tensorwire-ray", self._serve)
             server.start()
             self._server = server
 
     def release_sent(self) -> None:
         """The engine lets go of finished sends' tensors in its next call, which may never come."""
-        with contextlib.suppress(_errors.Error):
+        with contextlib.suppress(errors.Error):
             self.comm.probe(self.comm.rank, _ASKING_TAG)
 
     def _serve(self) -> None:
-        with contextlib.suppress(_errors.ClosedError, _errors.PeerLostError):
+        with contextlib.suppress(errors.ClosedError, errors.PeerLostError):
             while True:
-                (object_id, tag), status = _threads.despite_shortage(
+                (object_id, tag), status = threads.despite_shortage(
                     self.comm.recv_from, tag=_ASKING_TAG, timeout=None
                 )
-                with contextlib.suppress(_errors.PeerLostError):
-                    _threads.despite_shortage(self._answer, object_id, status.source, tag)
+                with contextlib.suppress(errors.PeerLostError):
+                    threads.despite_shortage(self._answer, object_id, status.source, tag)
 
     def _answer(self, object_id: str, rank: int, tag: int) -> None:
         """Send the tensors, or a text that says why not."""
@@ -101,16 +101,16 @@ class _Fetch(FetchRequest):  # type: ignore[misc]
     def finish(self, timeout: float | Default) -> list[Any]:
         try:
             answer: Any = self.request._wait_or_withdraw(timeout)
-        except _errors.MismatchError:
+        except errors.MismatchError:
             if not isinstance(answer := self._comm.recv(*self._origin), str):
                 raise
         except BaseException:
-            with contextlib.suppress(_errors.Error):
+            with contextlib.suppress(errors.Error):
                 self._comm.irecv(*self._origin)  # A late answer must not wait here for ever.
             raise
         if isinstance(answer, str):
             source = self._origin[0]
-            raise _errors.Error(f"rank {source} cannot send the object {self.obj_id}: {answer}")
+            raise errors.Error(f"rank {source} cannot send the object {self.obj_id}: {answer}")
         return list(answer if self.tensors is None else self.tensors)
 
 
@@ -121,7 +121,7 @@ class Transport(TensorTransportManager):  # type: ignore[misc]
         self._offered: dict[str, list[Any]] = {}
         self._awaited: dict[Request[Any], str] = {}
         self._counters: dict[str, _Counter] = {}
-        self._lock = _locks.new_lock()
+        self._lock = locks.new_lock()
 
     def tensor_transport_backend(self) -> str:
         return NAME
@@ -196,7 +196,7 @@ class Transport(TensorTransportManager):  # type: ignore[misc]
         for job, rank in reversed(whereabouts.ranks.items()):
             if job in counters:
                 return counters[job], rank
-        raise _errors.Error(
+        raise errors.Error(
             "this process is not connected to the actor that made these tensors. Call "
             "tensorwire.ray.connect() on both before the task that makes them, or use "
             "ray.get(ref, _use_object_store=True)"

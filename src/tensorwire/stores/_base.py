@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import Self
 
-from tensorwire._errors import Error
+from tensorwire._base.errors import Error
 
 
 class UnavailableError(Error):

@@ -5,7 +5,7 @@ import errno
 import os
 import re
 
-from tensorwire import _sha256
+from tensorwire._base import sha256
 from tensorwire.stores._base import Store
 
 
@@ -25,7 +25,7 @@ class FileStore(Store):
         self._mode = 0o700 if private else 0o777
 
     def _path(self, key: str) -> str:
-        digest = _sha256.digest(key.encode(errors="surrogatepass")).hex()[:32]
+        digest = sha256.digest(key.encode(errors="surrogatepass")).hex()[:32]
         readable = re.sub(r"[^A-Za-z0-9]", "_", key[:80])
         return os.path.join(self._directory, f"{readable}-{digest}")
 

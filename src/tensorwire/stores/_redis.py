@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from tensorwire import _extras
-from tensorwire._errors import Error
-from tensorwire._net.sockets import describe
+from tensorwire._base import extras
+from tensorwire._base.errors import Error
+from tensorwire._bootstrap.net.sockets import describe
 from tensorwire.stores._base import Store, UnavailableError, check_endpoint
 
 _PATIENCE_S = 10.0
@@ -24,7 +24,7 @@ class RedisStore(Store):
         db: int = 0,
     ) -> None:
         check_endpoint(host, port)
-        _extras.require("redis", "redis", "a Redis store")
+        extras.require("redis", "redis", "a Redis store")
         from redis import Redis
         from redis.backoff import NoBackoff
         from redis.retry import Retry

@@ -12,14 +12,14 @@ import socket
 import time
 from abc import abstractmethod
 
-from tensorwire import _locks, _settings, _threads
-from tensorwire._errors import Error
-from tensorwire._net import descriptors, sockets
-from tensorwire._net.dial import dial
-from tensorwire._net.gate import Door, Gate, RefusedError
-from tensorwire._net.line import GarbledError, Line, Message
-from tensorwire._net.loop import READ, DeadlineError, Loop, ready
-from tensorwire._net.sockets import Address
+from tensorwire._base import locks, settings, threads
+from tensorwire._base.errors import Error
+from tensorwire._bootstrap.net import descriptors, sockets
+from tensorwire._bootstrap.net.connection import Connection, GarbledError, Message
+from tensorwire._bootstrap.net.dial import dial
+from tensorwire._bootstrap.net.handshake import Acceptor, Authenticator, RefusedError
+from tensorwire._bootstrap.net.loop import READ, DeadlineError, Loop, ready
+from tensorwire._bootstrap.net.sockets import Address
 from tensorwire.stores._base import DeniedError, Store, UnavailableError
 
 ENTRY_LIMIT = 8 << 20
@@ -41,14 +41,14 @@ def _text_of(value: bytes | None) -> str | None:
 
 
 class _Server:
-    def __init__(self, listeners: list[socket.socket], door: Door) -> None:
+    def __init__(self, listeners: list[socket.socket], authenticator: Authenticator) -> None:
         self._values: dict[str, bytes] = {}
-        self._listeners, self._door = listeners, door
+        self._listeners, self._authenticator = listeners, authenticator
         with contextlib.ExitStack() as unless_started:
             for listener in listeners:
                 unless_started.enter_context(listener)
             self._stop, self._stopped = map(unless_started.enter_context, sockets.pair())
-            self._thread = _threads.Daemon("tensorwire-store", self._run)
+            self._thread = threads.Daemon("tensorwire-store", self._run)
             try:
                 self._thread.start()
             except RuntimeError as error:
@@ -68,7 +68,7 @@ class _Server:
     def _run(self) -> None:
         with self._stopped:
             try:
-                _threads.despite_shortage(self._listen)
+                threads.despite_shortage(self._listen)
             finally:
                 for listener in self._listeners:
                     listener.close()
@@ -76,21 +76,23 @@ class _Server:
     def _listen(self) -> None:
         """A shortage drops the connections, and the clients then make new ones."""
         loop = Loop()
-        gate = Gate(loop, self._door, self._serve)
+        acceptor = Acceptor(loop, self._authenticator, self._serve)
         for listener in self._listeners:
-            gate.add(listener)
+            acceptor.add(listener)
         try:
             loop.run(ready(self._stopped, READ))
         finally:
-            gate.drop_strangers()
+            acceptor.drop_strangers()
 
-    async def _serve(self, line: Line) -> None:
-        while isinstance((request := await line.receive()).get("key"), str):
+    async def _serve(self, connection: Connection) -> None:
+        while isinstance((request := await connection.receive()).get("key"), str):
             # Descriptors are numbered from the lowest free one. Idle clients get only the lower
             # half, or they could take all that a join in this process is waiting for.
-            last = line.socket.fileno() >= descriptors.limit() // 2
-            line.post(value=_text_of(self.exchange(request["key"], _value_of(request))), last=last)
-            await line.flush()
+            last = connection.socket.fileno() >= descriptors.limit() // 2
+            connection.post(
+                value=_text_of(self.exchange(request["key"], _value_of(request))), last=last
+            )
+            await connection.flush()
             if last:
                 return
 
@@ -104,17 +106,17 @@ class ServedStore(Store):
 
     def __init__(self, title: str, *, may_serve: bool, timeout: float = 0.0) -> None:
         self._title, self._may_serve, self._timeout = title, may_serve, timeout
-        self._secret = _settings.SECRET.read()
-        self._door = Door("store", self._secret)
+        self._secret = settings.SECRET.read()
+        self._authenticator = Authenticator("store", self._secret)
         self._closed = False
         self._reset()
 
     def _reset(self) -> None:
         self._pid = os.getpid()
-        self._lock = _locks.new_lock()
+        self._lock = locks.new_lock()
         self._loop = Loop()
         self._server: _Server | None = None
-        self._line: Line | None = None
+        self._connection: Connection | None = None
 
     @abstractmethod
     def _addresses(self) -> list[Address]: ...
@@ -142,7 +144,7 @@ class ServedStore(Store):
     def _serve(self) -> bool:
         """Become the server, unless the address is taken."""
         try:
-            self._server = _Server(self._listen(), self._door)
+            self._server = _Server(self._listen(), self._authenticator)
         except OSError as error:
             if error.errno == errno.EADDRINUSE:
                 return False
@@ -169,7 +171,7 @@ class ServedStore(Store):
     def _try_exchange(self, key: str, value: bytes | None) -> bytes | None:
         if self._closed:
             raise Error(f"{self._title} is closed")
-        taken = self._may_serve and not (self._server or self._line or self._serve())
+        taken = self._may_serve and not (self._server or self._connection or self._serve())
         if self._server:
             return self._server.exchange(key, value)
         try:
@@ -188,9 +190,11 @@ class ServedStore(Store):
 
     async def _ask(self, key: str, value: bytes | None) -> bytes | None:
         try:
-            self._line = self._line or await dial(self._loop, self._door, self._addresses())
-            self._line.post(key=key, value=_text_of(value))
-            reply = await self._line.receive()
+            self._connection = self._connection or await dial(
+                self._loop, self._authenticator, self._addresses()
+            )
+            self._connection.post(key=key, value=_text_of(value))
+            reply = await self._connection.receive()
             if reply.get("last"):
                 self._hang_up()
             return _value_of(reply)
@@ -199,9 +203,9 @@ class ServedStore(Store):
             raise
 
     def _hang_up(self) -> None:
-        if self._line:
-            self._line.close()
-            self._line = None
+        if self._connection:
+            self._connection.close()
+            self._connection = None
 
 
 class LocalStore(ServedStore):

@@ -3,9 +3,9 @@
 import errno
 import socket
 
-from tensorwire._errors import Error
-from tensorwire._net import sockets
-from tensorwire._net.sockets import Address
+from tensorwire._base.errors import Error
+from tensorwire._bootstrap.net import sockets
+from tensorwire._bootstrap.net.sockets import Address
 from tensorwire.stores._base import UnavailableError, check_endpoint
 from tensorwire.stores._served import ServedStore
 

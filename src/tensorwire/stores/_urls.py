@@ -2,7 +2,7 @@
 
 from urllib.parse import SplitResult, unquote, urlsplit
 
-from tensorwire import _settings
+from tensorwire._base import settings
 from tensorwire.stores._base import Store, check_endpoint
 from tensorwire.stores._file import FileStore
 from tensorwire.stores._redis import RedisStore
@@ -60,7 +60,7 @@ def _open_file(rest: str) -> Store:
     if not path.startswith("/"):
         raise ValueError("the path must be absolute, which makes three slashes")
     # With a secret set, none is written to the store, so ranks of several users may share it.
-    return FileStore(unquote(path, errors="surrogateescape"), private=not _settings.SECRET.read())
+    return FileStore(unquote(path, errors="surrogateescape"), private=not settings.SECRET.read())
 
 
 def _open_redis(parts: SplitResult, host: str, port: int) -> Store:

@@ -7,9 +7,9 @@ It is not one of torch's autoloaded extensions, because registering any backend 
 sets up other groups. Only programs that ask for it should see that.
 """
 
-from tensorwire import _extras
+from tensorwire._base import extras
 
-_extras.require("torch", "torch", __name__)
+extras.require("torch", "torch", __name__)
 
 from tensorwire.torch import _backend  # noqa: E402
 

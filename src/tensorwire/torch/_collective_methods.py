@@ -12,12 +12,12 @@ from weakref import WeakValueDictionary
 import torch.distributed as dist
 from torch import Tensor
 
-from tensorwire._collectives import calls
-from tensorwire._collectives.calls import Call, Split
-from tensorwire._collectives.steps import NOTHING, WAIT, recv
-from tensorwire._communicator import Communicator
+from tensorwire._base.errors import Error
+from tensorwire._comm.collectives import calls
+from tensorwire._comm.collectives.calls import Call, Split
+from tensorwire._comm.collectives.steps import NOTHING, WAIT, recv
+from tensorwire._comm.communicator import Communicator
 from tensorwire._core import Plan
-from tensorwire._errors import Error
 from tensorwire.torch import _sparse
 from tensorwire.torch._arguments import (
     Options,

@@ -10,16 +10,16 @@ from typing import Any, TypeVar
 from torch import Tensor
 from torch.futures import Future
 
-from tensorwire import _locks, _threads
-from tensorwire._completion import call_when_done
+from tensorwire._base import locks, threads
+from tensorwire._base.lifetime import after_closing_at_exit
+from tensorwire._comm.completion import call_when_done
 from tensorwire._core import Request
-from tensorwire._lifetime import after_closing_at_exit
 
 T = TypeVar("T")
 _EXIT_SECONDS = 10
 
 _thread = threading.local()
-_completing = _locks.new_lock()
+_completing = locks.new_lock()
 _exiting = threading.Event()
 
 
@@ -47,7 +47,7 @@ def _pull_after(pending: list[Request[Any]], held: list[Future[Any]]) -> None:
         rest = [request for request in pending[:-1] if not request.done()]
         _pull_after(rest, held) if rest else _pull(held)
 
-    call_when_done(pending[-1], lambda: _threads.despite_shortage(go_on))
+    call_when_done(pending[-1], lambda: threads.despite_shortage(go_on))
 
 
 def _pull(held: list[Future[Any]]) -> None:
@@ -94,8 +94,8 @@ class _Watchdog:
         os.register_at_fork(after_in_child=self._reset)
 
     def _reset(self) -> None:
-        self._lock = _locks.new_rlock()
-        self._bell = _threads.Bell()
+        self._lock = locks.new_rlock()
+        self._bell = threads.Bell()
         self._deadlines: dict[Callable[[], None], float] = {}
         self._next_look = math.inf
         self._started = False
@@ -104,7 +104,7 @@ class _Watchdog:
         deadline = time.monotonic() + timeout
         with self._lock:
             if not self._started:
-                _threads.Daemon("tensorwire-timeouts", self._run).start()
+                threads.Daemon("tensorwire-timeouts", self._run).start()
                 self._started = True
             if deadline < self._next_look:
                 self._bell.ring()
@@ -116,7 +116,7 @@ class _Watchdog:
 
     def _run(self) -> None:
         while True:
-            _threads.despite_shortage(self._look)
+            threads.despite_shortage(self._look)
 
     def _look(self) -> None:
         if expire := self._overdue():

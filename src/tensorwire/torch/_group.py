@@ -11,10 +11,10 @@ from torch import Tensor
 from torch._C._distributed_c10d import Store
 from torch.autograd import profiler
 
-from tensorwire import _settings
-from tensorwire._communicator import Communicator
+from tensorwire._base import settings
+from tensorwire._base.sentinels import ANY
+from tensorwire._comm.communicator import Communicator
 from tensorwire._core import Fit
-from tensorwire._sentinels import ANY
 from tensorwire.torch._arguments import only, seconds
 from tensorwire.torch._collective_methods import CollectiveMethods
 from tensorwire.torch._dynamo import opaque
@@ -35,7 +35,7 @@ class Group(CollectiveMethods):
 
     def __init__(self, comm: Communicator, options: Any, devices: list[str]) -> None:
         super().__init__(comm.rank, comm.size)  # type: ignore[call-arg]
-        comm._set_fit(Fit.AT_MOST if _settings.TORCH_LENIENT.read() else Fit.SAME_COUNT, True)
+        comm._set_fit(Fit.AT_MOST if settings.TORCH_LENIENT.read() else Fit.SAME_COUNT, True)
         self._comm = comm
         self._rank, self._size = comm.rank, comm.size
         self._timeout = options.timeout.total_seconds()

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore
 from torch.distributed import distributed_c10d as c10d
 
-from tensorwire._communicator import Communicator
+from tensorwire._comm.communicator import Communicator
 from tensorwire.torch._collective_methods import CollectiveMethods
 from tensorwire.torch._dynamo import opaque
 from tensorwire.torch._group import NAME, Group

@@ -4,8 +4,8 @@ import time
 from contextlib import suppress
 from itertools import count
 
-from tensorwire import _errors
-from tensorwire._communicator import Communicator
+from tensorwire._base import errors
+from tensorwire._comm.communicator import Communicator
 
 
 class MonitoredBarrier:
@@ -31,7 +31,7 @@ class MonitoredBarrier:
             comm.send(None, 0, tag)
             missing = comm.recv(0, tag, timeout=timeout + patience)
         if missing:
-            raise _errors.Error(
+            raise errors.Error(
                 f"Rank{'s' * (len(missing) > 1)} {', '.join(map(str, missing))} failed to pass "
                 f"monitoredBarrier in {round(timeout * 1000)} ms"
             )
@@ -47,9 +47,9 @@ def _roll_call(comm: Communicator, tag: int, timeout: float) -> list[int]:
     for peer in range(1, comm.size):
         try:
             comm.recv(peer, tag, timeout=max(0, deadline - time.monotonic()))
-        except (_errors.TimeoutError, _errors.PeerLostError):
+        except (errors.TimeoutError, errors.PeerLostError):
             missing.append(peer)
     for peer in range(1, comm.size):
-        with suppress(_errors.PeerLostError):
+        with suppress(errors.PeerLostError):
             comm.send(missing, peer, tag)
     return missing

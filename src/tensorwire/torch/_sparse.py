@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tensorwire import _locks
-from tensorwire._collectives import calls
+from tensorwire._base import locks
+from tensorwire._base.errors import MismatchError
+from tensorwire._comm.collectives import calls
 from tensorwire._core import Endpoint
-from tensorwire._errors import MismatchError
 
 
 def all_reduce(comm: Endpoint, tensor: Tensor, op: str) -> calls.Call:
@@ -21,7 +21,7 @@ def all_reduce(comm: Endpoint, tensor: Tensor, op: str) -> calls.Call:
     mine = tensor.detach().coalesce()
     kind = f"{tensor.dtype}{list(tensor.shape)} with {tensor.sparse_dim()} sparse dimensions"
     plan, buffers, _ = calls.all_gather(comm, (kind, mine.indices(), mine.values()))
-    lock, written = _locks.new_lock(), False
+    lock, written = locks.new_lock(), False
 
     def add_up(arrived: list[Any]) -> None:
         nonlocal written

@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.autograd import profiler
 from torch.futures import Future
 
-from tensorwire import _settings
+from tensorwire._base import settings
+from tensorwire._base.errors import Error, MismatchError
 from tensorwire._core import Request
-from tensorwire._errors import Error, MismatchError
 from tensorwire.torch import _futures
 from tensorwire.torch._arguments import seconds
 from tensorwire.torch._dynamo import opaque
@@ -98,11 +98,11 @@ class Transfer(dist.Work):
 
 
 def _with_advice(error: MismatchError) -> MismatchError:
-    if _settings.TORCH_LENIENT.read():
+    if settings.TORCH_LENIENT.read():
         return error
     return MismatchError(
         f"{error} To accept a shorter or retyped message as gloo does, "
-        f"set {_settings.TORCH_LENIENT.variable}=1.",
+        f"set {settings.TORCH_LENIENT.variable}=1.",
         error.status,
     )
 

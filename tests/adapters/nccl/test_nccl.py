@@ -16,7 +16,7 @@ from support.simulator.nccl import State
 from support.staging import FEW, both_libraries, gpu_ranks, numbers, same, simulate
 
 import tensorwire as tw
-from tensorwire import _threads
+from tensorwire._base import threads
 from tensorwire.cuda import NcclCommunicator
 
 
@@ -313,17 +313,17 @@ def test_a_first_call_that_gets_no_thread_can_be_repeated(comm):
 @gpu_ranks(1)
 def test_a_handlers_error_as_a_first_call_begins_does_not_pass_for_a_call_never_made(comm, error):
     gpu = with_nccl(comm)
-    nccl, start = NcclCommunicator(comm), _threads.Daemon.start
+    nccl, start = NcclCommunicator(comm), threads.Daemon.start
 
     def start_and_raise(thread):
         start(thread)
         raise error("from a handler")
 
-    _threads.Daemon.start = start_and_raise
+    threads.Daemon.start = start_and_raise
     x = gpu.holding(numbers(FEW))
     with pytest.raises(error, match="from a handler"):
         nccl.all_reduce(x)
-    _threads.Daemon.start = start
+    threads.Daemon.start = start
     with pytest.raises(tw.Error, match="NCCL was aborted"):
         nccl.all_reduce(x)
     nccl.close()
@@ -332,13 +332,13 @@ def test_a_handlers_error_as_a_first_call_begins_does_not_pass_for_a_call_never_
 @gpu_ranks(1)
 def test_nccl_is_aborted_if_it_cannot_be_watched(comm):
     with_nccl(comm)
-    start = _threads.Daemon.start
+    start = threads.Daemon.start
 
     def start_unless_watcher(thread):
         with no_threads() if thread.name == "tensorwire-nccl" else contextlib.nullcontext():
             start(thread)
 
-    _threads.Daemon.start = start_unless_watcher
+    threads.Daemon.start = start_unless_watcher
     with pytest.raises(RuntimeError, match="new thread"):
         NcclCommunicator(comm)
     assert State.ended == ["abort"]

@@ -6,7 +6,7 @@ import pytest
 from support.children import free_port
 from support.meshes import finish, join_and_greet, start
 
-from tensorwire._rendezvous import launchers
+from tensorwire._bootstrap import launchers
 from tensorwire.stores._served import LocalStore
 
 SRUN = "SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_PROCID=3 SLURM_NTASKS=8 "

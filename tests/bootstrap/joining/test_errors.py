@@ -9,8 +9,7 @@ from support.children import DEADLINE, Child, free_port
 from support.meshes import finish, join_and_greet, start
 
 import tensorwire as tw
-from tensorwire import _rendezvous
-from tensorwire._rendezvous import leader, member
+from tensorwire._bootstrap import joining, leader, member
 from tensorwire.stores import MemoryStore
 
 
@@ -57,10 +56,10 @@ def test_sizes_that_disagree_are_named():
 
 
 def test_protocol_versions_refuse_each_other():
-    url, ours = f"tcp://127.0.0.1:{free_port()}", _rendezvous.PROTOCOL_VERSION
+    url, ours = f"tcp://127.0.0.1:{free_port()}", joining.PROTOCOL_VERSION
 
     def newer():
-        _rendezvous.PROTOCOL_VERSION += 1
+        joining.PROTOCOL_VERSION += 1
         join_and_greet(1, 2, url)
 
     child = Child(newer)

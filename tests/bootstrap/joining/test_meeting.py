@@ -13,11 +13,11 @@ from support.children import DEADLINE, Child, free_port, hear, tell, wait_until
 from support.meshes import finish, join_and_greet, listening, meet, start
 
 import tensorwire as tw
-from tensorwire._rendezvous import join
-from tensorwire._rendezvous.card import Card
+from tensorwire._bootstrap.joining import join
+from tensorwire._bootstrap.peer_address import PeerAddress
 from tensorwire.stores import FileStore, MemoryStore
 
-CARD = "tensorwire/default/leader"
+LEADER_KEY = "tensorwire/default/leader"
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 9])
@@ -72,15 +72,15 @@ def test_64_ranks():
     assert [len(mesh["unix"]) for mesh in meshes] == [63] * 64
 
 
-def card_at(listener):
-    return json.dumps(Card(network=[listener.getsockname()]).to_message()).encode()
+def address_at(listener):
+    return json.dumps(PeerAddress(network=[listener.getsockname()]).to_message()).encode()
 
 
 @pytest.mark.parametrize("stale", [b"", b"\xff\x00junk", b"[" * 100_000, b'{"id": 3}', None])
 def test_what_an_earlier_job_left_does_no_harm(stale):
     store = MemoryStore()
     with socket.create_server(("127.0.0.1", 0)) as silent:
-        store.set(CARD, card_at(silent) if stale is None else stale)
+        store.set(LEADER_KEY, address_at(silent) if stale is None else stale)
         store.set("tensorwire/default/knock", stale or b"{}")
         members = [start(rank, 3, store) for rank in (1, 2)]
         if stale is None:
@@ -96,7 +96,7 @@ def test_members_wait_for_a_replacement_of_a_killed_rank_0(tmp_path):
     doomed = Child(join_and_greet, 0, 3, url)
     try:
         early = start(1, 3, url)
-        wait_until(lambda: FileStore(tmp_path).get(CARD))
+        wait_until(lambda: FileStore(tmp_path).get(LEADER_KEY))
     finally:
         doomed.close()
     finish([early, start(2, 3, url), start(0, 3, url)])
@@ -113,8 +113,8 @@ def test_a_rank_that_timed_out_can_try_again():
 def test_an_entry_that_is_wiped_is_put_back():
     store = MemoryStore()
     leader = start(0, 2, store)
-    wait_until(lambda: store.get(CARD))
-    store.set(CARD, b"")
+    wait_until(lambda: store.get(LEADER_KEY))
+    store.set(LEADER_KEY, b"")
     finish([leader, start(1, 2, store)])
 
 

@@ -9,7 +9,9 @@ from support.children import DEADLINE
 from support.ranks import MIB, in_thread, is_pattern, pattern, ranks
 
 import tensorwire as tw
-from tensorwire import _core, _doctor, _links
+from tensorwire import _core
+from tensorwire._bootstrap import linking
+from tensorwire._tools import doctor
 
 
 def report_as_peer(pid):
@@ -36,7 +38,7 @@ def test_a_kernel_that_names_us_as_the_peer_costs_only_speed(side):
     report_as_peer(os.getpid())
     with side.join() as comm:
         swap_large_arrays(comm)
-        finding = _doctor._try_cross_memory(comm)
+        finding = doctor._try_cross_memory(comm)
         assert finding.verdict == "no" and "wrong process id" in finding.detail
 
 
@@ -51,10 +53,10 @@ def test_a_kernel_that_names_another_rank_as_the_peer_costs_only_speed(side):
 
 @ranks(1, paths=["shm"], joins=False)
 def test_a_probe_is_found_neither_in_a_copy_nor_in_a_forked_child(side):
-    probe = _links.new_probe()
+    probe = linking.new_probe()
     address, expected, copy = probe.ctypes.data, probe.tobytes(), probe.copy()
-    assert _links.finds_probe(os.getpid(), address, expected)
-    assert not _links.finds_probe(os.getpid(), copy.ctypes.data, expected)
+    assert linking.finds_probe(os.getpid(), address, expected)
+    assert not linking.finds_probe(os.getpid(), copy.ctypes.data, expected)
     if not (child := os.fork()):
         os._exit(_core.can_reach(os.getpid(), address, expected))
     assert os.waitpid(child, 0)[1] == 0

@@ -6,22 +6,22 @@ from support.exchange import join_and_exchange
 from support.meshes import finish, in_thread
 
 import tensorwire as tw
-from tensorwire import _settings
+from tensorwire._base import settings
 
 
 @pytest.mark.parametrize(
     ("setting", "text", "value"),
     [
-        (_settings.TRANSPORT, " TCP\n", "tcp"),
-        (_settings.TRANSPORT, "  ", "auto"),
-        (_settings.CROSS_MEMORY, " Off ", False),
-        (_settings.CROSS_MEMORY, "YES", True),
-        (_settings.BUDGET, "4096", 4096),
-        (_settings.BUDGET, " 64 kiB ", 64 << 10),
-        (_settings.RECYCLE_LIMIT, "1.5G", 3 << 29),
-        (_settings.HOST_TIMEOUT, " 2.5 S", 2.5),
-        (_settings.PORTS, " 5000 - 5009 ", range(5000, 5010)),
-        (_settings.PORTS, "65535", range(65535, 65536)),
+        (settings.TRANSPORT, " TCP\n", "tcp"),
+        (settings.TRANSPORT, "  ", "auto"),
+        (settings.CROSS_MEMORY, " Off ", False),
+        (settings.CROSS_MEMORY, "YES", True),
+        (settings.BUDGET, "4096", 4096),
+        (settings.BUDGET, " 64 kiB ", 64 << 10),
+        (settings.RECYCLE_LIMIT, "1.5G", 3 << 29),
+        (settings.HOST_TIMEOUT, " 2.5 S", 2.5),
+        (settings.PORTS, " 5000 - 5009 ", range(5000, 5010)),
+        (settings.PORTS, "65535", range(65535, 65536)),
     ],
 )
 def test_letter_case_and_spaces_are_tolerated(monkeypatch, setting, text, value):

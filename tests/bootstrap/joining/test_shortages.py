@@ -15,9 +15,10 @@ from support.children import DEADLINE, free_port, wait_until
 from support.ranks import in_thread, ranks
 
 import tensorwire as tw
-from tensorwire import _core, _links
-from tensorwire._net import descriptors, gate
-from tensorwire._rendezvous.leader import Leader
+from tensorwire import _core
+from tensorwire._bootstrap import linking
+from tensorwire._bootstrap.leader import Leader
+from tensorwire._bootstrap.net import descriptors, handshake
 
 SIZE = 5
 BOTH = ("shm", "tcp")
@@ -54,7 +55,7 @@ def url_of(side, kind):
 def attempt(side, store, name, telling=DEADLINE / 4):
     """The error's text, or None. It leaves nothing open, even while the error is held."""
     before = descriptors.in_use()
-    tw._rendezvous.TELLING_S = tw._rendezvous.leader.TELLING_S = telling
+    tw._bootstrap.joining.TELLING_S = tw._bootstrap.leader.TELLING_S = telling
     try:
         with tw.init(side.rank, side.size, store, name=name, timeout=DEADLINE / 3) as comm:
             assert comm.all_gather(comm.rank) == [*range(side.size)]
@@ -123,18 +124,18 @@ def test_a_soft_limit_is_raised_for_all_threads_that_join_at_once(side):
 @pytest.mark.parametrize("short", [0, 1])
 @ranks(3, paths=BOTH, joins=False)
 def test_descriptors_that_run_out_in_the_middle_end_the_join(side, short):
-    real_accept, real_fail = tw._net.sockets.accept, Leader._fail
+    real_accept, real_fail = tw._bootstrap.net.sockets.accept, Leader._fail
 
     def refuse(listener):
         raise OSError(errno.EMFILE, "Too many open files")
 
     def fail_and_free_some(self, verdict):
-        tw._net.sockets.accept = real_accept
+        tw._bootstrap.net.sockets.accept = real_accept
         real_fail(self, verdict)
 
-    gate._HANDSHAKE_S = 0.05
+    handshake._HANDSHAKE_S = 0.05
     if side.rank == short:
-        tw._net.sockets.accept, Leader._fail = refuse, fail_and_free_some
+        tw._bootstrap.net.sockets.accept, Leader._fail = refuse, fail_and_free_some
     text = attempt(side, url_of(side, "file"), "middle")
     assert f"rank {short} in a job of size 3 ran out of file descriptors" in text
 
@@ -162,7 +163,7 @@ def test_a_rank_that_runs_out_of_memory_is_lost_while_it_still_holds_the_error(s
         raise MemoryError
 
     if side.rank == 1:
-        places = {"engine": (_core, "Engine"), "last": (_links, "_cpu_quota")}
+        places = {"engine": (_core, "Engine"), "last": (linking, "_cpu_quota")}
         places["rings"] = (_core, "create_link_memory") if side.path == "shm" else places["last"]
         setattr(*places[step], fail)
         before = descriptors.in_use()
@@ -182,7 +183,7 @@ def test_a_rank_that_runs_out_of_memory_is_lost_while_it_still_holds_the_error(s
 @ranks(1, paths=["shm"], joins=False)
 def test_a_served_store_idles_while_it_has_no_descriptor_and_then_goes_on(side):
     with tw.stores.TCPStore("127.0.0.1", 0, serve=True) as server, socket.socket() as caller:
-        real, attempts, enough = tw._net.sockets.accept, [], threading.Event()
+        real, attempts, enough = tw._bootstrap.net.sockets.accept, [], threading.Event()
 
         def accept(listener):
             attempts.append(time.monotonic())
@@ -190,10 +191,10 @@ def test_a_served_store_idles_while_it_has_no_descriptor_and_then_goes_on(side):
                 enough.set()
             return real(listener)
 
-        tw._net.sockets.accept = accept
+        tw._bootstrap.net.sockets.accept = accept
         pretend_hard_limit(3)
         caller.connect(("127.0.0.1", server.port))
-        assert enough.wait(DEADLINE) and attempts[4] - attempts[0] >= 4 * gate._RETRY_S
+        assert enough.wait(DEADLINE) and attempts[4] - attempts[0] >= 4 * handshake._RETRY_S
         pretend_hard_limit(None)
         with tw.stores.TCPStore("127.0.0.1", server.port) as client:
             client.set("key", b"value")
@@ -203,7 +204,7 @@ def test_a_served_store_idles_while_it_has_no_descriptor_and_then_goes_on(side):
 @ranks(1, paths=["shm"], joins=False)
 def test_spawn_raises_a_soft_limit_and_explains_a_hard_one(side):
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    import tensorwire._launch.gathering  # noqa: F401
+    import tensorwire._tools.launch.spawn_parent  # noqa: F401
 
     resource.setrlimit(resource.RLIMIT_NOFILE, (descriptors.in_use() + 3, hard))
     assert tw.spawn(lambda comm: comm.rank, 6, timeout=DEADLINE) == [*range(6)]

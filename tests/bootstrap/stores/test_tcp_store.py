@@ -13,12 +13,12 @@ from support.children import DEADLINE, free_port
 from support.meshes import finish, in_thread, join_and_greet, start
 
 import tensorwire as tw
-from tensorwire._net import gate
-from tensorwire._net.dial import dial
-from tensorwire._net.line import MESSAGE_LIMIT
-from tensorwire._net.loop import Loop
-from tensorwire._rendezvous import clerk
-from tensorwire._rendezvous.card import Card
+from tensorwire._bootstrap import store_worker
+from tensorwire._bootstrap.net import handshake
+from tensorwire._bootstrap.net.connection import MESSAGE_LIMIT
+from tensorwire._bootstrap.net.dial import dial
+from tensorwire._bootstrap.net.loop import Loop
+from tensorwire._bootstrap.peer_address import PeerAddress
 from tensorwire.stores import TCPStore, _served
 
 JSON = st.recursive(
@@ -85,7 +85,7 @@ def test_another_secret_is_refused(monkeypatch, theirs):
 
 
 def test_junk_and_silence_are_dropped(server, monkeypatch):
-    monkeypatch.setattr(gate, "PATIENCE_S", 0.1)
+    monkeypatch.setattr(handshake, "PATIENCE_S", 0.1)
     junk = random.Random(0).randbytes(4096)
     for data in (b"", b"tw", b"GET / HTTP/1.1\r\n\r\n", junk, b"twcall" + junk):
         with socket.create_connection(("127.0.0.1", server.port)) as sock:
@@ -96,8 +96,8 @@ def test_junk_and_silence_are_dropped(server, monkeypatch):
 
 
 def test_silent_callers_neither_delay_nor_crowd_out_a_member(monkeypatch):
-    monkeypatch.setattr(gate, "PATIENCE_S", 3600)
-    monkeypatch.setattr(gate.descriptors, "limit", lambda: 64)
+    monkeypatch.setattr(handshake, "PATIENCE_S", 3600)
+    monkeypatch.setattr(handshake.descriptors, "limit", lambda: 64)
     with TCPStore("127.0.0.1", 0, serve=True) as server, contextlib.ExitStack() as stack:
         server.set("kept", b"value")
         address = ("127.0.0.1", server.port)
@@ -123,7 +123,7 @@ def test_a_member_that_sends_nonsense_harms_nobody(server):
     )
     def send(data):
         loop = Loop()
-        calling = dial(loop, gate.Door("store", b""), [("127.0.0.1", server.port)])
+        calling = dial(loop, handshake.Authenticator("store", b""), [("127.0.0.1", server.port)])
         with loop.run(calling, time.monotonic() + DEADLINE).socket as sock:
             sock.setblocking(True)
             with contextlib.suppress(OSError):
@@ -141,10 +141,12 @@ def test_a_member_that_sends_nonsense_harms_nobody(server):
     JSON | st.lists(st.tuples(st.sampled_from(["::1", "a.name", "1.2"]), JSON)),
 )
 def test_a_damaged_entry_is_ignored_or_holds_only_plain_addresses(field, value):
-    card = Card.from_entry(json.dumps(Card().to_message() | {field: value}).encode())
-    if card:
-        assert len(bytes.fromhex(card.id)) == 16
-        assert all(host == "::1" and 0 < port < 65536 for host, port in card.network)
+    address = PeerAddress.from_entry(
+        json.dumps(PeerAddress().to_message() | {field: value}).encode()
+    )
+    if address:
+        assert len(bytes.fromhex(address.id)) == 16
+        assert all(host == "::1" and 0 < port < 65536 for host, port in address.network)
 
 
 def test_an_overlong_value_is_refused(server):
@@ -164,7 +166,7 @@ def test_a_client_waits_for_its_server():
 
 
 def test_a_port_that_another_program_holds_is_named(monkeypatch):
-    monkeypatch.setattr(clerk, "REFUSAL_GRACE_S", 0.05)
+    monkeypatch.setattr(store_worker, "REFUSAL_GRACE_S", 0.05)
     with socket.socket() as other:
         other.bind(("127.0.0.1", 0))
         port = other.getsockname()[1]

@@ -10,7 +10,7 @@ from support.services import clients, key_on
 from support.shortage import out_of_memory
 
 import tensorwire as tw
-from tensorwire import _locks
+from tensorwire._base import locks
 
 LOCK_BYTES = 4 * ctypes.sizeof(ctypes.c_long)  # a `sem_t`
 
@@ -19,15 +19,15 @@ LOCK_BYTES = 4 * ctypes.sizeof(ctypes.c_long)  # a `sem_t`
 def test_whatever_makes_a_lock_raises_memory_error(comm):
     event = threading.Event()
     for call in (
-        _locks.new_lock,
-        _locks.new_rlock,
-        lambda: _locks.allocating(event.wait, 0),
-        lambda: _locks.allocating(open, __file__, "rb", 2),
+        locks.new_lock,
+        locks.new_rlock,
+        lambda: locks.allocating(event.wait, 0),
+        lambda: locks.allocating(open, __file__, "rb", 2),
     ):
         with pytest.raises(MemoryError, match="for a lock"), out_of_memory(LOCK_BYTES):
             call()
     with pytest.raises(RuntimeError, match="unlocked"):
-        _locks.allocating(_locks.new_lock().release)
+        locks.allocating(locks.new_lock().release)
 
 
 @ranks(2, paths=["shm"])

@@ -12,8 +12,8 @@ import pytest
 from support.children import DEADLINE, Child, wait_until
 from support.shortage import room_for
 
-from tensorwire import _threads
-from tensorwire._staging import worker
+from tensorwire._base import threads
+from tensorwire._values.staging import worker
 
 
 def in_child(function):
@@ -22,14 +22,14 @@ def in_child(function):
 
 
 def start_with_only_a_stack():
-    _threads._START_SECONDS = 0.2
-    calls, threads = [], len(os.listdir("/proc/self/task"))
+    threads._START_SECONDS = 0.2
+    calls, before = [], len(os.listdir("/proc/self/task"))
     threading.Thread().start()  # Glibc keeps its stack for the next.
-    wait_until(lambda: len(os.listdir("/proc/self/task")) == threads)
-    first, second = (_threads.Daemon(name, lambda n=name: calls.append(n)) for name in "ab")
+    wait_until(lambda: len(os.listdir("/proc/self/task")) == before)
+    first, second = (threads.Daemon(name, lambda n=name: calls.append(n)) for name in "ab")
     with pytest.raises(MemoryError, match="new thread"), room_for(0):
         first.start()
-    _threads._START_SECONDS = DEADLINE
+    threads._START_SECONDS = DEADLINE
     second.start()
     second.join()
     return calls
@@ -39,7 +39,7 @@ def test_a_thread_with_no_memory_for_its_first_frame_does_not_hang_its_starter()
     assert in_child(start_with_only_a_stack) == ["b"]
 
 
-class Stalled(_threads.Daemon):
+class Stalled(threads.Daemon):
     def run(self):
         time.sleep(0.01)  # Its starter is waiting by now.
         ctypes.PyDLL(None).sleep(4)  # This holds the GIL.
@@ -48,7 +48,7 @@ class Stalled(_threads.Daemon):
 
 
 def start_through_a_stall():
-    _threads._START_SECONDS, calls = 3, []
+    threads._START_SECONDS, calls = 3, []
     thread = Stalled("stalled", lambda: calls.append("ran"))
     thread.start()
     thread.join()

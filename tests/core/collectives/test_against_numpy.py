@@ -9,8 +9,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tensorwire._collectives import calls
-from tensorwire._collectives.steps import SMALL_BYTES, WORKING_BYTES
+from tensorwire._comm.collectives import calls
+from tensorwire._comm.collectives.steps import SMALL_BYTES, WORKING_BYTES
 
 FLOATS = ["float16", "bfloat16", "float32", "float64"]
 INTEGERS = ["bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))]

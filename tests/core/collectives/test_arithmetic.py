@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tensorwire._collectives import arithmetic
+from tensorwire._comm.collectives import arithmetic
 
 FLOAT_OPS = {"sum": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maximum}
 INTEGER_OPS = FLOAT_OPS | {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}

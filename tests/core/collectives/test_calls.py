@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import tensorwire as tw
-from tensorwire._collectives import calls
+from tensorwire._comm.collectives import calls
 
 
 def tree(rank):

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from support.ranks import MIB, NO_BUDGET, ranks
 
-from tensorwire._collectives import calls
-from tensorwire._collectives.calls import Split
+from tensorwire._comm.collectives import calls
+from tensorwire._comm.collectives.calls import Split
 
 SIZE = 3
 both_counts = pytest.mark.parametrize("count", [6, 150_000])

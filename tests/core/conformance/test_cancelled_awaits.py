@@ -12,7 +12,7 @@ from support.children import wait_until
 from support.ranks import BRIEF, KIB, LARGE, NO_BUDGET, in_thread, is_pattern, pattern, ranks
 
 import tensorwire as tw
-from tensorwire._completion import Watcher
+from tensorwire._comm.completion import Watcher
 
 
 async def awaited(request):

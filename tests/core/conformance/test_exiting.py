@@ -271,7 +271,7 @@ def test_a_child_forked_while_an_exception_is_handled_has_not_failed(start):
 def test_a_thread_in_a_call_does_not_keep_a_failed_child_alive(start, listen):
     script, _ = start(f"""
         import multiprocessing
-        tw._lifetime._THREAD_GRACE_S = 0.1
+        tw._base.lifetime._THREAD_GRACE_S = 0.1
         def submit(comm):
             from concurrent.futures import ThreadPoolExecutor
             ThreadPoolExecutor().submit(comm.recv)

@@ -7,7 +7,7 @@ import sys
 import pytest
 from support.ranks import ranks
 
-from tensorwire import _communicator
+from tensorwire._comm import communicator
 
 
 def fails_at(step, error, call):
@@ -15,7 +15,7 @@ def fails_at(step, error, call):
     steps = itertools.count()
 
     def trace(frame, event, _):
-        if frame.f_code.co_filename != _communicator.__file__:
+        if frame.f_code.co_filename != communicator.__file__:
             return None
         frame.f_trace_opcodes = True
         if event == "opcode" and is_interruptible(frame) and next(steps) == step:

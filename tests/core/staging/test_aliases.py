@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support.staging import FEW, both_libraries, gpu_ranks, numbers, simulate
 
-from tensorwire._collectives import calls
+from tensorwire._comm.collectives import calls
 
 
 @both_libraries

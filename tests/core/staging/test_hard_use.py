@@ -96,7 +96,7 @@ def fail_each_call_once():
 
         return wrapper
 
-    from tensorwire._staging import worker
+    from tensorwire._values.staging import worker
 
     worker._Worker._take_turns = again_after(worker._Worker._take_turns)
     return failed
@@ -104,7 +104,7 @@ def fail_each_call_once():
 
 @gpu_ranks(2, env=NO_BUDGET)
 def test_a_passing_shortage_anywhere_in_the_staging_thread_loses_nothing(comm):
-    from tensorwire._staging import copying
+    from tensorwire._values.staging import copying
 
     gpu, other, failed = simulate(), 1 - comm.rank, fail_each_call_once()
     for _ in range(2):
@@ -121,7 +121,7 @@ def test_a_passing_shortage_anywhere_in_the_staging_thread_loses_nothing(comm):
 
 @gpu_ranks(1, env=NO_BUDGET)
 def test_a_shortage_that_lasts_fails_the_call_and_not_the_thread(comm):
-    from tensorwire._staging import worker
+    from tensorwire._values.staging import worker
 
     gpu, worker._SHORTAGE_SECONDS = simulate(), 0.3
     x = gpu.holding(VALUES)

@@ -8,7 +8,7 @@ from support.simulator import gpu as simulator
 from support.staging import FEW, TWO_PATHS, both_libraries, gpu_ranks, numbers, same, simulate
 
 import tensorwire as tw
-from tensorwire._collectives import calls
+from tensorwire._comm.collectives import calls
 
 VIEWS = [
     lambda a: a[:24],

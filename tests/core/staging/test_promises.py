@@ -285,7 +285,7 @@ def test_a_forked_child_does_not_use_its_parents_thread(comm):
     assert gpu.holds(comm.sendrecv(gpu.holding(VALUES), 0, 0), VALUES)
     if (child := os.fork()) == 0:
         signal.alarm(60)
-        from tensorwire._staging import worker
+        from tensorwire._values.staging import worker
 
         ran = worker.run(lambda _: iter(()), None)
         os._exit(0 if ran else 1)

@@ -153,12 +153,12 @@ def test_every_check_passes(comm, library):
 @gpu_ranks(1)
 def test_a_check_fails_without_the_wait_for(comm, wait):
     module, passage, replacement, check = REMOVALS[wait]
-    path = Path(tw.__file__).parent / "_staging" / f"{module}.py"
+    path = Path(tw.__file__).parent / "_values/staging" / f"{module}.py"
     source, get_code = path.read_text(), SourceFileLoader.get_code
     assert source.count(passage) == 1
     changed = compile(source.replace(passage, replacement), path, "exec")
     SourceFileLoader.get_code = lambda loader, name: (
-        changed if name == f"tensorwire._staging.{module}" else get_code(loader, name)
+        changed if name == f"tensorwire._values.staging.{module}" else get_code(loader, name)
     )
     with pytest.raises(AssertionError):
         check(comm, simulate())

@@ -5,7 +5,7 @@ import random
 
 import numpy as np
 
-from tensorwire._arrays.extents import Extent, near_pairs
+from tensorwire._values.extents import Extent, near_pairs
 
 
 def extent_of(view):

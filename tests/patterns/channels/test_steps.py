@@ -6,8 +6,8 @@ import pytest
 from support.interrupts import every_interrupt
 
 import tensorwire as tw
-from tensorwire._patterns.deadline import Deadline
-from tensorwire._patterns.steps import begin_step
+from tensorwire._base.deadline import Deadline
+from tensorwire._base.interrupts import begin_step
 
 
 def test_an_interrupt_can_part_a_plain_call_from_its_assignment():

@@ -13,7 +13,7 @@ from support.exchange import exchange, join_and_exchange, transports_for
 from support.hosts import SECRET
 
 import tensorwire as tw
-from tensorwire._rendezvous.interfaces import Interfaces
+from tensorwire._bootstrap.interfaces import Interfaces
 
 NOBODY = 65534
 PR_SET_DUMPABLE = 4

@@ -52,7 +52,7 @@ def test_torchrun_restarts_a_job_that_crashed_while_joining(network, tmp_path):
     script.write_text(
         textwrap.dedent(f"""\
             import os, runpy
-            from tensorwire._rendezvous.leader import Leader
+            from tensorwire._bootstrap.leader import Leader
 
             if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
                 Leader._objection = lambda *_: os._exit(1)  # Its entry stays in the agent's store.

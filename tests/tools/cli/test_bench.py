@@ -12,8 +12,8 @@ from support.hosts import Network
 from support.ranks import ranks
 from typer.testing import CliRunner
 
-from tensorwire import _bench
-from tensorwire._cli import app
+from tensorwire._tools import bench
+from tensorwire._tools.cli import app
 
 BRIEF = ["--seconds", "0.001"]
 
@@ -73,8 +73,8 @@ class Damaging:
 @ranks(2, paths=["shm"])
 def test_one_wrong_bit_fails_both_ranks(comm, sender, method):
     pair = Damaging(comm, method) if comm.rank == sender else comm
-    with pytest.raises(_bench.CorruptionError, match="100 B"):
-        _bench.Link(pair, 0.001, lambda array: array).measure(100)
+    with pytest.raises(bench.CorruptionError, match="100 B"):
+        bench.Link(pair, 0.001, lambda array: array).measure(100)
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,8 @@ from support.children import DEADLINE, Child, hear, tell, wait_until
 from typer.testing import CliRunner
 
 import tensorwire as tw
-from tensorwire._cli import app
-from tensorwire._observe.survey import survey
+from tensorwire._comm.observe.survey import survey
+from tensorwire._tools.cli import app
 
 NOBODY = 65534
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="becoming another user needs root")

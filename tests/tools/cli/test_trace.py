@@ -9,7 +9,7 @@ import pytest
 from support.children import DEADLINE, wait_until
 
 import tensorwire as tw
-from tensorwire._observe import recording
+from tensorwire._comm.observe import recording
 
 
 class Trace:

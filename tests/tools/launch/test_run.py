@@ -151,7 +151,7 @@ def test_a_rank_that_only_lost_its_peer_is_not_blamed(launch):
 def test_a_stranger_cannot_shift_the_blame(launch):
     code = """
         import socket
-        from tensorwire._rendezvous.blame import mailbox
+        from tensorwire._bootstrap.failure_cause import mailbox
         if rank == 1:
             with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sock:
                 for junk in (b"1", b"", bytes(32), bytes(1000)) * 300:

@@ -184,7 +184,7 @@ def test_the_communicator_outlives_the_function_for_threads_and_exit_handlers(tm
         def handler():
             (tmp_path / f"handler-{comm.rank}").write_text(str(comm.all_gather(comm.rank)))
 
-        tw._lifetime._THREAD_GRACE_S = DEADLINE
+        tw._base.lifetime._THREAD_GRACE_S = DEADLINE
         threading.Thread(target=last_words).start()
         atexit.register(handler)
 
@@ -198,7 +198,7 @@ def test_a_thread_that_runs_until_the_communicator_closes_does_not_hold_up_the_j
             with contextlib.suppress(tw.ClosedError, tw.PeerLostError):
                 comm.recv(timeout=None)
 
-        tw._lifetime._THREAD_GRACE_S = 0.1
+        tw._base.lifetime._THREAD_GRACE_S = 0.1
         threading.Thread(target=listen, name="listener").start()
         return comm.rank
 

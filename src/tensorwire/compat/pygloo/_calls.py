@@ -4,9 +4,9 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import ParamSpec
 
-from tensorwire._collectives import calls
-from tensorwire._collectives.steps import checked_root
-from tensorwire._errors import Error
+from tensorwire._base.errors import Error
+from tensorwire._comm.collectives import calls
+from tensorwire._comm.collectives.steps import checked_root
 from tensorwire.compat.pygloo._context import Context
 from tensorwire.compat.pygloo._enums import (
     ReduceOp,

@@ -3,10 +3,11 @@
 import operator
 from datetime import timedelta
 
-from tensorwire import _communicator, _locks
-from tensorwire._communicator import Communicator
+from tensorwire._base import locks
+from tensorwire._base.errors import Error
+from tensorwire._comm import communicator
+from tensorwire._comm.communicator import Communicator
 from tensorwire._core import Fit
-from tensorwire._errors import Error
 from tensorwire.compat._ownership import close_when_dropped
 from tensorwire.compat.pygloo._stores import MeetingPlace, Store
 from tensorwire.compat.pygloo.transport import Device
@@ -28,7 +29,7 @@ class Context:
         self._device: Device | None = None
         self._groups: list[Communicator | None] = []
         self._slot = 0
-        self._lock = _locks.new_lock()
+        self._lock = locks.new_lock()
 
     def connectFullMesh(self, store: Store, device: Device) -> None:
         """Meet the other ranks. Those on this host are reached through shared memory."""
@@ -39,7 +40,7 @@ class Context:
             )
         if self._comm is not None and not self._comm.closed:
             raise Error("this context is already connected")
-        comm = _communicator.join(
+        comm = communicator.join(
             self.rank,
             self.size,
             MeetingPlace(store, self.rank),

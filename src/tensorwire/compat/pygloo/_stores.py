@@ -6,14 +6,15 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-from tensorwire import _locks, stores
-from tensorwire._errors import Error, TimeoutError
-from tensorwire._rendezvous.card import BLANK, CARD_KEY, KNOCK_KEY
-from tensorwire._rendezvous.clerk import Backoff
+from tensorwire import stores
+from tensorwire._base import locks
+from tensorwire._base.errors import Error, TimeoutError
+from tensorwire._bootstrap.peer_address import BLANK, KNOCK_KEY, LEADER_KEY
+from tensorwire._bootstrap.store_worker import Backoff
 from tensorwire.stores._wrappers import UserStore
 
 _GET_SECONDS = 30.0
-_JOINING_KEYS = {CARD_KEY: "0", KNOCK_KEY: "rank_0"}
+_JOINING_KEYS = {LEADER_KEY: "0", KNOCK_KEY: "rank_0"}
 
 
 class Store:
@@ -21,7 +22,7 @@ class Store:
 
     def __init__(self, backing: stores.Store) -> None:
         self._backing = backing
-        self._lock = _locks.new_lock()
+        self._lock = locks.new_lock()
 
     def set(self, key: str, data: Iterable[str] | bytes) -> None:
         value = data if isinstance(data, bytes) else "".join(data).encode("latin-1")

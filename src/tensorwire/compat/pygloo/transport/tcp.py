@@ -4,9 +4,9 @@ import builtins
 import socket
 from dataclasses import dataclass
 
-from tensorwire._errors import Error
-from tensorwire._net import sockets
-from tensorwire._rendezvous.interfaces import Interfaces
+from tensorwire._base.errors import Error
+from tensorwire._bootstrap.interfaces import Interfaces
+from tensorwire._bootstrap.net import sockets
 
 __all__ = ["CreateDevice", "Device", "attr"]
 

@@ -1,0 +1,1 @@
+"""What every tier needs: errors, settings, argument checks, deadlines and lifetime."""

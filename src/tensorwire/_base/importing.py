@@ -1,0 +1,29 @@
+"""Importing a package when it is first needed, which may come during a shortage."""
+
+import importlib
+import re
+from functools import cache
+from types import ModuleType
+
+from tensorwire._base import locks
+
+# The dynamic loader gives its reason only in words.
+_NO_ROOM = re.compile(r"failed to map segment|cannot map zero-fill|[Cc]annot allocate memory$")
+
+
+def load(package: str) -> ModuleType:
+    try:
+        return locks.allocating(importlib.import_module, package)
+    except (ImportError, OSError) as error:
+        if _NO_ROOM.search(str(error)):
+            raise MemoryError(f"there is no memory to import {package}: {error}") from error
+        raise
+
+
+@cache
+def installed(package: str) -> ModuleType | None:
+    try:
+        module = load(package)
+    except ImportError:
+        return None
+    return module if module.__file__ else None  # Otherwise it is just a folder of that name.

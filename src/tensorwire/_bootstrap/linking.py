@@ -1,0 +1,225 @@
+"""Turning the rendezvous's sockets into an engine with a link to every rank."""
+
+import errno
+import math
+import os
+import socket
+import struct
+import time
+import traceback
+import weakref
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorwire import _core
+from tensorwire._base import errors, settings
+from tensorwire._bootstrap.joining import Mesh
+from tensorwire._bootstrap.needs import no_thread
+from tensorwire._bootstrap.net import descriptors
+from tensorwire._bootstrap.net.connection import decode, encode
+from tensorwire._bootstrap.net.sockets import out_of_descriptors, peer_process
+from tensorwire._bootstrap.role import failure_message, raise_if_failed
+
+# What a rank tells each local peer: where its probe lies, the probe, and its CPUs as a bit mask.
+_HELLO = struct.Struct("<Q16s512s")
+# In place of the address, from a rank that has failed. The last field then says why.
+_FAILED = 1
+_ENGINE_DESCRIPTORS = 10
+
+Probe = NDArray[np.uint8]
+_probes: "weakref.WeakValueDictionary[int, Probe]" = weakref.WeakValueDictionary()
+
+
+def new_probe() -> Probe:
+    """Random bytes for one peer to find in our memory, which shows that its id for us is right."""
+    probe = np.frombuffer(os.urandom(16), np.uint8).copy()
+    _probes[probe.ctypes.data] = probe
+    return probe
+
+
+def finds_probe(pid: int, address: int, expected: bytes) -> bool:
+    # A kernel may give our own id for the peer, and we hold a copy of the bytes that it sent.
+    # That id is right only if the peer is one of our threads.
+    return (pid != os.getpid() or address in _probes) and _core.can_reach(pid, address, expected)
+
+
+def _wipe_probes() -> None:
+    for probe in [*_probes.values()]:
+        probe[:] = 0
+
+
+os.register_at_fork(after_in_child=_wipe_probes)
+
+
+@dataclass(frozen=True)
+class LinkSettings:
+    """Read before joining, so that a malformed setting fails at once."""
+
+    budget: int
+    recycle_limit: int
+    cross_memory: bool
+    host_timeout: float
+
+    @classmethod
+    def read(cls) -> "LinkSettings":
+        return cls(
+            settings.BUDGET.read(),
+            settings.RECYCLE_LIMIT.read(),
+            settings.CROSS_MEMORY.read(),
+            settings.HOST_TIMEOUT.read(),
+        )
+
+
+@dataclass(frozen=True)
+class Links:
+    engine: _core.Engine
+    transports: list[str]
+    probes: dict[int, Probe]
+    """A peer may look for its probe after we have finished."""
+    reached: set[int]
+    """The peers whose probe we found, and whose memory we may therefore copy."""
+
+
+def connect(mesh: Mesh, settings: LinkSettings, timeout: float | None) -> Links:
+    """Take over the mesh's sockets, and start an engine on them."""
+    unspoken = {peer: sock for peer, sock in mesh.sockets.items() if sock.family == socket.AF_UNIX}
+    try:
+        with descriptors.room_for(len(unspoken) + _ENGINE_DESCRIPTORS):
+            return _connect(mesh, settings, timeout, unspoken)
+    except BaseException as error:
+        # While the traceback holds the half-made engine, its sockets stay open and its peers wait.
+        traceback.clear_frames(error.__traceback__)
+        cause = mesh.needs.shortage() if out_of_descriptors(error) else error
+        _tell_of_failure(unspoken.values(), mesh.rank, cause)
+        if cause is error:
+            raise
+        raise cause from None
+
+
+def _tell_of_failure(waiting: Iterable[socket.socket], rank: int, error: BaseException) -> None:
+    message = failure_message(error, rank)
+    message["failed"] = message["failed"][:400]
+    for sock in waiting:
+        with suppress(OSError):
+            sock.setblocking(False)
+            sock.send(_HELLO.pack(_FAILED, b"", encode(message)), socket.MSG_NOSIGNAL)
+
+
+def _connect(
+    mesh: Mesh, settings: LinkSettings, timeout: float | None, unspoken: dict[int, socket.socket]
+) -> Links:
+    """`unspoken` keeps the local peers that still wait for our hello."""
+    deadline = None if timeout is None else time.monotonic() + max(timeout, 10)
+    engine = _core.Engine(mesh.rank, mesh.size, settings.budget, settings.recycle_limit)
+    transports = ["self"] * mesh.size
+    ranks_here = 1 + sum(map(_is_on_this_host, mesh.sockets.values()))
+    cpus = _own_cpus()
+    links = Links(engine, transports, {peer: new_probe() for peer in unspoken}, set())
+    # Every rank takes its peers in ascending order, so these exchanges cannot deadlock.
+    for peer, sock in sorted(mesh.sockets.items()):
+        if sock.family != socket.AF_UNIX:
+            transports[peer] = "tcp"
+            engine.attach_tcp(peer, sock.detach(), settings.host_timeout)
+            continue
+        transports[peer] = "shm"
+        sock.settimeout(None if deadline is None else max(deadline - time.monotonic(), 1e-3))
+        cpus |= _attach_shm(links, mesh.rank, peer, unspoken, ranks_here, settings)
+    # Ranks that TCP joins on one host do not tell each other their CPUs.
+    usable = cpus.bit_count() + (ranks_here - 1 - transports.count("shm")) * (cpus.bit_count() == 1)
+    crowded = ranks_here > min(usable, os.cpu_count() or 1, _cpu_quota())
+    try:
+        engine.start(crowded)
+    except (OSError, RuntimeError):
+        raise no_thread(mesh.rank) from None
+    return links
+
+
+def _attach_shm(
+    links: Links,
+    rank: int,
+    peer: int,
+    unspoken: dict[int, socket.socket],
+    ranks_here: int,
+    settings: LinkSettings,
+) -> int:
+    """Swap doorbells, and share the rings that the lower rank makes. Returns the peer's CPUs."""
+    engine, probe = links.engine, links.probes[peer]
+    with ExitStack() as unless_attached:
+        made = [_core.create_link_memory(*_ring_bytes_and_cells(ranks_here))] if rank < peer else []
+        for fd in made:
+            unless_attached.callback(os.close, fd)
+        address = probe.ctypes.data if settings.cross_memory else 0
+        hello = _HELLO.pack(address, probe.tobytes(), _own_cpus().to_bytes(512, "little"))
+        sock = unspoken.pop(peer)
+        answer, passed = _swap(sock, hello, [engine.doorbell, *made], rank, peer)
+        for fd in passed:
+            unless_attached.callback(os.close, fd)
+            os.set_inheritable(fd, False)
+        if len(answer) != _HELLO.size:
+            raise errors.PeerLostError(f"rank {peer} was lost while joining", peer)
+        address, expected, cpus = _HELLO.unpack(answer)
+        if address == _FAILED:
+            raise_if_failed(decode(cpus.rstrip(b"\0")))
+        if len(passed) + len(made) != 2:
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+        # The kernel gives the id in our namespace, or 0 if the peer is outside it.
+        pid = peer_process(sock)[0]
+        if settings.cross_memory and address != 0 and finds_probe(pid, address, expected):
+            links.reached.add(peer)
+        unless_attached.pop_all()
+    doorbell, memory = *passed, *made
+    engine.attach_shm(peer, sock.detach(), memory, doorbell, pid if peer in links.reached else 0)
+    return int.from_bytes(cpus, "little")
+
+
+def _swap(
+    sock: socket.socket, hello: bytes, fds: list[int], rank: int, peer: int
+) -> tuple[bytes, list[int]]:
+    try:
+        with suppress(ConnectionError):  # A peer that has gone may have said why.
+            socket.send_fds(sock, [hello], fds, socket.MSG_NOSIGNAL)
+        return socket.recv_fds(sock, _HELLO.size, 2)[:2]
+    except ConnectionError:
+        return b"", []
+    except TimeoutError:
+        raise errors.TimeoutError(
+            f"rank {rank} timed out waiting for rank {peer} to set up shared memory"
+        ) from None
+    except OSError as error:
+        if error.errno == errno.ETOOMANYREFS:  # The limit also counts a user's that are in flight.
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE)) from None
+        raise
+
+
+def _ring_bytes_and_cells(ranks_here: int) -> tuple[int, int]:
+    """Less for each link where there are many, so that all of a rank's stay near 10 MiB at most."""
+    if ranks_here > 32:
+        return 32 << 10, 0
+    ring_bytes = 256 << 10 if ranks_here <= 8 else 128 << 10 if ranks_here <= 16 else 64 << 10
+    return ring_bytes, min(256, 512 // (ranks_here - 1))
+
+
+def _is_on_this_host(sock: socket.socket) -> bool:
+    with suppress(OSError):  # The peer may have gone already.
+        return sock.family == socket.AF_UNIX or bool(sock.getsockname()[0] == sock.getpeername()[0])
+    return False
+
+
+def _own_cpus() -> int:
+    return sum(1 << cpu for cpu in os.sched_getaffinity(0) if cpu < 4096)
+
+
+def _cpu_quota() -> float:
+    """How many cores' worth of time the container may use, under cgroups version 2 or 1."""
+    root = Path("/sys/fs/cgroup")
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with suppress(OSError, ValueError):
+            quota, period = map(int, " ".join((root / name).read_text() for name in files).split())
+            if quota > 0:
+                return quota / period
+    return math.inf

@@ -1,0 +1,97 @@
+"""JSON messages over a socket. Nothing is read past a message, so the socket can be handed on."""
+
+import contextlib
+import json
+import math
+import socket
+from typing import Any
+
+from tensorwire._bootstrap.net.loop import READ, WRITE, Loop, Task, ready
+
+MESSAGE_LIMIT = 16 << 20
+
+Message = dict[str, Any]
+
+
+class GarbledError(ConnectionError):
+    """The other side does not speak our protocol."""
+
+
+def decode(data: bytes) -> Message:
+    try:
+        message = json.loads(data)
+    except (ValueError, RecursionError):
+        message = None
+    if not isinstance(message, dict):
+        raise GarbledError("received a malformed message")
+    return message
+
+
+def encode(message: Message) -> bytes:
+    return json.dumps(message, separators=(",", ":")).encode()
+
+
+class Connection:
+    """Posting never waits or fails: a broken connection shows when it is next read."""
+
+    def __init__(self, loop: Loop, sock: socket.socket) -> None:
+        self.socket = sock
+        self.kept = False
+        """Set by whoever takes the connection over from the acceptor that accepted it."""
+        self._loop = loop
+        self._outbox = bytearray()
+        self._flusher: Task | None = None
+
+    async def read(self, count: int, deadline: float = math.inf) -> bytes:
+        data = bytearray()
+        while len(data) < count:
+            try:
+                piece = self.socket.recv(min(count - len(data), 1 << 16))
+            except BlockingIOError:
+                await ready(self.socket, READ, deadline)
+                continue
+            if not piece:
+                raise ConnectionResetError("the connection was closed")
+            data += piece
+        return bytes(data)
+
+    async def receive(self) -> Message:
+        length = int.from_bytes(await self.read(4))
+        if length > MESSAGE_LIMIT:
+            raise GarbledError("received an overlong message")
+        return decode(await self.read(length))
+
+    def write(self, data: bytes) -> None:
+        idle = not self._outbox
+        self._outbox += data
+        self._push()
+        if idle and self._outbox:
+            self._flusher = self._loop.spawn(self.flush())
+
+    def post(self, **message: Any) -> None:
+        data = encode(message)
+        self.write(len(data).to_bytes(4) + data)
+
+    async def flush(self) -> None:
+        while self._outbox:
+            await ready(self.socket, WRITE)
+            self._push()
+
+    def hang_up(self) -> None:
+        """End the task that reads it, without waiting for the other side to close it."""
+        with contextlib.suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        if self._flusher:
+            self._flusher.cancel()
+        self._outbox.clear()
+        self.socket.close()
+
+    def _push(self) -> None:
+        try:
+            del self._outbox[: self.socket.send(self._outbox, socket.MSG_NOSIGNAL)]
+        except BlockingIOError:
+            pass
+        except OSError:
+            self._outbox.clear()

@@ -1,0 +1,1 @@
+"""The communicator: its requests, collectives, error texts, status and traces."""

@@ -1,0 +1,151 @@
+"""Each collective's arguments, checked and bound to a plan. Nothing here communicates.
+
+Those that fill given arrays take the output first. They compare dtypes and element counts, not
+shapes, and the parts of different ranks may differ in size. An input that overlaps an output is
+copied aside, unless just this rank's own part is in place. Outputs may not overlap each other.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from operator import itemgetter
+from typing import Any
+
+from tensorwire._comm.collectives import arithmetic, movement, reduction
+from tensorwire._comm.collectives.parts import Parts, Split, cut
+from tensorwire._comm.collectives.steps import checked_root, even_counts
+from tensorwire._core import Endpoint, Plan, describe
+from tensorwire._values import empty_like, foreign
+
+__all__ = ["Call", "Parts", "Split"]
+
+# A plan, its buffers, and what makes the result out of the values that arrive.
+Call = tuple[Plan, tuple[Any, ...], Callable[[list[Any]], Any]]
+
+_only_value = itemgetter(0)
+
+
+def _always(result: object) -> Callable[[list[Any]], object]:
+    return lambda _: result
+
+
+def _nothing(_: list[Any]) -> None:
+    return None
+
+
+def _is_root(comm: Endpoint, root: int) -> bool:
+    return comm.rank == checked_root(root, comm.size)
+
+
+def _one_for_each(values: Sequence[Any] | None, size: int) -> tuple[Any, ...]:
+    if values is None or isinstance(values, dict | set | frozenset | str | bytes):
+        raise TypeError(f"expected a list with a value for each rank, not {type(values).__name__}")
+    if len(values) != size:
+        raise ValueError(f"expected a value for each of {size} ranks, got {len(values)}")
+    return tuple(values)
+
+
+def barrier(comm: Endpoint) -> Call:
+    return movement.barrier(comm.rank, comm.size), (), _nothing
+
+
+def broadcast(comm: Endpoint, value: object, root: int) -> Call:
+    sending = _is_root(comm, root)
+    plan = movement.broadcast(comm.rank, comm.size, root, False)
+    return (plan, (value,), _always(value)) if sending else (plan, (), _only_value)
+
+
+def broadcast_into(comm: Endpoint, x: object, root: int) -> Call:
+    receiving = not _is_root(comm, root)
+    if isinstance(x, dict | list | tuple):
+        plan = movement.broadcast(comm.rank, comm.size, root, True)
+    else:
+        plan = movement.broadcast_array(comm.rank, comm.size, root, describe(x, receiving))
+    return plan, (x,), _always(x)
+
+
+def gather(comm: Endpoint, value: object, root: int) -> Call:
+    finish = list if _is_root(comm, root) else _nothing
+    return movement.gather(comm.rank, comm.size, root), (value,), finish
+
+
+def all_gather(comm: Endpoint, value: object) -> Call:
+    return movement.all_gather(comm.rank, comm.size), (value,), list
+
+
+def scatter(comm: Endpoint, values: Sequence[Any] | None, root: int) -> Call:
+    buffers = _one_for_each(values, comm.size) if _is_root(comm, root) else ()
+    return movement.scatter(comm.rank, comm.size, root), buffers, _only_value
+
+
+def all_to_all(comm: Endpoint, values: Sequence[Any]) -> Call:
+    return movement.all_to_all(comm.rank, comm.size), _one_for_each(values, comm.size), list
+
+
+def plan_all_reduce(comm: Endpoint, x: object, op: str) -> Plan:
+    return reduction.all_reduce(comm.rank, comm.size, describe(x, True), op)
+
+
+def all_reduce(comm: Endpoint, x: object, op: str) -> Call:
+    return comm._plan_for(plan_all_reduce, x, op), (x,), _always(x)
+
+
+def reduce(comm: Endpoint, x: object, root: int, op: str) -> Call:
+    layout = describe(x, _is_root(comm, root))
+    return reduction.reduce(comm.rank, comm.size, root, layout, op), (x,), _always(x)
+
+
+def scan(comm: Endpoint, x: object, op: str, exclusive: bool) -> Call:
+    layout = describe(x, True)
+    plan = reduction.scan(comm.rank, comm.size, layout, op, bool(exclusive))
+    if exclusive and comm.rank == 0:
+        identity = arithmetic.identity(op, layout[0], reduction.identity_count(layout))
+        return plan, (x, identity), _always(x)
+    return plan, (x,), _always(x)
+
+
+def reduce_scatter(comm: Endpoint, x: object, op: str, stream: object = None) -> Call:
+    _, shape, _ = describe(x)
+    if not shape:
+        raise ValueError("reduce_scatter splits axis 0, which a 0-d array does not have")
+    rows = even_counts(shape[0], comm.size)
+    counts = [count * math.prod(shape[1:]) for count in rows]
+    out = empty_like(x, (rows[comm.rank], *shape[1:]), stream)
+    plan, buffers, _ = reduce_scatter_into(comm, out, Split(x, counts), op)
+    library = foreign.library_of(x)
+    return plan, buffers, lambda _: foreign.adopt(out, library)
+
+
+def reduce_scatter_into(comm: Endpoint, out: object, parts: Parts, op: str) -> Call:
+    """Combine every rank's `parts[r]` in rank r's `out`."""
+    given, buffers = cut(parts, comm.size, False)
+    plan = reduction.reduce_scatter(comm.rank, comm.size, describe(out, True), given, op)
+    return plan, (out, *buffers), _always(out)
+
+
+def gather_into(comm: Endpoint, out: Parts, x: object, root: int) -> Call:
+    """Put rank r's `x` in the root's `out[r]`. Other ranks' `out` is ignored."""
+    parts, buffers = cut(out, comm.size, True) if _is_root(comm, root) else (None, ())
+    plan = movement.gather_into(comm.rank, comm.size, root, describe(x), parts)
+    return plan, (x, *buffers), _nothing
+
+
+def all_gather_into(comm: Endpoint, out: Parts, x: object) -> Call:
+    """Put rank r's `x` in every rank's `out[r]`."""
+    parts, buffers = cut(out, comm.size, True)
+    plan = movement.all_gather_into(comm.rank, comm.size, describe(x), parts)
+    return plan, (x, *buffers), _nothing
+
+
+def scatter_into(comm: Endpoint, out: object, parts: Parts, root: int) -> Call:
+    """Put the root's `parts[r]` in rank r's `out`. Other ranks' `parts` is ignored."""
+    given, buffers = cut(parts, comm.size, False) if _is_root(comm, root) else (None, ())
+    plan = movement.scatter_into(comm.rank, comm.size, root, describe(out, True), given)
+    return plan, (out, *buffers), _always(out)
+
+
+def all_to_all_into(comm: Endpoint, out: Parts, parts: Parts) -> Call:
+    """Put rank s's `parts[r]` in rank r's `out[s]`."""
+    given, sources = cut(parts, comm.size, False)
+    wanted, targets = cut(out, comm.size, True)
+    plan = movement.all_to_all_into(comm.rank, comm.size, given, wanted)
+    return plan, sources + targets, _nothing

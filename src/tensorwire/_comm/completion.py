@@ -1,0 +1,134 @@
+"""Learning that requests have finished, without a thread or a polling loop for each."""
+
+import functools
+import itertools
+import os
+import select
+import sys
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tensorwire._base import locks, threads
+from tensorwire._core import Notifier, Request
+
+_tokens = itertools.count()
+
+
+class Watcher:
+    """Callbacks for requests. Its descriptor is readable when `run_callbacks` has some to run."""
+
+    def __init__(self) -> None:
+        self._notifier = Notifier()
+        self._watched: dict[int, tuple[Request[Any], Callable[[], object]]] = {}
+        self._may_have_missed = False
+
+    def fileno(self) -> int:
+        return self._notifier.fileno()
+
+    def watch(self, request: Request[Any], callback: Callable[[], object]) -> int:
+        """If an interrupt ends `callback`, or comes just after it, it is run again."""
+        token = next(_tokens)
+        try:
+            self._watched[token] = (request, callback)
+            request._watch(self._notifier, token)
+        except BaseException:
+            self.unwatch(request, token)
+            raise
+        return token
+
+    def unwatch(self, request: Request[Any], token: int) -> None:
+        if self._watched.pop(token, None) is not None:
+            request._unwatch(token)
+
+    def unwatch_all(self) -> None:
+        for token, (request, _) in [*self._watched.items()]:
+            self.unwatch(request, token)
+
+    def wait(self, seconds: float | None = None) -> None:
+        poller = select.poll()
+        poller.register(self, select.POLLIN)
+        poller.poll(None if seconds is None else min(seconds, 3600) * 1000)
+
+    def run_callbacks(self) -> None:
+        try:
+            tokens = self._notifier.take()
+            if self._may_have_missed:
+                tokens = [token for token, (one, _) in [*self._watched.items()] if one.done()]
+                self._may_have_missed = False
+            for token in tokens:
+                self._run(token)
+        except BaseException:
+            # An interrupt or a shortage has dropped tokens, so next time ask the requests.
+            self._may_have_missed = True
+            self._notifier.post(next(_tokens))
+            raise
+
+    def _run(self, token: int) -> None:
+        if (watched := self._watched.get(token)) is not None:
+            watched[1]()
+            self._watched.pop(token, None)
+
+
+def wait_across(requests: Sequence[Request[Any]], for_any: bool, seconds: float | None) -> bool:
+    """`wait_all` or `wait_any` over several communicators. False if the time ran out."""
+    deadline = None if seconds is None else time.monotonic() + seconds
+    watcher = Watcher()
+    finished: list[Request[Any]] = []
+    try:
+        for request in requests:
+            watcher.watch(request, functools.partial(finished.append, request))
+        left = len(requests)
+        while True:
+            watcher.wait(None if deadline is None else max(deadline - time.monotonic(), 0))
+            watcher.run_callbacks()
+            while finished:
+                left -= 1
+                if finished.pop()._failed() or for_any or left == 0:
+                    return True
+            if deadline is not None and time.monotonic() >= deadline:
+                return False
+    finally:
+        watcher.unwatch_all()
+
+
+class _CallbackThread:
+    """Started by the first callback of a process."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._lock = locks.new_lock()
+        self._watcher: Watcher | None = None
+
+    def watcher(self) -> Watcher:
+        with self._lock:
+            if self._watcher is None:
+                watcher = Watcher()
+                serve = functools.partial(threads.despite_shortage, self._serve, watcher)
+                threads.Daemon("tensorwire-callbacks", serve).start()
+                self._watcher = watcher  # Only now, as the thread may fail to start.
+            return self._watcher
+
+    @staticmethod
+    def _serve(watcher: Watcher) -> None:
+        while True:
+            watcher.wait()
+            watcher.run_callbacks()
+
+
+_callback_thread = _CallbackThread()
+os.register_at_fork(after_in_child=_callback_thread.reset)
+
+
+def call_when_done(request: Request[Any], callback: Callable[[], object]) -> None:
+    """Run `callback` on a shared thread once the request has finished, failed or been cancelled."""
+
+    def run() -> None:
+        try:
+            callback()
+        except Exception:  # One faulty callback must not strand the others.
+            sys.excepthook(*sys.exc_info())
+
+    _callback_thread.watcher().watch(request, run)

@@ -1,0 +1,10 @@
+"""Seeing what a job does: its counters, its waits and its trace.
+
+In a rank, `observer` serves `report` and feeds `recording`. Outside, `survey` collects the reports
+for `deadlock`, and `timeline` turns the recordings into a trace.
+"""
+
+from tensorwire._comm.observe.observer import Observer, ObserverSettings
+from tensorwire._comm.observe.report import Subject, stats
+
+__all__ = ["Observer", "ObserverSettings", "Subject", "stats"]

@@ -1,0 +1,206 @@
+"""What one rank is doing at this moment, as plain data. Ranks are those of the whole job."""
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any, TypedDict
+
+from tensorwire._base import sha256
+from tensorwire._comm.explain import Kind
+from tensorwire._core import Endpoint
+
+FORMAT = 1
+"""Raise it when a report changes shape: the reader may be of another version."""
+
+_ANY = -1
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_LIBRARIES = (_PACKAGE, os.path.dirname(os.__file__) + os.sep, "<frozen")
+
+
+def _name_process() -> None:
+    """A process id may repeat in another PID namespace."""
+    global _process
+    _process = os.urandom(8).hex()
+
+
+_process = ""
+_name_process()
+os.register_at_fork(after_in_child=_name_process)
+
+
+class Envelope(TypedDict):
+    peer: int | None
+    tag: int | None
+    group: str | None
+    of_collective: bool
+    nbytes: int
+    what: str
+
+
+class Wait(TypedDict):
+    thread: int
+    since_ns: int
+    seconds: float
+    for_any: bool
+
+
+class Operation(Envelope):
+    kind: str
+    number: int
+    under_way: bool
+    wait: Wait | None
+
+
+class Thread(TypedDict):
+    id: int
+    name: str
+    at: str
+    is_main: bool
+    waits_for_threads: bool
+
+
+class Report(TypedDict):
+    format: int
+    job: str
+    name: str
+    rank: int
+    size: int
+    pid: int
+    process: str
+    program: str
+    closing: bool
+    lost: list[int]
+    groups: dict[str, list[int]]
+    threads: list[Thread]
+    operations: list[Operation]
+    all_listed: bool
+    unmatched: list[Envelope]
+    stats: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Subject:
+    """The communicator that `tw.init` made."""
+
+    endpoint: Endpoint
+    name: str
+    job: str
+    transports: Sequence[str]
+
+    @property
+    def public_id(self) -> str:
+        """Stands for the job wherever others can read it."""
+        return sha256.digest(self.job.encode()).hex()[:12]
+
+
+def stats(endpoint: Endpoint, transports: Sequence[str]) -> dict[str, Any]:
+    """`Communicator.stats`."""
+    lost = endpoint._lost()  # This also reads what has arrived.
+    traffic, budget_used = endpoint._traffic()
+    members = endpoint._membership()[1]
+    return {
+        **{name: sum(traffic[member][name] for member in members) for name in traffic[0]},
+        "pending": endpoint._pending()[1],
+        "unmatched": endpoint._unmatched()[1],
+        "budget_used": budget_used,
+        "peers": [
+            {"transport": transports[member], "lost": rank in lost, **traffic[member]}
+            for rank, member in enumerate(members)
+        ],
+    }
+
+
+def report(subject: Subject, own_threads: Collection[int]) -> Report:
+    endpoint = subject.endpoint
+    counters = stats(endpoint, subject.transports)
+    operations, all_listed = _operations(endpoint)
+    unmatched = [_envelope(*row[1:6]) for row in endpoint._unmatched()[0]]
+    named = {one["group"] for one in (*operations, *unmatched)}
+    groups = {_group(context): members for context, members in endpoint._groups().items()}
+    return {
+        "format": FORMAT,
+        "job": subject.public_id,
+        "name": subject.name,
+        "rank": endpoint.rank,
+        "size": endpoint.size,
+        "pid": os.getpid(),
+        "process": _process,
+        "program": sys.argv[0] if sys.argv else "",  # Its arguments may hold secrets.
+        "closing": endpoint._is_closed(),
+        "lost": [rank for rank, peer in enumerate(counters["peers"]) if peer["lost"]],
+        "groups": {group: members for group, members in groups.items() if group and group in named},
+        "threads": _threads(own_threads),
+        "operations": operations,
+        "all_listed": all_listed,
+        "unmatched": unmatched,
+        "stats": counters,
+    }
+
+
+def _group(context: int) -> str | None:
+    return f"{context & ~1:016x}" if context > 1 else None
+
+
+def _envelope(context: int, peer: int, tag: int, nbytes: int, what: str) -> Envelope:
+    of_collective = context % 2 == 1
+    return {
+        "peer": None if peer == _ANY else peer,
+        "tag": None if tag == _ANY or of_collective else tag,
+        "group": _group(context),
+        "of_collective": of_collective,
+        "nbytes": nbytes,
+        "what": what,
+    }
+
+
+def _operations(endpoint: Endpoint) -> tuple[list[Operation], bool]:
+    rows, total = endpoint._pending()
+    now = time.monotonic_ns()
+    operations: list[Operation] = []
+    for row in rows:
+        under_way, number, _, thread, since, for_any = row[6:]
+        wait = Wait(thread=thread, since_ns=since, seconds=(now - since) / 1e9, for_any=for_any)
+        # A collective has the context of its messages, and no peer.
+        address = (row[1] & ~1, _ANY, _ANY) if row[0] == Kind.COLLECTIVE else row[1:4]
+        operations.append(
+            {
+                **_envelope(*address, *row[4:6]),
+                "kind": Kind(row[0]).name.lower(),
+                "number": number,
+                "under_way": under_way,
+                "wait": wait if thread else None,
+            }
+        )
+    return operations, len(rows) == total
+
+
+def _threads(own_threads: Collection[int]) -> list[Thread]:
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    return [
+        {
+            "id": ident,
+            "name": names.get(ident, str(ident)),
+            "at": _place(frame),
+            "is_main": ident == threading.main_thread().ident,
+            "waits_for_threads": frame.f_code.co_filename == threading.__file__,
+        }
+        for ident, frame in sys._current_frames().items()
+        if ident not in own_threads and not names.get(ident, "").startswith("tensorwire-")
+    ]
+
+
+def _place(top: FrameType) -> str:
+    """The innermost line of the user's own program, if the thread has one."""
+    frame: FrameType | None = top
+    while frame is not None and _is_library(frame.f_code.co_filename):
+        frame = frame.f_back
+    frame = frame or top
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def _is_library(path: str) -> bool:
+    return path.startswith(_LIBRARIES) or "-packages/" in path

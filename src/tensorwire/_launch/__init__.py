@@ -1,5 +1,0 @@
-"""Starting the ranks of a job on this host: `tensorwire run` and `tw.spawn`."""
-
-from tensorwire._launch.spawning import spawn
-
-__all__ = ["spawn"]

@@ -1,1 +1,0 @@
-"""What channels, autograd, codecs and the parameter server have in common."""

@@ -1,0 +1,1 @@
+"""The `tensorwire` command, the launcher, `bench` and `doctor`."""

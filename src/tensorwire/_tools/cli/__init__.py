@@ -1,0 +1,20 @@
+"""The `tensorwire` command. Each subcommand has a module, which imports little until it runs."""
+
+import typer
+
+from tensorwire._tools.cli import bench, doctor, run, status
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command(context_settings=run.PARSING)(run.run)
+app.command()(bench.bench)
+app.command()(status.status)
+app.command()(doctor.doctor)
+
+
+@app.callback()
+def _overview() -> None:
+    """Send and receive tensors between processes and hosts."""
+
+
+def main() -> None:
+    app(prog_name="tensorwire")

@@ -1,0 +1,96 @@
+"""`tensorwire run`: start a program as the ranks of a job on this host."""
+
+import contextlib
+import os
+import shutil
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+PARSING = {"allow_interspersed_args": False}
+"""Whatever follows the program is the program's, even if it looks like one of our options."""
+
+_RANK_LIMIT = 4096
+_REPLACE_GLOO_FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "torch", "_startup")
+
+
+def run(
+    program: Annotated[
+        list[str],
+        typer.Argument(metavar="SCRIPT [ARGS]...", help="The script, and its own arguments."),
+    ],
+    ranks: Annotated[
+        int, typer.Option("-n", "--ranks", min=1, max=_RANK_LIMIT, help="How many ranks to start.")
+    ] = 1,
+    module: Annotated[
+        bool, typer.Option("-m", "--module", help="SCRIPT is a module, as in python -m.")
+    ] = False,
+    no_python: Annotated[
+        bool, typer.Option("--no-python", help="SCRIPT is an executable; run it as it is.")
+    ] = False,
+    label: Annotated[
+        bool, typer.Option("-l", "--label", help="Start each line of output with its rank.")
+    ] = False,
+    keep_going: Annotated[
+        bool, typer.Option("--keep-going", help="When a rank fails, let the others run on.")
+    ] = False,
+    grace: Annotated[
+        float,
+        typer.Option(
+            min=0, metavar="SECONDS", help="Time between asking ranks to end and killing."
+        ),
+    ] = 5.0,
+    master_port: Annotated[
+        int | None,
+        typer.Option(min=1, max=65535, help="MASTER_PORT for torch. By default, a free port."),
+    ] = None,
+    replace_gloo: Annotated[
+        bool, typer.Option("--replace-gloo", help="Serve torch's gloo groups with tensorwire.")
+    ] = False,
+    trace: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Write all ranks' messages as a trace for Perfetto."),
+    ] = None,
+) -> None:
+    """Start a script as the ranks of a job on this host.
+
+    Exits with the status of the first rank that failed, and leaves no process behind.
+    """
+    from tensorwire._tools.cli.tracing import traced
+    from tensorwire._tools.launch.running import run_job
+
+    if not grace >= 0:
+        raise typer.BadParameter("expected a number of seconds", param_hint="--grace")
+    environment = {"MASTER_PORT": str(master_port)} if master_port else {}
+    if replace_gloo:
+        paths = [_REPLACE_GLOO_FOLDER, os.environ.get("PYTHONPATH")]
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    command = _command(program, module, no_python, label)
+    if trace and os.path.realpath(trace) == os.path.realpath(program[0]):
+        raise typer.BadParameter("the trace would overwrite the script", param_hint="--trace")
+    with contextlib.ExitStack() as stack:
+        if trace:
+            environment |= stack.enter_context(traced(trace))
+        status = run_job(
+            command, ranks, environment=environment, label=label, keep_going=keep_going, grace=grace
+        )
+    raise typer.Exit(status)
+
+
+def _command(program: list[str], module: bool, no_python: bool, label: bool) -> list[str]:
+    if module and no_python:
+        raise typer.BadParameter("-m and --no-python exclude each other")
+    if no_python:
+        if not shutil.which(program[0]):
+            raise typer.BadParameter(f"there is no executable {program[0]!r}")
+        return program
+    # On a terminal Python writes each line by itself. Elsewhere it would hold output back.
+    python = [sys.executable] if os.isatty(1) and not label else [sys.executable, "-u"]
+    if module:
+        return [*python, "-m", *program]
+    if not os.path.exists(program[0]):
+        hint = " (for an executable, add --no-python)" if shutil.which(program[0]) else ""
+        raise typer.BadParameter(f"there is no script {program[0]!r}{hint}")
+    return [*python, "--", *program]

@@ -1,0 +1,48 @@
+"""The environment of a job's ranks: ours, and the variables that torchrun would set."""
+
+import os
+import socket
+from collections.abc import Mapping
+
+from tensorwire._base import settings
+
+
+def job_environment(size: int, extra: Mapping[str, str]) -> dict[str, str]:
+    """What every rank gets. `extra` overrules the rest."""
+    job = os.urandom(16).hex()
+    environment = dict(os.environ)
+    environment.pop(settings.STORE.variable, None)  # It belongs to an enclosing job.
+    environment.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
+    if size > 1:
+        environment.setdefault("OMP_NUM_THREADS", "1")
+    if not settings.SECRET.read():
+        environment[settings.SECRET.variable] = os.urandom(32).hex()
+    return environment | {
+        settings.JOB.variable: job,
+        "WORLD_SIZE": str(size),
+        "LOCAL_WORLD_SIZE": str(size),
+        "ROLE_WORLD_SIZE": str(size),
+        "GROUP_RANK": "0",
+        "GROUP_WORLD_SIZE": "1",
+        "ROLE_NAME": "default",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(_free_port()),
+        "TORCHELASTIC_RUN_ID": job,
+        "TORCHELASTIC_RESTART_COUNT": "0",
+        "TORCHELASTIC_MAX_RESTARTS": "0",
+        "TORCHELASTIC_USE_AGENT_STORE": "False",
+        **extra,
+    }
+
+
+def rank_environment(rank: int) -> dict[str, str]:
+    return dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank))
+
+
+def _free_port() -> int:
+    with socket.socket() as sock:
+        try:
+            sock.bind(("127.0.0.1", 0))
+        except OSError:  # No IPv4 loopback. Only torch would have used the port.
+            return 29500
+        return int(sock.getsockname()[1])

@@ -1,0 +1,244 @@
+"""`tw.Channel`: a one-way stream of values with back-pressure and a definite end.
+
+Each end says `(word, body)` to the other. Which end sends values is settled by their first calls.
+The receiver says `_RECEIVING`, and then `_TAKEN` for each value. So all progress follows from how
+much the stream has said and heard, and a call takes effect in its last step or not at all.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from types import TracebackType
+from typing import Any, Self, SupportsIndex
+
+from tensorwire._base import errors, lifetime, locks
+from tensorwire._base.deadline import Deadline, Timeout
+from tensorwire._base.sentinels import DEFAULT
+from tensorwire._comm.communicator import Communicator
+from tensorwire.channel._stream import open_stream
+from tensorwire.codecs import Codec, _messages
+from tensorwire.codecs._base import checked_count
+
+_VALUE, _ENCODED, _RECEIVING, _TAKEN, _CLOSED, _FAILED = range(6)
+_MOST_POSTED = 64
+
+
+class EndOfChannel(errors.ClosedError, EOFError):
+    """The sender has closed the channel, and every value has been received."""
+
+
+class Channel:
+    """One end of a one-way stream of values between this rank and `peer`.
+
+    Both ranks make one with the same `tag`, and the nth of one pairs with the nth of the other. One
+    end only sends, and the other only receives. Up to `depth` values that the receiver has not yet
+    taken move in the background. The sender's `codec` compresses them; the receiver needs it only
+    if it is not built in.
+
+        with tw.Channel(comm, 1) as out:        with tw.Channel(comm, 0) as batches:
+            for batch in loader:                    for batch in batches:
+                out.send(batch)                         ...
+    """
+
+    __module__ = "tensorwire"
+
+    def __init__(
+        self,
+        comm: Communicator,
+        peer: SupportsIndex,
+        tag: SupportsIndex = 0,
+        depth: SupportsIndex = 2,
+        codec: Codec | None = None,
+    ) -> None:
+        self._rank = comm.rank
+        self._peer = checked_count("peer", peer, 0, comm.size - 1)
+        if self._peer == comm.rank:
+            raise ValueError(f"a channel joins two ranks, but {peer} is this rank")
+        self._tag = checked_count("tag", tag, 0, 2**63 - 1)
+        self._depth = checked_count("depth", depth, 1, 2**63 - 1)
+        self._codecs = _messages.checked([] if codec is None else [codec])
+        self._remainders: _messages.Remainders = {}
+        self._copier: Communicator | None = None
+        self._role: str | None = None
+        self._finished = self._told_of_loss = False
+        self._turn = locks.new_lock()
+        name, posted = f"tensorwire.channel {self._tag}", min(self._depth + 1, _MOST_POSTED)
+        self._stream = open_stream(comm, self._peer, name, posted)
+
+    def send(self, value: object, *, timeout: Timeout = DEFAULT) -> None:
+        """Send a value, which may be changed as soon as this returns.
+
+        It waits while `depth` values are untaken. If it raises, nothing has been sent. It raises
+        `tw.ClosedError` if the receiver has closed, and `tw.PeerLostError` if it has failed.
+        """
+        deadline = Deadline(timeout, self._stream.group.timeout)
+        deadline.call_holding(self._turn, self, lambda: self._give(value, deadline))
+
+    def recv(self, *, timeout: Timeout = DEFAULT) -> Any:
+        """The next value. After the last, it raises a `tw.ClosedError` that is also an `EOFError`.
+
+        If the sender failed instead of closing, it raises `tw.PeerLostError` once what had arrived
+        has been received. A timeout, an interrupt or a `MemoryError` loses nothing.
+        """
+        deadline = Deadline(timeout, self._stream.group.timeout)
+        return deadline.call_holding(self._turn, self, lambda: self._take(deadline))
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        try:
+            return self.recv()
+        except EndOfChannel:
+            raise StopIteration from None
+
+    def close(self) -> None:
+        """End the receiver's loop, or tell the sender to stop. Closing again does nothing.
+
+        The sender waits until its values have reached the receiver's process. It raises
+        `tw.PeerLostError` if the receiver is known to have failed without taking them all.
+        After an interrupt the values are still on their way, and closing again waits for them.
+        """
+        if self._finished or not self._stream.say_last((_CLOSED, None)):
+            return
+        try:
+            if self._role == "send":
+                self._report_untaken()
+        except (errors.PeerLostError, errors.MismatchError) as error:
+            self._abandon(error)
+            raise
+        self._stream.close()
+        self._finished = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if error is None or not lifetime.is_failure(error):
+            self.close()
+        elif not self._finished and self._stream.say_last((_FAILED, repr(error)[:1000])):
+            self._abandon(error)
+
+    def __repr__(self) -> str:
+        return f"<channel between ranks {self._rank} and {self._peer}, tag {self._tag}>"
+
+    @property
+    def _untaken(self) -> int:
+        """How many of the values that this end has sent."""
+        values = self._stream.said - self._stream.ended
+        return values - max(self._stream.heard - 1, 0)
+
+    def _give(self, value: object, deadline: Deadline) -> None:
+        self._act_as("send")
+        while self._untaken >= self._depth or self._stream.has_news():
+            self._hear_receiver(deadline)
+        word, held_back = _VALUE, self._remainders
+        if self._codecs:
+            value, remainders = _messages.encode(value, self._codecs[0], held_back)
+            word, held_back = _ENCODED, held_back | remainders
+        try:
+            self._stream.say((word, self._copy(value)))
+        except errors.ClosedError:
+            raise self._closed() from None
+        self._remainders = held_back
+
+    def _copy(self, value: object) -> object:
+        """A message to oneself is a checked copy of any value, in recycled memory."""
+        # A copy that fails may leave its message behind, so its group is not used again.
+        copier, self._copier = self._copier, None
+        if copier is None:
+            copier = self._stream.group.group([self._stream.group.rank])
+        copy = copier.sendrecv(value, 0, 0, timeout=None)
+        self._copier = copier
+        return copy
+
+    def _take(self, deadline: Deadline) -> Any:
+        self._act_as("receive")
+        stream = self._stream
+        if stream.said == 0:
+            stream.say((_RECEIVING, None))
+        word, body = self._peek(deadline, "for a value")
+        if word == _RECEIVING:
+            raise self._same_role()
+        if word == _CLOSED:
+            raise EndOfChannel(f"{self} has ended: rank {self._peer} closed it")
+        value = _messages.decode_repeatably(body, self._codecs) if word == _ENCODED else body
+        try:
+            if stream.said <= stream.heard + 1:  # An interrupted call may have said it.
+                stream.say((_TAKEN, None))
+            stream.pop()
+        except errors.ClosedError:
+            raise self._closed() from None
+        return value
+
+    def _act_as(self, role: str) -> None:
+        if self._stream.ended or self._stream.group.closed:
+            raise self._closed()
+        if self._role not in (None, role):
+            raise ValueError(f"{self} is one-way, and this end is used to {self._role}")
+        self._role = role
+
+    def _peek(self, deadline: Deadline, aim: str) -> tuple[int, Any]:
+        """The peer's next word. A last word is never popped, so every call hears it."""
+        try:
+            word, body = self._stream.peek(deadline)
+        except errors.TimeoutError:
+            raise errors.TimeoutError(
+                f"rank {self._rank} timed out after {deadline.seconds:g} s on {self}, waiting {aim}"
+            ) from None
+        except errors.PeerLostError:
+            raise self._lost(self._how_it_left()) from None
+        except errors.ClosedError:
+            raise self._closed() from None
+        if word == _FAILED:
+            raise self._lost(f"failed with {body}")
+        return word, body
+
+    def _how_it_left(self) -> str:
+        """When the peer's next word will never come."""
+        for word, body in self._stream.arrived():
+            if word == _FAILED:
+                return f"failed with {body}, and gave up on values that had not arrived"
+            if word == _CLOSED:
+                return "gave up on values that had not arrived when it closed"
+        return "was lost, or dropped its end without closing it"
+
+    def _hear_receiver(self, deadline: Deadline) -> None:
+        word, _ = self._peek(
+            deadline, f"for rank {self._peer} to take one of {self._untaken} values"
+        )
+        if word in (_VALUE, _ENCODED):
+            raise self._same_role()
+        if word == _CLOSED:
+            raise errors.ClosedError(f"cannot send on {self}: rank {self._peer} has closed it")
+        self._stream.pop()
+
+    def _report_untaken(self) -> None:
+        def hear_all() -> None:
+            while self._untaken and not self._told_of_loss and self._stream.has_news():
+                self._hear_receiver(now)
+
+        now = Deadline(0, None)
+        # The time runs out if another thread has the turn, and that thread is told instead.
+        with contextlib.suppress(errors.ClosedError, errors.TimeoutError):
+            now.call_holding(self._turn, self, hear_all)
+
+    def _abandon(self, error: BaseException) -> None:
+        self._stream.group.__exit__(type(error), error, error.__traceback__)
+        self._finished = True
+
+    def _closed(self) -> Exception:
+        return errors.ClosedError(f"{self} is closed")
+
+    def _lost(self, how: str) -> Exception:
+        self._told_of_loss = True
+        return errors.PeerLostError(f"{self} is broken: rank {self._peer} {how}", self._peer)
+
+    def _same_role(self) -> Exception:
+        return errors.MismatchError(
+            f"both ends of {self} are used to {self._role}; give each direction a tag of its own"
+        )

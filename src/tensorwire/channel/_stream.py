@@ -1,0 +1,141 @@
+"""Messages between two ranks that no interrupt or shortage of memory can drop, repeat or reorder.
+
+A message's tag is its number. So a receive that found no memory can be posted again, and the
+messages behind it cannot take its place.
+"""
+
+import collections
+import contextlib
+import warnings
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from tensorwire._base import errors, locks
+from tensorwire._base.deadline import NO_DEADLINE, Deadline
+from tensorwire._base.interrupts import begin_step, when_dropped
+from tensorwire._comm import explain
+from tensorwire._comm.communicator import Communicator
+from tensorwire._core import Request
+
+
+class Stream:
+    """One end. Any thread may say something, and one at a time may listen.
+
+    `say`, `say_last` and `pop` take effect in their last step, which the caller's may continue.
+    """
+
+    def __init__(self, group: Communicator, posted: int) -> None:
+        self.group = group
+        self.said = self.heard = 0
+        self.ended = False
+        self._other = 1 - group.rank
+        self._saying = locks.new_rlock()  # A signal handler may close the stream.
+        self._outgoing: collections.deque[Request[None]] = collections.deque()
+        # The receive for message n is in place n modulo the length.
+        self._incoming: list[Any] = [None] * posted
+        # Posted receives would keep the group alive, and the peer would never learn of the drop.
+        self._cancelling = when_dropped(map(Request.cancel, filter(None, self._incoming)))
+
+    def listen(self) -> None:
+        for number, request in enumerate(self._incoming):
+            if request is None:
+                self._incoming[number] = begin_step(self.group.irecv, self._other, number)
+
+    def say(self, message: object) -> None:
+        NO_DEADLINE.call_holding(self._saying, self, lambda: self._post(message, last=False))
+
+    def say_last(self, message: object) -> bool:
+        """Whether the stream has been ended, now or earlier, before its communicator closed."""
+        with contextlib.suppress(errors.ClosedError):
+            NO_DEADLINE.call_holding(self._saying, self, lambda: self._post(message, last=True))
+        return self.ended
+
+    def has_news(self) -> bool:
+        request: Request[Any] = self._incoming[self.heard % len(self._incoming)]
+        return request.done()
+
+    def peek(self, deadline: Deadline) -> Any:
+        """The next message, which stays until `pop`."""
+        place = self.heard % len(self._incoming)
+        try:
+            return self._incoming[place].wait(deadline.left())
+        except MemoryError:
+            if not self._incoming[place]._failed():  # It has its message, and can be asked again.
+                raise
+        self._incoming[place] = begin_step(self.group.irecv, self._other, self.heard)
+        return self._incoming[place].wait(deadline.left())
+
+    def pop(self) -> None:
+        posted = len(self._incoming)
+        request = begin_step(self.group.irecv, self._other, self.heard + posted)
+        self._incoming[self.heard % posted] = request
+        self.heard += 1
+
+    def arrived(self) -> Iterator[Any]:
+        """The messages that are here, even behind a gap, in no particular order."""
+        for request in self._incoming:
+            if request.done() and not request._failed():
+                yield request.wait()
+
+    def close(self) -> None:
+        """Like closing the group, except that an interrupt leaves the messages on their way."""
+        deadline = Deadline(self.group.timeout, None)
+        with contextlib.suppress(errors.ClosedError):  # In a forked child.
+            self.group._stop_receiving()
+            self._wait_for_outgoing(deadline)
+            sends, unflushed = self.group._close(0)
+            if sends:
+                rank, seconds = self.group._world.mesh.rank, deadline.seconds or 0.0
+                text = explain.undelivered(rank, seconds, sends, unflushed)
+                warnings.warn(text, RuntimeWarning, stacklevel=3)
+
+    def _post(self, message: object, last: bool) -> None:
+        if self.ended:
+            raise errors.ClosedError("this end is closed")
+        while self._outgoing and self._outgoing[0].done():
+            self._outgoing.popleft()
+        request = begin_step(self.group.isend, message, self._other, self.said)
+        self.said += 1
+        self.ended |= last
+        self._outgoing += (request,)
+
+    def _wait_for_outgoing(self, deadline: Deadline) -> None:
+        for request in [*self._outgoing]:
+            try:
+                request.wait(deadline.left())
+            except errors.TimeoutError:
+                return
+            except errors.Error:
+                pass
+
+
+class _Opening:
+    """The streams of one communicator whose making was cut short. The peer has counted them."""
+
+    def __init__(self) -> None:
+        self.lock = locks.new_lock()
+        self._groups: dict[tuple[int, str], Communicator] = {}
+        self._streams: dict[tuple[int, str], Stream] = {}
+
+    def finish(self, comm: Communicator, peer: int, name: str, posted: int) -> Stream:
+        key = peer, name
+        if key not in self._groups:
+            self._groups[key] = comm.group(sorted([comm.rank, peer]), name)
+        if key not in self._streams:
+            self._streams[key] = Stream(self._groups[key], posted)
+        stream = self._streams[key]
+        stream.listen()
+        del self._groups[key], self._streams[key]
+        return stream
+
+
+_openings: "weakref.WeakKeyDictionary[Communicator, _Opening]" = weakref.WeakKeyDictionary()
+
+
+def open_stream(comm: Communicator, peer: int, name: str, posted: int) -> Stream:
+    """The nth with this name pairs with the peer's nth. A call that raises does not count."""
+    opening = _openings.setdefault(comm, _Opening())
+    return NO_DEADLINE.call_holding(
+        opening.lock, comm, lambda: opening.finish(comm, peer, name, posted)
+    )
