@@ -5,12 +5,12 @@
 PYTHON ?= python3
 VENV ?= .venv
 BUILD ?= build
-TESTS ?= tests
+TESTS ?=
 
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
-# Reports go to one folder, where .ci/check_skips.py reads them.
+# Reports go to one folder, where the checks in .ci read them.
 PYTEST = HF_HUB_OFFLINE=1 $(BIN)/python -m pytest --junitxml=$(BUILD)/reports/$@.xml
 
 SOURCES := $(shell find src native -name __pycache__ -prune -o ! -name '*.so' -print)
@@ -19,13 +19,21 @@ CORES := $(shell nproc)
 TIDY_FLAGS = -std=c++20 -Inative $(shell $(BIN)/python -c 'import nanobind, numpy, sysconfig; \
   print("", nanobind.include_dir(), numpy.get_include(), sysconfig.get_path("include"), sep=" -isystem ")')
 
-.PHONY: demo test lint lint-quick lint-tidy format clean
+.PHONY: demo test test-slow test-all lint lint-quick lint-tidy format clean
+# Tests have deadlines, so no two suites may run at once.
+.NOTPARALLEL:
 
 demo: $(VENV)/.installed
 	$(BIN)/tensorwire run -n 2 examples/demo.py
 
+# Without TESTS, the quick tests. With TESTS=PATHS, those and their slow tests too.
 test: $(VENV)/.installed $(VENV)/.extra-test $(VENV)/.model
 	$(PYTEST) $(TESTS)
+
+test-slow: $(VENV)/.installed $(VENV)/.extra-test $(VENV)/.model
+	$(PYTEST) -m slow
+
+test-all: test test-slow test-wheel test-cupy test-native test-sanitized test-interop
 
 # Suites with a set-up of their own.
 include $(wildcard benchmarks/rules.mk tests/*/rules.mk tests/*/*/rules.mk)

@@ -1,6 +1,5 @@
-"""Fail if a JUnit report in the given folder has a test that skipped for any want but a GPU."""
+"""Fail if a JUnit report in the given folder has a test that skipped."""
 
-import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,7 +13,7 @@ def forbidden_skips(report: Path) -> Iterator[str]:
             reason = skip.get("message", "")
             if reason == "collection skipped":
                 reason = (skip.text or "").rpartition("Skipped: ")[2]
-            if skip.get("type") != "pytest.xfail" and not re.search(r"\b(GPU|CUDA)", reason):
+            if skip.get("type") != "pytest.xfail":
                 yield f"{case.get('classname')}::{case.get('name')} skipped: {reason}"
 
 

@@ -13,11 +13,10 @@ PYGLOO := $(VENV)/pygloo
 .PHONY: test-interop test-pygloo bench-ray bench-pygloo
 
 test-interop: $(VENV)/.installed $(INTEROP)/.ready
-	$(ON_RAY) -m pytest --junitxml=$(BUILD)/reports/$@.xml tests/adapters/ray/check_*.py \
-	  tests/adapters/paddle/check_paddle.py tests/core/values/check_jax_and_paddle.py
+	$(ON_RAY) -m pytest --junitxml=$(BUILD)/reports/$@.xml -m interop
 
 test-pygloo: $(VENV)/.installed $(VENV)/.extra-test $(PYGLOO)/.ready
-	PYGLOO_PYTHON=$(PYGLOO)/bin/python $(PYTEST) tests/adapters/pygloo/real_pygloo.py
+	PYGLOO_PYTHON=$(PYGLOO)/bin/python $(PYTEST) -m real_pygloo tests/adapters/pygloo
 
 bench-ray: $(VENV)/.installed $(INTEROP)/.ready
 	$(ON_RAY) benchmarks/against_ray.py

@@ -75,7 +75,6 @@ def interrupt_when_blocked():
 
 def _be_rank(place, job, env, report):
     os.environ.update(env)
-    signal.signal(signal.SIGINT, signal.default_int_handler)
     faulthandler.enable()
     faulthandler.dump_traceback_later(DEADLINE - 5)
     try:

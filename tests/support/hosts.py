@@ -240,3 +240,10 @@ class Network:
             [ ! -e /etc/resolv.conf ] || mount --bind /dev/null /etc/resolv.conf
             mount -t tmpfs -o size=64m tmpfs /dev/shm"""
         )
+
+
+@pytest.fixture
+def network():
+    """Makes a `Network` that ends with the test."""
+    with contextlib.ExitStack() as stack:
+        yield lambda *args, **options: stack.enter_context(Network(*args, **options))

@@ -21,7 +21,6 @@ import numpy as np
 import psutil
 import pytest
 from support.children import DEADLINE, launcher_variables, wait_until
-from support.forker import Forker
 
 import tensorwire as tw
 
@@ -34,32 +33,21 @@ PATHS = {
     "tcp": {"TENSORWIRE_TRANSPORT": "tcp"},
 }
 NO_BUDGET = {"TENSORWIRE_BUDGET": "0"}  # An offer then waits for its receive, whatever happens.
-_WARM = ("support.ranks", "numpy.random", "hypothesis.extra.numpy")
 
 
-@pytest.fixture(scope="session")
-def rank_forker():
-    with Forker(*_WARM, "asyncio", "ml_dtypes") as forker:
-        yield forker
-
-
-@pytest.fixture(scope="session")
-def torch_rank_forker():
-    with Forker(*_WARM, "torch") as forker:
-        yield forker
-
-
-def ranks(size, *, paths=tuple(PATHS), env=None, killed=(), torch=False, joins=True):
+def ranks(size, *, paths=tuple(PATHS), env=None, killed=(), torch=False, forker=None, joins=True):
     """Run `body(comm, **parameters)` in `size` processes, with `comm.side` as their `Side`.
 
     The ranks in `killed` must die of SIGKILL. Without `joins`, the body gets the `Side` itself.
+    `forker` names a fixture of forkers.py, for ranks that need other imports than `torch` gives.
     """
+    forker = forker or ("torch_rank_forker" if torch else "rank_forker")
 
     def decorate(body):
         def test(request, path, **parameters):
-            forker = request.getfixturevalue("torch_rank_forker" if torch else "rank_forker")
+            run = request.getfixturevalue(forker).run
             settings = PATHS[path] | (env or {})
-            forker.run(size, _be, body, parameters, path, settings, killed, joins, killed=killed)
+            run(size, _be, body, parameters, path, settings, killed, joins, killed=killed)
 
         names = ["request", "path", *list(inspect.signature(body).parameters)[1:]]
         test.__signature__ = inspect.Signature(

@@ -136,7 +136,7 @@ def test_a_peer_that_never_comes_is_named(rank, missing):
         connect(pygloo, rank, 2, pygloo.rendezvous.HashStore(), milliseconds=100)
 
 
-def test_a_killed_peer_is_named(forker):
+def test_a_killed_peer_is_named(pygloo_forker):
     def program(place):
         context = connect(pygloo, place.rank, 2, pygloo.rendezvous.FileStore(place.folder))
         place.meet()
@@ -146,7 +146,7 @@ def test_a_killed_peer_is_named(forker):
         with pytest.raises(RuntimeError, match="rank 1 was lost"):
             pygloo.recv(context, x.ctypes.data, 8, INT32, 1)
 
-    forker.run(2, program, killed=[1])
+    pygloo_forker.run(2, program, killed=[1])
 
 
 def test_dropping_a_context_closes_it_after_its_sends(pair):

@@ -18,19 +18,19 @@ def join(place):
 
 
 @pytest.mark.parametrize(("size", "transport"), [(2, "auto"), (3, "auto"), (3, "tcp"), (5, "auto")])
-def test_random_programs(forker, size, transport):
+def test_random_programs(pygloo_forker, size, transport):
     def program(place):
         context = join(place)
         way = context._comm.transport((place.rank + 1) % size)
         return way, pygloo_programs.run(pygloo, context, seed=size)
 
-    for way, record in forker.run(size, program, env={"TENSORWIRE_TRANSPORT": transport}):
+    for way, record in pygloo_forker.run(size, program, env={"TENSORWIRE_TRANSPORT": transport}):
         assert way == {"auto": "shm", "tcp": "tcp"}[transport]
         assert {step.split()[0] for step, _, _ in record} == set(pygloo_programs.CALLS)
         assert [step for step, _, right in record if not right] == []
 
 
-def test_bitwise_ops(forker):
+def test_bitwise_ops(pygloo_forker):
     def program(place):
         context, results = join(place), []
         for op in (pygloo.BAND, pygloo.BOR, pygloo.BXOR):
@@ -39,11 +39,11 @@ def test_bitwise_ops(forker):
             results.append(x[0])
         return results
 
-    assert forker.run(2, program) == [[0b0100, 0b1110, 0b1010]] * 2
+    assert pygloo_forker.run(2, program) == [[0b0100, 0b1110, 0b1010]] * 2
 
 
 @pytest.mark.parametrize("count", [3, 200_000])
-def test_an_input_may_lie_anywhere_in_the_output(forker, count):
+def test_an_input_may_lie_anywhere_in_the_output(pygloo_forker, count):
     def program(place):
         context, rank = join(place), place.rank
         whole = np.arange(3 * count)
@@ -65,10 +65,10 @@ def test_an_input_may_lie_anywhere_in_the_output(forker, count):
         pygloo.reduce_scatter(context, x.ctypes.data, x.ctypes.data, x.size, [count] * 3, INT64)
         assert np.array_equal(x[:count], 3 * parts[rank])
 
-    forker.run(3, program)
+    pygloo_forker.run(3, program)
 
 
-def test_buffers_that_are_not_used_may_be_null(forker):
+def test_buffers_that_are_not_used_may_be_null(pygloo_forker):
     def program(place):
         context, root = join(place), place.rank == 0
         x, out = np.array([5, 6]), np.zeros(4, int)
@@ -79,10 +79,10 @@ def test_buffers_that_are_not_used_may_be_null(forker):
         pygloo.scatter(context, [target, target + 8] if root else [], x.ctypes.data, 1, INT64)
         return out.tolist(), x[0]
 
-    assert forker.run(2, program) == [([10, 6, 5, 10], 10), ([0, 0, 0, 0], 6)]
+    assert pygloo_forker.run(2, program) == [([10, 6, 5, 10], 10), ([0, 0, 0, 0], 6)]
 
 
-def test_an_address_may_be_used_again_for_other_data(forker):
+def test_an_address_may_be_used_again_for_other_data(pygloo_forker):
     def program(place):
         context = join(place)
         for step in range(200):
@@ -92,10 +92,10 @@ def test_an_address_may_be_used_again_for_other_data(forker):
             )
             assert (x == step).all()
 
-    forker.run(2, program)
+    pygloo_forker.run(2, program)
 
 
-def test_collectives_with_different_tags_do_not_mix(forker):
+def test_collectives_with_different_tags_do_not_mix(pygloo_forker):
     def program(place):
         context = join(place)
 
@@ -109,7 +109,7 @@ def test_collectives_with_different_tags_do_not_mix(forker):
         threads = {tag: in_thread(total, tag) for tag in (2**32 - 1, 10, 1)}
         return {tag: thread.result() for tag, thread in threads.items()}
 
-    assert forker.run(2, program) == [{tag: 2 * tag for tag in (1, 10, 2**32 - 1)}] * 2
+    assert pygloo_forker.run(2, program) == [{tag: 2 * tag for tag in (1, 10, 2**32 - 1)}] * 2
 
 
 def test_the_device_chooses_the_network_between_hosts(tmp_path):

@@ -54,13 +54,13 @@ def every_collective(place, count, async_op):
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("async_op", [False, True])
 @pytest.mark.parametrize("count", [5, 70_001])
-def test_results_equal_gloos(run, count, async_op):
-    ours = run(3, every_collective, count, async_op)
-    gloos = run(3, every_collective, count, async_op, backend="gloo")
+def test_results_equal_gloos(run_dist, count, async_op):
+    ours = run_dist(3, every_collective, count, async_op)
+    gloos = run_dist(3, every_collective, count, async_op, backend="gloo")
     torch.testing.assert_close(ours, gloos, rtol=0, atol=0)
 
 
-def test_uneven_strided_and_aliased_tensors(run):
+def test_uneven_strided_and_aliased_tensors(run_dist):
     def check(place):
         rank, ranks = place.rank, range(place.size)
         dist.all_gather(out := [torch.zeros(r) for r in ranks], torch.full((rank,), float(rank)))
@@ -81,10 +81,10 @@ def test_uneven_strided_and_aliased_tensors(run):
         dist.reduce_scatter_single(whole[0], whole)
         assert (whole[0] == 3).all()
 
-    run(3, check)
+    run_dist(3, check)
 
 
-def test_the_groups_own_short_forms(run):
+def test_the_groups_own_short_forms(run_dist):
     def check(place):
         group, x = dist.group.WORLD, torch.tensor([place.rank + 1.0])
         group.allreduce(x).wait()
@@ -95,10 +95,10 @@ def test_the_groups_own_short_forms(run):
         group.barrier().wait()
         assert torch.cat(out).tolist() == [18, 18]
 
-    run(2, check)
+    run_dist(2, check)
 
 
-def test_the_coalescing_manager(run):
+def test_the_coalescing_manager(run_dist):
     def check(place):
         xs = [torch.ones(count) for count in (1, 100_000, 2)]
         with dist._coalescing_manager(async_ops=True) as coalesced:
@@ -107,21 +107,21 @@ def test_the_coalescing_manager(run):
         coalesced.wait()
         assert all((x == 2).all() for x in xs)
 
-    run(2, check)
+    run_dist(2, check)
 
 
 @pytest.mark.parametrize("async_op", [False, True])
-def test_sparse_tensors_are_summed(run, async_op):
+def test_sparse_tensors_are_summed(run_dist, async_op):
     def check(place):
         x = torch.eye(4)[: place.rank + 1].sum(0).outer(torch.ones(2)).to_sparse(1)
         if work := dist.all_reduce(x, async_op=async_op):
             assert work.get_future().wait()[0] is x
         assert x.is_coalesced() and x.to_dense()[:, 1].tolist() == [3, 2, 1, 0]
 
-    run(3, check)
+    run_dist(3, check)
 
 
-def test_async_op_returns_at_once_and_finishes_in_the_background(run):
+def test_async_op_returns_at_once_and_finishes_in_the_background(run_dist):
     def check(place):
         x = torch.ones(1 << 21)
         if place.rank == 0:
@@ -134,10 +134,10 @@ def test_async_op_returns_at_once_and_finishes_in_the_background(run):
             time.sleep(0.001)
         assert work.wait() and work.is_completed() and work.result()[0] is x
 
-    run(2, check)
+    run_dist(2, check)
 
 
-def test_destroy_lets_a_started_collective_finish(run):
+def test_destroy_lets_a_started_collective_finish(run_dist):
     def check(place):
         x = torch.ones(1 << 20)
         if place.rank == 0:
@@ -148,20 +148,20 @@ def test_destroy_lets_a_started_collective_finish(run):
         dist.destroy_process_group()
         assert (x == 2).all()
 
-    run(2, check)
+    run_dist(2, check)
 
 
-def test_a_future_carries_an_error(run):
+def test_a_future_carries_an_error(run_dist):
     def check(place):
         work = dist.all_reduce(torch.ones(place.rank + 1), async_op=True)
         with pytest.raises(RuntimeError, match=r"float32\[2\]"):
             work.get_future().wait()
         assert isinstance(work.exception(), tw.MismatchError) and not work.is_success()
 
-    run(2, check)
+    run_dist(2, check)
 
 
-def test_a_future_ends_at_the_groups_timeout(run):
+def test_a_future_ends_at_the_groups_timeout(run_dist):
     def check(place):
         hasty = dist.new_group(timeout=timedelta(seconds=0.1))
         if place.rank == 0:
@@ -169,10 +169,10 @@ def test_a_future_ends_at_the_groups_timeout(run):
                 dist.all_reduce(torch.ones(1), group=hasty, async_op=True).get_future().wait()
         dist.barrier()
 
-    run(2, check)
+    run_dist(2, check)
 
 
-def test_asking_for_a_future_again_does_not_restart_its_timeout(run):
+def test_asking_for_a_future_again_does_not_restart_its_timeout(run_dist):
     def check(place):
         hasty = dist.new_group(timeout=timedelta(seconds=0.5))
         if place.rank == 0:
@@ -182,10 +182,10 @@ def test_asking_for_a_future_again_does_not_restart_its_timeout(run):
                 work.get_future().wait()
         dist.barrier()
 
-    run(2, check)
+    run_dist(2, check)
 
 
-def test_a_futures_callback_may_wait_for_another(run):
+def test_a_futures_callback_may_wait_for_another(run_dist):
     def check(place):
         x = torch.ones(1 << 18)
 
@@ -199,21 +199,21 @@ def test_a_futures_callback_may_wait_for_another(run):
             chained = start().then(lambda _: start().wait())
         assert (chained.wait()[0] == 4).all()
 
-    run(2, check)
+    run_dist(2, check)
 
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="needs torch 2.13's barrier")
-def test_a_barrier_takes_its_own_timeout(run):
+def test_a_barrier_takes_its_own_timeout(run_dist):
     def check(place):
         if place.rank == 0:
             with pytest.raises(tw.TimeoutError):
                 dist.barrier(timeout=timedelta(seconds=0.05))
         place.meet()
 
-    run(2, check)
+    run_dist(2, check)
 
 
-def test_monitored_barrier_names_the_missing_ranks_and_can_be_repeated(run):
+def test_monitored_barrier_names_the_missing_ranks_and_can_be_repeated(run_dist):
     def check(place):
         dist.monitored_barrier()
         if place.rank == 0:
@@ -226,10 +226,10 @@ def test_monitored_barrier_names_the_missing_ranks_and_can_be_repeated(run):
         dist.monitored_barrier(wait_all_ranks=True)
         dist.monitored_barrier(dist.new_group(backend="gloo"))
 
-    run(3, check)
+    run_dist(3, check)
 
 
-def test_bad_arguments_are_refused_and_change_nothing(run):
+def test_bad_arguments_are_refused_and_change_nothing(run_dist):
     def check(place):
         x, three = torch.ones(2), torch.ones(3)
         for call, text in [
@@ -249,4 +249,4 @@ def test_bad_arguments_are_refused_and_change_nothing(run):
                 call()
         dist.barrier()
 
-    run(2, check)
+    run_dist(2, check)

@@ -10,7 +10,7 @@ dist = torch.distributed
 BOTH = pytest.mark.parametrize("backend", ["tensorwire", "gloo"])
 
 
-def test_a_pending_functional_result_is_waited_for(run):
+def test_a_pending_functional_result_is_waited_for(run_dist):
     def check(place):
         from torch.distributed._functional_collectives import all_reduce
 
@@ -23,10 +23,10 @@ def test_a_pending_functional_result_is_waited_for(run):
         dist.recv(x := pending(), 1 - place.rank)
         assert (x == 2).all()
 
-    run(2, check)
+    run_dist(2, check)
 
 
-def test_dtensors_redistribute_but_cannot_be_sent(run):
+def test_dtensors_redistribute_but_cannot_be_sent(run_dist):
     def check(place):
         from torch.distributed.tensor import Partial, Shard, distribute_tensor
 
@@ -39,12 +39,12 @@ def test_dtensors_redistribute_but_cannot_be_sent(run):
             with pytest.raises(TypeError, match=r"DTensor .* to_local\(\)"):
                 call()
 
-    run(4, check)
+    run_dist(4, check)
 
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="needs torch 2.13's kernels")
 @BOTH
-def test_the_kernels_that_compiled_graphs_call(run, backend):
+def test_the_kernels_that_compiled_graphs_call(run_dist, backend):
     """On gloo this shows that other groups still reach torch's own kernels."""
 
     def check(place):
@@ -66,10 +66,10 @@ def test_the_kernels_that_compiled_graphs_call(run, backend):
         assert sent.numel() == 0 and arrived.tolist() == [1 + 2 * peer, 2 + 2 * peer]
         place.meet()
 
-    run(2, check)
+    run_dist(2, check)
 
 
-def test_compiled_functions_may_communicate(run):
+def test_compiled_functions_may_communicate(run_dist):
     def check(place):
         sys.path.append(str(Path(__file__).parents[3]))  # Torch 2.9 imports this module by name.
 
@@ -88,10 +88,10 @@ def test_compiled_functions_may_communicate(run):
         for _ in range(2):
             assert step(torch.full((3,), float(place.rank))).tolist() == [5] * 3
 
-    run(2, check)
+    run_dist(2, check)
 
 
-def test_the_profiler_sees_each_call(run):
+def test_the_profiler_sees_each_call(run_dist):
     def check(place):
         x = torch.ones(2)
         with torch.profiler.profile() as profile:
@@ -101,4 +101,4 @@ def test_the_profiler_sees_each_call(run):
         names = [event.name for event in profile.events() if event.name.startswith("tensorwire:")]
         return [name.partition(":")[2] for name in names]
 
-    assert run(2, check) == [["all_reduce", "send", "wait", "recv", "wait"]] * 2
+    assert run_dist(2, check) == [["all_reduce", "send", "wait", "recv", "wait"]] * 2

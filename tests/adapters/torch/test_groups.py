@@ -22,7 +22,7 @@ def is_ours(work):
 
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="needs torch 2.13's sort_ranks")
-def test_subgroups(run):
+def test_subgroups(run_dist):
     def check(place):
         pair = dist.new_group([2, 0], group_desc="pair", sort_ranks=False)
         if place.rank != 1:
@@ -36,11 +36,11 @@ def test_subgroups(run):
             assert total(1, dist.new_group([1, 2], use_local_synchronization=True)) == 2
         assert total(1) == 3
 
-    run(3, check)
+    run_dist(3, check)
 
 
 @pytest.mark.parametrize(("world", "inner"), [("gloo", "tensorwire"), ("tensorwire", "gloo")])
-def test_a_subgroup_may_use_another_backend_than_the_world(run, world, inner):
+def test_a_subgroup_may_use_another_backend_than_the_world(run_dist, world, inner):
     def check(place):
         group = dist.new_group([1, 2], backend=inner)
         if place.rank:
@@ -48,10 +48,10 @@ def test_a_subgroup_may_use_another_backend_than_the_world(run, world, inner):
             assert is_ours(dist.barrier(group, async_op=True)) == (inner == "tensorwire")
         assert total(1) == 3
 
-    run(3, check, backend=world)
+    run_dist(3, check, backend=world)
 
 
-def test_destroy_and_init_again_on_one_store_leaves_nothing_open(forker):
+def test_destroy_and_init_again_on_one_store_leaves_nothing_open(dist_forker):
     def check(place):
         store, held = dist.FileStore(str(place.folder / "store"), -1), []
         for turn in range(5):
@@ -62,10 +62,10 @@ def test_destroy_and_init_again_on_one_store_leaves_nothing_open(forker):
             held.append((len(os.listdir("/proc/self/fd")), threading.active_count()))
         assert held[-1] <= held[1]
 
-    forker.run(3, check)
+    dist_forker.run(3, check)
 
 
-def test_init_again_while_others_are_still_in_the_old_group(forker):
+def test_init_again_while_others_are_still_in_the_old_group(dist_forker):
     def check(place):
         store = dist.FileStore(str(place.folder / "store"), -1)
         for turn in range(9):
@@ -75,10 +75,10 @@ def test_init_again_while_others_are_still_in_the_old_group(forker):
                     dist.recv(torch.zeros(1))
             dist.destroy_process_group()
 
-    forker.run(3, check)
+    dist_forker.run(3, check)
 
 
-def test_abort_does_not_wait_for_sends(run):
+def test_abort_does_not_wait_for_sends(run_dist):
     def check(place):
         if place.rank == 0:
             dist.isend(torch.ones(1 << 20), 1)
@@ -88,11 +88,11 @@ def test_abort_does_not_wait_for_sends(run):
                 pending.wait()
         place.meet()
 
-    run(2, check, timeout=1000)
+    run_dist(2, check, timeout=1000)
 
 
 @pytest.mark.parametrize("backend", ["cpu:gloo,cuda:tensorwire", "cuda:tensorwire,cpu:gloo"])
-def test_a_cpp_backend_named_for_a_device_serves_it(run, backend):
+def test_a_cpp_backend_named_for_a_device_serves_it(run_dist, backend):
     def check(place):
         assert {device.type for device in dist.group.WORLD._device_types} == {"cpu", "cuda"}
         assert dist.group.WORLD._get_backend(torch.device("cpu")).name() == "gloo"
@@ -105,10 +105,10 @@ def test_a_cpp_backend_named_for_a_device_serves_it(run, backend):
             for _ in range(2 + 10 * place.rank):
                 model(torch.ones(2)).backward()
 
-    run(2, check, backend=backend)
+    run_dist(2, check, backend=backend)
 
 
-def test_we_serve_the_cpu_beside_another_backend(forker):
+def test_we_serve_the_cpu_beside_another_backend(dist_forker):
     """Meta tensors and a recording backend stand in for CUDA and NCCL."""
 
     def check(place):
@@ -143,20 +143,20 @@ def test_we_serve_the_cpu_beside_another_backend(forker):
         return calls
 
     expected = ["allreduce", "_start_coalescing", "send", "recv", "_end_coalescing", "shutdown"]
-    assert forker.run(2, check) == [expected] * 2
+    assert dist_forker.run(2, check) == [expected] * 2
 
 
-def test_a_backend_that_cannot_be_made_is_not_silently_dropped(forker):
+def test_a_backend_that_cannot_be_made_is_not_silently_dropped(dist_forker):
     def check(place):
         with pytest.raises(ValueError, match="'cuda:ucc' before tensorwire"):
             dist.init_process_group(
                 "cpu:tensorwire,cuda:ucc", store=dist.HashStore(), rank=0, world_size=1
             )
 
-    forker.run(1, check)
+    dist_forker.run(1, check)
 
 
-def test_nccl_is_made_or_its_absence_is_named(forker):
+def test_nccl_is_made_or_its_absence_is_named(dist_forker):
     def check(place):
         options = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
         if dist.is_nccl_available() and torch.cuda.is_available():
@@ -168,4 +168,4 @@ def test_nccl_is_made_or_its_absence_is_named(forker):
             with pytest.raises((RuntimeError, ValueError), match=r"(?i)nccl"):
                 dist.init_process_group("cpu:tensorwire,cuda:nccl", **options)
 
-    forker.run(1, check)
+    dist_forker.run(1, check)

@@ -41,8 +41,8 @@ def overlap_in_coalesced_calls(place):
     assert wide.tolist() == other.tolist() == [4] * 8
 
 
-def test_a_coalesced_call_refuses_to_use_what_it_has_written(run):
-    run(2, overlap_in_coalesced_calls)
+def test_a_coalesced_call_refuses_to_use_what_it_has_written(run_dist):
+    run_dist(2, overlap_in_coalesced_calls)
 
 
 def chain_before_the_peer_calls(place):
@@ -59,8 +59,8 @@ def chain_before_the_peer_calls(place):
     return x.tolist()
 
 
-def test_a_call_reads_what_the_one_before_it_wrote(run):
-    assert run(2, chain_before_the_peer_calls) == [[4, 6, 4, 6], [8, 10, 8, 10]]
+def test_a_call_reads_what_the_one_before_it_wrote(run_dist):
+    assert run_dist(2, chain_before_the_peer_calls) == [[4, 6, 4, 6], [8, 10, 8, 10]]
 
 
 def break_off(place, is_ctrl_c, blocking, twice):
@@ -95,9 +95,9 @@ def break_off(place, is_ctrl_c, blocking, twice):
 
 
 @pytest.mark.parametrize("blocking", [True, False])
-def test_a_call_that_breaks_off_is_not_continued_by_the_next(run, blocking):
-    run(2, break_off, True, blocking, False)
-    run(2, break_off, False, blocking, not blocking)
+def test_a_call_that_breaks_off_is_not_continued_by_the_next(run_dist, blocking):
+    run_dist(2, break_off, True, blocking, False)
+    run_dist(2, break_off, False, blocking, not blocking)
 
 
 def run_short_of_works(place):
@@ -119,8 +119,8 @@ def run_short_of_works(place):
         assert y.all() and not x.any()
 
 
-def test_a_transfer_that_finds_no_memory_for_its_work_has_no_effect(run):
-    run(2, run_short_of_works, env={"TENSORWIRE_BUDGET": "0"})
+def test_a_transfer_that_finds_no_memory_for_its_work_has_no_effect(run_dist):
+    run_dist(2, run_short_of_works, env={"TENSORWIRE_BUDGET": "0"})
 
 
 def time_out_after_a_shortage(place, where):
@@ -142,8 +142,8 @@ def time_out_after_a_shortage(place, where):
 
 
 @pytest.mark.parametrize("where", ["waiting", "expiring", "completing"])
-def test_a_future_times_out_though_our_threads_ran_short(run, where):
-    run(2, time_out_after_a_shortage, where)
+def test_a_future_times_out_though_our_threads_ran_short(run_dist, where):
+    run_dist(2, time_out_after_a_shortage, where)
 
 
 def drop_after_the_future(place):
@@ -159,8 +159,8 @@ def drop_after_the_future(place):
     wait_until(lambda: (gc.collect(), watched())[1] is None)
 
 
-def test_the_watch_on_a_futures_timeout_does_not_keep_its_tensor(run):
-    run(2, drop_after_the_future)
+def test_the_watch_on_a_futures_timeout_does_not_keep_its_tensor(run_dist):
+    run_dist(2, drop_after_the_future)
 
 
 def sum_without_a_thread(place):
@@ -174,8 +174,8 @@ def sum_without_a_thread(place):
             dist.all_reduce(x)
 
 
-def test_a_sparse_sum_that_gets_no_thread_is_not_continued_by_the_next(run):
-    run(2, sum_without_a_thread)
+def test_a_sparse_sum_that_gets_no_thread_is_not_continued_by_the_next(run_dist):
+    run_dist(2, sum_without_a_thread)
 
 
 def rebind(place):
@@ -195,11 +195,11 @@ def rebind(place):
     assert (weight == 1).all() and all((other == 7).all() for other in others)
 
 
-def test_parameters_may_be_rebound_under_a_call(run):
-    run(2, rebind)
+def test_parameters_may_be_rebound_under_a_call(run_dist):
+    run_dist(2, rebind)
 
 
-def test_a_sparse_sum_keeps_denormals_on_every_rank(run):
+def test_a_sparse_sum_keeps_denormals_on_every_rank(run_dist):
     def check(place):
         values = torch.tensor([1000, 2000], dtype=torch.int32).view(torch.float32)
         x = torch.sparse_coo_tensor([[0, 1]], values, (4,), check_invariants=True).coalesce()
@@ -208,10 +208,10 @@ def test_a_sparse_sum_keeps_denormals_on_every_rank(run):
         assert (sys.float_info.min / 2 == 0) == (place.rank == 1)
         return x._values().view(torch.int32).tolist()
 
-    assert run(2, check) == [[2000, 4000]] * 2
+    assert run_dist(2, check) == [[2000, 4000]] * 2
 
 
-def test_a_tensor_that_holds_its_work_is_collected_after_get_future(run):
+def test_a_tensor_that_holds_its_work_is_collected_after_get_future(run_dist):
     def check(place):
         x = torch.ones(4)
         x.work = dist.all_reduce(x, async_op=True)
@@ -223,4 +223,4 @@ def test_a_tensor_that_holds_its_work_is_collected_after_get_future(run):
         del x
         wait_until(lambda: gc.collect() >= 0 and alive() is None)
 
-    run(2, check)
+    run_dist(2, check)

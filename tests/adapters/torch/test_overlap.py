@@ -7,7 +7,7 @@ dist = torch.distributed
 
 
 @pytest.mark.parametrize("count", [4, 400_000])
-def test_overlapping_tensors_give_the_right_result_or_raise(run, count):
+def test_overlapping_tensors_give_the_right_result_or_raise(run_dist, count):
     def check(place):
         rank, ranks = place.rank, range(place.size)
         for async_op in False, True:
@@ -27,4 +27,4 @@ def test_overlapping_tensors_give_the_right_result_or_raise(run, count):
         dist.all_gather(list(grid.chunk(3, dim=1)), torch.full((count, 2), float(rank)))
         assert (grid == torch.tensor([0, 0, 1, 1, 2, 2])).all()
 
-    run(3, check)
+    run_dist(3, check)

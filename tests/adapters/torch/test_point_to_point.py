@@ -22,7 +22,7 @@ def received(*shape, src, dtype=torch.float32, **options):
     return x
 
 
-def test_tags_and_any_source(run):
+def test_tags_and_any_source(run_dist):
     def check(place):
         if place.rank:
             for tag in (1, 2):
@@ -34,10 +34,10 @@ def test_tags_and_any_source(run):
         assert isinstance(work, dist.Work) and work.wait() and work._source_rank() == 2
         assert (x.item(), received(1, src=1, tag=1).item()) == (21, 11)
 
-    run(3, check)
+    run_dist(3, check)
 
 
-def test_a_subgroup_has_its_own_messages_and_returns_global_ranks(run):
+def test_a_subgroup_has_its_own_messages_and_returns_global_ranks(run_dist):
     def check(place):
         group = dist.new_group([1, 2])
         if place.rank == 2:
@@ -47,10 +47,10 @@ def test_a_subgroup_has_its_own_messages_and_returns_global_ranks(run):
             assert dist.recv(x := torch.zeros(1), group=group) == 2
             assert (x.item(), received(1, src=2).item()) == (2, 1)
 
-    run(3, check)
+    run_dist(3, check)
 
 
-def test_batches_and_object_lists(run):
+def test_batches_and_object_lists(run_dist):
     def check(place):
         after, before = (place.rank + 1) % 3, (place.rank - 1) % 3
         x, y = torch.full((LARGE,), place.rank), torch.empty(LARGE, dtype=torch.int64)
@@ -62,10 +62,10 @@ def test_batches_and_object_lists(run):
         assert dist.recv_object_list(objects := [None, None], before) == before
         assert objects == [{"from": before}, "text"]
 
-    run(3, check)
+    run_dist(3, check)
 
 
-def test_is_completed_turns_true_without_a_wait(run):
+def test_is_completed_turns_true_without_a_wait(run_dist):
     def check(place):
         x = torch.full((LARGE,), float(place.rank))
         if place.rank == 0:
@@ -79,10 +79,10 @@ def test_is_completed_turns_true_without_a_wait(run):
         assert (x == 1).all() and work.is_success() and work.wait() and work.wait()
         assert [*map(id, work.get_future().wait())] == ([id(x)] if place.rank == 0 else [])
 
-    run(2, check)
+    run_dist(2, check)
 
 
-def test_dropped_handles_still_deliver_even_if_the_group_is_destroyed(run):
+def test_dropped_handles_still_deliver_even_if_the_group_is_destroyed(run_dist):
     def check(place):
         if place.rank == 0:
             for value in (1.0, 2.0):
@@ -97,19 +97,19 @@ def test_dropped_handles_still_deliver_even_if_the_group_is_destroyed(run):
             while not (first == 1).all():
                 time.sleep(0.001)
 
-    run(2, check)
+    run_dist(2, check)
 
 
 @pytest.mark.parametrize("count", [1, 4 * LARGE])
-def test_everyone_may_send_first(run, count):
+def test_everyone_may_send_first(run_dist, count):
     def check(place):
         dist.send(torch.full((count,), float(place.rank)), (place.rank + 1) % 3)
         assert (received(count, src=(place.rank - 1) % 3) == (place.rank - 1) % 3).all()
 
-    run(3, check)
+    run_dist(3, check)
 
 
-def test_strided_tensors(run):
+def test_strided_tensors(run_dist):
     def check(place):
         for rows in (3, 700):
             grid = torch.arange(rows * 400.0).reshape(rows, 400)
@@ -120,10 +120,10 @@ def test_strided_tensors(run):
                 dist.recv(out[..., 1], 0)
                 assert out[..., 1].equal(grid.t()) and not out[..., 0].any()
 
-    run(2, check)
+    run_dist(2, check)
 
 
-def test_other_shapes_and_raw_bytes_fit(run):
+def test_other_shapes_and_raw_bytes_fit(run_dist):
     def check(place):
         x = torch.arange(6.0)
         if place.rank == 0:
@@ -134,7 +134,7 @@ def test_other_shapes_and_raw_bytes_fit(run):
             assert received(24, src=0, dtype=torch.uint8).view(torch.float32).equal(x)
             assert received(6, src=0).equal(x)
 
-    run(2, check)
+    run_dist(2, check)
 
 
 @pytest.mark.parametrize(
@@ -148,7 +148,7 @@ def test_other_shapes_and_raw_bytes_fit(run):
     ],
     ids=str,
 )
-def test_a_mismatch_consumes_the_message_and_nothing_else(run, sent, wanted):
+def test_a_mismatch_consumes_the_message_and_nothing_else(run_dist, sent, wanted):
     def check(place):
         count, dtype = (sent, wanted)[place.rank]
         x = torch.full((count,), place.rank, dtype=getattr(torch, dtype))
@@ -162,10 +162,10 @@ def test_a_mismatch_consumes_the_message_and_nothing_else(run, sent, wanted):
             assert f" {dtype} of shape ({count},)" in str(caught.value)
         assert (x == 1).all() and received(1, src=0) == 5
 
-    run(2, check)
+    run_dist(2, check)
 
 
-def test_the_lenient_setting_accepts_shorter_and_retyped_messages(run):
+def test_the_lenient_setting_accepts_shorter_and_retyped_messages(run_dist):
     def check(place):
         if place.rank == 0:
             for message in (torch.ones(2), torch.ones(3).view(torch.int32), torch.ones(4)):
@@ -177,10 +177,10 @@ def test_the_lenient_setting_accepts_shorter_and_retyped_messages(run):
                 received(3, src=0)
             assert "LENIENT" not in str(caught.value)
 
-    run(2, check, env={"TENSORWIRE_TORCH_LENIENT": "1"})
+    run_dist(2, check, env={"TENSORWIRE_TORCH_LENIENT": "1"})
 
 
-def test_a_timeout_withdraws_only_its_own_operation(run):
+def test_a_timeout_withdraws_only_its_own_operation(run_dist):
     def check(place):
         hasty = dist.new_group(timeout=timedelta(seconds=0.1))
         stale = torch.zeros(1)
@@ -195,10 +195,10 @@ def test_a_timeout_withdraws_only_its_own_operation(run):
         assert received(1, src=1 - place.rank, group=hasty) == 7 and stale == 0
         dist.barrier(hasty)
 
-    run(2, check)
+    run_dist(2, check)
 
 
-def test_a_wait_with_its_own_timeout_only_stops_waiting(run):
+def test_a_wait_with_its_own_timeout_only_stops_waiting(run_dist):
     def check(place):
         if place.rank == 0:
             work = dist.irecv(x := torch.zeros(1), 1)
@@ -210,10 +210,10 @@ def test_a_wait_with_its_own_timeout_only_stops_waiting(run):
             place.meet()
             dist.send(torch.tensor([7.0]), 0)
 
-    run(2, check)
+    run_dist(2, check)
 
 
-def test_ctrl_c_withdraws_a_receive(run):
+def test_ctrl_c_withdraws_a_receive(run_dist):
     def check(place):
         stale = torch.zeros(1)
         if place.rank == 0:
@@ -224,10 +224,10 @@ def test_ctrl_c_withdraws_a_receive(run):
         dist.send(torch.tensor([7.0]), 1 - place.rank)
         assert received(1, src=1 - place.rank) == 7 and stale == 0
 
-    run(2, check)
+    run_dist(2, check)
 
 
-def test_a_death_is_named_and_contained(run):
+def test_a_death_is_named_and_contained(run_dist):
     def check(place):
         dist.barrier()
         if place.rank == 2:
@@ -237,10 +237,10 @@ def test_a_death_is_named_and_contained(run):
         dist.send(torch.tensor([7.0]), 1 - place.rank)
         assert received(1, src=1 - place.rank) == 7
 
-    run(3, check, killed=[2])
+    run_dist(3, check, killed=[2])
 
 
-def test_overwriting_a_tensor_saved_for_backward_is_an_error(run):
+def test_overwriting_a_tensor_saved_for_backward_is_an_error(run_dist):
     def check(place):
         for overwrite in (
             lambda x: (dist.recv, dist.send)[place.rank](x, 1 - place.rank),
@@ -253,10 +253,10 @@ def test_overwriting_a_tensor_saved_for_backward_is_an_error(run):
                 with pytest.raises(RuntimeError, match="modified by an inplace operation"):
                     loss.backward()
 
-    run(2, check)
+    run_dist(2, check)
 
 
-def test_bad_arguments_are_refused(run):
+def test_bad_arguments_are_refused(run_dist):
     def check(place):
         x = torch.ones(1)
         for call in (
@@ -271,4 +271,4 @@ def test_bad_arguments_are_refused(run):
             with pytest.raises((ValueError, TypeError)):
                 call()
 
-    run(1, check)
+    run_dist(1, check)

@@ -131,15 +131,17 @@ PROGRAMS = [
 
 @pytest.mark.parametrize("size", [2, 3])
 @pytest.mark.parametrize("program", PROGRAMS, ids=lambda p: "-".join([p[0].__name__, *p[1:]]))
-def test_results_equal_gloos(run, program, size):
+def test_results_equal_gloos(run_dist, program, size):
     if program[0] is pipeline and torch.__version__.startswith("2.9."):
         pytest.skip("torch 2.9's stages send an int64 into a float32, which aborts gloo too")
     # A sum of three terms depends on their order, in the last bit.
     exact = {"rtol": 0, "atol": 0} if size == 2 else {}
-    torch.testing.assert_close(run(size, *program), run(size, *program, backend="gloo"), **exact)
+    torch.testing.assert_close(
+        run_dist(size, *program), run_dist(size, *program, backend="gloo"), **exact
+    )
 
 
-def test_a_last_async_save_is_completed_by_the_exit(forker, tmp_path):
+def test_a_last_async_save_is_completed_by_the_exit(dist_forker, tmp_path):
     from torch.distributed import checkpoint
 
     def save(place):
@@ -156,12 +158,12 @@ def test_a_last_async_save_is_completed_by_the_exit(forker, tmp_path):
         state = {f"of {place.rank}": torch.full([4], place.rank + 1)}
         checkpoint.async_save(state, storage_writer=LateWriter(tmp_path))
 
-    forker.run(2, save)
+    dist_forker.run(2, save)
     saved = checkpoint.FileSystemReader(tmp_path).read_metadata()
     assert saved.state_dict_metadata.keys() == {"of 0", "of 1"}
 
 
-def test_ddp_raises_when_a_rank_leaves(run):
+def test_ddp_raises_when_a_rank_leaves(run_dist):
     def check(place):
         model = DDP(new_model())
         loss = model(torch.ones(8)).sum()
@@ -169,4 +171,4 @@ def test_ddp_raises_when_a_rank_leaves(run):
             with pytest.raises(RuntimeError, match="rank 1"):
                 loss.backward()
 
-    run(2, check)
+    run_dist(2, check)

@@ -123,7 +123,6 @@ def test_ctrl_c_ends_a_join_and_damages_nothing(rank):
     url = f"tcp://127.0.0.1:{free_port()}"
 
     def interrupted():
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         tell(psutil.Process().num_threads())
         try:
             join_and_greet(rank, 2, url, timeout=None)

@@ -214,20 +214,20 @@ CHECKS += [exchange_values, exchange_into]
 
 @pytest.mark.parametrize("size", [1, 2, 3, 5, 8])
 @pytest.mark.parametrize("check", CHECKS)
-def test_agrees_with_numpy(run, check, size):
-    run(size, check_each, check, draw_cases(size, 60))
+def test_agrees_with_numpy(run_comm, check, size):
+    run_comm(size, check_each, check, draw_cases(size, 60))
 
 
 @pytest.mark.parametrize(
     "env", [{"TENSORWIRE_TRANSPORT": "tcp"}, {"TENSORWIRE_CROSS_MEMORY": "off"}], ids=str
 )
 @pytest.mark.parametrize("check", CHECKS)
-def test_agrees_on_the_other_transports(run, check, env):
-    run(3, check_each, check, draw_cases(3, 25), env=env)
+def test_agrees_on_the_other_transports(run_comm, check, env):
+    run_comm(3, check_each, check, draw_cases(3, 25), env=env)
 
 
 @pytest.mark.parametrize("size", [3, 5, 8])
-def test_all_reduce_gives_the_same_bits_on_every_rank_and_in_every_run(run, size):
+def test_all_reduce_gives_the_same_bits_on_every_rank_and_in_every_run(run_comm, size):
     def reduce_noise(comm):
         random = np.random.default_rng(comm.rank)
         return [
@@ -237,15 +237,15 @@ def test_all_reduce_gives_the_same_bits_on_every_rank_and_in_every_run(run, size
             for op in ("sum", "mean")
         ]
 
-    first, *others = run(size, reduce_noise) + run(size, reduce_noise)
+    first, *others = run_comm(size, reduce_noise) + run_comm(size, reduce_noise)
     assert all(other == first for other in others)
 
 
 @pytest.mark.parametrize("size", [2, 5])
-def test_many_pieces_flow_with_no_budget_to_take_them_in(run, size):
+def test_many_pieces_flow_with_no_budget_to_take_them_in(run_comm, size):
     def check_all(comm):
         case = Case("int32", "sum", (size * WORKING_BYTES + 3,), 0, 1, True)
         for check in (all_reduce, reduce, scan, exclusive_scan, reduce_scatter, broadcast):
             check(comm, case)
 
-    run(size, check_all, env={"TENSORWIRE_BUDGET": "0"})
+    run_comm(size, check_all, env={"TENSORWIRE_BUDGET": "0"})

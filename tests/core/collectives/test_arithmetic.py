@@ -23,7 +23,7 @@ def operands(name):
     return np.random.default_rng(0).integers(0, 256, (2, 70_001 * dtype.itemsize), "u1").view(dtype)
 
 
-def test_floats_round_as_numpy_does(run):
+def test_floats_round_as_numpy_does(run_comm):
     def check(comm):
         np.seterr(all="ignore")
         for name in [*NARROW_FLOATS, "float16", "bfloat16", "float32", "float64"]:
@@ -32,10 +32,10 @@ def test_floats_round_as_numpy_does(run):
                 actual = comm.all_reduce(pair[comm.rank].copy(), op).astype("f8")
                 np.testing.assert_array_equal(actual, ufunc(*pair).astype("f8"), f"{op} {name}")
 
-    run(2, check)
+    run_comm(2, check)
 
 
-def test_integers_wrap_as_numpy_does(run):
+def test_integers_wrap_as_numpy_does(run_comm):
     def check(comm):
         wide = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
         for name in NARROW_INTEGERS + wide:
@@ -46,30 +46,30 @@ def test_integers_wrap_as_numpy_does(run):
                 expected = ufunc(*(x.astype(exact) for x in pair)).astype(name).astype(exact)
                 np.testing.assert_array_equal(actual, expected, f"{op} {name}")
 
-    run(2, check)
+    run_comm(2, check)
 
 
-def test_long_doubles_keep_their_precision(run):
+def test_long_doubles_keep_their_precision(run_comm):
     def check(comm):
         tiny = np.finfo(np.longdouble).eps
         for dtype in (np.longdouble, np.clongdouble):
             assert comm.all_reduce(np.array([1, tiny][comm.rank], dtype)) - 1 == tiny
 
-    run(2, check)
+    run_comm(2, check)
 
 
-def test_unaligned_arrays(run):
+def test_unaligned_arrays(run_comm):
     def check(comm):
         for count in (7, 20_001):
             x = np.zeros(count * 8 + 1, "u1")[1:].view("f8")
             x[:] = np.arange(count)
             assert np.array_equal(comm.all_reduce(x), np.arange(count) * 2)
 
-    run(2, check)
+    run_comm(2, check)
 
 
 @pytest.mark.parametrize("size", [2, 3, 8])
-def test_a_mean_does_not_overflow_where_the_sum_would(run, size):
+def test_a_mean_does_not_overflow_where_the_sum_would(run_comm, size):
     def check(comm):
         for dtype, large in (("float16", 49152), ("float8_e4m3fn", 256)):
             for count in (8, 80_000):
@@ -79,7 +79,7 @@ def test_a_mean_does_not_overflow_where_the_sum_would(run, size):
                 assert (comm.reduce_scatter(x, "mean") == large).all()
                 assert (comm.scan(x, "mean") == large).all()
 
-    run(size, check)
+    run_comm(size, check)
 
 
 @pytest.mark.parametrize(
@@ -96,8 +96,8 @@ def test_a_mean_does_not_overflow_where_the_sum_would(run, size):
         ("complex64", "prod", 1),
     ],
 )
-def test_an_exclusive_scan_gives_rank_0_the_identity(run, dtype, op, identity):
-    (result,) = run(1, lambda comm: comm.scan(np.zeros(5000, dtype), op, exclusive=True))
+def test_an_exclusive_scan_gives_rank_0_the_identity(run_comm, dtype, op, identity):
+    (result,) = run_comm(1, lambda comm: comm.scan(np.zeros(5000, dtype), op, exclusive=True))
     assert result.tolist() == [identity] * 5000
 
 

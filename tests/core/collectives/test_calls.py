@@ -18,7 +18,7 @@ def tree(rank):
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 5, 8])
-def test_any_values_travel_from_and_to_every_root(run, size):
+def test_any_values_travel_from_and_to_every_root(run_comm, size):
     def check(comm):
         everyone = [tree(rank) for rank in range(size)]
         for root in range(size):
@@ -30,19 +30,19 @@ def test_any_values_travel_from_and_to_every_root(run, size):
         arrived = comm.all_to_all([(comm.rank, peer) for peer in range(size)])
         assert arrived == [(peer, comm.rank) for peer in range(size)]
 
-    run(size, check)
+    run_comm(size, check)
 
 
-def test_a_ranks_own_entry_is_a_copy(run):
+def test_a_ranks_own_entry_is_a_copy(run_comm):
     def check(comm):
         x = np.zeros(3)
         own = [comm.gather(x)[0], comm.all_gather(x)[0], comm.scatter([x]), comm.all_to_all([x])[0]]
         assert not any(np.shares_memory(x, copy) for copy in [*own, comm.reduce_scatter(x)])
 
-    run(1, check)
+    run_comm(1, check)
 
 
-def test_broadcast_into_fills_a_tree_by_key(run):
+def test_broadcast_into_fills_a_tree_by_key(run_comm):
     def check(comm):
         keys = ["w", "b"] if comm.rank % 2 else ["b", "w"]
         state = collections.OrderedDict(
@@ -51,21 +51,21 @@ def test_broadcast_into_fills_a_tree_by_key(run):
         assert comm.broadcast_into(state, 3) is state
         assert all((value == 3 + ord(key)).all() for key, value in state.items())
 
-    run(5, check)
+    run_comm(5, check)
 
 
-def test_what_is_only_read_may_be_read_only(run):
+def test_what_is_only_read_may_be_read_only(run_comm):
     def check(comm):
         x = np.full((), comm.rank + 1.0)
         x.flags.writeable = comm.rank == 1
         assert comm.reduce(x, root=1) == (3 if comm.rank == 1 else 1)
         assert comm.broadcast_into(x, root=0) == 1
 
-    run(2, check)
+    run_comm(2, check)
 
 
 @pytest.mark.parametrize("size", [2, 3, 5, 8])
-def test_nobody_leaves_a_barrier_before_the_last_arrives(run, size):
+def test_nobody_leaves_a_barrier_before_the_last_arrives(run_comm, size):
     def check(comm):
         for last in range(size):
             request = None if comm.rank == last else comm.ibarrier()
@@ -75,7 +75,7 @@ def test_nobody_leaves_a_barrier_before_the_last_arrives(run, size):
             comm.meet()
             assert (request or comm.ibarrier()).wait() is None
 
-    run(size, check)
+    run_comm(size, check)
 
 
 BAD_CALLS = [
@@ -101,17 +101,17 @@ BAD_CALLS = [
 ]
 
 
-def test_bad_arguments_raise_at_once_and_change_nothing(run):
+def test_bad_arguments_raise_at_once_and_change_nothing(run_comm):
     def check(comm):
         for call, kind, text in BAD_CALLS * comm.rank:
             with pytest.raises(kind, match=text):
                 call(comm)
         assert comm.all_gather(comm.rank) == [0, 1]
 
-    run(2, check)
+    run_comm(2, check)
 
 
-def test_collectives_never_match_messages(run):
+def test_collectives_never_match_messages(run_comm):
     def check(comm):
         anything = comm.irecv(tw.ANY, tw.ANY)
         assert comm.all_gather(comm.rank) == [0, 1, 2]
@@ -122,10 +122,10 @@ def test_collectives_never_match_messages(run):
         comm.barrier()
         assert anything.wait() == "a message"
 
-    run(3, check)
+    run_comm(3, check)
 
 
-def test_requests_advance_while_no_rank_calls_the_library(run):
+def test_requests_advance_while_no_rank_calls_the_library(run_comm):
     def check(comm):
         x = np.ones(2_000_000, "f4")
         comm.iall_reduce(x)  # the handle is dropped
@@ -133,10 +133,10 @@ def test_requests_advance_while_no_rank_calls_the_library(run):
         while not (x == 3).all():
             assert time.monotonic() < deadline
 
-    run(3, check)
+    run_comm(3, check)
 
 
-def test_many_requests_run_in_order_and_are_awaited_in_any(run):
+def test_many_requests_run_in_order_and_are_awaited_in_any(run_comm):
     def check(comm):
         x = np.ones(50_000)
         doublings = [comm.iall_reduce(x) for _ in range(20)]
@@ -145,28 +145,28 @@ def test_many_requests_run_in_order_and_are_awaited_in_any(run):
         assert tw.wait_all(gathers[::-1]) == [[(0, n), (1, n)] for n in reversed(range(200))]
         assert all(request.wait() is x for request in doublings) and (x == 2**20).all()
 
-    run(2, check)
+    run_comm(2, check)
 
 
-def test_requests_can_be_awaited(run):
+def test_requests_can_be_awaited(run_comm):
     async def main(comm):
         return await asyncio.gather(comm.iall_gather(comm.rank), comm.ibroadcast(comm.rank, 1))
 
-    assert run(2, lambda comm: asyncio.run(main(comm))) == [[[0, 1], 1]] * 2
+    assert run_comm(2, lambda comm: asyncio.run(main(comm))) == [[[0, 1], 1]] * 2
 
 
-def test_overlapping_groups_run_at_the_same_time(run):
+def test_overlapping_groups_run_at_the_same_time(run_comm):
     def check(comm):
         pairs = [pair for pair in ([0, 1], [1, 2], [2, 0]) if comm.rank in pair]
         groups = [comm.group(pair) for pair in pairs]
         sums = tw.wait_all([g.iall_reduce(np.full(300_000, comm.rank)) for g in groups])
         assert all((total == sum(pair)).all() for total, pair in zip(sums, pairs, strict=True))
 
-    run(3, check)
+    run_comm(3, check)
 
 
 @pytest.mark.parametrize("late", [0, 1, 2])
-def test_extra_memory_does_not_grow_with_the_array(run, late):
+def test_extra_memory_does_not_grow_with_the_array(run_comm, late):
     """A late rank blocks the others, and a blocked rank takes in whatever it is offered."""
 
     def peak_mib():
@@ -190,10 +190,10 @@ def test_extra_memory_does_not_grow_with_the_array(run, late):
             collective()
         return peak_mib() - before
 
-    assert max(run(3, check)) < 12
+    assert max(run_comm(3, check)) < 12
 
 
-def test_a_remembered_plan_serves_only_the_same_kind_of_call(run):
+def test_a_remembered_plan_serves_only_the_same_kind_of_call(run_comm):
     def check(comm):
         backwards = comm.group([2, 1, 0])
         pair = comm.group([0, 1] if comm.rank < 2 else [2])
@@ -208,4 +208,4 @@ def test_a_remembered_plan_serves_only_the_same_kind_of_call(run):
         with pytest.raises(ValueError, match="read-only"):
             comm.all_reduce(x, "sum")
 
-    run(3, check)
+    run_comm(3, check)

@@ -46,28 +46,28 @@ def still_usable(comm, members):
 
 @pytest.mark.parametrize("size", [2, 3, 5])
 @pytest.mark.parametrize("kind", DISAGREEMENTS)
-def test_a_disagreement_is_raised_on_every_rank(run, kind, size):
+def test_a_disagreement_is_raised_on_every_rank(run_comm, kind, size):
     def check(comm):
         with pytest.raises(tw.MismatchError):
             DISAGREEMENTS[kind][comm.rank == size - 1](comm)
             comm.barrier()  # a rank whose part went well learns of it here
         still_usable(comm, list(range(size)))
 
-    run(size, check)
+    run_comm(size, check)
 
 
-def test_a_mismatch_quotes_both_sides(run):
+def test_a_mismatch_quotes_both_sides(run_comm):
     def check(comm):
         with pytest.raises(tw.MismatchError) as caught:
             comm.all_reduce(np.ones(4 + comm.rank, ["f4", "f2"][comm.rank]))
         return str(caught.value)
 
-    assert all("float32[4]" in text and "float16[5]" in text for text in run(2, check))
+    assert all("float32[4]" in text and "float16[5]" in text for text in run_comm(2, check))
 
 
 @pytest.mark.parametrize("count", [4, LARGE])
 @pytest.mark.parametrize("size", [2, 3, 8])
-def test_a_death_is_named_by_every_survivor(run, size, count):
+def test_a_death_is_named_by_every_survivor(run_comm, size, count):
     def check(comm):
         comm.meet()
         if comm.rank == 1:
@@ -78,10 +78,10 @@ def test_a_death_is_named_by_every_survivor(run, size, count):
         assert caught.value.rank == 1
         still_usable(comm, [rank for rank in range(size) if rank != 1])
 
-    run(size, check, killed=[1])
+    run_comm(size, check, killed=[1])
 
 
-def test_one_ranks_timeout_frees_the_others(run):
+def test_one_ranks_timeout_frees_the_others(run_comm):
     def check(comm):
         if comm.rank == 0:
             with pytest.raises(tw.TimeoutError, match="all_reduce"):
@@ -92,10 +92,10 @@ def test_one_ranks_timeout_frees_the_others(run):
         comm.meet()
         still_usable(comm, [0, 1, 2])
 
-    run(3, check)
+    run_comm(3, check)
 
 
-def test_ctrl_c_ends_a_collective(run):
+def test_ctrl_c_ends_a_collective(run_comm):
     def check(comm):
         if comm.rank == 0:
             with pytest.raises(KeyboardInterrupt):
@@ -108,10 +108,10 @@ def test_ctrl_c_ends_a_collective(run):
                 comm.barrier()
         still_usable(comm, [0, 1])
 
-    run(2, check)
+    run_comm(2, check)
 
 
-def test_a_wait_that_runs_out_leaves_the_collective_running(run):
+def test_a_wait_that_runs_out_leaves_the_collective_running(run_comm):
     def check(comm):
         if comm.rank == 0:
             request = comm.iall_reduce(np.ones(LARGE))
@@ -121,13 +121,13 @@ def test_a_wait_that_runs_out_leaves_the_collective_running(run):
         total = request.wait() if comm.rank == 0 else comm.all_reduce(np.ones(LARGE))
         assert (total == 2).all()
 
-    run(2, check)
+    run_comm(2, check)
 
 
-def test_a_failure_in_a_group_spares_its_parent(run):
+def test_a_failure_in_a_group_spares_its_parent(run_comm):
     def check(comm):
         with pytest.raises(tw.MismatchError):
             comm.group([0, 1]).all_reduce(np.ones(comm.rank + 1))
         assert comm.all_gather(comm.rank) == [0, 1]
 
-    run(2, check)
+    run_comm(2, check)

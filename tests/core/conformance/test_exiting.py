@@ -12,7 +12,6 @@ import textwrap
 import psutil
 import pytest
 from support.children import DEADLINE, clean_environment, wait_until
-from support.isolation import no_launcher  # noqa: F401
 from support.ranks import LARGE, PATHS
 
 import tensorwire as tw

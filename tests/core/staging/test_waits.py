@@ -1,13 +1,16 @@
-"""Every wait is needed: with any one of them taken out of the source, a check here fails."""
+"""Every wait is needed: with any one of them taken out, a check here fails."""
 
-from importlib.machinery import SourceFileLoader
-from pathlib import Path
+import sys
 
 import numpy as np
 import pytest
 from support.staging import FEW, MANY, both_libraries, gpu_ranks, numbers, same, simulate
 
 import tensorwire as tw
+from tensorwire._core import Stage
+from tensorwire._values.staging import worker
+from tensorwire._values.staging.copying import Copier
+from tensorwire._values.staging.operations import _EVERYTHING, _Operation
 
 VALUES = numbers(MANY)
 
@@ -75,66 +78,91 @@ CHECKS = [
     a_collective_runs_after_its_download,
 ]
 
-# The module, a passage of it, what takes its place, and the check that must notice.
+
+def do_nothing(real, *args):
+    return ()
+
+
+def take_downloads_for_done(retire, copier):
+    if copier._under_way and copier._under_way[0].then:
+        copier._under_way[0].is_done = lambda: True
+    return retire(copier)
+
+
+def take_uploads_but_the_last_for_done(retire, copier):
+    if len(copier._under_way) > 1 and not copier._under_way[0].then:
+        copier._under_way[0].is_done = lambda: True
+    return retire(copier)
+
+
+def forget_the_copies(drain, copier):
+    copier._under_way.clear()
+    return ()
+
+
+def take_the_payload_for_arrived(until_arrived, copier, wanted, arrived, is_off):
+    return until_arrived(copier, wanted, lambda: (wanted, False), is_off)
+
+
+def publish_first(work, operation):
+    while operation._staged.stage is Stage.NEW:
+        yield worker.Wait.ENGINE
+    operation._staged.publish(_EVERYTHING)
+    yield worker.Wait.ENGINE
+    yield from work(operation)
+
+
+def replace(owner, name, stand_in, caller=None):
+    """Divert the calls of a function, or only those from `caller`, to `stand_in(real, *args)`."""
+    real = getattr(owner, name)
+
+    def divert(*args):
+        is_chosen = caller in (None, sys._getframe(1).f_code.co_name)
+        return stand_in(real, *args) if is_chosen else real(*args)
+
+    setattr(owner, name, divert)
+
+
+# The arguments of `replace`, and the check that must notice.
 REMOVALS = {
     "earlier work, before a download": (
-        "copying",
-        "leaves:\n            yield from self.after_earlier_work(is_off)",
-        "leaves:",
+        (Copier, "after_earlier_work", do_nothing, "download"),
         a_send_reads_after_earlier_work,
     ),
     "earlier work, before an upload": (
-        "copying",
-        "arrived, is_off)\n                yield from self.after_earlier_work(is_off)",
-        "arrived, is_off)",
+        (Copier, "after_earlier_work", do_nothing, "upload"),
         a_receive_writes_after_earlier_work,
     ),
     "earlier work, before a new array is written": (
-        "landing",
-        "copier.mark_earlier_work()",
-        "pass",
+        (Copier, "mark_earlier_work", do_nothing, "land"),
         a_new_array_is_written_after_its_memory_is_free,
     ),
     "a piece's download": (
-        "copying",
-        "if not copy.is_done():",
-        "if not copy.then and not copy.is_done():",
+        (Copier, "_retire", take_downloads_for_done),
         a_send_reads_after_earlier_work,
     ),
     "a piece's upload, before the piece is used again": (
-        "copying",
-        "if not copy.is_done():",
-        "if (copy.then or len(self._under_way) == 1) and not copy.is_done():",
+        (Copier, "_retire", take_uploads_but_the_last_for_done),
         later_work_sees_what_was_received,
     ),
     "the last download": (
-        "copying",
-        "yield Wait.TURN\n        yield from self.drain()",
-        "yield Wait.TURN\n        self._under_way.clear()",
+        (Copier, "drain", forget_the_copies, "download"),
         a_send_reads_after_earlier_work,
     ),
     "the last upload": (
-        "copying",
-        "leaf.dense, leaf.gpu.own_stream())\n        yield from self.drain()",
-        "leaf.dense, leaf.gpu.own_stream())\n        self._under_way.clear()",
+        (Copier, "drain", forget_the_copies, "upload"),
         later_work_sees_what_was_received,
     ),
     "the payload, before an upload": (
-        "copying",
-        "if nbytes >= wanted or is_all or is_off():\n                return nbytes",
-        "return wanted",
+        (Copier, "_until_arrived", take_the_payload_for_arrived),
         later_work_sees_what_was_received,
     ),
     "the download, before the engine reads the mirror": (
-        "operations",
-        "is_collective()\n",
-        "is_collective()\n        staged.publish(_EVERYTHING)\n        yield Wait.ENGINE\n",
+        (_Operation, "work", publish_first),
         a_collective_runs_after_its_download,
     ),
     "a new array's upload": (
-        "landing",
-        "worker.run(job, None, copier.wind_down)",
-        "pass",
+        (worker, "run", do_nothing, "land"),
         a_new_array_is_written_after_its_memory_is_free,
     ),
 }
@@ -152,13 +180,7 @@ def test_every_check_passes(comm, library):
 @pytest.mark.parametrize("wait", REMOVALS)
 @gpu_ranks(1)
 def test_a_check_fails_without_the_wait_for(comm, wait):
-    module, passage, replacement, check = REMOVALS[wait]
-    path = Path(tw.__file__).parent / "_values/staging" / f"{module}.py"
-    source, get_code = path.read_text(), SourceFileLoader.get_code
-    assert source.count(passage) == 1
-    changed = compile(source.replace(passage, replacement), path, "exec")
-    SourceFileLoader.get_code = lambda loader, name: (
-        changed if name == f"tensorwire._values.staging.{module}" else get_code(loader, name)
-    )
+    removal, check = REMOVALS[wait]
+    replace(*removal)
     with pytest.raises(AssertionError):
         check(comm, simulate())

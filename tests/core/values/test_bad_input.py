@@ -8,7 +8,6 @@ import warnings
 import ml_dtypes
 import numpy as np
 import pytest
-from support.isolation import no_launcher  # noqa: F401
 from support.ranks import LARGE, is_pattern, pattern, ranks
 
 import tensorwire as tw

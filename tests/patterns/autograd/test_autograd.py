@@ -15,7 +15,7 @@ from tensorwire import autograd, codecs
 
 
 def pair(**options):
-    return ranks(2, torch=True, **{"paths": ["shm"]} | options)
+    return ranks(2, forker="training_forker", **{"paths": ["shm"]} | options)
 
 
 def layers(count, width=8):
@@ -34,7 +34,7 @@ def check_gradients(ours, expected, atol=1e-12):
         torch.testing.assert_close(one.grad, other.grad, atol=atol, rtol=1e-9)
 
 
-@ranks(3, torch=True, env=NO_BUDGET)
+@ranks(3, forker="training_forker", env=NO_BUDGET)
 def test_micro_batches_in_flight_with_each_rank_in_its_own_order(comm):
     stages, whole = layers(3, 64)
     batches = [torch.randn(rows, 64).double() for rows in (1, 600, 3, 600, 2)]
@@ -95,7 +95,7 @@ def test_there_and_back_with_a_skip_connection_in_one_backward_pass(comm):
     check_gradients([first, middle][comm.rank], whole[comm.rank])
 
 
-@ranks(3, torch=True, paths=["shm"])
+@ranks(3, forker="training_forker", paths=["shm"])
 def test_gradients_find_their_way_back_from_any_source_and_tag(comm):
     x = torch.ones(2, requires_grad=True)
     if comm.rank == 0:
@@ -213,7 +213,7 @@ def test_each_direction_has_its_own_codec_and_feedback(comm):
             autograd.recv(comm)
 
 
-@ranks(1, torch=True, paths=["shm"])
+@ranks(1, forker="training_forker", paths=["shm"])
 def test_sending_to_oneself_and_bad_arguments(comm):
     x = torch.ones(2, requires_grad=True)
     with pytest.raises(TypeError, match="communicator"):
@@ -242,7 +242,7 @@ class Whole(codecs.Codec):
         return payload.copy()
 
 
-@ranks(1, torch=True, paths=["shm"])
+@ranks(1, forker="training_forker", paths=["shm"])
 def test_threads_on_one_stream_neither_lose_nor_repeat_what_is_held_back(comm):
     x, codec = torch.full([1], 0.25, requires_grad=True), Whole()
     sending = [in_thread(lambda: autograd.send(comm, x, 0, codec=codec)) for _ in range(8)]

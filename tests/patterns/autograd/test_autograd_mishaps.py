@@ -12,8 +12,8 @@ from support.ranks import BRIEF, KIB, ranks
 import tensorwire as tw
 from tensorwire import autograd, codecs
 
-pair = ranks(2, torch=True)
-alone = ranks(1, torch=True, paths=["shm"])
+pair = ranks(2, forker="training_forker")
+alone = ranks(1, forker="training_forker", paths=["shm"])
 
 
 def tracked(*values):
@@ -197,7 +197,7 @@ def test_values_and_gradients_that_find_no_memory_stay(comm, codec):
         received.backward(big)
 
 
-@ranks(2, torch=True, paths=["shm"])
+@ranks(2, forker="training_forker", paths=["shm"])
 def test_gradients_that_could_not_be_sent_do_not_pass_for_none(comm):
     torch.set_num_threads(1)
     big = torch.zeros(TOO_LARGE // 4)

@@ -66,7 +66,7 @@ PASSES = {
 }
 
 
-@ranks(2, torch=True)
+@ranks(2, forker="training_forker")
 def test_there_and_back_twice_with_micro_batches(comm):
     add_device()
     cases = [(layer, run) for run in PASSES.values()]
@@ -92,7 +92,7 @@ def test_there_and_back_twice_with_micro_batches(comm):
             torch.testing.assert_close(ours.grad, expected.grad)
 
 
-@ranks(1, torch=True, paths=["shm"])
+@ranks(1, forker="training_forker", paths=["shm"])
 def test_only_passes_that_could_meet_a_stand_in_keep_to_one_thread(comm):
     add_device()
     x, here = torch.ones(2, requires_grad=True), threading.get_ident()

@@ -52,7 +52,7 @@ def test_every_kind_of_value_and_key_comes_back(comm, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["file"]
 
 
-@ranks(2, torch=True, paths=["shm"])
+@ranks(2, forker="training_forker", paths=["shm"])
 def test_a_file_of_version_1_still_opens(comm):
     import torch
 

@@ -103,7 +103,7 @@ def test_a_shortage_after_the_commit_leaves_no_update_half_applied(comm, short):
         assert client.get_many() == {A: short, B: short}
 
 
-@ranks(2, torch=True, paths=["shm"], env=EXACT)
+@ranks(2, forker="training_forker", paths=["shm"], env=EXACT)
 def test_a_step_that_would_run_out_of_memory_is_refused(comm):
     import torch
 

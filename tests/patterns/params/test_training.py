@@ -36,7 +36,7 @@ class Alone:
         torch.testing.assert_close(client.get_many(), dict(self.values), atol=0, rtol=0)
 
 
-@clients(1, servers=2, make=trainee, torch=True)
+@clients(1, servers=2, make=trainee, forker="training_forker")
 def test_each_push_is_a_step_and_the_rate_can_change(comm, client):
     alone = Alone()
     for step in range(1, 5):
@@ -50,7 +50,7 @@ def test_each_push_is_a_step_and_the_rate_can_change(comm, client):
         alone.check(client)
 
 
-@clients(1, servers=2, make=lambda: trainee(sync=True), torch=True)
+@clients(1, servers=2, make=lambda: trainee(sync=True), forker="training_forker")
 def test_a_bad_push_or_option_changes_nothing(comm, client):
     client.store("extra", torch.zeros(1))
     for kind, text, bad in [
@@ -77,7 +77,12 @@ def test_a_bad_push_or_option_changes_nothing(comm, client):
 
 
 @clients(
-    3, servers=2, make=lambda: trainee(sync=True), torch=True, killed=[4], paths=["shm", "tcp"]
+    3,
+    servers=2,
+    make=lambda: trainee(sync=True),
+    forker="training_forker",
+    killed=[4],
+    paths=["shm", "tcp"],
 )
 def test_synchronous_steps_wait_for_the_stalled_but_not_the_dead_or_the_joined(comm, client):
     alone = Alone()
@@ -104,7 +109,7 @@ def test_synchronous_steps_wait_for_the_stalled_but_not_the_dead_or_the_joined(c
     client.join()
 
 
-@ranks(2, torch=True, paths=["shm"])
+@ranks(2, forker="training_forker", paths=["shm"])
 def test_the_servers_own_model_is_trained_by_compressed_pushes_and_by_stores(comm):
     if comm.rank == 0:
         model = torch.nn.Linear(2, 1)
@@ -121,7 +126,7 @@ def test_the_servers_own_model_is_trained_by_compressed_pushes_and_by_stores(com
                 client.push({"weight": torch.tensor([[3.0, 2.0]]), "bias": None})
 
 
-@clients(1, servers=2, torch=True)
+@clients(1, servers=2, forker="training_forker")
 def test_a_state_dict_of_mixed_dtypes(comm, client):
     def model():
         layers = torch.nn.Linear(3, 3).bfloat16(), torch.nn.BatchNorm1d(3), torch.nn.Embedding(4, 3)
@@ -142,7 +147,7 @@ def test_a_state_dict_of_mixed_dtypes(comm, client):
     assert torch.equal(client.get("0.weight", shared=True), source[0].weight)
 
 
-@ranks(2, torch=True, paths=["shm"])
+@ranks(2, forker="training_forker", paths=["shm"])
 def test_an_optimizer_that_fails_ends_the_server_before_anyone_sees_half_a_step(comm):
     class Faulty(torch.optim.SGD):
         def step(self):
@@ -164,7 +169,7 @@ def test_an_optimizer_that_fails_ends_the_server_before_anyone_sees_half_a_step(
 
 
 @pytest.mark.parametrize(("before", "after"), [(1, 2), (2, 1)])
-@ranks(3, torch=True, paths=["shm"])
+@ranks(3, forker="training_forker", paths=["shm"])
 def test_training_resumes_exactly_with_another_number_of_servers(comm, before, after):
     path, alone = comm.side.folder / "checkpoint.safetensors", Alone()
     for count, steps in [(before, (1, 2, 3)), (after, (4, 5))]:
@@ -188,7 +193,7 @@ def test_training_resumes_exactly_with_another_number_of_servers(comm, before, a
                 client.save(path)
 
 
-@ranks(1, torch=True, paths=["shm"])
+@ranks(1, forker="training_forker", paths=["shm"])
 def test_a_file_for_another_model_or_optimizer_is_refused_whole(comm):
     path = comm.side.folder / "checkpoint.safetensors"
 
@@ -212,7 +217,7 @@ def serving(comm, weight, optimizer):
     return server.client(), in_thread(server.serve)
 
 
-@ranks(1, torch=True, paths=["shm"])
+@ranks(1, forker="training_forker", paths=["shm"])
 def test_an_option_that_would_break_the_next_step_is_refused(comm):
     for kind, options in [
         (torch.optim.RMSprop, {"momentum": 0.9}),
@@ -232,7 +237,7 @@ def test_an_option_that_would_break_the_next_step_is_refused(comm):
 
 
 @pytest.mark.parametrize(("kind", "options"), [("Adam", {"fused": True}), ("NAdam", {})])
-@ranks(1, torch=True, paths=["shm"])
+@ranks(1, forker="training_forker", paths=["shm"])
 def test_a_channels_last_float64_weight_trains_and_resumes_exactly(comm, kind, options):
     torch.manual_seed(0)
     start = torch.randn(2, 3, 4, 4).double().to(memory_format=torch.channels_last)
@@ -252,7 +257,7 @@ def test_a_channels_last_float64_weight_trains_and_resumes_exactly(comm, kind, o
     served.result()
 
 
-@ranks(1, torch=True, paths=["shm"])
+@ranks(1, forker="training_forker", paths=["shm"])
 def test_a_parameter_that_is_rebound_before_serving_is_served_as_it_then_is(comm):
     weight = torch.nn.Parameter(torch.zeros(1))
     server = params.Server(comm, {"w": weight}, clients=[0], optimizer=torch.optim.SGD([weight], 1))

@@ -1,4 +1,4 @@
 # The chaos test at length. It needs root. `make soak SEED=7 FAULTS=500 MESSAGES=5000000`
 .PHONY: soak
 soak: $(VENV)/.installed $(VENV)/.extra-test
-	$(PYTEST) --capture=no tests/system/chaos/check_soak.py
+	$(PYTEST) --capture=no -m soak tests/system/chaos

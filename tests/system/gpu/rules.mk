@@ -25,7 +25,7 @@ test-gpu:
 # themselves (tests/system/gpu/deadline.py); their `timeout` is for a driver that hangs pytest too.
 test-gpu-with:
 	timeout --kill-after=5 280 $(GPU_PYTHON) -m pytest --junitxml=$(BUILD)/reports/test-gpu.xml \
-	  --maxfail=4 tests/system/gpu; \
+	  --maxfail=4 -m gpu tests/system/gpu; \
 	  tests=$$?; \
 	  timeout --kill-after=5 150 $(GPU_PYTHON) -m tensorwire run -n 2 benchmarks/gpu.py && \
 	  exit $$tests
@@ -34,7 +34,7 @@ test-gpu-with:
 CUPY_VERSIONS := 13.6.0 14.2.0
 
 test-cupy: $(VENV)/.installed $(VENV)/.extra-test $(CUPY_VERSIONS:%=$(BUILD)/cupy/%/.installed)
-	CUPY_FOLDERS=$(BUILD)/cupy $(PYTEST) tests/adapters/nccl/check_cupy.py
+	CUPY_FOLDERS=$(BUILD)/cupy $(PYTEST) -m cupy tests/adapters/nccl
 
 $(BUILD)/cupy/%/.installed: | $(VENV)/.made
 	$(PIP) --no-compile --no-deps --upgrade --target $(@D) cupy-cuda12x==$* cuda-pathfinder fastrlock

@@ -10,6 +10,8 @@ from system.gpu.tools import LATE_CYCLES, on_gpus  # noqa: E402
 
 from tensorwire import autograd  # noqa: E402
 
+pytestmark = pytest.mark.gpu
+
 
 @pytest.mark.parametrize("sent_from", ["cuda", "cpu"])
 @on_gpus(2)

@@ -24,6 +24,8 @@ from system.gpu.tools import (  # noqa: E402
 import tensorwire as tw  # noqa: E402
 from tensorwire.cuda import NcclCommunicator  # noqa: E402
 
+pytestmark = pytest.mark.gpu
+
 
 @on_gpus(2, joins=False)
 def test_async_collectives_chain_and_a_coalesced_wait_covers_all(side):

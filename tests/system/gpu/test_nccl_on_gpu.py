@@ -11,6 +11,8 @@ from system.gpu.tools import holds, join_torch, late, numbers, on_gpus, prepare_
 import tensorwire as tw  # noqa: E402
 from tensorwire.cuda import NcclCommunicator  # noqa: E402
 
+pytestmark = pytest.mark.gpu
+
 
 @pytest.mark.parametrize("members", [1, 2])
 @on_gpus(2)

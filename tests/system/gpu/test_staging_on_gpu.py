@@ -11,6 +11,8 @@ from system.gpu.tools import LATE_CYCLES, MANY, holds, join_torch, late, numbers
 
 import tensorwire as tw  # noqa: E402
 
+pytestmark = pytest.mark.gpu
+
 
 @on_gpus(2, paths=("shm", "tcp"))
 def test_tensors_are_ordered_with_their_streams(comm):

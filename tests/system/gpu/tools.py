@@ -10,7 +10,7 @@ LATE_CYCLES = 100_000_000  # Some 50 ms.
 
 
 def on_gpus(size, paths=("shm",), **options):
-    return ranks(size, paths=paths, torch=True, **options)
+    return ranks(size, paths=paths, forker="gpu_forker", **options)
 
 
 def numbers(count, seed=0):

@@ -63,12 +63,14 @@ def is_unfit(thing, seen):
     return any(is_unfit(one, seen) for one in named)
 
 
+@pytest.hookimpl(tryfirst=True)  # Before `-m sanitized` looks for the marker.
 def pytest_collection_modifyitems(config, items):
     kept, deselected = [], []
     for item in items:
         parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
         unfit = any(is_unfit(one, set()) for one in (item.function, *parameters))
         (deselected if unfit else kept).append(item)
+        item.add_marker("sanitized")
     config.hook.pytest_deselected(items=deselected)
     items[:] = kept
 

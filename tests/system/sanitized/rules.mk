@@ -25,4 +25,4 @@ test-sanitized: build-sanitized $(VENV)/.installed $(VENV)/.extra-test
 	UBSAN_OPTIONS=abort_on_error=1:print_stacktrace=1 \
 	PYTHONMALLOC=malloc PYTHONPATH=$(SANITIZED)/site \
 	$(PYTEST) -p system.sanitized.plugin --findings=$(SANITIZED)/findings \
-	  tests/system/sanitized/check_module.py $(SANITIZED_TESTS)
+	  -m sanitized tests/system/sanitized $(SANITIZED_TESTS)

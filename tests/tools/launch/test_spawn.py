@@ -145,7 +145,6 @@ def test_the_job_ends_with_its_caller(tmp_path, number):
         time.sleep(600)
 
     def call():
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         try:
             tw.spawn(stay, 2)
         except KeyboardInterrupt:

@@ -9,9 +9,10 @@ import subprocess
 import pytest
 from support import pygloo_programs
 from support.children import DEADLINE
-from support.forker import Forker
 
 from tensorwire.compat import pygloo
+
+pytestmark = pytest.mark.real_pygloo
 
 SURFACE = """
 import json, pygloo, re
@@ -33,12 +34,6 @@ def python():
     return os.environ.get("PYGLOO_PYTHON") or pytest.skip("needs PYGLOO_PYTHON")
 
 
-@pytest.fixture(scope="module")
-def forker():
-    with Forker("numpy.random", "tensorwire.compat.pygloo") as forker:
-        yield forker
-
-
 def run_real(python, folder, size, seed):
     with contextlib.ExitStack() as cleanup:
         ranks = []
@@ -52,7 +47,7 @@ def run_real(python, folder, size, seed):
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("size", [2, 3, 4])
-def test_a_random_program_leaves_the_same_bytes(python, forker, tmp_path, size, seed):
+def test_a_random_program_leaves_the_same_bytes(python, pygloo_forker, tmp_path, size, seed):
     def program(place):
         store = pygloo.rendezvous.FileStore(str(place.folder))
         return pygloo_programs.run(
@@ -60,7 +55,7 @@ def test_a_random_program_leaves_the_same_bytes(python, forker, tmp_path, size, 
         )
 
     for real, ours in zip(
-        run_real(python, tmp_path, size, seed), forker.run(size, program), strict=True
+        run_real(python, tmp_path, size, seed), pygloo_forker.run(size, program), strict=True
     ):
         assert [step for step, same in zip(real, ours, strict=True) if step != same] == []
 

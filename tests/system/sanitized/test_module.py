@@ -13,6 +13,8 @@ from system.sanitized.plugin import take_findings
 import tensorwire as tw
 from tensorwire import _core
 
+pytestmark = pytest.mark.sanitized
+
 
 def is_instrumented():
     module = Path(_core.__file__).read_bytes()

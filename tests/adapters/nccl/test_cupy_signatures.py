@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 from support.forker import Forker
 
-FOLDERS = Path(os.environ["CUPY_FOLDERS"]).resolve()
+pytestmark = pytest.mark.cupy
 
 
 def names_in(signature):
@@ -85,7 +85,7 @@ def major(request):
 
 @pytest.fixture
 def folder(major):
-    return max(FOLDERS.glob(f"{major}.*"))
+    return max(Path(os.environ["CUPY_FOLDERS"]).resolve().glob(f"{major}.*"))
 
 
 def test_arrays_streams_and_memory(forker, folder, major):

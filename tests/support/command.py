@@ -1,11 +1,11 @@
+"""The `tensorwire` command, as a fixture."""
+
 import subprocess
 import sys
 import textwrap
 
 import pytest
 from support.children import DEADLINE, clean_environment
-from support.isolation import no_launcher  # noqa: F401
-from support.ranks import rank_forker  # noqa: F401
 
 PRELUDE = """\
 import os, signal, sys, threading, time

@@ -11,6 +11,8 @@ import pytest
 
 import tensorwire as tw
 
+pytestmark = pytest.mark.interop
+
 SHAPES = [(), (0, 3), (5,), (2, 3, 4), (700, 400)]
 COMMON = "bool int8 uint8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 complex128"
 FLOAT8 = "float8_e4m3fn float8_e5m2"

@@ -16,16 +16,18 @@ from support.children import DEADLINE, free_port, wait_until
 import tensorwire as tw
 from tensorwire.compat.paddle import ProcessGroup
 
+pytestmark = pytest.mark.interop
+
 LARGE = 600_000
 OPS = {"SUM": np.add, "MAX": np.maximum, "MIN": np.minimum, "PRODUCT": np.multiply}
 
 
 @pytest.fixture
-def run(forker, test_host):
+def run(interop_forker, test_host):
     """Run `body(group, place)` in each rank. Paddle's store listens on every interface."""
 
     def in_ranks(size, body, **options):
-        return forker.run(size, be_rank, body, free_port(), **options)
+        return interop_forker.run(size, be_rank, body, free_port(), **options)
 
     return in_ranks
 

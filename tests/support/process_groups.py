@@ -1,3 +1,5 @@
+"""Ranks that are in a process group of `torch.distributed`."""
+
 from datetime import timedelta
 
 import pytest
@@ -35,18 +37,18 @@ def _in_group(place, backend, timeout, fn, *args):
     return result
 
 
-@pytest.fixture(scope="package")
-def forker():
+@pytest.fixture(scope="session")
+def dist_forker():
     pytest.importorskip("torch")
     with Forker(*SLOW_IMPORTS) as forker:
         yield forker
 
 
 @pytest.fixture
-def run(forker):
-    """`run(size, fn, *args)` returns each rank's `fn(place, *args)`, called in a process group."""
+def run_dist(dist_forker):
+    """`run_dist(size, fn, *args)` returns each rank's `fn(place, *args)`, called in a group."""
 
     def run(size, *call, backend="tensorwire", timeout=100, **options):
-        return forker.run(size, _in_group, backend, timeout, *call, **options)
+        return dist_forker.run(size, _in_group, backend, timeout, *call, **options)
 
     return run

@@ -3,10 +3,13 @@
 import time
 
 import numpy as np
+import pytest
 from support.children import DEADLINE, hear, tell
 from support.meshes import in_thread
 
 import tensorwire as tw
+
+pytestmark = pytest.mark.long_partitions
 
 
 def swap_when_told():

@@ -15,6 +15,8 @@ from support.ray_actors import get, on, ship_by_value, start
 import tensorwire as tw
 from tensorwire.ray import communicator, connect
 
+pytestmark = pytest.mark.interop
+
 ship_by_value(__name__)
 
 

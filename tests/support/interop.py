@@ -1,12 +1,13 @@
+"""Fixtures of `make test-interop`, whose environment has Ray, Paddle and JAX."""
+
 import os
 
 import pytest
 from support.forker import Forker
-from support.isolation import no_launcher  # noqa: F401
 
 
 @pytest.fixture(scope="session")
-def forker():
+def interop_forker():
     """Neither library starts its threads until it is used, so both can be forked."""
     with Forker("support.ranks", "numpy.random", "jax", "tensorwire.compat.paddle") as forker:
         yield forker

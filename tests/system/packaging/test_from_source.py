@@ -14,7 +14,7 @@ from support.installs import (
     source_files,
 )
 
-pytestmark = pytest.mark.timeout(SECONDS)
+pytestmark = [pytest.mark.packaging, pytest.mark.timeout(SECONDS)]
 
 
 def git_url(folder):

@@ -11,6 +11,8 @@ from support.ray_actors import on, on_all, ship_by_value
 
 import tensorwire as tw
 
+pytestmark = pytest.mark.interop
+
 ship_by_value(__name__)
 
 

@@ -6,6 +6,8 @@ import pytest
 from system.chaos.conductor import run_chaos
 from system.chaos.cycles import check_cycles
 
+pytestmark = pytest.mark.soak
+
 
 @pytest.mark.timeout(0)  # Every step has a deadline of its own.
 def test_soak(tmp_path):

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from support.installs import PROJECT, ROOT, SECONDS, SMOKE, UNOPTIMISED, require, run
 
-pytestmark = pytest.mark.timeout(SECONDS)
+pytestmark = [pytest.mark.packaging, pytest.mark.timeout(SECONDS)]
 
 
 def unpack_python(folder):

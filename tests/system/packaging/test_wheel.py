@@ -16,7 +16,7 @@ from support.installs import (
     source_files,
 )
 
-pytestmark = pytest.mark.timeout(SECONDS)
+pytestmark = [pytest.mark.wheel, pytest.mark.timeout(SECONDS)]
 
 
 @pytest.fixture(scope="module")

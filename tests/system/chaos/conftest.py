@@ -1,1 +1,0 @@
-from support.ranks import rank_forker  # noqa: F401

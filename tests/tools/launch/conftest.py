@@ -1,1 +1,0 @@
-from support.isolation import no_launcher  # noqa: F401
