@@ -189,6 +189,7 @@ def check_each(comm, check, batch):
             raise AssertionError(case) from error
 
 
+@functools.cache  # The same for every check.
 def draw_cases(size, count):
     """Drawn beforehand, so that one set of ranks serves them all."""
     drawn = []

@@ -191,8 +191,7 @@ def test_a_signal_to_the_whole_group_reaches_each_rank_once(launch, number):
         signal.sigwait([{number:d}])
         print("again" if signal.sigtimedwait([{number:d}], 0.2) else "once")
     """
-    default = lambda: signal.signal(number, signal.SIG_DFL)  # noqa: E731
-    job = launch(code, "-n", "2", "--grace", "60", preexec_fn=default)
+    job = launch(code, "-n", "2", "--grace", "60")
     assert [job.stdout.readline() for _ in range(2)] == ["ready\n"] * 2
     os.killpg(job.pid, number)
     assert finish(job) == (128 + number, "once\n" * 2, "")
