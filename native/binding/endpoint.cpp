@@ -3,6 +3,8 @@
 
 #include <nanobind/stl/vector.h>
 
+#include <cmath>
+
 #include "binding/abandon.hpp"
 #include "binding/request.hpp"
 #include "binding/waiting.hpp"
@@ -16,6 +18,15 @@ PyObject* create(PyTypeObject* type, PyObject* /*arguments*/, PyObject* /*keywor
   PyObject* self = type->tp_alloc(type, 0);
   if (self != nullptr) std::construct_at(&state_of(self));
   return self;
+}
+
+nb::object set_timeout(Endpoint::State& state, PyObject* seconds) {
+  if (seconds == nullptr) raise(PyExc_AttributeError, "timeout cannot be deleted, but may be None");
+  const int64_t timeout_ns = timeout_ns_of(seconds, -1);
+  if (timeout_ns < 0) return nb::none();
+  state.timeout_seconds = seconds == Py_None ? HUGE_VAL : nb::cast<double>(nb::handle(seconds));
+  state.timeout_ns = timeout_ns;
+  return nb::none();
 }
 
 nb::object join(Endpoint::State& state, nb::handle arguments) {
@@ -32,7 +43,7 @@ nb::object join(Endpoint::State& state, nb::handle arguments) {
     raise(PyExc_ValueError, "this rank cannot join such a group");
   }
   state.rank = static_cast<int>(own - members.begin());
-  state.timeout_ns = timeout_ns_of(nb::object(arguments[3]).ptr(), kNever);
+  set_timeout(state, nb::object(arguments[3]).ptr());
   state.is_world = nb::cast<bool>(arguments[4]);
   // At exit no new thread can get the GIL.
   if (state.is_world && Py_IsInitialized() != 0) state.reaper = std::make_unique<Reaper>(engine);
@@ -114,9 +125,22 @@ PyObject* size(PyObject* self, void* /*closure*/) {
   return PyLong_FromSize_t(state_of(self).group ? state_of(self).group->members.size() : 0);
 }
 
+PyObject* timeout(PyObject* self, void* /*closure*/) {
+  const double seconds = state_of(self).timeout_seconds;
+  return std::isinf(seconds) ? Py_NewRef(Py_None) : PyFloat_FromDouble(seconds);
+}
+
+int assign_timeout(PyObject* self, PyObject* seconds, void* /*closure*/) {
+  return nb::steal(guarded([&] { return set_timeout(state_of(self), seconds); })) ? 0 : -1;
+}
+
 PyGetSetDef attributes[] = {
     {"rank", rank, nullptr, "This member's number, from 0.", nullptr},
     {"size", size, nullptr, "The number of members, lost ones included.", nullptr},
+    {"timeout", timeout, assign_timeout,
+     "Seconds that a blocking call waits unless it is given its own, or None for no limit.\n\n"
+     "Setting it changes neither the calls that are waiting nor the groups made earlier.",
+     nullptr},
     {},
 };
 

@@ -15,6 +15,7 @@ struct Endpoint {
     int rank = 0;                    // in the group
     bool is_world = false;
     int64_t timeout_ns = kNever;
+    double timeout_seconds = 0;  // as it was given, or infinite
     Fit fit = Fit::kExact;
     bool discards_misfits = false;
   };

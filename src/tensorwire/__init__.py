@@ -7,14 +7,20 @@ with tensorwire.init() as comm:  # tensorwire run -n 2 app.py
         batch = comm.recv(0)
 """
 
-from tensorwire import codecs, stores
+from tensorwire import stores
 from tensorwire._base.errors import ClosedError, Error, MismatchError, PeerLostError, TimeoutError
 from tensorwire._base.sentinels import ANY
 from tensorwire._comm.communicator import Communicator, init
 from tensorwire._core import Request, Status, wait_all, wait_any
 from tensorwire._tools.launch import spawn
 from tensorwire._values import empty
+
+# isort: split
+# The patterns are built on the names above.
+from tensorwire import codecs, lowlevel
 from tensorwire.channel import Channel
+
+__version__ = "0.1.0"
 
 __all__ = [
     "ANY",
@@ -30,6 +36,7 @@ __all__ = [
     "codecs",
     "empty",
     "init",
+    "lowlevel",
     "spawn",
     "stores",
     "wait_all",

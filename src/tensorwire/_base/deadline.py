@@ -1,5 +1,6 @@
 """One timeout for a call that waits several times."""
 
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -8,24 +9,35 @@ from itertools import starmap
 from typing import TypeAlias, TypeVar, cast
 
 from tensorwire._base import errors, locks
+from tensorwire._base.arguments import checked_timeout
 from tensorwire._base.interrupts import begin_step
-from tensorwire._base.sentinels import DEFAULT, Default
-from tensorwire._comm.communicator import _checked_timeout
+from tensorwire._base.sentinels import DEFAULT, Timeout
 
-Timeout: TypeAlias = float | Default | None
 Lock: TypeAlias = "locks.Lock | locks.RLock"
 _Result = TypeVar("_Result")
 
 
 class Deadline:
-    __slots__ = ("_end", "seconds")
+    """`timeout` from now, or `default` if that was left out."""
 
-    def __init__(self, timeout: Timeout, default: float | None) -> None:
-        self.seconds = default if timeout is DEFAULT else _checked_timeout(timeout)
-        self._end = None if self.seconds is None else time.monotonic() + self.seconds
+    __slots__ = ("_start", "end", "seconds")
+
+    def __init__(self, timeout: Timeout, default: float | None = None) -> None:
+        self.seconds = default if timeout is DEFAULT else checked_timeout(timeout)
+        self._start = time.monotonic()
+        self.end = math.inf if self.seconds is None else self._start + self.seconds
+        """By `time.monotonic`."""
 
     def left(self, grace: float = 0.0) -> float | None:
-        return None if self._end is None else max(self._end + grace - time.monotonic(), 0.0)
+        """The `timeout` for the next wait."""
+        return None if self.seconds is None else max(self.end + grace - time.monotonic(), 0.0)
+
+    def has_passed(self) -> bool:
+        return time.monotonic() >= self.end
+
+    def pause(self, longest: float) -> None:
+        """Sleep between two polls: briefly at first, and longer as the wait goes on."""
+        time.sleep(min((time.monotonic() - self._start) / 8, longest))
 
     def holding(self, lock: Lock, shared: object) -> AbstractContextManager[None]:
         """For a `with` statement. No interrupt leaves the lock held, but one may follow the block.
@@ -52,7 +64,7 @@ class Deadline:
             )
 
 
-NO_DEADLINE = Deadline(None, None)
+NO_DEADLINE = Deadline(None)
 
 
 class _Holding:

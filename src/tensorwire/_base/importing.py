@@ -20,6 +20,19 @@ def load(package: str) -> ModuleType:
         raise
 
 
+def require(module: str, extra: str, needed_by: str) -> ModuleType:
+    """Import it. If its package is missing, the error says which extra to install."""
+    package = module.partition(".")[0]
+    try:
+        return load(module)
+    except ModuleNotFoundError as error:
+        if error.name != package:  # It is there, but broken.
+            raise
+        raise ModuleNotFoundError(
+            f"{needed_by} needs {package}: pip install 'tensorwire[{extra}]'", name=package
+        ) from None
+
+
 @cache
 def installed(package: str) -> ModuleType | None:
     try:

@@ -9,13 +9,13 @@ import contextlib
 import os
 import sys
 import threading
-import time
 import warnings
 from collections.abc import Callable, Collection, Iterator
 from types import FrameType, ModuleType
 from typing import Protocol
 
 from tensorwire._base import locks
+from tensorwire._base.deadline import Deadline
 
 _THREAD_GRACE_S = 3.0
 
@@ -45,12 +45,9 @@ def forget(comm: Closable) -> None:
     _open.pop(comm, None)
 
 
-def close_before(world: object, close: Callable[[bool], None]) -> None:
+def close_before(world: object, close: Callable[[bool], None]) -> Callable[[], object]:
     _dependents[close] = world
-
-
-def forget_dependent(close: Callable[[bool], None]) -> None:
-    _dependents.pop(close, None)
+    return lambda: _dependents.pop(close, None)
 
 
 def close_dependents(world: object, after_exception: bool) -> None:
@@ -98,8 +95,8 @@ class _Overseer(threading.Thread):
         self._close = close
 
     def run(self) -> None:
-        deadline = time.monotonic() + _THREAD_GRACE_S
-        while (threads := _lingering_threads()) and (left := deadline - time.monotonic()) > 0:
+        deadline = Deadline(_THREAD_GRACE_S)
+        while (threads := _lingering_threads()) and (left := deadline.left()):
             threads[0].join(left)
         if threads and _open:
             self._close()
@@ -123,6 +120,7 @@ def _lingering_threads() -> list[threading.Thread]:
 
 
 def is_failure(error: BaseException | None) -> bool:
+    """Whether a `with` block that this ends has failed. `sys.exit(0)` is no failure."""
     return error is not None and not (isinstance(error, SystemExit) and not error.code)
 
 

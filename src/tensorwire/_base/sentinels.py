@@ -1,7 +1,7 @@
 """Arguments that stand for no particular value. The native module knows them by identity."""
 
 import enum
-from typing import Final
+from typing import Final, TypeAlias
 
 
 class Wildcard(enum.Enum):
@@ -25,3 +25,6 @@ ANY: Final = Wildcard.ANY
 
 DEFAULT: Final = Default.DEFAULT
 """A `timeout` that was left out."""
+
+Timeout: TypeAlias = float | Default | None
+"""Seconds, or None for no limit."""

@@ -1,4 +1,4 @@
-"""Settings from the environment. Each is declared and documented here, and read when it is used."""
+"""Settings from the environment. Each is read when it is used. docs/settings.md explains them."""
 
 import math
 import os
@@ -17,7 +17,6 @@ class Setting(Generic[T]):
     variable: str
     default: T
     parse: Callable[[str], T]
-    meaning: str
 
     def read(self) -> T:
         text = os.environ.get(self.variable, "").strip()
@@ -87,87 +86,17 @@ def one_of(*choices: str) -> Callable[[str], str]:
     return parse
 
 
-TRANSPORT = Setting(
-    "TENSORWIRE_TRANSPORT",
-    "auto",
-    one_of("auto", "tcp"),
-    'What `transport="auto"` means: `tcp` forces TCP without an edit to the program.',
-)
-CROSS_MEMORY = Setting(
-    "TENSORWIRE_CROSS_MEMORY",
-    True,
-    switch,
-    "Whether large messages may be copied straight between processes (cross-memory attach).",
-)
-BUDGET = Setting(
-    "TENSORWIRE_BUDGET",
-    256 << 20,
-    byte_count,
-    "The most that a blocked rank takes in ahead of its receives.",
-)
-RECYCLE_LIMIT = Setting(
-    "TENSORWIRE_RECYCLE_LIMIT",
-    1 << 30,
-    byte_count,
-    "The most freed receive memory that a process keeps for reuse.",
-)
-PINNED_LIMIT = Setting(
-    "TENSORWIRE_PINNED_LIMIT",
-    32 << 20,
-    byte_count,
-    "The pinned memory that a process stages a GPU's arrays through, in 16 equal pieces.",
-)
-HOST_TIMEOUT = Setting(
-    "TENSORWIRE_HOST_TIMEOUT",
-    30.0,
-    seconds,
-    "Seconds that a host may stay silent before its ranks count as lost.",
-)
-SECRET = Setting(
-    "TENSORWIRE_SECRET",
-    b"",
-    os.fsencode,
-    "The text that ranks prove to each other. `tensorwire run` makes one if it is not set.",
-)
-STORE = Setting(
-    "TENSORWIRE_STORE",
-    "",
-    str,
-    "The URL of the store that `tw.init` uses when it is given none.",
-)
-INTERFACE = Setting(
-    "TENSORWIRE_INTERFACE",
-    "",
-    str,
-    "The interfaces that other hosts reach a rank on: names, addresses or subnets, with commas.",
-)
-PORTS = Setting(
-    "TENSORWIRE_PORTS",
-    range(0),
-    port_range,
-    "The TCP ports that ranks may listen on while they join, such as `50000-50099`.",
-)
-JOB = Setting(
-    "TENSORWIRE_JOB",
-    "",
-    str,
-    "Set by `tensorwire run` and `tw.spawn`: the id under which their ranks meet on this host.",
-)
-STATUS = Setting(
-    "TENSORWIRE_STATUS",
-    True,
-    switch,
-    "Whether a rank answers `tensorwire status`, which takes one sleeping thread and one socket.",
-)
-TRACE_SINK = Setting(
-    "TENSORWIRE_TRACE_SINK",
-    "",
-    str,
-    "Set by `tensorwire run --trace`: where its ranks record their operations.",
-)
-TORCH_LENIENT = Setting(
-    "TENSORWIRE_TORCH_LENIENT",
-    False,
-    switch,
-    "Whether the torch backend accepts a shorter or retyped message, as gloo does.",
-)
+TRANSPORT = Setting("TENSORWIRE_TRANSPORT", "auto", one_of("auto", "tcp"))
+CROSS_MEMORY = Setting("TENSORWIRE_CROSS_MEMORY", True, switch)
+BUDGET = Setting("TENSORWIRE_BUDGET", 256 << 20, byte_count)
+RECYCLE_LIMIT = Setting("TENSORWIRE_RECYCLE_LIMIT", 1 << 30, byte_count)
+PINNED_LIMIT = Setting("TENSORWIRE_PINNED_LIMIT", 32 << 20, byte_count)
+HOST_TIMEOUT = Setting("TENSORWIRE_HOST_TIMEOUT", 30.0, seconds)
+SECRET = Setting("TENSORWIRE_SECRET", b"", os.fsencode)
+STORE = Setting("TENSORWIRE_STORE", "", str)
+INTERFACE = Setting("TENSORWIRE_INTERFACE", "", str)
+PORTS = Setting("TENSORWIRE_PORTS", range(0), port_range)
+JOB = Setting("TENSORWIRE_JOB", "", str)
+STATUS = Setting("TENSORWIRE_STATUS", True, switch)
+TRACE_SINK = Setting("TENSORWIRE_TRACE_SINK", "", str)
+TORCH_LENIENT = Setting("TENSORWIRE_TORCH_LENIENT", False, switch)

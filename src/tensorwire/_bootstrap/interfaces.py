@@ -107,6 +107,19 @@ class Interfaces:
         return list(dict.fromkeys(hosts))
 
 
+def own_addresses(interface: str = "", hostname: str = "", family: int = 0) -> list[str]:
+    """This host's, on an interface or else under a name. Empty if that leaves the choice open."""
+    if hostname and not interface:
+        # A host's own name often means 127.0.1.1, which was not meant and is of no use to others.
+        found = ["lo"] if sockets.is_loopback(hostname) else sockets.resolve(hostname)
+        interface = ",".join(host for host in found if not sockets.is_loopback(host))
+    offered = Interfaces(interface).offered() if interface or family else []
+    fitting = [one for one in offered if not family or (":" in one) == (family == socket.AF_INET6)]
+    if interface and not fitting:
+        raise ValueError(f"{interface} has no address of that family")
+    return fitting
+
+
 def _matches(choice: str, name: str, own: _Interface) -> bool:
     try:
         return own.ip in ipaddress.ip_network(choice, strict=False)

@@ -5,15 +5,13 @@ they exchange addresses through it and call each other, and rank 0 says when eve
 So one rank sees who is missing or doubled, and a join succeeds for all or for none.
 """
 
-import math
-import operator
 import os
 import socket
-import time
 from dataclasses import dataclass
-from typing import SupportsIndex
 
 from tensorwire._base import errors, settings
+from tensorwire._base.arguments import checked_integer
+from tensorwire._base.deadline import Deadline
 from tensorwire._bootstrap import failure_cause, launchers
 from tensorwire._bootstrap.interfaces import Interfaces
 from tensorwire._bootstrap.leader import Leader
@@ -63,9 +61,11 @@ def join(
     interface: str | None = None,
 ) -> Mesh:
     """`interface` is an adapter's choice of interfaces or addresses. Our setting overrules it."""
-    started = time.monotonic()
+    deadline = Deadline(timeout)
     _check_options(name, transport)
-    rank, size = launchers.identify(_integer("rank", rank, 0), _integer("size", size, 1))
+    rank = None if rank is None else checked_integer("rank", rank)
+    size = None if size is None else checked_integer("size", size, 1)
+    rank, size = launchers.identify(rank, size)
     with descriptors.room_for(Needs.most(size)) as in_use:
         needs = Needs(rank, size, in_use)
         if size > LARGEST_SIZE:
@@ -87,17 +87,13 @@ def join(
             if out_of_descriptors(error):
                 raise needs.shortage() from None
             raise
-        return _meet(config, worker, interfaces, started, timeout)
+        return _meet(config, worker, interfaces, deadline)
 
 
 def _meet(
-    config: JoinConfig,
-    worker: StoreWorker,
-    interfaces: Interfaces,
-    started: float,
-    timeout: float | None,
+    config: JoinConfig, worker: StoreWorker, interfaces: Interfaces, deadline: Deadline
 ) -> Mesh:
-    deadline = math.inf if timeout is None else started + timeout
+    end = deadline.end
     role: JoinRole | None = None
     try:
         role = (Member if config.rank else Leader)(config, worker, interfaces)
@@ -106,8 +102,8 @@ def _meet(
         if not config.needs.are_met(local_peers=0):
             role.handicap = config.needs.shortage()
         if role.handicap:  # It goes on only to tell the others.
-            deadline = min(deadline, time.monotonic() + TELLING_S)
-        role.loop.run(role.meet(), deadline)
+            end = min(end, Deadline(TELLING_S).end)
+        role.loop.run(role.meet(), end)
         worker.close(failed=False)
         for connection in role.connections.values():
             connection.socket.setblocking(True)
@@ -119,7 +115,7 @@ def _meet(
             raise
         cause = error
         try:
-            cause = _cause(error, role, timeout)
+            cause = _cause(error, role, deadline.seconds)
         finally:
             role.abandon(cause)
         if cause is error:
@@ -148,13 +144,3 @@ def _check_options(name: str, transport: str) -> None:
         raise ValueError(f"name has {len(name)} characters; the limit is {_NAME_LIMIT}")
     if transport not in ("auto", "tcp"):
         raise ValueError(f"transport must be 'auto' or 'tcp', not {transport!r}")
-
-
-def _integer(what: str, value: object, lowest: int) -> int | None:
-    if value is None:
-        return None
-    if isinstance(value, bool) or not isinstance(value, SupportsIndex):
-        raise TypeError(f"{what} must be an int, not {type(value).__name__}")
-    if operator.index(value) < lowest:
-        raise ValueError(f"{what} must be at least {lowest}, not {value}")
-    return operator.index(value)

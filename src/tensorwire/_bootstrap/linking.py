@@ -5,7 +5,6 @@ import math
 import os
 import socket
 import struct
-import time
 import traceback
 import weakref
 from collections.abc import Iterable
@@ -18,6 +17,7 @@ from numpy.typing import NDArray
 
 from tensorwire import _core
 from tensorwire._base import errors, settings
+from tensorwire._base.deadline import Deadline
 from tensorwire._bootstrap.joining import Mesh
 from tensorwire._bootstrap.needs import no_thread
 from tensorwire._bootstrap.net import descriptors
@@ -114,7 +114,7 @@ def _connect(
     mesh: Mesh, settings: LinkSettings, timeout: float | None, unspoken: dict[int, socket.socket]
 ) -> Links:
     """`unspoken` keeps the local peers that still wait for our hello."""
-    deadline = None if timeout is None else time.monotonic() + max(timeout, 10)
+    deadline = Deadline(None if timeout is None else max(timeout, 10))
     engine = _core.Engine(mesh.rank, mesh.size, settings.budget, settings.recycle_limit)
     transports = ["self"] * mesh.size
     ranks_here = 1 + sum(map(_is_on_this_host, mesh.sockets.values()))
@@ -127,7 +127,7 @@ def _connect(
             engine.attach_tcp(peer, sock.detach(), settings.host_timeout)
             continue
         transports[peer] = "shm"
-        sock.settimeout(None if deadline is None else max(deadline - time.monotonic(), 1e-3))
+        sock.settimeout(1e-3 if deadline.has_passed() else deadline.left(1e-3))
         cpus |= _attach_shm(links, mesh.rank, peer, unspoken, ranks_here, settings)
     # Ranks that TCP joins on one host do not tell each other their CPUs.
     usable = cpus.bit_count() + (ranks_here - 1 - transports.count("shm")) * (cpus.bit_count() == 1)

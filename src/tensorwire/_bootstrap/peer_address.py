@@ -14,6 +14,9 @@ LEADER_KEY = "leader"
 KNOCK_KEY = "knock"
 """Holds the id of an address that a member cannot reach, to ask rank 0 to listen on the network."""
 
+JOIN_KEYS = LEADER_KEY, KNOCK_KEY
+"""The only keys that a join uses, after the last slash."""
+
 BLANK = b"-"
 _ENDPOINT_LIMIT = 64
 

@@ -3,21 +3,21 @@
 import hashlib
 import json
 import math
-import numbers
-import operator
 import traceback
 import warnings
-from collections.abc import Iterable
+import weakref
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from types import TracebackType
 from typing import Any, Literal, Self, SupportsIndex
 
 from tensorwire import _core
 from tensorwire._base import errors, lifetime, locks, settings
+from tensorwire._base.arguments import checked_rank, checked_timeout
 from tensorwire._bootstrap import joining, linking
 from tensorwire._bootstrap.needs import no_thread
 from tensorwire._comm import explain
-from tensorwire._comm.collectives import Collectives
+from tensorwire._comm.collectives.methods import Collectives
 from tensorwire._comm.observe import Observer, ObserverSettings, Subject, stats
 
 _CLOSE_SECONDS_AFTER_EXCEPTION = 1.0
@@ -48,18 +48,12 @@ class Communicator(Collectives):
         self._world = world
         self._context = context
         self._members = members
-        self._timeout = timeout
         self._groups_made: dict[str, int] = {}
         self._unreturned: dict[tuple[str, int], Communicator] = {}
         self._grouping = locks.new_rlock()
         self._observer: Observer | None = None
         # Last, so that one which has a size is whole.
         super().__init__(world.engine, context, members, timeout, context == 0)
-
-    @property
-    def timeout(self) -> float | None:
-        """Seconds that a blocking call waits unless it is given its own `timeout`."""
-        return self._timeout
 
     @property
     def lost(self) -> frozenset[int]:
@@ -72,7 +66,7 @@ class Communicator(Collectives):
 
     def transport(self, peer: SupportsIndex) -> str:
         """How messages travel to `peer`: "self", "shm" or "tcp"."""
-        return self._world.transports[self._members[self._member(peer)]]
+        return self._world.transports[self._members[checked_rank(peer, self.size)]]
 
     def stats(self) -> dict[str, Any]:
         """This rank's counters, such as `messages_sent` and `bytes_received`, as plain data.
@@ -89,7 +83,7 @@ class Communicator(Collectives):
         """
         if not isinstance(name, str):
             raise TypeError(f"a group's name must be a str, not {name!r}")
-        chosen = [self._member(rank) for rank in ranks]
+        chosen = [checked_rank(rank, self.size) for rank in ranks]
         if len(set(chosen)) < len(chosen):
             raise ValueError(f"a rank appears twice in the group {chosen}")
         if self.rank not in chosen:
@@ -109,7 +103,7 @@ class Communicator(Collectives):
                 )
                 if not group.size:
                     context = _context_of(key, number)
-                    Communicator.__init__(group, self._world, context, members, self._timeout)
+                    Communicator.__init__(group, self._world, context, members, self.timeout)
                 self._groups_made[key] = number + 1
                 del self._unreturned[key, number]
             return group
@@ -126,6 +120,13 @@ class Communicator(Collectives):
         unnoticed. Closing again does nothing.
         """
         self._shut(after_exception=False)
+
+    def abort(self) -> None:
+        """Close without waiting, and without a warning. Sends that are still here are given up.
+
+        Calls that wait on other threads raise `ClosedError`, and the peers see this rank as lost.
+        """
+        self._close_within(0, after_exception=True)
 
     def __enter__(self) -> Self:
         return self
@@ -146,21 +147,34 @@ class Communicator(Collectives):
     def __reduce__(self) -> tuple[object, ...]:
         raise TypeError("a communicator belongs to its process, and cannot be pickled or copied")
 
-    def _member(self, rank: SupportsIndex) -> int:
-        if isinstance(rank, bool) or not isinstance(rank, SupportsIndex):
-            raise TypeError(f"a rank must be an integer, not {rank!r}")
-        if not 0 <= operator.index(rank) < self.size:
-            raise ValueError(
-                f"{rank} is not a rank of this communicator, whose ranks are 0 to {self.size - 1}"
-            )
-        return operator.index(rank)
+    def _job_id(self) -> str:
+        """Text that is the same on every rank of one `init`, and differs for any other."""
+        return self._world.mesh.job
+
+    def _close_before(self, close: Callable[[bool], None]) -> Callable[[], object]:
+        """Call `close(after_failure)` before the job closes. What this returns takes that back."""
+        return lifetime.close_before(self._world, close)
+
+    def _close_when_dropped(self, owner: object) -> None:
+        """Close in the background once `owner` is freed."""
+        # At exit all communicators are closed together, which cannot deadlock.
+        weakref.finalize(owner, lifetime.close_without_waiting, self).atexit = False
+
+    def _close_after_failure(self) -> None:
+        """Close as a `with` block that raised does."""
+        self._shut(after_exception=True)
 
     def _shut(self, after_exception: bool) -> None:
-        if self._world.engine.forked:
-            return
-        seconds = math.inf if self._timeout is None else self._timeout
+        seconds = math.inf if self.timeout is None else self.timeout
         if after_exception:
             seconds = min(seconds, _CLOSE_SECONDS_AFTER_EXCEPTION)
+        for text in self._close_within(seconds, after_exception):
+            warnings.warn(text, RuntimeWarning, stacklevel=3)
+
+    def _close_within(self, seconds: float, after_exception: bool) -> list[str]:
+        """Returns what the user should be warned of."""
+        if self._world.engine.forked:
+            return []
         try:
             if self._context == 0:
                 lifetime.close_dependents(self._world, after_exception)
@@ -172,12 +186,12 @@ class Communicator(Collectives):
                 if self._observer is not None:
                     self._observer.stop()
                 lifetime.forget(self)
-        if disagreement := self._untold_disagreement():
-            text = f"the members of a collective disagreed, though it returned: {disagreement}"
-            warnings.warn(text, RuntimeWarning, stacklevel=3)
+        texts = []
+        if dispute := self._untold_disagreement():
+            texts.append(f"the members of a collective disagreed, though it returned: {dispute}")
         if sends or unflushed:
-            text = explain.undelivered(self._world.mesh.rank, seconds, sends, unflushed)
-            warnings.warn(text, RuntimeWarning, stacklevel=3)
+            texts.append(explain.undelivered(self._world.mesh.rank, seconds, sends, unflushed))
+        return texts
 
 
 def init(
@@ -197,21 +211,21 @@ def init(
     apart several communicators of the same ranks. `timeout` limits the joining, and is the default
     for every blocking call. `transport="tcp"` uses TCP even between ranks on one host.
     """
-    return join(rank, size, store, name=name, timeout=timeout, transport=transport)
+    return init_on(None, rank, size, store, name=name, timeout=timeout, transport=transport)
 
 
-def join(
+def init_on(
+    interface: str | None,
     rank: int | None,
     size: int | None,
     store: object | None,
     *,
     name: str,
     timeout: float | None,
-    transport: str,
-    interface: str | None = None,
+    transport: str = "auto",
 ) -> Communicator:
-    """`init`, with an adapter's choice of network interface."""
-    timeout = _checked_timeout(timeout)
+    """`init`, on these interfaces or addresses unless `TENSORWIRE_INTERFACE` names others."""
+    timeout = checked_timeout(timeout)
     link_settings = linking.LinkSettings.read()
     observing = ObserverSettings.read()
     if transport == "auto":
@@ -252,13 +266,3 @@ def _open(
 def _context_of(key: str, number: int) -> int:
     digest = hashlib.blake2b(f"{key}{number}".encode(), digest_size=8)
     return int.from_bytes(digest.digest()) & ~1 or 2
-
-
-def _checked_timeout(timeout: object) -> float | None:
-    if timeout is None:
-        return None
-    if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real):
-        raise TypeError(f"timeout must be a number of seconds or None, not {timeout!r}")
-    if not float(timeout) >= 0:
-        raise ValueError(f"timeout must be zero or more seconds, not {timeout!r}")
-    return None if float(timeout) == math.inf else float(timeout)

@@ -5,11 +5,11 @@ import itertools
 import os
 import select
 import sys
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from tensorwire._base import locks, threads
+from tensorwire._base.deadline import Deadline
 from tensorwire._core import Notifier, Request
 
 _tokens = itertools.count()
@@ -72,7 +72,7 @@ class Watcher:
 
 def wait_across(requests: Sequence[Request[Any]], for_any: bool, seconds: float | None) -> bool:
     """`wait_all` or `wait_any` over several communicators. False if the time ran out."""
-    deadline = None if seconds is None else time.monotonic() + seconds
+    deadline = Deadline(seconds)
     watcher = Watcher()
     finished: list[Request[Any]] = []
     try:
@@ -80,13 +80,13 @@ def wait_across(requests: Sequence[Request[Any]], for_any: bool, seconds: float 
             watcher.watch(request, functools.partial(finished.append, request))
         left = len(requests)
         while True:
-            watcher.wait(None if deadline is None else max(deadline - time.monotonic(), 0))
+            watcher.wait(deadline.left())
             watcher.run_callbacks()
             while finished:
                 left -= 1
                 if finished.pop()._failed() or for_any or left == 0:
                     return True
-            if deadline is not None and time.monotonic() >= deadline:
+            if deadline.has_passed():
                 return False
     finally:
         watcher.unwatch_all()

@@ -20,16 +20,16 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, SupportsIndex, TypeAlias
 
-from tensorwire._base import errors, extras, locks
-from tensorwire._base.deadline import NO_DEADLINE, Deadline, Timeout
+from tensorwire._base import errors, importing, locks
+from tensorwire._base.deadline import NO_DEADLINE, Deadline
 from tensorwire._base.interrupts import begin_step, when_dropped
-from tensorwire._base.sentinels import ANY, DEFAULT, Wildcard
+from tensorwire._base.sentinels import ANY, DEFAULT, Timeout, Wildcard
 from tensorwire._comm.communicator import Communicator
 from tensorwire._core import Request, Status
 from tensorwire._values.trees import leaves, replace_leaves
 from tensorwire.codecs import Codec, _messages
 
-extras.require("torch", "torch", "tensorwire.autograd")
+importing.require("torch", "torch", "tensorwire.autograd")
 
 import torch  # noqa: E402
 

@@ -11,8 +11,8 @@ from types import TracebackType
 from typing import Any, Self, SupportsIndex
 
 from tensorwire._base import errors, lifetime, locks
-from tensorwire._base.deadline import Deadline, Timeout
-from tensorwire._base.sentinels import DEFAULT
+from tensorwire._base.deadline import Deadline
+from tensorwire._base.sentinels import DEFAULT, Timeout
 from tensorwire._comm.communicator import Communicator
 from tensorwire.channel._stream import open_stream
 from tensorwire.codecs import Codec, _messages

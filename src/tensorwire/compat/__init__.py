@@ -7,7 +7,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from tensorwire._base import extras
+from tensorwire.lowlevel import require
 
 if TYPE_CHECKING:
     from tensorwire.compat._nccl_communicator import NCCLCommunicator as NCCLCommunicator
@@ -19,5 +19,5 @@ _MODULES = {"NCCLCommunicator": "_nccl_communicator", "TorchCommunicator": "_tor
 def __getattr__(name: str) -> object:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    extras.require("torch", "torch", f"{__name__}.{name}")
+    require("torch", "torch", f"{__name__}.{name}")
     return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import torch.distributed as dist
 from torch import Tensor
 
-from tensorwire._comm.communicator import init
-from tensorwire.cuda import NcclCommunicator
-from tensorwire.cuda._session import load_nccl
+import tensorwire as tw
+from tensorwire.cuda import NcclCommunicator, load_nccl
+from tensorwire.lowlevel import close_after_failure
 
 _OPS = {0: "sum", 1: "prod", 2: "max", 3: "min", 4: "mean"}  # CuPy's NCCL_SUM and the rest.
 
@@ -26,11 +26,11 @@ class NCCLCommunicator:
         load_nccl()
         self.comm_rank, self.comm_group_size = comm_rank, comm_group_size
         self.dist_store = dist.distributed_c10d._get_default_store()
-        members = init(comm_rank, comm_group_size, self.dist_store, name=f"group-{comm_name}")
+        members = tw.init(comm_rank, comm_group_size, self.dist_store, name=f"group-{comm_name}")
         try:
             self._nccl = NcclCommunicator(members, cuda_id)
         except BaseException:
-            members._shut(after_exception=True)
+            close_after_failure(members)
             raise
         self._members = members
         importlib.import_module("cupy.cuda").Device(cuda_id).use()

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tensorwire._values import gpus
+from tensorwire.lowlevel import gpus
 
 
 class TorchCommunicator:

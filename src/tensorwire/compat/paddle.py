@@ -8,25 +8,31 @@ from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, Self
 
+import tensorwire as tw
 from tensorwire import stores
-from tensorwire._base import extras
-from tensorwire._comm import communicator
-from tensorwire._comm.collectives import calls
-from tensorwire._comm.communicator import Communicator
-from tensorwire._core import DEFAULT, Fit, Request
-from tensorwire.compat._ownership import close_when_dropped
+from tensorwire.lowlevel import (
+    DEFAULT,
+    Fit,
+    Op,
+    close_when_dropped,
+    prepare,
+    require,
+    run_collective,
+    set_fit,
+    start_collective,
+)
 
-extras.require("paddle", "paddle", __name__)
+require("paddle", "paddle", __name__)
 
 __all__ = ["ProcessGroup", "Task"]
 
-_OPS = ("sum", "max", "min", "prod", "mean")  # By Paddle's numbers.
+_OPS: tuple[Op, ...] = ("sum", "max", "min", "prod", "mean")  # By Paddle's numbers.
 
 
 class Task:
     """One call. With `sync_op=False` it runs by itself: leave its tensors alone until it ends."""
 
-    def __init__(self, group: "ProcessGroup", request: Request[Any] | None) -> None:
+    def __init__(self, group: "ProcessGroup", request: tw.Request[Any] | None) -> None:
         self._group = group  # Dropping it would close the connections.
         self._request = request
 
@@ -50,10 +56,10 @@ class Task:
 class ProcessGroup:
     """Made by `create`. It also serves as the `pg` of a `paddle.distributed` group."""
 
-    def __init__(self, comm: Communicator) -> None:
+    def __init__(self, comm: tw.Communicator) -> None:
         self._comm = comm
-        comm._set_fit(Fit.SAME_COUNT, False)
-        close_when_dropped(self, comm)
+        set_fit(comm, Fit.SAME_COUNT, False)
+        close_when_dropped(comm, self)
 
     @classmethod
     def create(
@@ -69,7 +75,7 @@ class ProcessGroup:
         if type(store).__module__.startswith("paddle."):
             store = _PaddleStore(store)
         name = f"paddle-{operator.index(group_id)}"
-        return cls(communicator.init(rank, world_size, store, name=name, timeout=timeout))
+        return cls(tw.init(rank, world_size, store, name=name, timeout=timeout))
 
     def rank(self) -> int:
         return self._comm.rank
@@ -98,24 +104,24 @@ class ProcessGroup:
         return Task(self, None)
 
     def barrier(self, device_id: int = -1) -> Task:
-        return self._launch(calls.barrier(self._comm), True)
+        return self._launch(prepare.barrier(self._comm), True)
 
     def broadcast(self, tensor: Any, src: int, sync_op: bool = True) -> Task:
-        return self._launch(calls.broadcast_into(self._comm, tensor, src), sync_op)
+        return self._launch(prepare.broadcast_into(self._comm, tensor, src), sync_op)
 
     def all_reduce(self, tensor: Any, op: Any = 0, sync_op: bool = True) -> Task:
-        return self._launch(calls.all_reduce(self._comm, tensor, _op_name(op)), sync_op)
+        return self._launch(prepare.all_reduce(self._comm, tensor, _op_name(op)), sync_op)
 
     allreduce = all_reduce
 
     def reduce(self, tensor: Any, dst: int, op: Any = 0, sync_op: bool = True) -> Task:
-        return self._launch(calls.reduce(self._comm, tensor, dst, _op_name(op)), sync_op)
+        return self._launch(prepare.reduce(self._comm, tensor, dst, _op_name(op)), sync_op)
 
     def all_gather(self, out_list: Any, tensor: Any, sync_op: bool | None = None) -> Task:
         """Paddle's older form, `all_gather(tensor, out)` with one tensor as `out`, works too."""
         if sync_op is None and not _is_list(out_list):
             out_list, tensor = tensor, out_list
-        call = calls.all_gather_into(self._comm, _parts(out_list), tensor)
+        call = prepare.all_gather_into(self._comm, out_list, tensor)
         return self._launch(call, sync_op)
 
     def all_gather_into_tensor(self, out: Any, tensor: Any, sync_op: bool = True) -> Task:
@@ -125,7 +131,7 @@ class ProcessGroup:
         """Paddle's older form, `scatter(tensor, out, src)` with one tensor to cut, works too."""
         if sync_op is None and in_list is not None and not _is_list(in_list):
             out, in_list = in_list, out
-        return self._launch(calls.scatter_into(self._comm, out, _parts(in_list), src), sync_op)
+        return self._launch(prepare.scatter_into(self._comm, out, in_list, src), sync_op)
 
     def scatter_tensor(self, out: Any, tensor: Any, src: int, sync_op: bool = True) -> Task:
         return self.scatter(out, tensor, src, bool(sync_op))
@@ -138,7 +144,7 @@ class ProcessGroup:
         sync_op: bool = True,
         use_calc_stream: bool = False,
     ) -> Task:
-        return self._launch(calls.gather_into(self._comm, _parts(out_list), tensor, dst), sync_op)
+        return self._launch(prepare.gather_into(self._comm, out_list, tensor, dst), sync_op)
 
     def _start_coalescing(self) -> None:
         """`batch_isend_irecv` calls these two. Our sends and receives need no grouping."""
@@ -146,14 +152,14 @@ class ProcessGroup:
     def _end_coalescing(self, tasks: object = None) -> None:
         pass
 
-    def _launch(self, call: calls.Call, sync_op: bool | None) -> Task:
+    def _launch(self, call: prepare.Call, sync_op: bool | None) -> Task:
         if sync_op is not None and not sync_op:
-            return Task(self, self._comm._begin(call))
-        self._comm._perform(call)
+            return Task(self, start_collective(self._comm, call))
+        run_collective(self._comm, call)
         return Task(self, None)
 
 
-def _op_name(op: Any) -> str:
+def _op_name(op: Any) -> Op:
     # Other libraries' enumerations give these numbers other meanings.
     if type(op) is not int and not type(op).__module__.startswith("paddle."):
         raise TypeError(f"op must be one of Paddle's ReduceOp, not {op!r}")
@@ -164,10 +170,6 @@ def _op_name(op: Any) -> str:
 
 def _is_list(value: object) -> bool:
     return isinstance(value, Sequence)
-
-
-def _parts(tensors: Any) -> calls.Parts:
-    return tensors if isinstance(tensors, Sequence) else calls.Split(tensors)
 
 
 class _PaddleStore(stores.Store):

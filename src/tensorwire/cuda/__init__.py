@@ -4,5 +4,6 @@ Every call of a `Communicator` takes arrays on a GPU too, and needs nothing from
 """
 
 from tensorwire.cuda._nccl import NcclCommunicator
+from tensorwire.cuda._session import load_nccl
 
-__all__ = ["NcclCommunicator"]
+__all__ = ["NcclCommunicator", "load_nccl"]

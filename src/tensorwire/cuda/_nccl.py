@@ -7,12 +7,20 @@ from collections.abc import Iterator, Sequence
 from types import TracebackType
 from typing import Any, NamedTuple, Self, SupportsIndex
 
-from tensorwire._base import lifetime
-from tensorwire._base.sentinels import DEFAULT, Default
-from tensorwire._comm.communicator import Communicator, _checked_timeout
-from tensorwire._values import gpus, graphs, tensors
-from tensorwire._values.library import Library
+import tensorwire as tw
 from tensorwire.cuda._session import Call, Session, load_nccl
+from tensorwire.lowlevel import (
+    DEFAULT,
+    Deadline,
+    Library,
+    Timeout,
+    checked_integer,
+    checked_rank,
+    gpus,
+    graphs,
+    is_failure,
+    tensors,
+)
 
 # NCCL's own numbers.
 _DTYPES = {
@@ -61,11 +69,10 @@ class NcclCommunicator:
 
     __module__ = "tensorwire.cuda"
 
-    def __init__(self, comm: Communicator, device: int | None = None) -> None:
-        if not isinstance(comm, Communicator):
+    def __init__(self, comm: tw.Communicator, device: int | None = None) -> None:
+        if not isinstance(comm, tw.Communicator):
             raise TypeError(f"comm must come from tw.init() or comm.group(), not {comm!r}")
-        if device is not None and (isinstance(device, bool) or not isinstance(device, int)):
-            raise TypeError(f"device must be a GPU's number, not {device!r}")
+        device = None if device is None else checked_integer("device", device, -math.inf)
         nccl, count = load_nccl(), gpus.count(Library.CUPY)
         self.device = gpus.current(Library.CUPY).index if device is None else device
         if not 0 <= self.device < count:
@@ -104,7 +111,7 @@ class NcclCommunicator:
 
     def broadcast(self, x: object, root: SupportsIndex = 0, *, stream: object = None) -> None:
         """Fill `x` with the root's."""
-        root = self._comm._member(root)
+        root = checked_rank(root, self.size)
         it = self._operand(x, stream, root != self.rank)
         arguments = it.address, it.address, it.nbytes, _BYTE, root, it.handle
         self._enqueue([("broadcast", arguments)], [it])
@@ -119,7 +126,7 @@ class NcclCommunicator:
         self, x: object, root: SupportsIndex = 0, op: str = "sum", *, stream: object = None
     ) -> None:
         """Combine every rank's `x` in the root's."""
-        root = self._comm._member(root)
+        root = checked_rank(root, self.size)
         it = self._operand(x, stream, root == self.rank)
         arguments = it.address, it.address, *_reducing(it, op), root, it.handle
         self._enqueue([("reduce", arguments)], [it])
@@ -152,7 +159,7 @@ class NcclCommunicator:
         stream: object = None,
     ) -> None:
         """Put rank r's `x` in the root's `out[r]`. The others' `out` is ignored."""
-        root = self._comm._member(root)
+        root = checked_rank(root, self.size)
         targets = self._parts(out, stream, True) if root == self.rank else {}
         self._exchange(targets, {root: self._operand(x, stream, False)})
 
@@ -165,7 +172,7 @@ class NcclCommunicator:
         stream: object = None,
     ) -> None:
         """Put the root's `parts[r]` in rank r's `out`. The others' `parts` is ignored."""
-        root = self._comm._member(root)
+        root = checked_rank(root, self.size)
         sources = self._parts(parts, stream, False) if root == self.rank else {}
         self._exchange({root: self._operand(out, stream, True)}, sources)
 
@@ -175,11 +182,11 @@ class NcclCommunicator:
         """Put rank s's `parts[r]` in rank r's `out[s]`."""
         self._exchange(self._parts(out, stream, True), self._parts(parts, stream, False))
 
-    def synchronize(self, *, timeout: float | Default | None = DEFAULT) -> None:
+    def synchronize(self, *, timeout: Timeout = DEFAULT) -> None:
         """Wait on the host for every call so far. Unlike a stream, this reports an abort."""
         self._session.synchronize(self._seconds(timeout))
 
-    def barrier(self, *, timeout: float | Default | None = DEFAULT) -> None:
+    def barrier(self, *, timeout: Timeout = DEFAULT) -> None:
         """Wait on the host until every member has called this, and its calls have finished."""
         self._session.barrier(self._seconds(timeout))
 
@@ -200,17 +207,19 @@ class NcclCommunicator:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._session.close(lifetime.is_failure(error))
+        self._session.close(is_failure(error))
 
     @property
     def _all(self) -> range:
         return range(self.size)
 
-    def _seconds(self, timeout: float | Default | None) -> float | None:
-        return self._comm.timeout if timeout is DEFAULT else _checked_timeout(timeout)
+    def _seconds(self, timeout: Timeout) -> float | None:
+        return Deadline(timeout, self._comm.timeout).seconds
 
     def _peer(self, rank: SupportsIndex) -> int:
-        peer = rank if type(rank) is int and 0 <= rank < self.size else self._comm._member(rank)
+        peer = (
+            rank if type(rank) is int and 0 <= rank < self.size else checked_rank(rank, self.size)
+        )
         if peer == self.rank and self._batch.pending is None:
             raise ValueError("a send to this rank and its recv must be in one `with group():`")
         return peer

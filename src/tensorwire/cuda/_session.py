@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib
-import math
 import threading
 import time
 import warnings
@@ -12,10 +11,20 @@ from concurrent.futures import Future, wait
 from functools import partial
 from typing import Any
 
-from tensorwire._base import errors, lifetime, locks, threads
-from tensorwire._comm.communicator import Communicator
-from tensorwire._values import gpus, graphs
-from tensorwire._values.library import Library
+import tensorwire as tw
+from tensorwire.lowlevel import (
+    Daemon,
+    Deadline,
+    Library,
+    allocating,
+    close_after_failure,
+    close_before,
+    despite_shortage,
+    gpus,
+    graphs,
+    loss_reasons,
+    new_lock,
+)
 
 # A method of CuPy's communicator, and its arguments, of which the last is the stream.
 Call = tuple[str, tuple[int, ...]]
@@ -36,7 +45,7 @@ def load_nccl() -> Any:
             name="cupy",
         ) from None
     if gpus.count(Library.CUPY) == 0:
-        raise errors.Error(
+        raise tw.Error(
             "NCCL needs a GPU, and CuPy finds none. Check the driver and CUDA_VISIBLE_DEVICES."
         )
     nccl = importlib.import_module("cupy.cuda.nccl")
@@ -54,22 +63,22 @@ class _NoThreadError(MemoryError):
 
 
 class Session:
-    def __init__(self, nccl: Any, comm: Communicator, device: int) -> None:
+    def __init__(self, nccl: Any, comm: tw.Communicator, device: int) -> None:
         self._nccl, self._device = nccl, device
-        self._failure: Callable[[], errors.Error] | None = None
+        self._failure: Callable[[], tw.Error] | None = None
         self._first_lost: tuple[int, str] | None = None
-        self._calling, self._ending = locks.new_lock(), locks.new_lock()
-        self._letting_go = locks.new_lock()
-        self._unwatched = locks.allocating(threading.Event)
+        self._calling, self._ending = new_lock(), new_lock()
+        self._letting_go = new_lock()
+        self._unwatched = allocating(threading.Event)
         self._streams: dict[int, tuple[gpus.Gpu, Any]] = {}
         self._kept: deque[tuple[gpus.IsDone, object]] = deque()
         self._kept_for_graphs: list[object] = []
         self._connected: set[tuple[object, ...]] = set()
         self._connecting: Future[Any] | None = None  # The latest call on a thread of its own.
-        self._watcher = threads.Daemon("tensorwire-nccl", self._watch)
+        self._watcher = Daemon("tensorwire-nccl", self._watch)
         self._members = comm.group(range(comm.size), "nccl")
         try:
-            self._handle = locks.allocating(self._connect)
+            self._handle = allocating(self._connect)
         except BaseException:
             self._leave()
             raise
@@ -78,7 +87,7 @@ class Session:
         except (MemoryError, RuntimeError) as error:
             self._end(self._error(error), self._handle.abort)
             raise
-        lifetime.close_before(comm._world, self.close)
+        self._unregister = close_before(comm, self.close)
 
     def _use_device(self) -> None:
         importlib.import_module("cupy.cuda").Device(self._device).use()
@@ -95,8 +104,8 @@ class Session:
 
         thread = None
         try:
-            thread = threads.Daemon("tensorwire-nccl-start", run)
-            outcome: Future[Any] = locks.allocating(Future)
+            thread = Daemon("tensorwire-nccl-start", run)
+            outcome: Future[Any] = allocating(Future)
             self._connecting = outcome  # First, since Ctrl-C may come while the thread starts.
             thread.start()
         except (MemoryError, RuntimeError) as error:
@@ -113,57 +122,57 @@ class Session:
         # Unlike a broadcast, this also waits until every member has come this far.
         unique_id = members.all_gather(ours)[0]
         made = self._aside(self._nccl.NcclCommunicator, members.size, unique_id, members.rank)
-        deadline = _deadline(members.timeout)
+        deadline = Deadline(members.timeout)
         while not wait([made], _WATCH_SECONDS).done:
             if loss := self._loss():
                 raise loss()
-            if time.monotonic() > deadline:
-                raise errors.TimeoutError(f"NCCL did not start within {members.timeout:g} s")
+            if deadline.has_passed():
+                raise tw.TimeoutError(f"NCCL did not start within {members.timeout:g} s")
         if error := made.exception():
-            raise errors.Error(
+            raise tw.Error(
                 f"NCCL could not start on rank {members.rank}: {error}. It refuses ranks that "
                 "share a GPU, and ranks with different major versions of CuPy. NCCL_DEBUG=WARN "
                 "makes it say more."
             ) from error
         return made.result()
 
-    def _loss(self) -> Callable[[], errors.Error] | None:
-        for rank, why in self._members._lost().items():
+    def _loss(self) -> Callable[[], tw.Error] | None:
+        for rank, why in loss_reasons(self._members).items():
             try:  # It may have left only because of another, which it then named.
                 self._first_lost = self._first_lost or self._members.recv(rank, timeout=0)
-            except errors.Error:
+            except tw.Error:
                 self._first_lost = self._first_lost or (rank, why)
         if self._first_lost is None:
             return None
         rank, why = self._first_lost
         text = f"NCCL was aborted on rank {self._members.rank}: rank {rank} was lost ({why})"
-        return lambda: errors.PeerLostError(text, rank)
+        return lambda: tw.PeerLostError(text, rank)
 
     def _leave(self) -> None:
         """The other members see that as a loss, and abort as well."""
         members = self._members
         for peer in range(members.size) if self._first_lost else ():
-            with contextlib.suppress(errors.Error, MemoryError):
+            with contextlib.suppress(tw.Error, MemoryError):
                 members.send(self._first_lost, peer, timeout=0)
-        members._shut(after_exception=True)
+        close_after_failure(members)
 
-    def _error(self, error: BaseException) -> Callable[[], errors.Error]:
+    def _error(self, error: BaseException) -> Callable[[], tw.Error]:
         # CuPy raises a KeyError for a result that is newer than its table of names.
         cause = f"NCCL's result {error}" if isinstance(error, KeyError) else error
         cause = str(cause) or type(error).__name__
         text = f"NCCL was aborted on rank {self._members.rank}, after this error: {cause}"
-        return lambda: errors.Error(text)
+        return lambda: tw.Error(text)
 
     def _watch(self) -> None:
-        threads.despite_shortage(self._use_device)
-        failure = threads.despite_shortage(self._await_failure)
+        despite_shortage(self._use_device)
+        failure = despite_shortage(self._await_failure)
         if failure and self._end(failure, self._handle.abort):
             # The program may only ever wait on its streams, which now go on as if all was well.
             text = f"{failure()}. What it had still to receive is undefined."
             warnings.warn(text, RuntimeWarning, stacklevel=1)
 
-    def _await_failure(self) -> Callable[[], errors.Error] | None:
-        while not locks.allocating(self._unwatched.wait, _WATCH_SECONDS):
+    def _await_failure(self) -> Callable[[], tw.Error] | None:
+        while not allocating(self._unwatched.wait, _WATCH_SECONDS):
             try:
                 self._handle.check_async_error()
                 if graphs.relax_for_good():
@@ -174,12 +183,12 @@ class Session:
                 return self._loss() or self._error(error)
         return None
 
-    def _end(self, failure: Callable[[], errors.Error], free: Callable[[], None]) -> bool:
+    def _end(self, failure: Callable[[], tw.Error], free: Callable[[], None]) -> bool:
         """True for the one caller that ended it."""
         if not self._ending.acquire(blocking=False):
             return False
         self._failure = failure
-        threads.despite_shortage(self._stop_watching)
+        despite_shortage(self._stop_watching)
         try:
             self._free_when_unused(free)
         finally:
@@ -188,12 +197,12 @@ class Session:
 
     def _free_when_unused(self, free: Callable[[], None]) -> None:
         """NCCL forbids an abort while a thread is inside it. No call enters after a failure."""
-        deadline = time.monotonic() + _CALL_SECONDS
+        deadline = Deadline(_CALL_SECONDS)
         while self._calling.locked():
             if (call := self._connecting) is not None and not call.done():
                 call.add_done_callback(lambda _: self._free_when_unused(free))
                 return
-            if time.monotonic() > deadline:
+            if deadline.has_passed():
                 break  # That thread is the user's, and nothing else will ever release it.
             time.sleep(1e-3)
         free()
@@ -213,7 +222,7 @@ class Session:
             if self._connected.issuperset(map(_connection, calls)):
                 self._enter(calls)
             else:
-                locks.allocating(self._issue_first, calls)
+                allocating(self._issue_first, calls)
         except (self._nccl.NcclError, KeyError) as error:
             failure = self._loss() or self._error(error)
             self._end(failure, self._handle.abort)
@@ -233,15 +242,15 @@ class Session:
             return self._enter(calls)
         call = self._aside(self._enter, calls)
         seconds = self._members.timeout
-        deadline = _deadline(seconds)
+        deadline = Deadline(seconds)
         while not wait([call], _WATCH_SECONDS).done:
             self.check()
-            if time.monotonic() > deadline:
+            if deadline.has_passed():
                 text = (
                     f"NCCL was aborted on rank {self._members.rank}: a first {calls[0][0]} timed "
                     f"out after {seconds:g} s, waiting for the other side to call too"
                 )
-                self._end(partial(errors.TimeoutError, text), self._handle.abort)
+                self._end(partial(tw.TimeoutError, text), self._handle.abort)
         call.result()
         self._connected.update(map(_connection, calls))
 
@@ -284,7 +293,7 @@ class Session:
     def synchronize(self, seconds: float | None) -> None:
         self.check()
         if any(map(graphs.is_capturing, [*self._streams])):
-            raise errors.Error("cannot wait for a stream while it is capturing a CUDA graph")
+            raise tw.Error("cannot wait for a stream while it is capturing a CUDA graph")
         with graphs.relaxed():
             self._wait_for_streams(seconds)
         self.check()  # An abort also ends the work.
@@ -292,18 +301,18 @@ class Session:
     def _wait_for_streams(self, seconds: float | None) -> None:
         marks = [gpu.mark(stream) for gpu, stream in [*self._streams.values()]]
         marks += [is_done for is_done, _ in self._kept.copy()]
-        began, deadline = time.monotonic(), _deadline(seconds)
+        deadline = Deadline(seconds)
         while marks:
             if marks[-1]():
                 marks.pop()
                 continue
             self.check()
-            if (now := time.monotonic()) > deadline:
-                raise errors.TimeoutError(
+            if deadline.has_passed():
+                raise tw.TimeoutError(
                     f"rank {self._members.rank} timed out after {seconds:g} s, waiting for the "
                     "streams that have NCCL calls on them. The calls are still running."
                 )
-            time.sleep(min((now - began) / 8, 1e-3))
+            deadline.pause(1e-3)
 
     def barrier(self, seconds: float | None) -> None:
         self.synchronize(seconds)
@@ -315,23 +324,23 @@ class Session:
             if not after_exception and self._failure is None and self._finish_together():
                 free = self._handle.destroy
         finally:
-            self._end(lambda: errors.ClosedError("the NCCL communicator is closed"), free)
+            self._end(lambda: tw.ClosedError("the NCCL communicator is closed"), free)
             self._stop_watching()
-            lifetime.forget_dependent(self.close)
+            self._unregister()
 
     def _finish_together(self) -> bool:
         """A member that left before the others had finished would make them abort."""
         try:
             self.synchronize(self._members.timeout)
-        except errors.TimeoutError as error:
+        except tw.TimeoutError as error:
             warnings.warn(f"closing aborts NCCL: {error}", RuntimeWarning, stacklevel=4)
             return False
-        except errors.Error:
+        except tw.Error:
             return False
         self._stop_watching()
         try:
             self._members.all_gather(None)  # Not a barrier, which could meet one of the user's.
-        except errors.Error:
+        except tw.Error:
             return False
         return True
 
@@ -342,7 +351,3 @@ def _connection(call: Call) -> tuple[object, ...]:
     if method in ("send", "recv"):
         return method, arguments[3]
     return method, arguments[2].bit_length(), arguments[3:-1]
-
-
-def _deadline(seconds: float | None) -> float:
-    return math.inf if seconds is None else time.monotonic() + seconds

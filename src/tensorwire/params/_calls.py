@@ -8,8 +8,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tensorwire._base import errors, locks
-from tensorwire._base.deadline import Deadline, Timeout
-from tensorwire._base.sentinels import DEFAULT
+from tensorwire._base.deadline import Deadline
+from tensorwire._base.sentinels import DEFAULT, Timeout
 from tensorwire._core import Request
 from tensorwire.params import _protocol as protocol
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorwire._base import extras, importing, locks
+from tensorwire._base import importing, locks
 from tensorwire._values.conversion import Array, from_numpy, is_array, library_of, to_numpy
 from tensorwire._values.dtypes import dtype_name, numpy_dtype
 from tensorwire._values.library import Library
@@ -38,7 +38,7 @@ _MALFORMED = ValueError, TypeError, LookupError, AttributeError, OverflowError
 
 
 def write(path: str | os.PathLike[str], snapshot: Mapping[str, Any]) -> None:
-    extras.require("safetensors", "params", "save()")
+    importing.require("safetensors", "params", "save()")
     from safetensors import SafetensorError
 
     save_file = importing.load("safetensors.numpy").save_file
@@ -75,7 +75,7 @@ def write(path: str | os.PathLike[str], snapshot: Mapping[str, Any]) -> None:
 
 
 def read(path: str | os.PathLike[str]) -> dict[str, Any]:
-    extras.require("safetensors", "params", "load()")
+    importing.require("safetensors", "params", "load()")
     from safetensors import SafetensorError, safe_open
 
     numpy_dtype("bfloat16")  # This teaches NumPy the name, which safetensors relies on.

@@ -11,8 +11,7 @@ import numpy as np
 
 from tensorwire import _values
 from tensorwire._base import errors
-from tensorwire._base.deadline import Timeout
-from tensorwire._base.sentinels import DEFAULT
+from tensorwire._base.sentinels import DEFAULT, Timeout
 from tensorwire._comm.communicator import Communicator
 from tensorwire._values.conversion import Array, is_array, to_numpy
 from tensorwire._values.trees import Path, map_leaves

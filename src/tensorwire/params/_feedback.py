@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from tensorwire._base import errors, locks
-from tensorwire._base.deadline import Deadline, Timeout
+from tensorwire._base.deadline import Deadline
+from tensorwire._base.sentinels import Timeout
 from tensorwire.params import _protocol as protocol
 from tensorwire.params._calls import Calls
 

@@ -7,9 +7,9 @@ Importing this also registers "tensorwire" as a `ray.util.collective` backend an
 installed, as a tensor transport.
 """
 
-from tensorwire._base import extras
+from tensorwire.lowlevel import require
 
-extras.require("ray", "ray", __name__)
+require("ray", "ray", __name__)
 
 from tensorwire.ray import _backend, _transport  # noqa: E402
 from tensorwire.ray._actors import Group, communicator, connect  # noqa: E402

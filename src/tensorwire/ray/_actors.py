@@ -1,16 +1,15 @@
 """One call that joins a list of actors into a communicator."""
 
 import contextlib
-import time
 import uuid
 from collections.abc import Iterable
 from typing import Any, NamedTuple, Self
 
 import ray
 
-from tensorwire._base import errors
-from tensorwire._comm.communicator import Communicator, _checked_timeout
-from tensorwire.ray import _meeting
+import tensorwire as tw
+from tensorwire.lowlevel import Deadline
+from tensorwire.ray import _joining
 
 # The actors' own timeouts come first, since their errors say who is missing.
 _GRACE_SECONDS = 5.0
@@ -18,7 +17,7 @@ _GRACE_SECONDS = 5.0
 
 class _Membership(NamedTuple):
     ticket: str
-    comm: Communicator
+    comm: tw.Communicator
 
 
 _memberships: dict[str, _Membership] = {}
@@ -65,27 +64,29 @@ def connect(
     """
     if not isinstance(name, str):
         raise TypeError(f"name must be a str, not {type(name).__name__}")
-    timeout = _checked_timeout(timeout)
+    timeout = Deadline(timeout).seconds
     group = Group(_checked(list(actors)), name)
-    room = _meeting.Room(group._ticket)
-    room.invite()
+    store = _joining.RayStore(group._ticket)
+    store.invite()
     try:
-        terms = len(group.actors), name, timeout, group._ticket
+        arguments = len(group.actors), name, timeout, group._ticket
         # Without retries, a task for an actor that Ray is restarting fails at once.
         calls = [actor.__ray_call__.options(max_task_retries=-1) for actor in group.actors]
-        _wait_for([call.remote(_join, rank, *terms) for rank, call in enumerate(calls)], timeout)
+        _wait_for(
+            [call.remote(_join, rank, *arguments) for rank, call in enumerate(calls)], timeout
+        )
     except BaseException:
         group._start_leaving()
         raise
     finally:
-        room.clear()
+        store.clear()
     return group
 
 
-def communicator(name: str = "default") -> Communicator:
+def communicator(name: str = "default") -> tw.Communicator:
     """In an actor: the communicator that `connect` made under this name."""
     if name not in _memberships:
-        raise errors.Error(
+        raise tw.Error(
             f"this process has no communicator named {name!r} (it has {sorted(_memberships)}): "
             "call this in an actor, after tensorwire.ray.connect(actors)"
         )
@@ -108,13 +109,12 @@ def _checked(actors: list[Any]) -> list[Any]:
 
 
 def _wait_for(joins: list[Any], timeout: float | None) -> None:
-    deadline = None if timeout is None else time.monotonic() + timeout + _GRACE_SECONDS
+    deadline = Deadline(timeout)
     running = joins
     while running:
-        left = None if deadline is None else max(0.0, deadline - time.monotonic())
-        finished, running = ray.wait(running, timeout=left)
+        finished, running = ray.wait(running, timeout=deadline.left(_GRACE_SECONDS))
         if not finished:
-            raise errors.TimeoutError(
+            raise tw.TimeoutError(
                 f"after {timeout:g} s, the actors of ranks {[*map(joins.index, running)]} have not "
                 "joined: they are busy, or Ray has no room to start them"
             )
@@ -122,7 +122,7 @@ def _wait_for(joins: list[Any], timeout: float | None) -> None:
             failure = ray.get(finished[0])
         except ray.exceptions.RayActorError as error:
             rank = joins.index(finished[0])
-            raise errors.PeerLostError(f"the actor of rank {rank} is dead", rank) from error
+            raise tw.PeerLostError(f"the actor of rank {rank} is dead", rank) from error
         if failure is not None:
             raise failure
 
@@ -138,9 +138,9 @@ def _join(
             f"the actor of rank {rank} already has a communicator named {name!r}: "
             "close that group, or choose another name"
         )
-    room = _meeting.Room(ticket, needs_invitation=True)
+    store = _joining.RayStore(ticket, needs_invitation=True)
     try:
-        _memberships[name] = _Membership(ticket, _meeting.join(room, rank, size, name, timeout))
+        _memberships[name] = _Membership(ticket, _joining.join(store, rank, size, name, timeout))
     except Exception as failure:
         failure.add_note(f"This happened in the actor of rank {rank}.")
         return failure

@@ -6,13 +6,12 @@ import ray
 from ray.util.collective import register_collective_backend
 from ray.util.collective.collective_group.base_collective_group import BaseGroup
 
-from tensorwire._comm.collectives import calls
-from tensorwire._core import Fit
-from tensorwire.ray import _meeting
+from tensorwire.lowlevel import Fit, Op, set_fit
+from tensorwire.ray import _joining
 
 NAME = "TENSORWIRE"
 _TIMEOUT_SECONDS = 1800.0  # That of Ray's Gloo group. Ray passes none to other backends.
-_OPS = {"SUM": "sum", "PRODUCT": "prod", "MIN": "min", "MAX": "max"}
+_OPS: dict[str, Op] = {"SUM": "sum", "PRODUCT": "prod", "MIN": "min", "MAX": "max"}
 
 
 def register() -> None:
@@ -23,9 +22,9 @@ class CollectiveGroup(BaseGroup):  # type: ignore[misc]
     def __init__(self, world_size: int, rank: int, group_name: str) -> None:
         super().__init__(world_size, rank, group_name)
         # Jobs on one cluster may use the same name, unless they chose to share a namespace.
-        room = _meeting.Room(ray.get_runtime_context().namespace)
-        self._comm = _meeting.join(room, rank, world_size, group_name, _TIMEOUT_SECONDS)
-        self._comm._set_fit(Fit.SAME_COUNT, False)
+        store = _joining.RayStore(ray.get_runtime_context().namespace)
+        self._comm = _joining.join(store, rank, world_size, group_name, _TIMEOUT_SECONDS)
+        set_fit(self._comm, Fit.SAME_COUNT, False)
 
     @classmethod
     def backend(cls) -> str:
@@ -57,11 +56,10 @@ class CollectiveGroup(BaseGroup):  # type: ignore[misc]
         self._comm.reduce(_only(tensors), _root(options), _op(options))
 
     def allgather(self, outputs: list[Any], tensors: list[Any], options: Any = None) -> None:
-        self._comm._perform(calls.all_gather_into(self._comm, _only(outputs), _only(tensors)))
+        self._comm.all_gather_into(_only(outputs), _only(tensors))
 
     def reducescatter(self, outputs: list[Any], parts: list[Any], options: Any = None) -> None:
-        call = calls.reduce_scatter_into(self._comm, _only(outputs), _only(parts), _op(options))
-        self._comm._perform(call)
+        self._comm.reduce_scatter_into(_only(outputs), _only(parts), _op(options))
 
 
 def _only(items: list[Any]) -> Any:
@@ -74,7 +72,7 @@ def _root(options: Any) -> int:
     return 0 if options is None else options.root_rank
 
 
-def _op(options: Any) -> str:
+def _op(options: Any) -> Op:
     if options is None:
         return "sum"
     if not isinstance(options.reduceOp, ray.util.collective.types.ReduceOp):

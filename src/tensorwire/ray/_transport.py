@@ -19,10 +19,17 @@ from ray.experimental import (
 )
 from ray.experimental.rdt.tensor_transport_manager import FetchRequest
 
-from tensorwire._base import errors, locks, threads
-from tensorwire._comm.communicator import Communicator
-from tensorwire._core import DEFAULT, Default, Request
-from tensorwire.ray import _meeting
+import tensorwire as tw
+from tensorwire.lowlevel import (
+    DEFAULT,
+    Daemon,
+    Timeout,
+    despite_shortage,
+    job_id,
+    new_lock,
+    wait_or_withdraw,
+)
+from tensorwire.ray import _joining
 from tensorwire.ray._backend import NAME
 
 _ASKING_TAG = 0  # Each answer has a tag of its own, above this.
@@ -36,17 +43,17 @@ def register() -> None:
 
 
 @dataclass
-class _Whereabouts(TensorTransportMetadata):  # type: ignore[misc]
+class _Location(TensorTransportMetadata):  # type: ignore[misc]
     tensor_meta: list[tuple[Any, Any]]
     tensor_device: str = "cpu"
     ranks: dict[str, int] = field(default_factory=dict)
     """The producer's rank in each job that it has joined."""
 
 
-class _Counter:
+class FetchService:
     """Where the members of one communicator ask each other for tensors, apart from its messages."""
 
-    def __init__(self, parent: Communicator, offered: dict[str, list[Any]]) -> None:
+    def __init__(self, parent: tw.Communicator, offered: dict[str, list[Any]]) -> None:
         self.tags = itertools.count(_ASKING_TAG + 1)
         self._offered = offered
         self._server: threading.Thread | None = None
@@ -55,23 +62,23 @@ class _Counter:
 
     def open(self) -> None:
         if self._server is None:
-            server = threads.Daemon("tensorwire-ray", self._serve)
+            server = Daemon("tensorwire-ray", self._serve)
             server.start()
             self._server = server
 
     def release_sent(self) -> None:
         """The engine lets go of finished sends' tensors in its next call, which may never come."""
-        with contextlib.suppress(errors.Error):
+        with contextlib.suppress(tw.Error):
             self.comm.probe(self.comm.rank, _ASKING_TAG)
 
     def _serve(self) -> None:
-        with contextlib.suppress(errors.ClosedError, errors.PeerLostError):
+        with contextlib.suppress(tw.ClosedError, tw.PeerLostError):
             while True:
-                (object_id, tag), status = threads.despite_shortage(
+                (object_id, tag), status = despite_shortage(
                     self.comm.recv_from, tag=_ASKING_TAG, timeout=None
                 )
-                with contextlib.suppress(errors.PeerLostError):
-                    threads.despite_shortage(self._answer, object_id, status.source, tag)
+                with contextlib.suppress(tw.PeerLostError):
+                    despite_shortage(self._answer, object_id, status.source, tag)
 
     def _answer(self, object_id: str, rank: int, tag: int) -> None:
         """Send the tensors, or a text that says why not."""
@@ -85,10 +92,10 @@ class _Fetch(FetchRequest):  # type: ignore[misc]
     """One object on its way here. It advances by itself."""
 
     def __init__(
-        self, object_id: str, counter: _Counter, source: int, out: list[Any] | None
+        self, object_id: str, service: FetchService, source: int, out: list[Any] | None
     ) -> None:
         super().__init__(object_id, out)
-        comm, tag = counter.comm, next(counter.tags)
+        comm, tag = service.comm, next(service.tags)
         self._comm, self._origin = comm, (source, tag)
         # First, so that buffers which are refused leave no answer waiting here for ever.
         self.request = comm.irecv(source, tag) if out is None else comm.irecv_into(out, source, tag)
@@ -98,19 +105,19 @@ class _Fetch(FetchRequest):  # type: ignore[misc]
             self.request.cancel()
             raise
 
-    def finish(self, timeout: float | Default) -> list[Any]:
+    def finish(self, timeout: Timeout) -> list[Any]:
         try:
-            answer: Any = self.request._wait_or_withdraw(timeout)
-        except errors.MismatchError:
+            answer: Any = wait_or_withdraw(self.request, timeout)
+        except tw.MismatchError:
             if not isinstance(answer := self._comm.recv(*self._origin), str):
                 raise
         except BaseException:
-            with contextlib.suppress(errors.Error):
+            with contextlib.suppress(tw.Error):
                 self._comm.irecv(*self._origin)  # A late answer must not wait here for ever.
             raise
         if isinstance(answer, str):
             source = self._origin[0]
-            raise errors.Error(f"rank {source} cannot send the object {self.obj_id}: {answer}")
+            raise tw.Error(f"rank {source} cannot send the object {self.obj_id}: {answer}")
         return list(answer if self.tensors is None else self.tensors)
 
 
@@ -119,9 +126,9 @@ class Transport(TensorTransportManager):  # type: ignore[misc]
 
     def __init__(self) -> None:
         self._offered: dict[str, list[Any]] = {}
-        self._awaited: dict[Request[Any], str] = {}
-        self._counters: dict[str, _Counter] = {}
-        self._lock = locks.new_lock()
+        self._awaited: dict[tw.Request[Any], str] = {}
+        self._services: dict[str, FetchService] = {}
+        self._lock = new_lock()
 
     def tensor_transport_backend(self) -> str:
         return NAME
@@ -140,30 +147,30 @@ class Transport(TensorTransportManager):  # type: ignore[misc]
     def get_communicator_metadata(self, *actors_and_backend: object) -> Any:
         return CommunicatorMetadata()
 
-    def extract_tensor_transport_metadata(self, object_id: str, tensors: list[Any]) -> _Whereabouts:
+    def extract_tensor_transport_metadata(self, object_id: str, tensors: list[Any]) -> _Location:
         self._offered[object_id] = tensors
         with self._lock:
-            counters = self._current_counters()
-            for counter in counters.values():
-                counter.open()
+            services = self._current_services()
+            for service in services.values():
+                service.open()
         devices = {tensor.device.type for tensor in tensors} - {"cpu"}
-        return _Whereabouts(
+        return _Location(
             [(tensor.shape, tensor.dtype) for tensor in tensors],
             min(devices, default="cpu"),
-            {job: counter.comm.rank for job, counter in counters.items()},
+            {job: service.comm.rank for job, service in services.items()},
         )
 
     def fetch_multiple_tensors(
         self,
         object_id: str,
-        whereabouts: _Whereabouts,
+        location: _Location,
         metadata: object,
         target_buffers: list[Any] | None = None,
     ) -> FetchRequest:
-        if not whereabouts.tensor_meta:
+        if not location.tensor_meta:
             return FetchRequest(object_id, [])
-        counter, source = self._way_to(whereabouts)
-        return _Fetch(object_id, counter, source, target_buffers)
+        service, source = self._way_to(location)
+        return _Fetch(object_id, service, source, target_buffers)
 
     def wait_fetch_complete(self, fetch: FetchRequest, timeout: float = -1) -> list[Any]:
         if not isinstance(fetch, _Fetch):
@@ -182,30 +189,30 @@ class Transport(TensorTransportManager):  # type: ignore[misc]
 
     def garbage_collect(self, object_id: str, *description: object) -> None:
         self._offered.pop(object_id, None)
-        for counter in self._counters.values():
-            counter.release_sent()
+        for service in self._services.values():
+            service.release_sent()
 
     def abort_transport(self, object_id: str, metadata: object) -> None:
         for request, wanted in self._awaited.copy().items():
             if wanted == object_id:
                 request.cancel()
 
-    def _way_to(self, whereabouts: _Whereabouts) -> tuple[_Counter, int]:
+    def _way_to(self, location: _Location) -> tuple[FetchService, int]:
         with self._lock:
-            counters = self._current_counters()
-        for job, rank in reversed(whereabouts.ranks.items()):
-            if job in counters:
-                return counters[job], rank
-        raise errors.Error(
+            services = self._current_services()
+        for job, rank in reversed(location.ranks.items()):
+            if job in services:
+                return services[job], rank
+        raise tw.Error(
             "this process is not connected to the actor that made these tensors. Call "
             "tensorwire.ray.connect() on both before the task that makes them, or use "
             "ray.get(ref, _use_object_store=True)"
         )
 
-    def _current_counters(self) -> dict[str, _Counter]:
-        jobs = {comm._world.mesh.job: comm for comm in _meeting.joined()}
+    def _current_services(self) -> dict[str, FetchService]:
+        jobs = {job_id(comm): comm for comm in _joining.joined()}
         for job, comm in jobs.items():
-            if job not in self._counters:  # Each is kept at once, in case the next one fails.
-                self._counters = self._counters | {job: _Counter(comm, self._offered)}
-        self._counters = {job: self._counters[job] for job in jobs}
-        return self._counters
+            if job not in self._services:  # Each is kept at once, in case the next one fails.
+                self._services = self._services | {job: FetchService(comm, self._offered)}
+        self._services = {job: self._services[job] for job in jobs}
+        return self._services

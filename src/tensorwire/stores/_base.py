@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import Self
 
+from tensorwire._base.arguments import checked_integer
 from tensorwire._base.errors import Error
 
 
@@ -52,13 +53,13 @@ def _checked(key: str) -> str:
     return key
 
 
-def check_endpoint(host: str, port: int, lowest_port: int = 1) -> None:
-    if not isinstance(host, str) or not isinstance(port, int) or isinstance(port, bool):
-        raise TypeError("a store's host is a str and its port is an int")
+def check_endpoint(host: str, port: int, lowest_port: int = 1) -> int:
+    """Returns the port as an `int`."""
+    if not isinstance(host, str):
+        raise TypeError(f"a store's host must be a str, not {type(host).__name__}")
     if not host or not host.isprintable() or " " in host:
         raise ValueError(f"{host!r} is not a host name or an address")
-    if not lowest_port <= port <= 65535:
-        raise ValueError(f"a store's port runs from {lowest_port} to 65535, not {port}")
+    return checked_integer("a store's port", port, lowest_port, 65535)
 
 
 class MemoryStore(Store):

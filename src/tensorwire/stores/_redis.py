@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from tensorwire._base import extras
+from tensorwire._base import importing
 from tensorwire._base.errors import Error
 from tensorwire._bootstrap.net.sockets import describe
 from tensorwire.stores._base import Store, UnavailableError, check_endpoint
@@ -23,8 +23,8 @@ class RedisStore(Store):
         username: str | None = None,
         db: int = 0,
     ) -> None:
-        check_endpoint(host, port)
-        extras.require("redis", "redis", "a Redis store")
+        port = check_endpoint(host, port)
+        importing.require("redis", "redis", "a Redis store")
         from redis import Redis
         from redis.backoff import NoBackoff
         from redis.retry import Retry
@@ -49,6 +49,14 @@ class RedisStore(Store):
     def _get(self, key: str) -> bytes | None:
         value: bytes | None = self._call(self._client.get, key)
         return value
+
+    def set_if_missing(self, key: str, value: bytes) -> bool:
+        """Whether the key was set. Of several callers, only one succeeds."""
+        return bool(self._call(self._client.setnx, key, value))
+
+    def delete(self, key: str) -> None:
+        """Remove the key, if it is there."""
+        self._call(self._client.delete, key)
 
     def close(self) -> None:
         self._client.close()

@@ -13,6 +13,7 @@ import time
 from abc import abstractmethod
 
 from tensorwire._base import locks, settings, threads
+from tensorwire._base.deadline import Deadline
 from tensorwire._base.errors import Error
 from tensorwire._bootstrap.net import descriptors, sockets
 from tensorwire._bootstrap.net.connection import Connection, GarbledError, Message
@@ -158,13 +159,13 @@ class ServedStore(Store):
             raise ValueError(f"{self._title} takes keys of up to {_KEY_LIMIT} characters")
         if self._pid != os.getpid():  # A forked child has lost the sockets and the thread.
             self._reset()
-        deadline = time.monotonic() + self._timeout
+        deadline = Deadline(self._timeout)
         while True:
             try:
                 with self._lock:
                     return self._try_exchange(key, value)
             except UnavailableError as error:
-                if isinstance(error, DeniedError) or time.monotonic() >= deadline:
+                if isinstance(error, DeniedError) or deadline.has_passed():
                     raise
             time.sleep(0.02)
 
@@ -175,7 +176,7 @@ class ServedStore(Store):
         if self._server:
             return self._server.exchange(key, value)
         try:
-            return self._loop.run(self._ask(key, value), time.monotonic() + _PATIENCE_S)
+            return self._loop.run(self._ask(key, value), Deadline(_PATIENCE_S).end)
         except (OSError, DeadlineError) as error:
             if sockets.out_of_descriptors(error):
                 raise

@@ -78,7 +78,7 @@ class TCPStore(TCPEndpoint):
     """
 
     def __init__(self, host: str, port: int, *, serve: bool = False, timeout: float = 60.0) -> None:
-        check_endpoint(host, port, lowest_port=0 if serve else 1)
+        port = check_endpoint(host, port, lowest_port=0 if serve else 1)
         if not timeout >= 0:
             raise ValueError(f"timeout must be 0 or more seconds, not {timeout}")
         super().__init__(host, port, may_serve=False, timeout=timeout)

@@ -7,9 +7,9 @@ It is not one of torch's autoloaded extensions, because registering any backend 
 sets up other groups. Only programs that ask for it should see that.
 """
 
-from tensorwire._base import extras
+from tensorwire.lowlevel import require
 
-extras.require("torch", "torch", __name__)
+require("torch", "torch", __name__)
 
 from tensorwire.torch import _backend  # noqa: E402
 

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
-_OPS = {
+from tensorwire.lowlevel import Op
+
+_OPS: dict[Any, Op] = {
     ReduceOp.SUM: "sum",
     ReduceOp.AVG: "mean",
     ReduceOp.PRODUCT: "prod",
@@ -67,7 +69,7 @@ def seconds(timeout: timedelta | float | None) -> float | None:
 
 
 class Options(NamedTuple):
-    op: str
+    op: Op
     root: int
     timeout: float | None
     blocking: bool

@@ -10,21 +10,28 @@ from typing import Any, TypeVar
 from torch import Tensor
 from torch.futures import Future
 
-from tensorwire._base import locks, threads
-from tensorwire._base.lifetime import after_closing_at_exit
-from tensorwire._comm.completion import call_when_done
-from tensorwire._core import Request
+import tensorwire as tw
+from tensorwire.lowlevel import (
+    Bell,
+    Daemon,
+    Deadline,
+    after_closing_at_exit,
+    call_when_done,
+    despite_shortage,
+    new_lock,
+    new_rlock,
+)
 
 T = TypeVar("T")
 _EXIT_SECONDS = 10
 
 _thread = threading.local()
-_completing = locks.new_lock()
+_completing = new_lock()
 _exiting = threading.Event()
 
 
 def after(
-    requests: Sequence[Request[Any]], outcome: Callable[[], T], tensors: Sequence[Tensor]
+    requests: Sequence[tw.Request[Any]], outcome: Callable[[], T], tensors: Sequence[Tensor]
 ) -> Future[T]:
     """A future for what `outcome` returns or raises, once all of `requests` are done."""
     # Torch orders the streams of its callbacks and waiters only on the GPUs that it is told of.
@@ -40,14 +47,14 @@ def after(
     return future
 
 
-def _pull_after(pending: list[Request[Any]], held: list[Future[Any]]) -> None:
+def _pull_after(pending: list[tw.Request[Any]], held: list[Future[Any]]) -> None:
     """It watches the last first, since the others are nearly always done by then."""
 
     def go_on() -> None:
         rest = [request for request in pending[:-1] if not request.done()]
         _pull_after(rest, held) if rest else _pull(held)
 
-    call_when_done(pending[-1], lambda: threads.despite_shortage(go_on))
+    call_when_done(pending[-1], lambda: despite_shortage(go_on))
 
 
 def _pull(held: list[Future[Any]]) -> None:
@@ -68,7 +75,7 @@ def _stop_completing() -> None:
 
 
 def after_collective(
-    requests: Sequence[Request[Any]],
+    requests: Sequence[tw.Request[Any]],
     outcome: Callable[[], T],
     tensors: Sequence[Tensor],
     timeout: float,
@@ -94,17 +101,17 @@ class _Watchdog:
         os.register_at_fork(after_in_child=self._reset)
 
     def _reset(self) -> None:
-        self._lock = locks.new_rlock()
-        self._bell = threads.Bell()
+        self._lock = new_rlock()
+        self._bell = Bell()
         self._deadlines: dict[Callable[[], None], float] = {}
         self._next_look = math.inf
         self._started = False
 
     def watch(self, expire: Callable[[], None], timeout: float) -> None:
-        deadline = time.monotonic() + timeout
+        deadline = Deadline(timeout).end
         with self._lock:
             if not self._started:
-                threads.Daemon("tensorwire-timeouts", self._run).start()
+                Daemon("tensorwire-timeouts", self._run).start()
                 self._started = True
             if deadline < self._next_look:
                 self._bell.ring()
@@ -116,7 +123,7 @@ class _Watchdog:
 
     def _run(self) -> None:
         while True:
-            threads.despite_shortage(self._look)
+            despite_shortage(self._look)
 
     def _look(self) -> None:
         if expire := self._overdue():

@@ -11,10 +11,8 @@ from torch import Tensor
 from torch._C._distributed_c10d import Store
 from torch.autograd import profiler
 
-from tensorwire._base import settings
-from tensorwire._base.sentinels import ANY
-from tensorwire._comm.communicator import Communicator
-from tensorwire._core import Fit
+import tensorwire as tw
+from tensorwire.lowlevel import TORCH_LENIENT, Fit, set_fit, wait_or_withdraw
 from tensorwire.torch._arguments import only, seconds
 from tensorwire.torch._collective_methods import CollectiveMethods
 from tensorwire.torch._dynamo import opaque
@@ -33,9 +31,9 @@ class Group(CollectiveMethods):
     # Torch asks these of what `_get_backend` returns.
     supports_coalescing = supports_splitting = supports_time_estimate = False
 
-    def __init__(self, comm: Communicator, options: Any, devices: list[str]) -> None:
+    def __init__(self, comm: tw.Communicator, options: Any, devices: list[str]) -> None:
         super().__init__(comm.rank, comm.size)  # type: ignore[call-arg]
-        comm._set_fit(Fit.AT_MOST if settings.TORCH_LENIENT.read() else Fit.SAME_COUNT, True)
+        set_fit(comm, Fit.AT_MOST if TORCH_LENIENT.read() else Fit.SAME_COUNT, True)
         self._comm = comm
         self._rank, self._size = comm.rank, comm.size
         self._timeout = options.timeout.total_seconds()
@@ -56,7 +54,7 @@ class Group(CollectiveMethods):
             except MemoryError:
                 if request.cancel():
                     raise
-            request._wait_or_withdraw(self._timeout)  # It has committed, so it must succeed.
+            wait_or_withdraw(request, self._timeout)  # It has committed, so it must succeed.
             return _SENT
         with profiled("send"):
             work = Transfer(_NOT_YET, [], self._timeout)
@@ -74,7 +72,7 @@ class Group(CollectiveMethods):
             return work
 
     def recv_anysource(self, tensors: list[Tensor], tag: int) -> dist.Work:
-        return self.recv(tensors, ANY, tag)
+        return self.recv(tensors, tw.ANY, tag)
 
     def monitored_barrier(
         self, timeout: timedelta | None = None, wait_all_ranks: bool = False
@@ -91,7 +89,7 @@ class Group(CollectiveMethods):
         self._comm.close()
 
     def abort(self) -> None:
-        self._comm._close(0)
+        self._comm.abort()
         self.shutdown()
 
     # The base class would look for what follows in a C++ backend, and there is none.

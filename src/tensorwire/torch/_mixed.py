@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore
 from torch.distributed import distributed_c10d as c10d
 
-from tensorwire._comm.communicator import Communicator
+import tensorwire as tw
 from tensorwire.torch._collective_methods import CollectiveMethods
 from tensorwire.torch._dynamo import opaque
 from tensorwire.torch._group import NAME, Group
@@ -76,7 +76,7 @@ class MixedGroup(Group):
 
     def __init__(
         self,
-        comm: Communicator,
+        comm: tw.Communicator,
         options: Any,
         devices: list[str],
         others: dict[str, dist.ProcessGroup],

@@ -1,11 +1,10 @@
 """A barrier that names the ranks that did not reach it."""
 
-import time
 from contextlib import suppress
 from itertools import count
 
-from tensorwire._base import errors
-from tensorwire._comm.communicator import Communicator
+import tensorwire as tw
+from tensorwire.lowlevel import Deadline
 
 
 class MonitoredBarrier:
@@ -14,9 +13,9 @@ class MonitoredBarrier:
     These are messages rather than a collective, so the group stays usable after a failure.
     """
 
-    def __init__(self, parent: Communicator) -> None:
+    def __init__(self, parent: tw.Communicator) -> None:
         self._parent = parent
-        self._comm: Communicator | None = None
+        self._comm: tw.Communicator | None = None
         # Each barrier has its own tag, so a report that came too late counts for no other.
         self._tags = count()
 
@@ -31,7 +30,7 @@ class MonitoredBarrier:
             comm.send(None, 0, tag)
             missing = comm.recv(0, tag, timeout=timeout + patience)
         if missing:
-            raise errors.Error(
+            raise tw.Error(
                 f"Rank{'s' * (len(missing) > 1)} {', '.join(map(str, missing))} failed to pass "
                 f"monitoredBarrier in {round(timeout * 1000)} ms"
             )
@@ -41,15 +40,15 @@ class MonitoredBarrier:
             self._comm.close()
 
 
-def _roll_call(comm: Communicator, tag: int, timeout: float) -> list[int]:
-    deadline = time.monotonic() + timeout
+def _roll_call(comm: tw.Communicator, tag: int, timeout: float) -> list[int]:
+    deadline = Deadline(timeout)
     missing = []
     for peer in range(1, comm.size):
         try:
-            comm.recv(peer, tag, timeout=max(0, deadline - time.monotonic()))
-        except (errors.TimeoutError, errors.PeerLostError):
+            comm.recv(peer, tag, timeout=deadline.left())
+        except (tw.TimeoutError, tw.PeerLostError):
             missing.append(peer)
     for peer in range(1, comm.size):
-        with suppress(errors.PeerLostError):
+        with suppress(tw.PeerLostError):
             comm.send(missing, peer, tag)
     return missing

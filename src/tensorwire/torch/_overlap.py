@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from tensorwire._values.extents import Extent, near_pairs
+from tensorwire.lowlevel import Extent, near_pairs
 from tensorwire.torch._arguments import plain
 
 

@@ -8,26 +8,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tensorwire._base import locks
-from tensorwire._base.errors import MismatchError
-from tensorwire._comm.collectives import calls
-from tensorwire._core import Endpoint
+import tensorwire as tw
+from tensorwire.lowlevel import new_lock, prepare
 
 
-def all_reduce(comm: Endpoint, tensor: Tensor, op: str) -> calls.Call:
+def all_reduce(comm: tw.Communicator, tensor: Tensor, op: str) -> prepare.Call:
     """Every rank gets every other's entries and adds them up in rank order."""
     if op != "sum":
         raise ValueError(f"sparse tensors can only be summed, not reduced by {op}")
     mine = tensor.detach().coalesce()
     kind = f"{tensor.dtype}{list(tensor.shape)} with {tensor.sparse_dim()} sparse dimensions"
-    plan, buffers, _ = calls.all_gather(comm, (kind, mine.indices(), mine.values()))
-    lock, written = locks.new_lock(), False
+    call = prepare.all_gather(comm, (kind, mine.indices(), mine.values()))
+    lock, written = new_lock(), False
 
     def add_up(arrived: list[Any]) -> None:
         nonlocal written
         kinds, indices, values = zip(*arrived, strict=True)
         if len(set(kinds)) > 1:
-            raise MismatchError(f"the ranks' sparse tensors differ: {'; '.join(kinds)}")
+            raise tw.MismatchError(f"the ranks' sparse tensors differ: {'; '.join(kinds)}")
         total = torch.sparse_coo_tensor(
             torch.cat(indices, 1), torch.cat(values), tensor.shape, check_invariants=True
         )
@@ -37,7 +35,7 @@ def all_reduce(comm: Endpoint, tensor: Tensor, op: str) -> calls.Call:
                 tensor.copy_(total.coalesce())
             written = True
 
-    return plan, buffers, add_up
+    return prepare.then(call, add_up)
 
 
 @contextlib.contextmanager

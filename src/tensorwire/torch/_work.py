@@ -1,6 +1,5 @@
 """`dist.Work` on top of requests."""
 
-import time
 import weakref
 from contextlib import suppress
 from datetime import timedelta
@@ -11,9 +10,8 @@ from torch import Tensor
 from torch.autograd import profiler
 from torch.futures import Future
 
-from tensorwire._base import settings
-from tensorwire._base.errors import Error, MismatchError
-from tensorwire._core import Request
+import tensorwire as tw
+from tensorwire.lowlevel import TORCH_LENIENT, Deadline, wait_or_withdraw
 from tensorwire.torch import _futures
 from tensorwire.torch._arguments import seconds
 from tensorwire.torch._dynamo import opaque
@@ -29,7 +27,7 @@ class Transfer(dist.Work):
     # Weak, since the collector cannot see a future's tensors, and one of them may hold this work.
     _future: "weakref.ref[Future[list[Tensor]]] | None" = None
 
-    def __init__(self, request: Request[Any], tensors: list[Tensor], timeout: float) -> None:
+    def __init__(self, request: tw.Request[Any], tensors: list[Tensor], timeout: float) -> None:
         _init_work(self)
         self._request = request
         self._tensors = tensors
@@ -43,17 +41,17 @@ class Transfer(dist.Work):
         """
         try:
             if timeout is None and not profiler._is_profiler_enabled:
-                self._request._wait_or_withdraw(self._timeout)
+                wait_or_withdraw(self._request, self._timeout)
             else:
                 self._wait_in_full(seconds(timeout))
-        except MismatchError as error:
+        except tw.MismatchError as error:
             raise _with_advice(error) from None
         return True
 
     def _wait_in_full(self, timeout: float | None) -> None:
         with profiled("wait"):
             if timeout is None:
-                self._request._wait_or_withdraw(self._timeout)
+                wait_or_withdraw(self._request, self._timeout)
             else:
                 self._request.wait(timeout)
 
@@ -66,7 +64,7 @@ class Transfer(dist.Work):
         try:
             if self._is_done():
                 self.wait()
-        except Error as error:
+        except tw.Error as error:
             return error
         return None
 
@@ -97,12 +95,12 @@ class Transfer(dist.Work):
         return _futures.after([self._request], self.result, self._tensors)
 
 
-def _with_advice(error: MismatchError) -> MismatchError:
-    if settings.TORCH_LENIENT.read():
+def _with_advice(error: tw.MismatchError) -> tw.MismatchError:
+    if TORCH_LENIENT.read():
         return error
-    return MismatchError(
+    return tw.MismatchError(
         f"{error} To accept a shorter or retyped message as gloo does, "
-        f"set {settings.TORCH_LENIENT.variable}=1.",
+        f"set {TORCH_LENIENT.variable}=1.",
         error.status,
     )
 
@@ -111,7 +109,9 @@ def _with_advice(error: MismatchError) -> MismatchError:
 class Collective(Transfer):
     """The collectives of one call. They run in order, but staged ones may finish later."""
 
-    def __init__(self, requests: list[Request[Any]], tensors: list[Tensor], timeout: float) -> None:
+    def __init__(
+        self, requests: list[tw.Request[Any]], tensors: list[Tensor], timeout: float
+    ) -> None:
         _init_work(self)
         self._requests, self._request = requests, requests[-1]
         self._tensors = tensors
@@ -120,11 +120,11 @@ class Collective(Transfer):
     def wait(self, timeout: timedelta | None = None) -> bool:
         limit = seconds(timeout)
         with profiled("wait"):
-            left = limit or self._timeout
-            deadline = time.monotonic() + left
+            deadline = Deadline(limit or self._timeout)
+            left = deadline.seconds
             for request in self._requests:
-                request._wait_or_withdraw(left) if limit is None else request.wait(left)
-                left = max(deadline - time.monotonic(), 0)
+                wait_or_withdraw(request, left) if limit is None else request.wait(left)
+                left = deadline.left()
         return True
 
     def _is_done(self) -> bool:
@@ -143,9 +143,9 @@ class Collective(Transfer):
 
     def _expire(self) -> None:
         for request in self._requests:
-            with suppress(Error):
+            with suppress(tw.Error):
                 if not request.done():
-                    request._wait_or_withdraw(0)
+                    wait_or_withdraw(request, 0)
 
 
 @opaque

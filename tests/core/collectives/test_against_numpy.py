@@ -166,7 +166,7 @@ def exchange_into(comm, case):
         return case.array(rank, np.ones_like(like))
 
     def cut(array):
-        return np.split(array, cuts) if case.root % 2 else calls.Split(array, counts)
+        return np.split(array, cuts) if case.root % 2 else lowlevel.Split(array, counts)
 
     perform(calls.all_gather_into, cut(out := blank(mine)), parts[rank][rank])
     same(out, diagonal)
@@ -177,7 +177,7 @@ def exchange_into(comm, case):
     perform(calls.reduce_scatter_into, out := blank(parts[0][rank]), cut(mine), case.op)
     same(out, np.split(case.reduced(size), cuts)[rank])
     for_me = np.concatenate([parts[r][rank] for r in range(size)])
-    perform(calls.all_to_all_into, calls.Split(out := blank(for_me)), cut(mine))
+    perform(calls.all_to_all_into, lowlevel.Split(out := blank(for_me)), cut(mine))
     same(out, for_me)
 
 

@@ -175,7 +175,7 @@ def test_extra_memory_does_not_grow_with_the_array(run_comm, late):
     def check(comm):
         both = np.ones((8 << 20, 2), "f4")
         x = both[:, 0] if late == 1 else both
-        uneven = calls.Split(x, [0, x.size // 2, x.size // 2])
+        uneven = lowlevel.Split(x, [0, x.size // 2, x.size // 2])
         part = np.ones(uneven.counts[comm.rank], "f4")
         before = peak_mib()
         for collective in (

@@ -5,7 +5,7 @@ import pytest
 from support.ranks import MIB, NO_BUDGET, ranks
 
 from tensorwire._comm.collectives import calls
-from tensorwire._comm.collectives.calls import Split
+from tensorwire.lowlevel import Split
 
 SIZE = 3
 both_counts = pytest.mark.parametrize("count", [6, 150_000])

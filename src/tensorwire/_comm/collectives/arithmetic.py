@@ -3,7 +3,7 @@
 import math
 import sys
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from tensorwire._comm.collectives.steps import Span, Step, combine, copy, divide
 from tensorwire._values import numpy_dtype
 
-OPS = ("sum", "prod", "min", "max", "mean", "and", "or", "xor")
+Op: TypeAlias = Literal["sum", "prod", "min", "max", "mean", "and", "or", "xor"]
+OPS = get_args(Op)
 _SHORT_RANGE = ("float16", "complex32", "float8")
 
 # The bits of 0, 1, the lowest and the highest value, for the dtypes that torch has and NumPy lacks.

@@ -11,12 +11,11 @@ from operator import itemgetter
 from typing import Any
 
 from tensorwire._comm.collectives import arithmetic, movement, reduction
-from tensorwire._comm.collectives.parts import Parts, Split, cut
+from tensorwire._comm.collectives.arithmetic import Op
+from tensorwire._comm.collectives.parts import Split, cut
 from tensorwire._comm.collectives.steps import checked_root, even_counts
 from tensorwire._core import Endpoint, Plan, describe
 from tensorwire._values import empty_like, foreign
-
-__all__ = ["Call", "Parts", "Split"]
 
 # A plan, its buffers, and what makes the result out of the values that arrive.
 Call = tuple[Plan, tuple[Any, ...], Callable[[list[Any]], Any]]
@@ -42,6 +41,12 @@ def _one_for_each(values: Sequence[Any] | None, size: int) -> tuple[Any, ...]:
     if len(values) != size:
         raise ValueError(f"expected a value for each of {size} ranks, got {len(values)}")
     return tuple(values)
+
+
+def then(call: Call, function: Callable[[Any], object]) -> Call:
+    """The same call, whose result is `function` of its own. That may run more than once."""
+    plan, buffers, finish = call
+    return plan, buffers, lambda values: function(finish(values))
 
 
 def barrier(comm: Endpoint) -> Call:
@@ -85,16 +90,16 @@ def plan_all_reduce(comm: Endpoint, x: object, op: str) -> Plan:
     return reduction.all_reduce(comm.rank, comm.size, describe(x, True), op)
 
 
-def all_reduce(comm: Endpoint, x: object, op: str) -> Call:
+def all_reduce(comm: Endpoint, x: object, op: Op) -> Call:
     return comm._plan_for(plan_all_reduce, x, op), (x,), _always(x)
 
 
-def reduce(comm: Endpoint, x: object, root: int, op: str) -> Call:
+def reduce(comm: Endpoint, x: object, root: int, op: Op) -> Call:
     layout = describe(x, _is_root(comm, root))
     return reduction.reduce(comm.rank, comm.size, root, layout, op), (x,), _always(x)
 
 
-def scan(comm: Endpoint, x: object, op: str, exclusive: bool) -> Call:
+def scan(comm: Endpoint, x: object, op: Op, exclusive: bool) -> Call:
     layout = describe(x, True)
     plan = reduction.scan(comm.rank, comm.size, layout, op, bool(exclusive))
     if exclusive and comm.rank == 0:
@@ -103,7 +108,7 @@ def scan(comm: Endpoint, x: object, op: str, exclusive: bool) -> Call:
     return plan, (x,), _always(x)
 
 
-def reduce_scatter(comm: Endpoint, x: object, op: str, stream: object = None) -> Call:
+def reduce_scatter(comm: Endpoint, x: object, op: Op, stream: object = None) -> Call:
     _, shape, _ = describe(x)
     if not shape:
         raise ValueError("reduce_scatter splits axis 0, which a 0-d array does not have")
@@ -115,37 +120,32 @@ def reduce_scatter(comm: Endpoint, x: object, op: str, stream: object = None) ->
     return plan, buffers, lambda _: foreign.adopt(out, library)
 
 
-def reduce_scatter_into(comm: Endpoint, out: object, parts: Parts, op: str) -> Call:
-    """Combine every rank's `parts[r]` in rank r's `out`."""
-    given, buffers = cut(parts, comm.size, False)
+def reduce_scatter_into(comm: Endpoint, out: object, x: object, op: Op) -> Call:
+    given, buffers = cut(x, comm.size, False)
     plan = reduction.reduce_scatter(comm.rank, comm.size, describe(out, True), given, op)
     return plan, (out, *buffers), _always(out)
 
 
-def gather_into(comm: Endpoint, out: Parts, x: object, root: int) -> Call:
-    """Put rank r's `x` in the root's `out[r]`. Other ranks' `out` is ignored."""
+def gather_into(comm: Endpoint, out: object, x: object, root: int) -> Call:
     parts, buffers = cut(out, comm.size, True) if _is_root(comm, root) else (None, ())
     plan = movement.gather_into(comm.rank, comm.size, root, describe(x), parts)
-    return plan, (x, *buffers), _nothing
+    return plan, (x, *buffers), _always(out)
 
 
-def all_gather_into(comm: Endpoint, out: Parts, x: object) -> Call:
-    """Put rank r's `x` in every rank's `out[r]`."""
+def all_gather_into(comm: Endpoint, out: object, x: object) -> Call:
     parts, buffers = cut(out, comm.size, True)
     plan = movement.all_gather_into(comm.rank, comm.size, describe(x), parts)
-    return plan, (x, *buffers), _nothing
+    return plan, (x, *buffers), _always(out)
 
 
-def scatter_into(comm: Endpoint, out: object, parts: Parts, root: int) -> Call:
-    """Put the root's `parts[r]` in rank r's `out`. Other ranks' `parts` is ignored."""
-    given, buffers = cut(parts, comm.size, False) if _is_root(comm, root) else (None, ())
+def scatter_into(comm: Endpoint, out: object, x: object, root: int) -> Call:
+    given, buffers = cut(x, comm.size, False) if _is_root(comm, root) else (None, ())
     plan = movement.scatter_into(comm.rank, comm.size, root, describe(out, True), given)
     return plan, (out, *buffers), _always(out)
 
 
-def all_to_all_into(comm: Endpoint, out: Parts, parts: Parts) -> Call:
-    """Put rank s's `parts[r]` in rank r's `out[s]`."""
-    given, sources = cut(parts, comm.size, False)
+def all_to_all_into(comm: Endpoint, out: object, x: object) -> Call:
+    given, sources = cut(x, comm.size, False)
     wanted, targets = cut(out, comm.size, True)
     plan = movement.all_to_all_into(comm.rank, comm.size, given, wanted)
-    return plan, sources + targets, _nothing
+    return plan, sources + targets, _always(out)

@@ -71,6 +71,10 @@ def broadcast_array(rank: int, size: int, root: int, layout: Layout) -> Plan:
     return Plan(call, "r" if rank == root else "w", phases)
 
 
+def never_finished(rank: int, size: int, call: str) -> Plan:
+    return Plan(call, "", [(1, [recv((rank + 1) % size, NOTHING), WAIT])])
+
+
 def _deal_and_swap(rank: int, size: int, root: int, count: int, itemsize: int) -> list[Phase]:
     """The root sends each byte once, to one of the others, which passes it on to the rest."""
     parts = consecutive(0, even_counts(count, size - 1), itemsize)

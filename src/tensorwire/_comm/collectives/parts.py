@@ -15,11 +15,8 @@ class Split(NamedTuple):
     counts: Sequence[int] | None = None
 
 
-Parts = Sequence[Any] | Split
-
-
 class Cut(NamedTuple):
-    """All that a plan needs to know of some `Parts`."""
+    """All that a plan needs to know of the parts."""
 
     dtype: str
     itemsize: int
@@ -49,8 +46,10 @@ class Cut(NamedTuple):
         return f"{self.dtype} in parts of {list(self.counts)}"
 
 
-def cut(parts: Parts, size: int, writable: bool) -> tuple[Cut, tuple[Any, ...]]:
-    """Check `parts`; return their description and their buffers."""
+def cut(parts: Any, size: int, writable: bool) -> tuple[Cut, tuple[Any, ...]]:
+    """Check an array, a list of them or a `Split`. Return their description and their buffers."""
+    if not isinstance(parts, list | tuple | Sequence):
+        parts = Split(parts)
     if isinstance(parts, Split):
         dtype, shape, itemsize = describe(parts.array, writable)
         total = math.prod(shape)

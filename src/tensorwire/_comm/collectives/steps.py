@@ -1,11 +1,11 @@
 """The vocabulary that plans are written in, and the shapes that several algorithms share."""
 
-import operator
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
+from tensorwire._base.arguments import checked_integer
 from tensorwire._core import Action
 
 SCRATCH = -1
@@ -67,13 +67,9 @@ def divide(span: Span, divisor: int) -> Step:
 
 
 def checked_root(root: int, size: int) -> int:
-    try:
-        root = operator.index(root)
-    except TypeError:
-        raise TypeError(f"root must be an integer, not {type(root).__name__}") from None
-    if not 0 <= root < size:
-        raise ValueError(f"root must be a rank from 0 to {size - 1}, not {root}")
-    return root
+    if type(root) is int and 0 <= root < size:
+        return root
+    return checked_integer("root", int(root) if isinstance(root, bool) else root, 0, size - 1)
 
 
 def after(rank: int, size: int) -> list[int]:

@@ -9,7 +9,7 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from tensorwire._base import extras, settings
+from tensorwire._base import importing, settings
 from tensorwire._base.errors import Error
 from tensorwire._bootstrap import launchers
 from tensorwire._comm.communicator import Communicator, init
@@ -103,7 +103,7 @@ def _measure(comm: Communicator, plan: dict[str, Any]) -> dict[str, Any] | None:
 def _wrapper(use_torch: bool) -> Callable[[Any], Any]:
     if not use_torch:
         return lambda array: array
-    extras.require("torch", "torch", "--torch")
+    importing.require("torch", "torch", "--torch")
     import torch
 
     return torch.from_numpy

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tensorwire._base import errors
+from tensorwire._base.deadline import Deadline
 from tensorwire._bootstrap.net import descriptors
 from tensorwire._tools.launch import pickling, processes
 from tensorwire._tools.launch.environment import job_environment
@@ -98,11 +99,11 @@ def _supervise(
 
 def _exits_within(pid: int, timeout: float | None) -> bool:
     """Leaves the process unreaped, so that its id still names its group."""
-    deadline = None if timeout is None else time.monotonic() + timeout
-    flags = os.WEXITED | os.WNOWAIT | (0 if deadline is None else os.WNOHANG)
+    deadline = Deadline(timeout)
+    flags = os.WEXITED | os.WNOWAIT | (0 if timeout is None else os.WNOHANG)
     with contextlib.suppress(ChildProcessError):  # The caller ignores SIGCHLD.
         while not os.waitid(os.P_PID, pid, flags):
-            if deadline is not None and time.monotonic() >= deadline:
+            if deadline.has_passed():
                 return False
             time.sleep(0.005)
     return True

@@ -1,10 +1,10 @@
 """`tw.spawn`: run a function as the ranks of a job, and return their results."""
 
 import contextlib
-import math
-import operator
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
+
+from tensorwire._base.arguments import checked_integer, checked_timeout
 
 
 def spawn(
@@ -28,26 +28,20 @@ def spawn(
     others run on, and the exception takes the place of that rank's result. After `timeout` seconds
     all ranks are ended and `tw.TimeoutError` is raised. `env` adds to the ranks' environment.
     """
-    from tensorwire._tools.launch.spawn_parent import (
-        gather,  # `import tensorwire` does not pay for this.
-    )
+    # Here, so that `import tensorwire` does not pay for it.
+    from tensorwire._tools.launch.spawn_parent import gather
 
     if not callable(fn):
         raise TypeError(f"fn must be callable, not {type(fn).__name__}")
-    if isinstance(n, bool) or not hasattr(n, "__index__"):
-        raise TypeError(f"n must be an int, not {type(n).__name__}")
-    if n < 1:
-        raise ValueError(f"n must be at least 1, not {n}")
-    if timeout is not None and not timeout >= 0:
-        raise ValueError(f"timeout must be None, or 0 or more seconds, not {timeout}")
+    n, timeout = checked_integer("n", n, 1), checked_timeout(timeout)
     if not all(isinstance(text, str) for item in (env or {}).items() for text in item):
         raise TypeError("the names and values in env must be str")
     args = tuple(args)
     return gather(
         (fn, args),
-        operator.index(n),
+        n,
         joins=_takes_communicator(fn, args),
-        timeout=None if timeout == math.inf else timeout,
+        timeout=timeout,
         env=env or {},
         keep_going=keep_going,
     )

@@ -1,12 +1,11 @@
 """pygloo's messages and collectives. Buffers are addresses, and `size` counts elements."""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import ParamSpec
 
-from tensorwire._base.errors import Error
-from tensorwire._comm.collectives import calls
-from tensorwire._comm.collectives.steps import checked_root
+import tensorwire as tw
 from tensorwire.compat.pygloo._context import Context
 from tensorwire.compat.pygloo._enums import (
     ReduceOp,
@@ -16,6 +15,7 @@ from tensorwire.compat.pygloo._enums import (
     op_name,
 )
 from tensorwire.compat.pygloo._memory import filled, view
+from tensorwire.lowlevel import Split, checked_integer
 
 _Arguments = ParamSpec("_Arguments")
 
@@ -28,7 +28,7 @@ def _raising_runtime_errors(call: Callable[_Arguments, None]) -> Callable[_Argum
         try:
             call(*args, **kwargs)
         except ValueError as error:
-            raise Error(f"{call.__name__}: {error}") from None
+            raise tw.Error(f"{call.__name__}: {error}") from None
 
     return guarded
 
@@ -40,11 +40,11 @@ def send(
     """Send to `peer`, and return once the buffer may be changed."""
     comm = context._comm or context._connected()
     if peer == context.rank:
-        raise Error(f"send: the peer is this very rank, {peer}")
+        raise tw.Error(f"send: the peer is this very rank, {peer}")
     try:
         comm.send(view(sendbuf, size, datatype), peer, tag, timeout=context._seconds)
     except ValueError as error:
-        raise Error(f"send: {error}") from None
+        raise tw.Error(f"send: {error}") from None
 
 
 def recv(
@@ -53,11 +53,11 @@ def recv(
     """Receive a message of at most as many bytes. A longer one raises, and stays waiting."""
     comm = context._comm or context._connected()
     if peer == context.rank:
-        raise Error(f"recv: the peer is this very rank, {peer}")
+        raise tw.Error(f"recv: the peer is this very rank, {peer}")
     try:
         comm.recv_into(view(recvbuf, size, datatype), peer, tag, timeout=context._seconds)
     except ValueError as error:
-        raise Error(f"recv: {error}") from None
+        raise tw.Error(f"recv: {error}") from None
 
 
 @_raising_runtime_errors
@@ -123,7 +123,7 @@ def allgather(
     comm = context._group(tag)
     out = view(recvbuf, size * context.size, datatype)
     own = view(sendbuf, size, datatype)
-    comm._perform(calls.all_gather_into(comm, calls.Split(out), own), context._seconds)
+    comm.all_gather_into(out, own, timeout=context._seconds)
 
 
 allgatherv = allgather
@@ -142,8 +142,8 @@ def gather(
     """Put every `sendbuf`, of `size` elements, in the root's `recvbuf` in rank order."""
     comm = context._group(tag)
     own = view(sendbuf, size, datatype)
-    out = view(recvbuf, size * context.size, datatype) if _is_root(context, root) else own[:0]
-    comm._perform(calls.gather_into(comm, calls.Split(out), own, root), context._seconds)
+    out = view(recvbuf, size * context.size, datatype) if _is_root(context, root) else None
+    comm.gather_into(out, own, root, timeout=context._seconds)
 
 
 @_raising_runtime_errors
@@ -161,7 +161,7 @@ def scatter(
     out = view(recvbuf, size, datatype)
     addresses = sendbuf if _is_root(context, root) else ()
     parts = [view(address, size, datatype) for address in addresses]
-    comm._perform(calls.scatter_into(comm, out, parts, root), context._seconds)
+    comm.scatter_into(out, parts, root, timeout=context._seconds)
 
 
 @_raising_runtime_errors
@@ -179,9 +179,9 @@ def reduce_scatter(
     if len(recvElems) != context.size:
         raise ValueError(f"recvElems has {len(recvElems)} entries for {context.size} ranks")
     out = view(recvbuf, recvElems[context.rank], datatype)
-    parts = calls.Split(view(sendbuf, size, datatype), recvElems)
-    comm._perform(calls.reduce_scatter_into(comm, out, parts, op), context._seconds)
+    parts = Split(view(sendbuf, size, datatype), recvElems)
+    comm.reduce_scatter_into(out, parts, op, timeout=context._seconds)
 
 
 def _is_root(context: Context, root: int) -> bool:
-    return checked_root(root, context.size) == context.rank
+    return checked_integer("root", operator.index(root), 0, context.size - 1) == context.rank

@@ -3,14 +3,10 @@
 import operator
 from datetime import timedelta
 
-from tensorwire._base import locks
-from tensorwire._base.errors import Error
-from tensorwire._comm import communicator
-from tensorwire._comm.communicator import Communicator
-from tensorwire._core import Fit
-from tensorwire.compat._ownership import close_when_dropped
-from tensorwire.compat.pygloo._stores import MeetingPlace, Store
+import tensorwire as tw
+from tensorwire.compat.pygloo._stores import JoinStore, Store
 from tensorwire.compat.pygloo.transport import Device
+from tensorwire.lowlevel import Fit, close_when_dropped, init_on, new_lock, set_fit
 
 # Each tag has its own order of collectives. Tags share a prime number of groups, so that a
 # program which uses its step as the tag does not grow for ever.
@@ -23,13 +19,13 @@ class Context:
     def __init__(self, rank: int, size: int, base: int = 2) -> None:
         self.rank, self.size, self.base = map(operator.index, (rank, size, base))
         if not 0 <= rank < size:
-            raise Error(f"a context's rank must be from 0 to size - 1, not {rank} of {size}")
+            raise tw.Error(f"a context's rank must be from 0 to size - 1, not {rank} of {size}")
         self._seconds: float | None = 30.0
-        self._comm: Communicator | None = None
+        self._comm: tw.Communicator | None = None
         self._device: Device | None = None
-        self._groups: list[Communicator | None] = []
+        self._groups: list[tw.Communicator | None] = []
         self._slot = 0
-        self._lock = locks.new_lock()
+        self._lock = new_lock()
 
     def connectFullMesh(self, store: Store, device: Device) -> None:
         """Meet the other ranks. Those on this host are reached through shared memory."""
@@ -39,31 +35,30 @@ class Context:
                 f"not {type(store).__name__} and {type(device).__name__}"
             )
         if self._comm is not None and not self._comm.closed:
-            raise Error("this context is already connected")
-        comm = communicator.join(
+            raise tw.Error("this context is already connected")
+        comm = init_on(
+            device._addresses,
             self.rank,
             self.size,
-            MeetingPlace(store, self.rank),
+            JoinStore(store, self.rank),
             name="pygloo",
             timeout=self._seconds,
-            transport="auto",
-            interface=device._addresses,
         )
-        comm._set_fit(Fit.AT_MOST, False)
-        close_when_dropped(self, comm)
+        set_fit(comm, Fit.AT_MOST, False)
+        close_when_dropped(comm, self)
         # Every place is there already, so that storing a group cannot fail and lose it.
         self._groups = [None] * _COLLECTIVE_GROUPS
         self._comm, self._device = comm, device
 
     def getDevice(self) -> Device:
         if self._device is None:
-            raise Error("this context has no device until connectFullMesh gives it one")
+            raise tw.Error("this context has no device until connectFullMesh gives it one")
         return self._device
 
     def nextSlot(self, count: int = 1) -> int:
         """Reserve `count` numbers, and return the first."""
         if operator.index(count) < 1:
-            raise Error(f"nextSlot needs a positive count, not {count}")
+            raise tw.Error(f"nextSlot needs a positive count, not {count}")
         with self._lock:
             self._slot += count
             return self._slot - count
@@ -76,19 +71,21 @@ class Context:
         """Limit each later call, in milliseconds. Zero means no limit."""
         seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout / 1000
         if not seconds >= 0:
-            raise Error(f"a timeout must be zero or more, not {timeout!r}")
+            raise tw.Error(f"a timeout must be zero or more, not {timeout!r}")
         self._seconds = seconds or None
 
     def getTimeout(self) -> int:
         """The timeout in milliseconds."""
         return round((self._seconds or 0) * 1000)
 
-    def _connected(self) -> Communicator:
+    def _connected(self) -> tw.Communicator:
         if self._comm is None:
-            raise Error("this context is not connected: call connectFullMesh(store, device) first")
+            raise tw.Error(
+                "this context is not connected: call connectFullMesh(store, device) first"
+            )
         return self._comm
 
-    def _group(self, tag: int) -> Communicator:
+    def _group(self, tag: int) -> tw.Communicator:
         """The communicator for collectives with this tag."""
         if operator.index(tag) < 0:
             raise ValueError(f"a tag cannot be negative, but is {tag}")

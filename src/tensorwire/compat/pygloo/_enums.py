@@ -3,6 +3,8 @@
 import enum
 from typing import TypeVar
 
+from tensorwire.lowlevel import Op
+
 
 class _Constant(enum.IntEnum):
     def __str__(self) -> str:
@@ -48,14 +50,14 @@ def member(value: object, kind: type[_Kind]) -> _Kind:
     return value
 
 
-def op_name(op: object) -> str:
+def op_name(op: object) -> Op:
     if member(op, ReduceOp) is ReduceOp.UNUSED:
         raise ValueError("ReduceOp.UNUSED is not a reduction")
-    return _OP_NAMES[op]
+    return _OPS[member(op, ReduceOp)]
 
 
 def dtype_name(datatype: object) -> str:
     return member(datatype, glooDataType_t).name.removeprefix("gloo").lower()
 
 
-_OP_NAMES: dict[object, str] = dict(enumerate(("sum", "prod", "min", "max", "and", "or", "xor")))
+_OPS: tuple[Op, ...] = "sum", "prod", "min", "max", "and", "or", "xor"

@@ -2,19 +2,15 @@
 
 import os
 import socket
-import time
 from collections.abc import Iterable
 from typing import Any
 
+import tensorwire as tw
 from tensorwire import stores
-from tensorwire._base import locks
-from tensorwire._base.errors import Error, TimeoutError
-from tensorwire._bootstrap.peer_address import BLANK, KNOCK_KEY, LEADER_KEY
-from tensorwire._bootstrap.store_worker import Backoff
-from tensorwire.stores._wrappers import UserStore
+from tensorwire.lowlevel import JOIN_KEYS, Deadline, as_store, new_lock
 
 _GET_SECONDS = 30.0
-_JOINING_KEYS = {LEADER_KEY: "0", KNOCK_KEY: "rank_0"}
+_JOINING_KEYS = dict(zip(JOIN_KEYS, ["0", "rank_0"], strict=True))
 
 
 class Store:
@@ -22,19 +18,19 @@ class Store:
 
     def __init__(self, backing: stores.Store) -> None:
         self._backing = backing
-        self._lock = locks.new_lock()
+        self._lock = new_lock()
 
     def set(self, key: str, data: Iterable[str] | bytes) -> None:
         value = data if isinstance(data, bytes) else "".join(data).encode("latin-1")
         if not self._add(key, value):
-            raise Error(f"the key {key!r} is already set")
+            raise tw.Error(f"the key {key!r} is already set")
 
     def get(self, key: str) -> list[str]:
-        deadline, backoff = time.monotonic() + _GET_SECONDS, Backoff()
+        deadline = Deadline(_GET_SECONDS)
         while (value := self._backing.get(key)) is None:
-            if time.monotonic() > deadline:
-                raise TimeoutError(f"nobody set the key {key!r} within {_GET_SECONDS:g} s")
-            time.sleep(backoff.seconds())
+            if deadline.has_passed():
+                raise tw.TimeoutError(f"nobody set the key {key!r} within {_GET_SECONDS:g} s")
+            deadline.pause(0.2)
         return list(value.decode("latin-1"))
 
     def _add(self, key: str, value: bytes) -> bool:
@@ -69,23 +65,23 @@ class PrefixStore(Store):
         return self._inner._add(f"{self._prefix}/{key}", value)
 
 
-class _Redis(stores.RedisStore):
+class _Redis(stores.Store):
     def __init__(self, host: str, port: int) -> None:
-        super().__init__(host, port)
-        self._place = host, port
+        self.store = stores.RedisStore(host, port)
+        self.host, self._place = host, (host, port)
 
     def log_in(self, password: str) -> None:
         """In place, since a prefix store may already hold this one."""
         trial = stores.RedisStore(*self._place, password=password)
         trial.get("")
-        self.close()
-        self._client = trial._client
+        self.store.close()
+        self.store = trial
 
-    def add(self, key: str, value: bytes) -> bool:
-        return bool(self._call(self._client.setnx, key, value))
+    def _set(self, key: str, value: bytes) -> None:
+        self.store.set(key, value)
 
-    def delete(self, key: str) -> None:
-        self._call(self._client.delete, key)
+    def _get(self, key: str) -> bytes | None:
+        return self.store.get(key)
 
 
 class RedisStore(Store):
@@ -99,28 +95,31 @@ class RedisStore(Store):
         self._redis.log_in(password)
 
     def delKey(self, key: str) -> None:
-        self._redis.delete(key)
+        self._redis.store.delete(key)
 
     def delKeys(self, keys: Iterable[str]) -> None:
         for key in _listed(keys):
             self.delKey(key)
 
     def _add(self, key: str, value: bytes) -> bool:
-        return self._redis.add(key, value)
+        return self._redis.store.set_if_missing(key, value)
 
 
-class _WaitingStore(UserStore):
-    def _get(self, key: str) -> bytes | None:
+class _WaitingStore:
+    def __init__(self, store: Any) -> None:
+        self._store, self.set = store, as_store(store).set
+
+    def get(self, key: str) -> Any:
         # pygloo never asks for a key without waiting for it, so `get` need not expect that.
         self._store.wait([key])
-        return super()._get(key)
+        return self._store.get(key)
 
 
 class CustomStore(Store):
     """In front of an object with `set(key, bytes)`, `get(key)`, `wait(keys)`, `del_keys(keys)`."""
 
     def __init__(self, store: Any) -> None:
-        super().__init__(_WaitingStore(store))
+        super().__init__(as_store(_WaitingStore(store)))
         self._object = store
 
     def delKeys(self, keys: Iterable[str]) -> None:
@@ -137,13 +136,13 @@ def _listed(keys: Iterable[str]) -> list[str]:
     return list(keys)
 
 
-class MeetingPlace(stores.Store):
+class JoinStore(stores.Store):
     """Makes a join write exactly pygloo's keys, `rank_{i}` and `{i}`, which users then delete."""
 
     def __init__(self, store: Store, rank: int) -> None:
         self._store, self.host = store._backing, store._backing.host
         self._store.set(f"rank_{rank}", socket.gethostname().encode())
-        self._store.set(str(rank), BLANK)
+        self._store.set(str(rank), b"-")
 
     def _set(self, key: str, value: bytes) -> None:
         self._store.set(_JOINING_KEYS[key.rpartition("/")[2]], value)

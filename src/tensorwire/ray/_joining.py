@@ -5,21 +5,19 @@ import contextlib
 import ray
 from ray.experimental import internal_kv
 
+import tensorwire as tw
 from tensorwire import stores
-from tensorwire._base import locks
-from tensorwire._base.errors import Error
-from tensorwire._comm import communicator
-from tensorwire._comm.communicator import Communicator
+from tensorwire.lowlevel import new_lock
 
 _NAMESPACE = b"tensorwire"
 _INVITATION = "invitation"
 
-_joined: list[Communicator] = []
-_joined_lock = locks.new_lock()
+_joined: list[tw.Communicator] = []
+_joined_lock = new_lock()
 
 
-class Room(stores.Store):
-    """The keys of one meeting. One that needs an invitation ends when that is cleared."""
+class RayStore(stores.Store):
+    """The keys of one join. One that needs an invitation ends when that is cleared."""
 
     def __init__(self, label: str, *, needs_invitation: bool = False) -> None:
         self._prefix = f"{len(label)}:{label}/"
@@ -47,7 +45,7 @@ class Room(stores.Store):
 
     def _get(self, key: str) -> bytes | None:
         if self._needs_invitation and self._read(_INVITATION) is None:
-            raise Error("the caller of connect() gave up")
+            raise tw.Error("the caller of connect() gave up")
         return self._read(key)
 
     def _read(self, key: str) -> bytes | None:
@@ -55,14 +53,16 @@ class Room(stores.Store):
         return value
 
 
-def join(room: Room, rank: int, size: int, name: str, timeout: float | None) -> Communicator:
-    with contextlib.closing(room):
-        comm = communicator.init(rank, size, room, name=name, timeout=timeout)
+def join(
+    store: RayStore, rank: int, size: int, name: str, timeout: float | None
+) -> tw.Communicator:
+    with contextlib.closing(store):
+        comm = tw.init(rank, size, store, name=name, timeout=timeout)
     with _joined_lock:
         _joined[:] = [*joined(), comm]
     return comm
 
 
-def joined() -> list[Communicator]:
+def joined() -> list[tw.Communicator]:
     """The open communicators of this process that met through Ray, oldest first."""
     return [comm for comm in _joined if not comm.closed]

@@ -1,0 +1,114 @@
+"""What a pattern or an adapter needs beyond the public API. See docs/lowlevel.md.
+
+Ours use nothing else, so whatever they do, yours can too.
+"""
+
+from tensorwire._base.arguments import checked_integer, checked_rank
+from tensorwire._base.deadline import Deadline
+from tensorwire._base.importing import require
+from tensorwire._base.interrupts import begin_step, when_dropped
+from tensorwire._base.lifetime import after_closing_at_exit, is_failure
+from tensorwire._base.locks import allocating, new_lock, new_rlock
+from tensorwire._base.sentinels import DEFAULT, Timeout, Wildcard
+from tensorwire._base.settings import TORCH_LENIENT
+from tensorwire._base.sha256 import digest_of_pieces
+from tensorwire._base.threads import Bell, Daemon, despite_shortage
+from tensorwire._bootstrap.interfaces import own_addresses
+from tensorwire._bootstrap.peer_address import JOIN_KEYS
+from tensorwire._comm.collectives import calls as prepare
+from tensorwire._comm.collectives.arithmetic import Op
+from tensorwire._comm.collectives.methods import Collectives as _Collectives
+from tensorwire._comm.collectives.parts import Split
+from tensorwire._comm.communicator import Communicator as _Communicator
+from tensorwire._comm.communicator import init_on
+from tensorwire._comm.completion import call_when_done
+from tensorwire._core import Fit
+from tensorwire._core import Request as _Request
+from tensorwire._values import gpus, graphs, tensors
+from tensorwire._values.conversion import Array, copy_of, from_numpy, is_array, library_of, to_numpy
+from tensorwire._values.dtypes import dtype_name, numpy_dtype
+from tensorwire._values.extents import Extent, near_pairs
+from tensorwire._values.library import Library
+from tensorwire._values.trees import Path, leaves, map_leaves, path_text, replace_leaves
+from tensorwire.stores._wrappers import as_store
+
+# The methods themselves. A function around one would cost time on every message, and give a
+# signal handler a place to raise between the call and its caller.
+set_fit = _Communicator._set_fit
+loss_reasons = _Communicator._lost
+job_id = _Communicator._job_id
+stop_receiving = _Communicator._stop_receiving
+close_after_failure = _Communicator._close_after_failure
+close_before = _Communicator._close_before
+close_when_dropped = _Communicator._close_when_dropped
+
+run_collective = _Collectives._perform
+start_collective = _Collectives._begin
+fail_collectives = _Collectives._break_off
+
+wait_or_withdraw = _Request._wait_or_withdraw
+has_failed = _Request._failed
+abandon = _Request._abandon
+
+__all__ = [
+    "DEFAULT",
+    "JOIN_KEYS",
+    "TORCH_LENIENT",
+    "Array",
+    "Bell",
+    "Daemon",
+    "Deadline",
+    "Extent",
+    "Fit",
+    "Library",
+    "Op",
+    "Path",
+    "Split",
+    "Timeout",
+    "Wildcard",
+    "abandon",
+    "after_closing_at_exit",
+    "allocating",
+    "as_store",
+    "begin_step",
+    "call_when_done",
+    "checked_integer",
+    "checked_rank",
+    "close_after_failure",
+    "close_before",
+    "close_when_dropped",
+    "copy_of",
+    "despite_shortage",
+    "digest_of_pieces",
+    "dtype_name",
+    "fail_collectives",
+    "from_numpy",
+    "gpus",
+    "graphs",
+    "has_failed",
+    "init_on",
+    "is_array",
+    "is_failure",
+    "job_id",
+    "leaves",
+    "library_of",
+    "loss_reasons",
+    "map_leaves",
+    "near_pairs",
+    "new_lock",
+    "new_rlock",
+    "numpy_dtype",
+    "own_addresses",
+    "path_text",
+    "prepare",
+    "replace_leaves",
+    "require",
+    "run_collective",
+    "set_fit",
+    "start_collective",
+    "stop_receiving",
+    "tensors",
+    "to_numpy",
+    "wait_or_withdraw",
+    "when_dropped",
+]
