@@ -20,16 +20,24 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, SupportsIndex, TypeAlias
 
-from tensorwire._base import errors, importing, locks
-from tensorwire._base.deadline import NO_DEADLINE, Deadline
-from tensorwire._base.interrupts import begin_step, when_dropped
-from tensorwire._base.sentinels import ANY, DEFAULT, Timeout, Wildcard
-from tensorwire._comm.communicator import Communicator
-from tensorwire._core import Request, Status
-from tensorwire._values.trees import leaves, replace_leaves
+import tensorwire as tw
 from tensorwire.codecs import Codec, _messages
+from tensorwire.lowlevel import (
+    DEFAULT,
+    Deadline,
+    Timeout,
+    Wildcard,
+    begin_step,
+    has_failed,
+    leaves,
+    new_lock,
+    replace_leaves,
+    require,
+    wait_or_withdraw,
+    when_dropped,
+)
 
-importing.require("torch", "torch", "tensorwire.autograd")
+require("torch", "torch", "tensorwire.autograd")
 
 import torch  # noqa: E402
 
@@ -39,7 +47,7 @@ __all__ = ["recv", "send"]
 
 
 def send(
-    comm: Communicator,
+    comm: tw.Communicator,
     value: object,
     dst: SupportsIndex,
     tag: SupportsIndex = 0,
@@ -89,14 +97,14 @@ def send(
     lines.in_turn(codec, ("values", dst, tag), deadline, deliver)
     try:  # noqa: SIM105 (a context manager could be interrupted)
         awaited.posted += expecting
-    except (MemoryError, errors.ClosedError):  # The backward pass tries again.
+    except (MemoryError, tw.ClosedError):  # The backward pass tries again.
         pass
     return stand_in
 
 
 def recv(
-    comm: Communicator,
-    src: SupportsIndex | Wildcard = ANY,
+    comm: tw.Communicator,
+    src: SupportsIndex | Wildcard = tw.ANY,
     tag: SupportsIndex | Wildcard = 0,
     *,
     codec: Codec | None = None,
@@ -134,7 +142,7 @@ _Answer: TypeAlias = tuple[tuple[int, object], int, int]
 class _Arrival:
     """A message on its way from the communicator to the caller of `recv`."""
 
-    status: Status
+    status: tw.Status
 
     def __init__(self, number: int) -> None:
         self.number = number
@@ -184,7 +192,7 @@ class _Stream:
     """The error feedback of one direction, peer and tag."""
 
     def __init__(self) -> None:
-        self.turn = locks.new_lock()  # Two threads must not both send what was held back.
+        self.turn = new_lock()  # Two threads must not both send what was held back.
         self.held_back: _messages.Remainders = {}
 
     def encode(self, value: object, codec: Codec | None) -> tuple[object, _messages.Remainders]:
@@ -196,7 +204,7 @@ class _Stream:
 
     def send(
         self,
-        group: Communicator,
+        group: tw.Communicator,
         arguments: tuple[object, SupportsIndex, SupportsIndex],
         timeout: float | None,
         held_back: _messages.Remainders,
@@ -204,8 +212,8 @@ class _Stream:
         if held_back is self.held_back:
             return begin_step(functools.partial(group.send, *arguments, timeout=timeout))
         # Only a request can tell whether a send that was interrupted has completed.
-        started: list[Request[None]] = []
-        finishing = map(operator.methodcaller("_wait_or_withdraw", timeout), started)
+        started: list[tw.Request[None]] = []
+        finishing = map(wait_or_withdraw, started, [timeout])
         started += itertools.starmap(group.isend, [arguments])
         try:
             [_] = finishing
@@ -220,17 +228,17 @@ _WITHOUT_FEEDBACK = _Stream()
 class _Lines:
     """The groups and state that serve one communicator."""
 
-    values: Communicator
-    gradients: Communicator
+    values: tw.Communicator
+    gradients: tw.Communicator
 
     def __init__(self) -> None:
         self.tickets, self.arrivals = itertools.count(), itertools.count()
         self.unclaimed: dict[int, _Arrival] = {}  # Their `recv` raised.
         self.postponed: list[_Answer] = []  # There was no memory to send them.
         self._streams: dict[object, _Stream] = {}
-        self._joining = locks.new_lock()
+        self._joining = new_lock()
 
-    def prepare(self, comm: Communicator) -> None:
+    def prepare(self, comm: tw.Communicator) -> None:
         if not hasattr(self, "gradients"):
             with self._joining:
                 if not hasattr(self, "values"):
@@ -266,17 +274,17 @@ class _Lines:
 
 
 def _fits(wanted: SupportsIndex | Wildcard, actual: int) -> bool:
-    return wanted is ANY or operator.index(wanted) == actual
+    return wanted is tw.ANY or operator.index(wanted) == actual
 
 
-_lines: "weakref.WeakKeyDictionary[Communicator, _Lines]" = weakref.WeakKeyDictionary()
+_lines: "weakref.WeakKeyDictionary[tw.Communicator, _Lines]" = weakref.WeakKeyDictionary()
 
 
-def _lines_of(comm: Communicator) -> _Lines:
-    if not isinstance(comm, Communicator):
+def _lines_of(comm: tw.Communicator) -> _Lines:
+    if not isinstance(comm, tw.Communicator):
         raise TypeError(f"the first argument must be a communicator, not a {type(comm).__name__}")
     if comm.closed:
-        raise errors.ClosedError("the communicator is closed")
+        raise tw.ClosedError("the communicator is closed")
     lines = _lines.get(comm) or _lines.setdefault(comm, _Lines())
     lines.prepare(comm)
     return lines
@@ -297,7 +305,7 @@ class _Awaited:
     codecs: list[Codec]
     timeout: float | None
     devices: list[torch.device]
-    posted: list[Request[Any]] = field(default_factory=list)  # For the next pass.
+    posted: list[tw.Request[Any]] = field(default_factory=list)  # For the next pass.
     passes: Passes = field(default_factory=Passes)
 
     def take(self) -> list[torch.Tensor | None]:
@@ -306,14 +314,14 @@ class _Awaited:
             [current.request], self.posted = self.posted, []
         try:
             word, body = self._wait(current)
-        except errors.TimeoutError:
-            raise errors.TimeoutError(
+        except tw.TimeoutError:
+            raise tw.TimeoutError(
                 f"rank {self.lines.values.rank} timed out after {self.timeout:g} s in backward(), "
                 f"waiting for rank {self.peer} to run backward through what it was sent on "
                 f"tag {self.tag}"
             ) from None
         if word == _FAILED:
-            raise errors.Error(f"rank {self.peer} {body}")
+            raise tw.Error(f"rank {self.peer} {body}")
         if word == _UNUSED:
             assert current.request is not None
             self.posted = [current.request]  # It is the answer for every pass.
@@ -327,7 +335,7 @@ class _Awaited:
             try:
                 return current.request.wait(self.timeout)
             except MemoryError:
-                if not current.request._failed():  # It has its message, and can be asked again.
+                if not has_failed(current.request):  # It has its message, and can be asked again.
                     raise
         current.request = begin_step(self.lines.gradients.irecv, self.peer, self.ticket)
         return current.request.wait(self.timeout)
@@ -361,7 +369,7 @@ class _Owed:
 
         if current.request is None:
             try:
-                self._lines.in_turn(self._codec, self._stream, NO_DEADLINE, send)
+                self._lines.in_turn(self._codec, self._stream, Deadline(None), send)
             except Exception as error:
                 if self.parting:  # Unless a later pass succeeds, the sender must hear of it.
                     reason = f"could not send its gradients: {error!r}"

@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 
-from tensorwire._base.interrupts import begin_step
-from tensorwire._core import Request
+import tensorwire as tw
+from tensorwire.lowlevel import begin_step
 
 
 class Pass:
     """One backward pass through a node, and the message that it sent or awaits."""
 
     def __init__(self) -> None:
-        self.request: Request[Any] | None = None
+        self.request: tw.Request[Any] | None = None
         self.finisher: Callable[[], object] = lambda: None
 
 

@@ -6,23 +6,29 @@ much the stream has said and heard, and a call takes effect in its last step or 
 """
 
 import contextlib
+import warnings
 from collections.abc import Iterator
 from types import TracebackType
 from typing import Any, Self, SupportsIndex
 
-from tensorwire._base import errors, lifetime, locks
-from tensorwire._base.deadline import Deadline
-from tensorwire._base.sentinels import DEFAULT, Timeout
-from tensorwire._comm.communicator import Communicator
+import tensorwire as tw
 from tensorwire.channel._stream import open_stream
 from tensorwire.codecs import Codec, _messages
-from tensorwire.codecs._base import checked_count
+from tensorwire.lowlevel import (
+    DEFAULT,
+    Deadline,
+    Timeout,
+    checked_integer,
+    close_after_failure,
+    is_failure,
+    new_lock,
+)
 
 _VALUE, _ENCODED, _RECEIVING, _TAKEN, _CLOSED, _FAILED = range(6)
 _MOST_POSTED = 64
 
 
-class EndOfChannel(errors.ClosedError, EOFError):
+class EndOfChannel(tw.ClosedError, EOFError):
     """The sender has closed the channel, and every value has been received."""
 
 
@@ -43,24 +49,24 @@ class Channel:
 
     def __init__(
         self,
-        comm: Communicator,
+        comm: tw.Communicator,
         peer: SupportsIndex,
         tag: SupportsIndex = 0,
         depth: SupportsIndex = 2,
         codec: Codec | None = None,
     ) -> None:
         self._rank = comm.rank
-        self._peer = checked_count("peer", peer, 0, comm.size - 1)
+        self._peer = checked_integer("peer", peer, 0, comm.size - 1)
         if self._peer == comm.rank:
             raise ValueError(f"a channel joins two ranks, but {peer} is this rank")
-        self._tag = checked_count("tag", tag, 0, 2**63 - 1)
-        self._depth = checked_count("depth", depth, 1, 2**63 - 1)
+        self._tag = checked_integer("tag", tag, 0, 2**63 - 1)
+        self._depth = checked_integer("depth", depth, 1, 2**63 - 1)
         self._codecs = _messages.checked([] if codec is None else [codec])
         self._remainders: _messages.Remainders = {}
-        self._copier: Communicator | None = None
+        self._copier: tw.Communicator | None = None
         self._role: str | None = None
         self._finished = self._told_of_loss = False
-        self._turn = locks.new_lock()
+        self._turn = new_lock()
         name, posted = f"tensorwire.channel {self._tag}", min(self._depth + 1, _MOST_POSTED)
         self._stream = open_stream(comm, self._peer, name, posted)
 
@@ -103,10 +109,13 @@ class Channel:
         try:
             if self._role == "send":
                 self._report_untaken()
-        except (errors.PeerLostError, errors.MismatchError) as error:
-            self._abandon(error)
+        except (tw.PeerLostError, tw.MismatchError):
+            self._abandon()
             raise
-        self._stream.close()
+        if undelivered := self._stream.close():
+            seconds = self._stream.group.timeout
+            text = f"{self} closed after {seconds:g} s with {undelivered} messages undelivered"
+            warnings.warn(text, RuntimeWarning, stacklevel=2)
         self._finished = True
 
     def __enter__(self) -> Self:
@@ -118,10 +127,10 @@ class Channel:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        if error is None or not lifetime.is_failure(error):
+        if error is None or not is_failure(error):
             self.close()
         elif not self._finished and self._stream.say_last((_FAILED, repr(error)[:1000])):
-            self._abandon(error)
+            self._abandon()
 
     def __repr__(self) -> str:
         return f"<channel between ranks {self._rank} and {self._peer}, tag {self._tag}>"
@@ -142,7 +151,7 @@ class Channel:
             word, held_back = _ENCODED, held_back | remainders
         try:
             self._stream.say((word, self._copy(value)))
-        except errors.ClosedError:
+        except tw.ClosedError:
             raise self._closed() from None
         self._remainders = held_back
 
@@ -171,7 +180,7 @@ class Channel:
             if stream.said <= stream.heard + 1:  # An interrupted call may have said it.
                 stream.say((_TAKEN, None))
             stream.pop()
-        except errors.ClosedError:
+        except tw.ClosedError:
             raise self._closed() from None
         return value
 
@@ -186,13 +195,13 @@ class Channel:
         """The peer's next word. A last word is never popped, so every call hears it."""
         try:
             word, body = self._stream.peek(deadline)
-        except errors.TimeoutError:
-            raise errors.TimeoutError(
+        except tw.TimeoutError:
+            raise tw.TimeoutError(
                 f"rank {self._rank} timed out after {deadline.seconds:g} s on {self}, waiting {aim}"
             ) from None
-        except errors.PeerLostError:
+        except tw.PeerLostError:
             raise self._lost(self._how_it_left()) from None
-        except errors.ClosedError:
+        except tw.ClosedError:
             raise self._closed() from None
         if word == _FAILED:
             raise self._lost(f"failed with {body}")
@@ -214,7 +223,7 @@ class Channel:
         if word in (_VALUE, _ENCODED):
             raise self._same_role()
         if word == _CLOSED:
-            raise errors.ClosedError(f"cannot send on {self}: rank {self._peer} has closed it")
+            raise tw.ClosedError(f"cannot send on {self}: rank {self._peer} has closed it")
         self._stream.pop()
 
     def _report_untaken(self) -> None:
@@ -224,21 +233,21 @@ class Channel:
 
         now = Deadline(0, None)
         # The time runs out if another thread has the turn, and that thread is told instead.
-        with contextlib.suppress(errors.ClosedError, errors.TimeoutError):
+        with contextlib.suppress(tw.ClosedError, tw.TimeoutError):
             now.call_holding(self._turn, self, hear_all)
 
-    def _abandon(self, error: BaseException) -> None:
-        self._stream.group.__exit__(type(error), error, error.__traceback__)
+    def _abandon(self) -> None:
+        close_after_failure(self._stream.group)
         self._finished = True
 
     def _closed(self) -> Exception:
-        return errors.ClosedError(f"{self} is closed")
+        return tw.ClosedError(f"{self} is closed")
 
     def _lost(self, how: str) -> Exception:
         self._told_of_loss = True
-        return errors.PeerLostError(f"{self} is broken: rank {self._peer} {how}", self._peer)
+        return tw.PeerLostError(f"{self} is broken: rank {self._peer} {how}", self._peer)
 
     def _same_role(self) -> Exception:
-        return errors.MismatchError(
+        return tw.MismatchError(
             f"both ends of {self} are used to {self._role}; give each direction a tag of its own"
         )

@@ -6,17 +6,22 @@ messages behind it cannot take its place.
 
 import collections
 import contextlib
-import warnings
 import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from tensorwire._base import errors, locks
-from tensorwire._base.deadline import NO_DEADLINE, Deadline
-from tensorwire._base.interrupts import begin_step, when_dropped
-from tensorwire._comm import explain
-from tensorwire._comm.communicator import Communicator
-from tensorwire._core import Request
+import tensorwire as tw
+from tensorwire.lowlevel import (
+    Deadline,
+    begin_step,
+    has_failed,
+    new_lock,
+    new_rlock,
+    stop_receiving,
+    when_dropped,
+)
+
+_NO_DEADLINE = Deadline(None)
 
 
 class Stream:
@@ -25,17 +30,17 @@ class Stream:
     `say`, `say_last` and `pop` take effect in their last step, which the caller's may continue.
     """
 
-    def __init__(self, group: Communicator, posted: int) -> None:
+    def __init__(self, group: tw.Communicator, posted: int) -> None:
         self.group = group
         self.said = self.heard = 0
         self.ended = False
         self._other = 1 - group.rank
-        self._saying = locks.new_rlock()  # A signal handler may close the stream.
-        self._outgoing: collections.deque[Request[None]] = collections.deque()
+        self._saying = new_rlock()  # A signal handler may close the stream.
+        self._outgoing: collections.deque[tw.Request[None]] = collections.deque()
         # The receive for message n is in place n modulo the length.
         self._incoming: list[Any] = [None] * posted
         # Posted receives would keep the group alive, and the peer would never learn of the drop.
-        self._cancelling = when_dropped(map(Request.cancel, filter(None, self._incoming)))
+        self._cancelling = when_dropped(map(tw.Request.cancel, filter(None, self._incoming)))
 
     def listen(self) -> None:
         for number, request in enumerate(self._incoming):
@@ -43,16 +48,16 @@ class Stream:
                 self._incoming[number] = begin_step(self.group.irecv, self._other, number)
 
     def say(self, message: object) -> None:
-        NO_DEADLINE.call_holding(self._saying, self, lambda: self._post(message, last=False))
+        _NO_DEADLINE.call_holding(self._saying, self, lambda: self._post(message, last=False))
 
     def say_last(self, message: object) -> bool:
         """Whether the stream has been ended, now or earlier, before its communicator closed."""
-        with contextlib.suppress(errors.ClosedError):
-            NO_DEADLINE.call_holding(self._saying, self, lambda: self._post(message, last=True))
+        with contextlib.suppress(tw.ClosedError):
+            _NO_DEADLINE.call_holding(self._saying, self, lambda: self._post(message, last=True))
         return self.ended
 
     def has_news(self) -> bool:
-        request: Request[Any] = self._incoming[self.heard % len(self._incoming)]
+        request: tw.Request[Any] = self._incoming[self.heard % len(self._incoming)]
         return request.done()
 
     def peek(self, deadline: Deadline) -> Any:
@@ -61,7 +66,7 @@ class Stream:
         try:
             return self._incoming[place].wait(deadline.left())
         except MemoryError:
-            if not self._incoming[place]._failed():  # It has its message, and can be asked again.
+            if not has_failed(self._incoming[place]):  # It has its message, and can be asked again.
                 raise
         self._incoming[place] = begin_step(self.group.irecv, self._other, self.heard)
         return self._incoming[place].wait(deadline.left())
@@ -75,24 +80,24 @@ class Stream:
     def arrived(self) -> Iterator[Any]:
         """The messages that are here, even behind a gap, in no particular order."""
         for request in self._incoming:
-            if request.done() and not request._failed():
+            if request.done() and not has_failed(request):
                 yield request.wait()
 
-    def close(self) -> None:
-        """Like closing the group, except that an interrupt leaves the messages on their way."""
-        deadline = Deadline(self.group.timeout, None)
-        with contextlib.suppress(errors.ClosedError):  # In a forked child.
-            self.group._stop_receiving()
-            self._wait_for_outgoing(deadline)
-            sends, unflushed = self.group._close(0)
-            if sends:
-                rank, seconds = self.group._world.mesh.rank, deadline.seconds or 0.0
-                text = explain.undelivered(rank, seconds, sends, unflushed)
-                warnings.warn(text, RuntimeWarning, stacklevel=3)
+    def close(self) -> int:
+        """Like closing the group, except that an interrupt leaves the messages on their way.
+
+        Returns how many were still undelivered when the group's timeout ran out.
+        """
+        deadline, late = Deadline(self.group.timeout), []
+        with contextlib.suppress(tw.ClosedError):  # In a forked child.
+            stop_receiving(self.group)
+            late = [request for request in [*self._outgoing] if _outlasts(request, deadline)]
+            self.group.abort()
+        return sum(map(has_failed, late))
 
     def _post(self, message: object, last: bool) -> None:
         if self.ended:
-            raise errors.ClosedError("this end is closed")
+            raise tw.ClosedError("this end is closed")
         while self._outgoing and self._outgoing[0].done():
             self._outgoing.popleft()
         request = begin_step(self.group.isend, message, self._other, self.said)
@@ -100,25 +105,24 @@ class Stream:
         self.ended |= last
         self._outgoing += (request,)
 
-    def _wait_for_outgoing(self, deadline: Deadline) -> None:
-        for request in [*self._outgoing]:
-            try:
-                request.wait(deadline.left())
-            except errors.TimeoutError:
-                return
-            except errors.Error:
-                pass
+
+def _outlasts(request: tw.Request[None], deadline: Deadline) -> bool:
+    try:
+        request.wait(deadline.left())
+    except tw.Error as error:
+        return isinstance(error, tw.TimeoutError)
+    return False
 
 
 class _Opening:
     """The streams of one communicator whose making was cut short. The peer has counted them."""
 
     def __init__(self) -> None:
-        self.lock = locks.new_lock()
-        self._groups: dict[tuple[int, str], Communicator] = {}
+        self.lock = new_lock()
+        self._groups: dict[tuple[int, str], tw.Communicator] = {}
         self._streams: dict[tuple[int, str], Stream] = {}
 
-    def finish(self, comm: Communicator, peer: int, name: str, posted: int) -> Stream:
+    def finish(self, comm: tw.Communicator, peer: int, name: str, posted: int) -> Stream:
         key = peer, name
         if key not in self._groups:
             self._groups[key] = comm.group(sorted([comm.rank, peer]), name)
@@ -130,12 +134,12 @@ class _Opening:
         return stream
 
 
-_openings: "weakref.WeakKeyDictionary[Communicator, _Opening]" = weakref.WeakKeyDictionary()
+_openings: "weakref.WeakKeyDictionary[tw.Communicator, _Opening]" = weakref.WeakKeyDictionary()
 
 
-def open_stream(comm: Communicator, peer: int, name: str, posted: int) -> Stream:
+def open_stream(comm: tw.Communicator, peer: int, name: str, posted: int) -> Stream:
     """The nth with this name pairs with the peer's nth. A call that raises does not count."""
     opening = _openings.setdefault(comm, _Opening())
-    return NO_DEADLINE.call_holding(
+    return _NO_DEADLINE.call_holding(
         opening.lock, comm, lambda: opening.finish(comm, peer, name, posted)
     )

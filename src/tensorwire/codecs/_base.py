@@ -1,13 +1,12 @@
 """What a codec must provide."""
 
 import abc
-import operator
 import sys
 from typing import Any
 
 import numpy as np
 
-from tensorwire._values.conversion import Array
+from tensorwire.lowlevel import Array
 
 CHUNK = 1 << 17
 """Elements to work on at a time, so that several passes stay in the processor's cache."""
@@ -71,14 +70,6 @@ class Codec(abc.ABC):
     def _settings(self) -> dict[str, Any]:
         """The arguments with which another rank can make a built-in codec like this one."""
         return {}
-
-
-def checked_count(name: str, value: Any, lowest: int, highest: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, not {value!r}")
-    if not lowest <= operator.index(value) <= highest:
-        raise ValueError(f"{name} must be from {lowest} to {highest}, not {value}")
-    return operator.index(value)
 
 
 def narrow_indices(indices: Array, size: int) -> Array:

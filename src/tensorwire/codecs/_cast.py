@@ -4,9 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from tensorwire._values import numpy_dtype
-from tensorwire._values.conversion import Array
 from tensorwire.codecs._base import CHUNK, Codec
+from tensorwire.lowlevel import Array, numpy_dtype
 
 _SMALLEST_NORMALS = np.full(CHUNK // 4, 2.0**-14, np.float32)  # An array is faster than a scalar.
 _REBIAS = -(113 << 10) % 2**16  # From float32's exponent to float16's, in the low 16 bits.

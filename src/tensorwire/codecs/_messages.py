@@ -11,21 +11,32 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tensorwire._base import locks
-from tensorwire._values import numpy_dtype
-from tensorwire._values.conversion import Array, copy_of, from_numpy, is_array, library_of, to_numpy
-from tensorwire._values.trees import Path, leaves, map_leaves, path_text, replace_leaves
 from tensorwire.codecs._base import GREATEST, Codec, narrowed
 from tensorwire.codecs._cast import Cast
 from tensorwire.codecs._quantize import Quantize
 from tensorwire.codecs._top_k import TopK
+from tensorwire.lowlevel import (
+    Array,
+    Path,
+    copy_of,
+    from_numpy,
+    is_array,
+    leaves,
+    library_of,
+    map_leaves,
+    new_lock,
+    numpy_dtype,
+    path_text,
+    replace_leaves,
+    to_numpy,
+)
 
 Remainders: TypeAlias = dict[Path, Array]
 """What error feedback holds back, for each leaf of a stream."""
 
 _BUILT_IN: dict[str, Codec] = {codec.name: codec for codec in (Cast(), Quantize(), TopK(1))}
 _WORKING_DTYPES = {"float16": "f4", "bfloat16": "f4", "float32": "f4", "float64": "f8"}
-_counting = locks.new_lock()
+_counting = new_lock()
 
 
 class Encoder:

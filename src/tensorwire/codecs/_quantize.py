@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from tensorwire._values.conversion import Array
-from tensorwire.codecs._base import CHUNK, Codec, checked_count, narrow_indices
+from tensorwire.codecs._base import CHUNK, Codec, narrow_indices
+from tensorwire.lowlevel import Array, checked_integer
 
 
 class Quantize(Codec):
@@ -30,8 +30,8 @@ class Quantize(Codec):
         seed: int | None = None,
         error_feedback: bool = False,
     ) -> None:
-        self.bits = checked_count("bits", bits, 1, 8)
-        self.bucket = checked_count("bucket", bucket, 1, 2**62)
+        self.bits = checked_integer("bits", bits, 1, 8)
+        self.bucket = checked_integer("bucket", bucket, 1, 2**62)
         self.stochastic = bool(stochastic)
         self.error_feedback = bool(error_feedback)
         self._random = np.random.SFC64(seed) if stochastic else None

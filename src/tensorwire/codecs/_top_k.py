@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from tensorwire._values.conversion import Array
-from tensorwire.codecs._base import CHUNK, Codec, checked_count, narrow_indices, narrowed
+from tensorwire.codecs._base import CHUNK, Codec, narrow_indices, narrowed
+from tensorwire.lowlevel import Array, checked_integer
 
 _SAMPLES = 1 << 14
 
@@ -36,7 +36,7 @@ class TopK(Codec):
                     f"fraction must be above 0 and at most 1, not {fraction}; a count goes in k="
                 )
         self.fraction = None if fraction is None else float(fraction)
-        self.k = None if k is None else checked_count("k", k, 1, 2**62)
+        self.k = None if k is None else checked_integer("k", k, 1, 2**62)
         self.error_feedback = bool(error_feedback)
 
     def encode(self, array: Array) -> Any:

@@ -7,10 +7,8 @@ from collections import deque
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tensorwire._base import errors, locks
-from tensorwire._base.deadline import Deadline
-from tensorwire._base.sentinels import DEFAULT, Timeout
-from tensorwire._core import Request
+import tensorwire as tw
+from tensorwire.lowlevel import DEFAULT, Deadline, Timeout, has_failed, new_lock, new_rlock
 from tensorwire.params import _protocol as protocol
 
 # The lead ends a wait for other clients, since only it knows whom to name and whether it is too
@@ -30,10 +28,10 @@ class Calls:
         self._lead = lines.servers[0]
         self.timeout = lines.requests.timeout
         self.tickets = itertools.count(1, 2)
-        self._waiting, self._writing = locks.new_lock(), locks.new_lock()
-        self._abandoned: dict[int, deque[tuple[Request[Any], int]]] = {}
+        self._waiting, self._writing = new_lock(), new_lock()
+        self._abandoned: dict[int, deque[tuple[tw.Request[Any], int]]] = {}
         """By server, the receipts and tickets of calls whose replies may lie around."""
-        self._listing = locks.new_rlock()  # A signal's handler may use the client too.
+        self._listing = new_rlock()  # A signal's handler may use the client too.
         self.closed = False
 
     def run(
@@ -132,15 +130,15 @@ class Calls:
         So one that is not taken is withdrawn now and then, to look for such a refusal.
         """
         if self.closed:
-            raise errors.ClosedError("the client is closed")
+            raise tw.ClosedError("the client is closed")
         seconds = _FIRST_OFFER_SECONDS
         while True:
             if left is not None and left < seconds:
                 seconds = left
             try:
                 return self._requests.send(request, server, tag, timeout=seconds)
-            except errors.Error as error:
-                timed_out = isinstance(error, errors.TimeoutError)
+            except tw.Error as error:
+                timed_out = isinstance(error, tw.TimeoutError)
                 if timed_out and self._replies.probe(server, tag):
                     refusal = self._receive(server, tag, DEFAULT)
                     raise protocol.error_of(refusal, self._lead) from None
@@ -156,9 +154,9 @@ class Calls:
             if out is None:
                 return self._replies.recv(server, tag, timeout=timeout)
             return self._fill(out, server, tag, timeout)
-        except errors.MismatchError:
+        except tw.MismatchError:
             raise
-        except errors.Error as error:
+        except tw.Error as error:
             outlook = "The request may yet be carried out, as a whole."
             raise self._explained(error, server, outlook) from None
         except MemoryError:
@@ -172,7 +170,7 @@ class Calls:
             self._replies.recv_into((out,), server, tag, timeout=timeout)
         except (TypeError, ValueError) as error:
             raise _without_envelope(error) from None
-        except errors.MismatchError as error:
+        except tw.MismatchError as error:
             reply = self._replies.recv(server, tag, timeout=timeout)
             if len(reply) == 1:
                 raise misfit(error) from None
@@ -182,7 +180,7 @@ class Calls:
     def _abandon(self, servers: Iterable[int], ticket: int, committed: bool) -> None:
         if self.closed:
             return
-        with contextlib.suppress(errors.ClosedError):
+        with contextlib.suppress(tw.ClosedError):
             for server in servers:
                 tag = next(self.tickets)
                 request = protocol.request(protocol.ABANDON, ticket, (committed, tag))
@@ -193,12 +191,12 @@ class Calls:
 
     def _tidy(self) -> None:
         """Drop the replies to abandoned calls. Once the receipt is here, no more can come."""
-        with self._listing, contextlib.suppress(errors.ClosedError):
+        with self._listing, contextlib.suppress(tw.ClosedError):
             for server, calls in [*self._abandoned.items()]:
                 while calls and calls[0][0].done():
                     for tag in (calls[0][1], calls[0][1] + 1):
                         while self._replies.probe(server, tag):
-                            if self._replies.irecv(server, tag)._failed():
+                            if has_failed(self._replies.irecv(server, tag)):
                                 break
                     calls.popleft()
                 if not calls:
@@ -206,12 +204,12 @@ class Calls:
 
     def _explained(self, error: Exception, server: int, outlook: str) -> Exception:
         where = f"the parameter server at rank {server}"
-        if isinstance(error, errors.TimeoutError):
+        if isinstance(error, tw.TimeoutError):
             rank = self._requests.rank
-            return errors.TimeoutError(f"rank {rank} timed out waiting for {where}. {outlook}")
-        if isinstance(error, errors.PeerLostError):
-            return errors.PeerLostError(f"{where} has ended or was lost", server)
-        return errors.ClosedError("the client is closed, or the server on its own rank has failed")
+            return tw.TimeoutError(f"rank {rank} timed out waiting for {where}. {outlook}")
+        if isinstance(error, tw.PeerLostError):
+            return tw.PeerLostError(f"{where} has ended or was lost", server)
+        return tw.ClosedError("the client is closed, or the server on its own rank has failed")
 
 
 def _without_envelope(error: Exception) -> Exception:
@@ -219,10 +217,10 @@ def _without_envelope(error: Exception) -> Exception:
     return type(error)(re.sub(r"(?<=value)(\[1\]){1,2}|(?<=out)\[0\]", "", str(error), count=1))
 
 
-def misfit(error: errors.MismatchError) -> errors.MismatchError:
+def misfit(error: tw.MismatchError) -> tw.MismatchError:
     """Both sides of a mismatch, without the words about a message that is no longer waiting."""
     sides = re.search(
         r"tag \d+: (?:at \[0\])?(.*)\. The buffer is untouched", str(error), re.DOTALL
     )
     text = sides[1].replace("the message", "the value").strip() if sides else str(error)
-    return errors.MismatchError(f"out does not fit: {text}")
+    return tw.MismatchError(f"out does not fit: {text}")

@@ -14,10 +14,18 @@ from typing import Any
 
 import numpy as np
 
-from tensorwire._base import importing, locks
-from tensorwire._values.conversion import Array, from_numpy, is_array, library_of, to_numpy
-from tensorwire._values.dtypes import dtype_name, numpy_dtype
-from tensorwire._values.library import Library
+from tensorwire.lowlevel import (
+    Array,
+    Library,
+    allocating,
+    dtype_name,
+    from_numpy,
+    is_array,
+    library_of,
+    numpy_dtype,
+    require,
+    to_numpy,
+)
 from tensorwire.params import _checksum, _drafts
 from tensorwire.params._protocol import owner_of
 
@@ -38,10 +46,10 @@ _MALFORMED = ValueError, TypeError, LookupError, AttributeError, OverflowError
 
 
 def write(path: str | os.PathLike[str], snapshot: Mapping[str, Any]) -> None:
-    importing.require("safetensors", "params", "save()")
+    require("safetensors", "params", "save()")
     from safetensors import SafetensorError
 
-    save_file = importing.load("safetensors.numpy").save_file
+    save_file = require("safetensors.numpy", "params", "save()").save_file
     writer = _Writer(snapshot["values"])
     contents = {
         "values": {key: writer.node(value, key, key) for key, value in snapshot["values"].items()},
@@ -65,7 +73,7 @@ def write(path: str | os.PathLike[str], snapshot: Mapping[str, Any]) -> None:
             os.fsync(file.fileno())
 
     try:
-        locks.allocating(_drafts.replace, target, fill)
+        allocating(_drafts.replace, target, fill)
     except (SafetensorError, ValueError) as error:
         raise OSError(f"cannot write {target}: {error}") from None
     except OSError as error:
@@ -75,11 +83,11 @@ def write(path: str | os.PathLike[str], snapshot: Mapping[str, Any]) -> None:
 
 
 def read(path: str | os.PathLike[str]) -> dict[str, Any]:
-    importing.require("safetensors", "params", "load()")
+    require("safetensors", "params", "load()")
     from safetensors import SafetensorError, safe_open
 
     numpy_dtype("bfloat16")  # This teaches NumPy the name, which safetensors relies on.
-    with locks.allocating(Path(path).open, "rb") as raw:
+    with allocating(Path(path).open, "rb") as raw:
         try:
             verified = _checksum.verify(raw)
             # By its descriptor, because another save may have replaced the file since.

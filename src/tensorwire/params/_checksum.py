@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from typing import BinaryIO
 
-from tensorwire._base import sha256
+from tensorwire.lowlevel import digest_of_pieces
 
 KEY = "tensorwire.params.checksum"
 BLANK = "0" * 64
@@ -46,7 +46,7 @@ def _find(file: BinaryIO) -> int | None:
 
 
 def _digits(file: BinaryIO, place: int) -> bytes:
-    return sha256.digest_of_pieces(_blanked(file, place)).hex().encode()
+    return digest_of_pieces(_blanked(file, place)).hex().encode()
 
 
 def _blanked(file: BinaryIO, place: int) -> Iterator[bytes]:

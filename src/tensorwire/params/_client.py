@@ -9,14 +9,19 @@ from typing import Any, Literal, Self, SupportsIndex, TypeAlias
 
 import numpy as np
 
-from tensorwire import _values
-from tensorwire._base import errors
-from tensorwire._base.sentinels import DEFAULT, Timeout
-from tensorwire._comm.communicator import Communicator
-from tensorwire._values.conversion import Array, is_array, to_numpy
-from tensorwire._values.trees import Path, map_leaves
+import tensorwire as tw
 from tensorwire.codecs import Codec, _messages
-from tensorwire.codecs._base import checked_count
+from tensorwire.lowlevel import (
+    DEFAULT,
+    Array,
+    Path,
+    Timeout,
+    checked_integer,
+    is_array,
+    map_leaves,
+    tensors,
+    to_numpy,
+)
 from tensorwire.params import _checkpoint
 from tensorwire.params import _protocol as protocol
 from tensorwire.params._calls import Calls, misfit
@@ -42,7 +47,7 @@ class Client:
 
     def __init__(
         self,
-        comm: Communicator,
+        comm: tw.Communicator,
         servers: SupportsIndex | Iterable[SupportsIndex] = 0,
         *,
         codec: Codec | None = None,
@@ -267,7 +272,7 @@ class Client:
 
         It returns the options of every parameter group, so `configure()` only reads them.
         """
-        number = None if group is None else checked_count("group", group, 0, 2**31)
+        number = None if group is None else checked_integer("group", group, 0, 2**31)
         plain = map_leaves(lambda _, x: x.item() if isinstance(x, np.generic) else x, options)
         return list(self._everywhere(protocol.CONFIGURE, timeout, plain, number)[0])
 
@@ -371,14 +376,14 @@ class Client:
             otherwise.cancel()
             try:
                 filling.wait(None)
-            except errors.MismatchError as error:
+            except tw.MismatchError as error:
                 raise misfit(error) from None
         return out
 
 
 def _say_goodbye(lines: protocol.Lines, calls: Calls, error: BaseException | None = None) -> None:
     calls.closed = True
-    with contextlib.suppress(errors.ClosedError):
+    with contextlib.suppress(tw.ClosedError):
         if lines.requests.rank in lines.servers:  # The groups are this rank's server's too.
             for server in lines.servers:
                 lines.requests.isend(protocol.request(protocol.LEAVE), server)
@@ -400,8 +405,8 @@ def _row_numbers(rows: Any) -> Array:
 
 
 def _in_shared_memory(path: Path, leaf: Any) -> Any:
-    if not (isinstance(leaf, np.ndarray) or _values.tensors.is_tensor(leaf)):
+    if not (isinstance(leaf, np.ndarray) or tensors.is_tensor(leaf)):
         return leaf
-    shared = _values.empty(leaf.shape, leaf.dtype)
+    shared = tw.empty(leaf.shape, leaf.dtype)
     to_numpy(shared)[...] = to_numpy(leaf)
     return shared

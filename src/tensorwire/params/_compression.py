@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from tensorwire._values.conversion import Array, is_array
 from tensorwire.codecs import Codec, _messages
+from tensorwire.lowlevel import Array, is_array
 
 
 class Compression:

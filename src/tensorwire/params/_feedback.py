@@ -4,9 +4,8 @@ import contextlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
-from tensorwire._base import errors, locks
-from tensorwire._base.deadline import Deadline
-from tensorwire._base.sentinels import Timeout
+import tensorwire as tw
+from tensorwire.lowlevel import Deadline, Timeout, new_lock
 from tensorwire.params import _protocol as protocol
 from tensorwire.params._calls import Calls
 
@@ -22,7 +21,7 @@ class _Update(NamedTuple):
 class Feedback:
     def __init__(self, calls: Calls) -> None:
         self._calls = calls
-        self._turn = locks.new_lock()  # Two threads must not both send what was held back.
+        self._turn = new_lock()  # Two threads must not both send what was held back.
         self._in_doubt: dict[int, _Update] = {}
         """Updates that raised, by the server that knows whether they were applied."""
 
@@ -59,7 +58,7 @@ class Feedback:
         for decider, update in [*self._in_doubt.items()]:
             if not update.servers.isdisjoint(servers):
                 question, applied = protocol.request(protocol.OUTCOME, update.ticket), False
-                with contextlib.suppress(errors.PeerLostError):
+                with contextlib.suppress(tw.PeerLostError):
                     applied = self._calls.ask(decider, question, deadline)
                 self._conclude(decider, applied)
 

@@ -3,10 +3,8 @@
 import time
 from typing import Any
 
-from tensorwire._base import errors
-from tensorwire._base.sentinels import ANY
-from tensorwire._comm.communicator import Communicator
-from tensorwire._core import Request, wait_any
+import tensorwire as tw
+from tensorwire.lowlevel import abandon
 from tensorwire.params import _protocol as protocol
 from tensorwire.params._memory import RETRY_SECONDS, Spare
 
@@ -14,10 +12,10 @@ _NOTHING = 0, 0, protocol.request(protocol.WAKE)
 
 
 class Listener:
-    def __init__(self, requests: Communicator, spare: Spare) -> None:
+    def __init__(self, requests: tw.Communicator, spare: Spare) -> None:
         self._requests, self._spare = requests, spare
         # A receive for each rank, because one from ANY would not report a death.
-        self._listening: dict[Request[Any], int] = {}
+        self._listening: dict[tw.Request[Any], int] = {}
         self._unheard = [*range(requests.size)]
         self._resting: list[int] = []
         """Ranks whose next message there was no memory for, until `_rest_ends`."""
@@ -34,13 +32,13 @@ class Listener:
             if self._resting:
                 patience = self._rest(patience)
             while unheard:
-                listening[self._requests.irecv(unheard[-1], ANY)] = unheard[-1]
+                listening[self._requests.irecv(unheard[-1], tw.ANY)] = unheard[-1]
                 unheard.pop()
             if not listening:
                 time.sleep(RETRY_SECONDS)
                 return _NOTHING
-            arrived = wait_any(listening, patience)
-        except errors.TimeoutError:
+            arrived = tw.wait_any(listening, patience)
+        except tw.TimeoutError:
             return _NOTHING
         except MemoryError:
             self._spare.give_up()
@@ -49,7 +47,7 @@ class Listener:
         rank = listening.pop(arrived)
         try:
             message = arrived.wait()
-        except errors.PeerLostError:
+        except tw.PeerLostError:
             return rank, 0, protocol.request(protocol.LOST)
         except (MemoryError, TypeError, ValueError) as error:  # It cannot be built here.
             if isinstance(error, MemoryError):
@@ -81,10 +79,10 @@ class Listener:
         return patience
 
     def _discard(
-        self, arrived: Request[Any], rank: int, tag: int, error: Exception
+        self, arrived: tw.Request[Any], rank: int, tag: int, error: Exception
     ) -> tuple[int, int, protocol.Request]:
         """A message that could not be built may wait again. A receive that nobody reads ends it."""
-        arrived._abandon()
+        abandon(arrived)
         self._spare.insist(self._requests.irecv, rank, tag).cancel()
         self._unheard.append(rank)
         return rank, tag, protocol.request(protocol.REFUSED, protocol.failure_of(error))
@@ -94,7 +92,7 @@ class Listener:
         if not self._resting:
             self._rest_ends = time.monotonic() + RETRY_SECONDS
         self._resting.append(rank)
-        status = self._spare.insist(self._requests.probe, rank, ANY)
+        status = self._spare.insist(self._requests.probe, rank, tw.ANY)
         if status is None:
             return _NOTHING
         # It is only certain that this is the message that failed if it was first before as well.

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from tensorwire._values.trees import leaves
+from tensorwire.lowlevel import leaves
 from tensorwire.params import _protocol as protocol
 
 T = TypeVar("T")

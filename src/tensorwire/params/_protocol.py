@@ -23,9 +23,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, SupportsIndex, TypeAlias
 
-from tensorwire._base import errors
-from tensorwire._comm.communicator import Communicator
-from tensorwire.codecs._base import checked_count
+import tensorwire as tw
+from tensorwire.lowlevel import checked_integer, close_after_failure, is_failure
 
 # Operations on the data.
 GET, STORE, SWAP, ADD, DELETE, KEYS, PULL_ROWS, PUSH_ROWS, PUSH, CONFIGURE, SAVE, LOAD = range(12)
@@ -56,8 +55,8 @@ Failure: TypeAlias = tuple[str, str]
 Request: TypeAlias = tuple[int, Any, Any, int, Any]
 
 _ERRORS: tuple[type[Exception], ...] = (
-    errors.TimeoutError,
-    errors.ClosedError,
+    tw.TimeoutError,
+    tw.ClosedError,
     KeyError,
     IndexError,
     TypeError,
@@ -90,8 +89,8 @@ def failure_of(error: Exception) -> Failure:
 def error_of(failure: Failure, lead: int) -> Exception:
     name, text = failure
     if name == "PeerLostError":
-        return errors.PeerLostError(text, lead)
-    return next((kind for kind in _ERRORS if kind.__name__ == name), errors.Error)(text)
+        return tw.PeerLostError(text, lead)
+    return next((kind for kind in _ERRORS if kind.__name__ == name), tw.Error)(text)
 
 
 def owner_of(key: object, servers: list[int]) -> int:
@@ -109,7 +108,7 @@ def checked_ranks(
     what: str, ranks: SupportsIndex | Iterable[SupportsIndex], size: int
 ) -> list[int]:
     given = ranks if isinstance(ranks, Iterable) else [ranks]
-    chosen = sorted(checked_count(f"a rank in {what}", rank, 0, size - 1) for rank in given)
+    chosen = sorted(checked_integer(f"a rank in {what}", rank, 0, size - 1) for rank in given)
     if len(set(chosen)) < len(chosen):
         raise ValueError(f"a rank appears twice in {what}: {chosen}")
     return chosen
@@ -120,11 +119,11 @@ class Lines:
     """The groups of one service. Two, so that one rank can be both a server and a client."""
 
     servers: list[int]
-    requests: Communicator
-    replies: Communicator
+    requests: tw.Communicator
+    replies: tw.Communicator
 
     @classmethod
-    def open(cls, comm: Communicator, servers: list[int], name: str) -> "Lines":
+    def open(cls, comm: tw.Communicator, servers: list[int], name: str) -> "Lines":
         if not servers:
             raise ValueError("there must be at least one server")
         if not isinstance(name, str):
@@ -135,4 +134,7 @@ class Lines:
 
     def close(self, error: BaseException | None = None) -> None:
         for group in (self.replies, self.requests):
-            group.__exit__(None, error, None)
+            if is_failure(error):
+                close_after_failure(group)
+            else:
+                group.close()

@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING, Any, SupportsIndex
 
 import numpy as np
 
-from tensorwire._base import errors, locks
-from tensorwire._base.deadline import Deadline
-from tensorwire._comm.communicator import Communicator
+import tensorwire as tw
 from tensorwire.codecs import Codec, _messages
+from tensorwire.lowlevel import Deadline, new_lock
 from tensorwire.params import _checkpoint
 from tensorwire.params import _protocol as protocol
 from tensorwire.params._client import Client
@@ -40,7 +39,7 @@ class Server:
 
     def __init__(
         self,
-        comm: Communicator,
+        comm: tw.Communicator,
         values: Mapping[str, Any] | None = None,
         *,
         servers: SupportsIndex | Iterable[SupportsIndex] | None = None,
@@ -67,7 +66,7 @@ class Server:
         # Last, so that a constructor that fails does not use up the groups that clients wait on.
         self._lines = protocol.Lines.open(comm, ranks, name)
         self._serving = Serving(self._lines, self._shard, self._clients, bool(sync), codecs)
-        self._busy = locks.new_lock()
+        self._busy = new_lock()
         self._served = self._has_client = False
 
     @property
@@ -87,7 +86,7 @@ class Server:
         """
         with self._idle("serve()"):
             if self._served:
-                raise errors.ClosedError("this server has already served")
+                raise tw.ClosedError("this server has already served")
             self._serving.pausing = False
             without_interrupts(self._serve, self._serving.pause)
             # A client on this rank may still be reading its last replies from the same groups.
@@ -121,14 +120,14 @@ class Server:
             raise ValueError("this server has only a share of the keys; use Client.save")
         with self._idle("save()"):
             if self._shard.torn:
-                raise errors.Error("cannot save: the server failed in the middle of an update")
+                raise tw.Error("cannot save: the server failed in the middle of an update")
             _checkpoint.write(path, self._shard.snapshot())
 
     def load(self, path: str | os.PathLike[str], *, optimizer: bool = True) -> None:
         """`Client.load` for this server's share, before `serve`."""
         with self._idle("load()"):
             if self._serving.holds_parts():
-                raise errors.Error("load() cannot be called while clients' calls are under way")
+                raise tw.Error("load() cannot be called while clients' calls are under way")
             shares = _checkpoint.shares_of(_checkpoint.read(path), self._lines.servers)
             share = shares[self._lines.requests.rank]
 
@@ -142,13 +141,13 @@ class Server:
 
     def _idle(self, call: str) -> AbstractContextManager[None]:
         if self._busy.locked():
-            raise errors.Error(f"{call} cannot be called while the server runs; use a client")
+            raise tw.Error(f"{call} cannot be called while the server runs; use a client")
         self._shard.table.follow_parameters()
         return Deadline(0, None).holding(self._busy, "the server")
 
 
 def _first_shard(
-    comm: Communicator,
+    comm: tw.Communicator,
     servers: list[int],
     values: Mapping[str, Any],
     optimizer: "torch.optim.Optimizer | None",

@@ -6,8 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar
 
-from tensorwire._base import errors
-from tensorwire._core import Request
+import tensorwire as tw
 from tensorwire.codecs import Codec, _messages
 from tensorwire.params import _protocol as protocol
 from tensorwire.params._holds import Holds, Part
@@ -39,7 +38,7 @@ class Serving:
         self._syncing: deque[tuple[int, int, int, bool]] = deque()
         """For each deferred request: its SYNC's number, client, ticket, and if it is a STAGE."""
         self._syncs = 0
-        self._answering: dict[int, dict[int, Request[None]]] = {}
+        self._answering: dict[int, dict[int, tw.Request[None]]] = {}
         """By client and tag, the answers that may still be on their way."""
         self._fed_back: dict[int, int] = {}
         """The ticket of each client's latest request with error feedback that was applied."""
@@ -76,7 +75,7 @@ class Serving:
     def pause(self) -> None:
         """For a signal's handler, at any point of `run`."""
         self.pausing = True
-        with contextlib.suppress(errors.ClosedError):
+        with contextlib.suppress(tw.ClosedError):
             self._lines.requests.isend(protocol.request(protocol.WAKE), self._rank)
 
     def _on_request(self, client: int, tag: int, request: protocol.Request) -> None:

@@ -3,8 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from tensorwire._values.conversion import copy_of
-from tensorwire._values.trees import map_leaves
+from tensorwire.lowlevel import copy_of, map_leaves
 from tensorwire.params import _protocol as protocol
 from tensorwire.params._table import Action, Table
 

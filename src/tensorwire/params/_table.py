@@ -10,10 +10,20 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tensorwire._core import Request
-from tensorwire._values.conversion import Array, copy_of, from_numpy, is_array, library_of, to_numpy
-from tensorwire._values.library import Library
-from tensorwire._values.trees import Path, leaves, map_leaves, path_text
+import tensorwire as tw
+from tensorwire.lowlevel import (
+    Array,
+    Library,
+    Path,
+    copy_of,
+    from_numpy,
+    is_array,
+    leaves,
+    library_of,
+    map_leaves,
+    path_text,
+    to_numpy,
+)
 
 Action: TypeAlias = Callable[[], Any]
 
@@ -23,7 +33,7 @@ class Table:
         self.values: dict[str, Any] = {}
         self.parameters: dict[str, Any] = {}
         """The optimizer's tensors. They share memory with the values of the same keys."""
-        self._readers: list[tuple[Request[None], set[str]]] = []
+        self._readers: list[tuple[tw.Request[None], set[str]]] = []
 
     def read(self, key: str) -> Any:
         try:
@@ -35,7 +45,7 @@ class Table:
         """Their owner may have given them other memory, as `model.double()` does."""
         self.values.update({key: one.detach() for key, one in self.parameters.items()})
 
-    def lend(self, keys: Iterable[str], reply: Request[None]) -> None:
+    def lend(self, keys: Iterable[str], reply: tw.Request[None]) -> None:
         """Note that a reply which is still on its way reads these values."""
         self._readers = [reader for reader in self._readers if not reader[0].done()]
         self._readers.append((reply, set(keys)))

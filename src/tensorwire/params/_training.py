@@ -7,9 +7,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from tensorwire._values.conversion import Array, from_numpy, is_array, to_numpy
-from tensorwire._values.library import Library
-from tensorwire._values.trees import Path, leaves, map_leaves
+from tensorwire.lowlevel import (
+    Array,
+    Library,
+    Path,
+    from_numpy,
+    is_array,
+    leaves,
+    map_leaves,
+    to_numpy,
+)
 from tensorwire.params._table import Action, Table, check_same_layout
 
 _NOT_OPTIONS = ("params", "param_names")

@@ -193,12 +193,12 @@ def test_ctrl_c_while_close_waits_gives_up_on_nothing(comm):
 @ranks(2, env=NO_BUDGET, paths=["shm"])
 def test_close_warns_of_what_it_gave_up_on_after_the_timeout(comm):
     if comm.rank == 0:
-        comm._timeout = 0.05
+        comm.timeout = 0.05
         channel = tw.Channel(comm, 1)
         channel.send(pattern(LARGE))
         with pytest.warns(RuntimeWarning, match="undelivered"):
             channel.close()
-        comm._timeout = None
+        comm.timeout = None
         comm.send(None, 1)
     else:
         comm.recv(0)
@@ -248,7 +248,7 @@ def test_a_shortage_that_is_over_before_recv_goes_unnoticed(comm):
         else:
             with short_of_memory():
                 comm.side.tell(0)
-                wait_until(channel._line.has_news)
+                wait_until(channel._stream.has_news)
             assert [value.size for value in channel] == [TOO_LARGE]
 
 
