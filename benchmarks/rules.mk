@@ -1,6 +1,7 @@
 # `make bench BENCH="small bulk --rounds 3"` passes its words on. See `BENCH=--help`.
 BENCH ?= --plot docs/speed.png
+SUITE = -m benchmarks.suite --folder $(BUILD)/bench
 
 .PHONY: bench
 bench: $(VENV)/.installed $(VENV)/.extra-bench
-	$(BIN)/python -m benchmarks.suite --folder $(BUILD)/bench $(BENCH)
+	$(BIN)/python $(SUITE) $(BENCH)

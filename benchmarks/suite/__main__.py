@@ -2,6 +2,7 @@
 
 import argparse
 import fnmatch
+import itertools
 import json
 import signal
 import sys
@@ -12,7 +13,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from benchmarks.suite import contenders, system, table
-from benchmarks.suite.cases import CASES
+from benchmarks.suite.cases import BY_DEFAULT, CASES, ON_REQUEST, Case
 from benchmarks.suite.jobs import JobError, Jobs
 from benchmarks.suite.measure import Effort, Row, measure
 from tensorwire._base.settings import byte_count
@@ -30,21 +31,26 @@ def size(text: str) -> int:
     return byte_count(text)
 
 
+def listing(title: str, cases: dict[str, Case]) -> str:
+    return "\n".join([title, *(f"  {name:24}{case.summary}" for name, case in cases.items())])
+
+
 def read_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         "python -m benchmarks.suite",
         description=__doc__,
-        epilog="cases:\n" + "\n".join(f"  {name:24}{c.summary}" for name, c in CASES.items()),
+        epilog=f"{listing('default cases:', BY_DEFAULT)}\n\n{listing('other cases:', ON_REQUEST)}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
-    add("cases", nargs="*", default=["*"], help="names, or patterns such as 'bulk*' (default: all)")
+    add("cases", nargs="*", default=[*BY_DEFAULT], help="names, or patterns such as 'bulk*'")
     add("--sizes", nargs="+", type=size, help="instead of each case's own, such as 300000 5MiB")
     add("--buffers", type=positive, default=1, help="arrays to rotate over (default: 1)")
-    add("--rounds", type=positive, default=7, help="turns for each library (default: 7)")
+    add("--rounds", type=positive, help="turns for each library (default: 7 in most cases)")
     add("--turn-ms", type=positive, default=30, help="the timed part of a turn (default: 30)")
     add("--folder", type=Path, default=Path("build/bench"), help="for the MPIs and results.json")
     add("--plot", type=Path, metavar="PNG", help="draw the case `sweep` here")
+    add("--skip-missing", action="store_true", help="a case that lacks what it needs is no failure")
     arguments = parser.parse_args()
     matches = {pattern: fnmatch.filter(CASES, pattern) for pattern in arguments.cases}
     for pattern in (pattern for pattern, names in matches.items() if not names):
@@ -62,9 +68,15 @@ def measure_all(
     """A case that fails is added to `failed`, and the rest still run."""
     with closing(Jobs(arguments.folder)) as jobs:
         for name in arguments.cases:
+            case = CASES[name]
+            if missing := case.needs():
+                print(f"{name} is skipped: it needs {missing}.", file=sys.stderr)
+                if not arguments.skip_missing:
+                    failed.append(name)
+                continue
             try:
-                for nbytes in arguments.sizes or CASES[name].sizes:
-                    yield measure(name, CASES[name], nbytes, effort, jobs)
+                for form, nbytes in itertools.product(case.forms, arguments.sizes or case.sizes):
+                    yield measure(name, case, form, nbytes, effort, jobs)
             except JobError as error:
                 print(f"{name}: {error}", file=sys.stderr)
                 failed.append(name)

@@ -1,19 +1,25 @@
 """What is compared with what, at which sizes, and the target for each."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from benchmarks.suite import needs
 from benchmarks.suite.contenders import (
+    ALONE,
     BACKEND,
+    COMPAT_PYGLOO,
     GLOO,
     MPIS,
     NO_ATTACH,
     OPEN_MPI_TCP,
     OVER_TCP,
+    PYGLOO,
     TENSORWIRE,
+    UNCONFINED,
     Contender,
 )
+from tensorwire.codecs import Cast, Quantize, TopK
 
 KIB, MIB = 1 << 10, 1 << 20
 
@@ -40,11 +46,16 @@ class Case:
     ratio: float | None = None
     limit: float | None = None
     judged_from: int = 0
+    # Options for the entries that do not set them. Each form has its own rows.
+    forms: tuple[dict[str, Any], ...] = ({},)
     unit: str = "seconds"
+    aside: str = ""  # shown after each median: its "rate", or the "worst" sample
     counts: bool = False  # whether the sizes are numbers of messages, not bytes
     ranks: int = 2
+    rounds: int = 7
     once: bool = False  # a single trial, with no warm-up
-    fresh: bool = False  # in new processes, where no earlier case has left memory to reuse
+    fresh: bool = False  # each trial in new processes, where none has left memory to reuse
+    needs: Callable[[], str | None] = field(default=lambda: None)
 
 
 def _entry(contender: Contender, workload: str, label: str = "", **options: Any) -> Entry:
@@ -68,13 +79,17 @@ def _against_gloo(workload: str, **options: Any) -> dict[str, Any]:
     return _race(workload, BACKEND, [GLOO], **options)
 
 
+def _each(option: str, *values: Any) -> tuple[dict[str, Any], ...]:
+    return tuple({option: value} for value in values)
+
+
 _PING_PONG = "transfers.ping_pong"
 _SMALL = (8, KIB)
 _BULK = (64 * KIB, 300_000, MIB, 5_000_000, 16 * MIB, 256 * MIB)
 _SOME_BULK = (64 * KIB, MIB, 16 * MIB)
 _PATHS = {"": TENSORWIRE, "-no-attach": NO_ATTACH, "-tcp": OVER_TCP}
 
-CASES: dict[str, Case] = {
+BY_DEFAULT: dict[str, Case] = {
     "small": Case("Half a round trip, NumPy", _SMALL, **_race(_PING_PONG), ratio=0.5),
     "small-torch": Case(
         "Half a round trip, torch", _SMALL, **_race(_PING_PONG, kind="torch"), ratio=0.15
@@ -285,3 +300,148 @@ CASES: dict[str, Case] = {
         once=True,
     ),
 }
+
+_CODECS = _each(
+    "codec",
+    *(Cast(dtype) for dtype in ("float16", "bfloat16")),
+    *(Quantize(bits) for bits in range(8, 0, -1)),
+    Quantize(8, 128),
+    Quantize(8, stochastic=True),
+    Quantize(3, 128, stochastic=True),
+    TopK(0.01, error_feedback=False),
+    TopK(0.01),
+    TopK(0.1),
+)
+_RAY_WAYS = {
+    "numpy": "object store with NumPy",
+    "torch": "object store with torch",
+    "gloo": "Gloo backend or transport",
+    "tensorwire": "our backend or transport",
+}
+
+ON_REQUEST: dict[str, Case] = {
+    **{
+        f"scale-{work}{suffix}": Case(
+            f"CPU time of {what}, at 4n against n",
+            (n,),
+            **_variant(
+                _entry(_PATHS[suffix], "scale.cpu_seconds", work=work, times=4), "at n", times=1
+            ),
+            counts=True,
+            once=True,
+            fresh=True,
+        )
+        for work, n, what in [
+            ("timeouts", 1_000_000, "1,000 timeouts behind n waiting messages"),
+            ("groups", 1_000_000, "1,000 groups closed behind n waiting messages"),
+            ("withdrawals", 4000, "withdrawing n matched offers"),
+            ("awaits", 40_000, "cancelling n awaits that have their messages"),
+            ("collectives", 10_000, "a barrier waiting in each of n groups"),
+            ("channels", 10_000, "closing n open channels"),
+            ("gifts", 40_000, "giving n arrays away"),
+        ]
+        for suffix in (["-tcp"] if work == "withdrawals" else ["", "-tcp"])
+    },
+    "killed-rank": Case(
+        "From the SIGKILL of a rank that holds this much until its peer has PeerLostError",
+        (0,),
+        _entry(ALONE, "failure.killed_rank", transport="auto"),
+        context=(_entry(ALONE, "failure.killed_rank", "over TCP", transport="tcp"),),
+        forms=_each("survivor", "blocked", "busy"),
+        aside="worst",
+        ranks=1,
+        rounds=30,
+    ),
+    "striping": Case(
+        "One message spread over 2 or 4 TCP connections",
+        (64 * MIB,),
+        **_variant(_entry(UNCONFINED, "features.striped"), "one connection", connections=1),
+        forms=_each("connections", 2, 4),
+        rounds=25,
+    ),
+    **{
+        f"codec-{measured}": Case(
+            summary,
+            (16 * MIB,),
+            _entry(ALONE, "compression.on_one_core", measured=measured),
+            forms=_CODECS,
+            ranks=1,
+            once=True,
+            **shown,
+        )
+        for measured, summary, shown in [
+            ("encode", "Each codec's time to encode float32 on one core", {"aside": "rate"}),
+            ("decode", "Each codec's time to decode it", {"aside": "rate"}),
+            ("size", "The share of the bytes that each codec leaves", {"unit": "share"}),
+        ]
+    },
+    **{
+        f"slow-link-{rate}": Case(
+            "Messages of 1 MiB through a channel with each codec, between test hosts; needs root",
+            (48 * MIB,),
+            **_variant(
+                _entry(ALONE, "compression.on_a_slow_link", rate=rate), "no codec", codec=None
+            ),
+            forms=_each("codec", Cast(), Quantize(8), Quantize(4), TopK(0.01)),
+            aside="rate",
+            ranks=1,
+            once=True,
+            needs=needs.hosts,
+        )
+        for rate in ("10mbit", "100mbit", "1gbit")
+    },
+    "parameter-server": Case(
+        "A get or a store, against a plain dist.send command loop on gloo",
+        (64, 4 * KIB, MIB, 16 * MIB, 64 * MIB),
+        _entry(TENSORWIRE, "parameters.server"),
+        (_entry(GLOO, "parameters.command_loop"),),
+        forms=_each("call", "get", "store"),
+        rounds=5,
+    ),
+    "pygloo": Case(
+        "One program on tensorwire.compat.pygloo and on pygloo; needs `make bench-pygloo`",
+        (8, KIB, 64 * KIB, MIB, 64 * MIB),
+        **_race("transfers.pygloo", COMPAT_PYGLOO, [PYGLOO]),
+        forms=_each("call", "send and recv", "allreduce"),
+        rounds=15,
+        needs=needs.pygloo,
+    ),
+    **{
+        name: Case(
+            f"A tensor between two Ray actors on {where}; needs `make bench-ray`",
+            (8, 4 * KIB, 256 * KIB, 4 * MIB, 64 * MIB),
+            _entry(ALONE, "on_ray.transfer", second_host=host, way="communicator"),
+            context=tuple(
+                _entry(ALONE, "on_ray.transfer", label, second_host=host, way=way)
+                for way, label in _RAY_WAYS.items()
+            ),
+            forms=_each("between", "running actors", "tasks"),
+            ranks=1,
+            rounds=3,
+            needs=needs.ray,
+        )
+        for name, host, where in [
+            ("ray", "host0", "one node"),
+            ("ray-across-nodes", "host1", "two nodes"),
+        ]
+    },
+    "gpu-staged": Case(
+        "Half a round trip of a GPU tensor, against .cpu() and gloo; needs a GPU",
+        (4 * KIB, MIB, 64 * MIB),
+        **_variant(_entry(UNCONFINED, "gpu.staged"), "gloo", call="gloo"),
+        forms=_each("call", "recv_into", "recv"),
+        ratio=1 / 3,
+        judged_from=64 * MIB,
+        needs=needs.gpu,
+    ),
+    "gpu-nccl": Case(
+        "Our NCCL calls against CuPy's own; needs a GPU and CuPy",
+        (4 * KIB, MIB, 64 * MIB, 256 * MIB),
+        **_variant(_entry(UNCONFINED, "gpu.nccl"), "CuPy", raw=True),
+        forms=_each("call", "send and recv", "all_gather"),
+        ratio=1.05,
+        needs=needs.nccl,
+    ),
+}
+
+CASES = BY_DEFAULT | ON_REQUEST

@@ -21,6 +21,8 @@ class Contender:
     environment: Mapping[str, str] = field(default_factory=dict, hash=False)
     wheel: str = ""  # an MPI's name on PyPI
     mpiexec: str = ""
+    python: str = sys.executable
+    isolated: bool = True  # whether it gets a network of its own
 
 
 _OPEN_MPI = "--allow-run-as-root --oversubscribe --mca pml ob1"
@@ -30,6 +32,12 @@ NO_ATTACH = Contender("tensorwire", "tensorwire", {"TENSORWIRE_CROSS_MEMORY": "0
 OVER_TCP = Contender("tensorwire", "tensorwire", {"TENSORWIRE_TRANSPORT": "tcp"})
 BACKEND = Contender("tensorwire", "torch-tensorwire")
 GLOO = Contender("gloo", "torch-gloo", {"GLOO_SOCKET_IFNAME": "lo"})
+COMPAT_PYGLOO = Contender("tensorwire", "compat-pygloo")
+PYGLOO = Contender("pygloo", "pygloo", python=os.path.abspath(os.environ.get("PYGLOO_PYTHON", "")))
+# One process that joins nothing. Its workloads bring their own peers, or need none.
+ALONE = Contender("tensorwire", "none", isolated=False)
+# It stays in the caller's network, where `tc` can limit the rate, and keeps the caller's rights.
+UNCONFINED = Contender("tensorwire", "tensorwire", isolated=False)
 OPEN_MPI = Contender("Open MPI", "mpi", {}, "openmpi", f"{_OPEN_MPI} --mca btl self,sm")
 OPEN_MPI_TCP = Contender(
     "Open MPI", "mpi", {}, "openmpi", f"{_OPEN_MPI} --mca btl self,tcp --mca btl_tcp_if_include lo"
@@ -54,9 +62,11 @@ MPIS = (OPEN_MPI, MPICH, INTEL_MPI) if platform.machine() == "x86_64" else (OPEN
 
 def launcher(contender: Contender, ranks: int, folder: Path) -> list[str]:
     """The command that runs `python` as each rank. Python's arguments follow it."""
+    if contender == ALONE:
+        return [contender.python]
     if not contender.wheel:
         run = ["-m", "tensorwire", "run", "-n", str(ranks), "--no-python"]
-        return [sys.executable, *run, sys.executable]
+        return [sys.executable, *run, contender.python]
     programs = install(contender.wheel, folder) / "bin"
     options = [*contender.mpiexec.split(), "-n", str(ranks)]
     return [str(programs / "mpiexec"), *options, str(programs / "python")]
@@ -95,9 +105,8 @@ def versions(folder: Path) -> dict[str, str]:
     """Of everything measured that is installed."""
     wanted = {"tensorwire", "numpy", "torch", "mpi4py", *(mpi.wheel for mpi in MPIS)}
     paths = [str(_packages(home)) for home in folder.glob(f"*-{sys.implementation.cache_tag}")]
-    found = importlib.metadata.distributions(path=[*paths, *sys.path])
-    named = {package.name.replace("_", "-"): package.version for package in found}
-    return {name: named[name] for name in sorted(wanted & named.keys())}
+    find = functools.partial(importlib.metadata.distributions, path=[*paths, *sys.path])
+    return {name: package.version for name in sorted(wanted) for package in find(name=name)}
 
 
 def _packages(home: Path) -> Path:

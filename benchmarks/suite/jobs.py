@@ -33,7 +33,8 @@ class Job:
         command = launcher(contender, ranks, folder)
         environment = os.environ | _ONE_THREAD | dict(contender.environment)
         environment["PATH"] = os.pathsep.join([os.path.dirname(command[0]), environment["PATH"]])
-        command = [*loopback_only(), *command, "-m", "benchmarks.suite.rank", contender.interface]
+        prefix = loopback_only() if contender.isolated else []
+        command = [*prefix, *command, "-m", "benchmarks.suite.rank", contender.interface]
         with ExitStack() as stack:
             scratch = stack.enter_context(tempfile.TemporaryDirectory())
             self._listener = stack.enter_context(socket.socket(socket.AF_UNIX))

@@ -1,5 +1,6 @@
 """The calls that workloads make, bound to each library's own with no wrapper in between."""
 
+import importlib
 import os
 import time
 from collections.abc import Callable
@@ -24,18 +25,20 @@ class Joining:
 
 @dataclass(frozen=True)
 class Library:
+    """The calls that a library lacks are None."""
+
     rank: int
     size: int
     comm: Any
     barrier: Call
-    send: Call
-    recv_into: Call
-    isend: Call
-    irecv_into: Call
-    wait_all: Call
-    all_reduce: Call
-    send_value: Call
-    recv_value: Call
+    send: Any = None
+    recv_into: Any = None
+    isend: Any = None
+    irecv_into: Any = None
+    wait_all: Any = None
+    all_reduce: Any = None
+    send_value: Any = None
+    recv_value: Any = None
     close: Call = field(default=lambda: None)
     joining: Joining | None = None
 
@@ -116,9 +119,21 @@ def torch_distributed(backend: str, folder: Path) -> Library:
     )
 
 
+def pygloo(name: str, folder: Path) -> Library:
+    module = importlib.import_module(name)
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    context, tcp = module.rendezvous.Context(rank, size), module.transport.tcp
+    device = tcp.CreateDevice(tcp.attr("localhost"))
+    context.connectFullMesh(module.rendezvous.FileStore(str(folder)), device)
+    return Library(rank, size, (module, context), barrier=partial(module.barrier, context))
+
+
 JOIN: dict[str, Callable[[Path], Library]] = {
     "tensorwire": tensorwire,
     "mpi": mpi,
     "torch-tensorwire": partial(torch_distributed, "tensorwire"),
     "torch-gloo": partial(torch_distributed, "gloo"),
+    "pygloo": partial(pygloo, "pygloo"),
+    "compat-pygloo": partial(pygloo, "tensorwire.compat.pygloo"),
+    "none": lambda _: Library(0, 1, None, barrier=lambda: None),
 }

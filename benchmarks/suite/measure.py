@@ -1,17 +1,19 @@
 """Lets a case's entries take turns, and turns their figures into a row."""
 
 import statistics
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
 
 from benchmarks.suite.cases import Case, Entry
-from benchmarks.suite.jobs import Job, Jobs
+from benchmarks.suite.jobs import Jobs
 
 _MOST_REPEATS = 50_000
 
 
 @dataclass(frozen=True)
 class Effort:
-    rounds: int
+    rounds: int | None  # instead of each case's own
     buffers: int
     turn_seconds: float
 
@@ -24,50 +26,54 @@ class Row:
     best_rival: str | None
     ratio: float | None
     met: bool | None
+    form: str = ""
 
     def medians(self) -> dict[str, float]:
         return {label: statistics.median(figures) for label, figures in self.samples.items()}
 
 
-class _Turns:
-    """One entry's trials at one size. Each repeats its step for about `turn_seconds`."""
+def _turns(case: Case, entry: Entry, size: int, effort: Effort, jobs: Jobs) -> Iterator[float]:
+    """One entry's figures at one size. Each trial repeats its step for about `turn_seconds`."""
+    repeats = 1
 
-    def __init__(self, entry: Entry, job: Job, size: int, effort: Effort) -> None:
-        self._entry, self._job, self._size, self._effort = entry, job, size, effort
-        self._repeats = 1
-
-    def take(self) -> float:
-        entry, effort = self._entry, self._effort
-        figure, step_seconds = self._job.run(
-            entry.workload, entry.options, self._size, effort.buffers, self._repeats
-        )
+    def take() -> float:
+        nonlocal repeats
+        if case.fresh:
+            jobs.close()
+        (job,) = jobs.start([entry.contender], case.ranks)
+        figure, step_seconds = job.run(entry.workload, entry.options, size, effort.buffers, repeats)
         if step_seconds:
-            self._repeats = max(1, min(round(effort.turn_seconds / step_seconds), _MOST_REPEATS))
+            repeats = max(1, min(round(effort.turn_seconds / step_seconds), _MOST_REPEATS))
         return figure
 
-    def warm_up(self) -> None:
-        """One cold step overstates a short one's time, so the number of repeats is found twice."""
-        self.take()
-        if self._repeats > 4:
-            self._repeats //= 4
-            self.take()
+    # One cold step overstates a short one's time, so the number of repeats is found twice.
+    figure = take()
+    if repeats > 4 and not case.once:
+        repeats //= 4
+        take()
+    yield figure
+    while True:
+        yield take()
 
 
-def measure(name: str, case: Case, size: int, effort: Effort, jobs: Jobs) -> Row:
+def measure(
+    name: str, case: Case, form: dict[str, Any], size: int, effort: Effort, jobs: Jobs
+) -> Row:
     entries = [case.ours, *case.rivals, *case.context]
-    if case.fresh:
-        jobs.close()
-    started = jobs.start([entry.contender for entry in entries], case.ranks)
-    turns = {e.label: _Turns(e, job, size, effort) for e, job in zip(entries, started, strict=True)}
-    samples: dict[str, list[float]] = {label: [] for label in turns}
-    order = list(turns)
-    for label in [] if case.once else order:
-        turns[label].warm_up()
-    for _ in range(1 if case.once else effort.rounds):
-        for label in order:
-            samples[label].append(turns[label].take())
-        order.reverse()
-    return judge(name, case, size, samples)
+    if not case.fresh:
+        jobs.start([entry.contender for entry in entries], case.ranks)
+    turns = {
+        entry.label: _turns(case, replace(entry, options=form | entry.options), size, effort, jobs)
+        for entry in entries
+    }
+    samples = {label: [next(turn)] for label, turn in turns.items()}
+    if not case.once:  # Those were the warm-up.
+        samples, order = {label: [] for label in turns}, list(turns)
+        for _ in range(effort.rounds or case.rounds):
+            for label in order:
+                samples[label].append(next(turns[label]))
+            order.reverse()
+    return replace(judge(name, case, size, samples), form=", ".join(map(str, form.values())))
 
 
 def judge(name: str, case: Case, size: int, samples: dict[str, list[float]]) -> Row:

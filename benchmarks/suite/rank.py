@@ -7,7 +7,7 @@ from multiprocessing.connection import Client
 from pathlib import Path
 
 from benchmarks.suite.libraries import JOIN
-from benchmarks.suite.trial import Trial
+from benchmarks.suite.trial import UNTIL_THE_END, Trial
 
 
 def serve(interface: str, folder: Path) -> None:
@@ -20,6 +20,7 @@ def serve(interface: str, folder: Path) -> None:
             trial = Trial(library, folder, size, buffers, repeats)
             library.barrier()
             driver.send((run(trial, **options), trial.step_seconds))
+    UNTIL_THE_END.close()
     library.close()
 
 

@@ -1,17 +1,21 @@
 """One turn of one library at one workload, as a rank sees it: its data, its clock, its checks."""
 
+import functools
 import time
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from benchmarks.suite.libraries import Library
+from benchmarks.suite.libraries import Call, Library
 
 # The period is prime, so a piece that lands at the wrong offset shows.
 _PATTERN = np.tile(np.arange(4093, dtype=np.float32), 16)
+
+UNTIL_THE_END = ExitStack()
 
 
 class WrongDataError(Exception):
@@ -51,13 +55,24 @@ class Trial:
         for _ in range(self.repeats // 5 + 1):
             step()
         self.library.barrier()
-        began = time.perf_counter()
-        for _ in range(self.repeats):
-            step()
-        self.step_seconds = (time.perf_counter() - began) / self.repeats
+        self.step_seconds = mean_seconds(step, self.repeats)
         # A rank that is done must not take the memory bus or a core from one that is not.
         self.library.barrier()
         return self.step_seconds
+
+
+def mean_seconds(step: Call, repeats: int, finish: Call | None = None) -> float:
+    began = time.perf_counter()
+    for _ in range(repeats):
+        step()
+    if finish:
+        finish()
+    return (time.perf_counter() - began) / repeats
+
+
+def lasting(set_up: Callable[..., Iterator[Any]]) -> Call:
+    """What a generator yields is made once, for all trials. It resumes when the rank ends."""
+    return functools.cache(lambda *args: UNTIL_THE_END.enter_context(contextmanager(set_up)(*args)))
 
 
 def _stretches(x: Any, seed: int, scale: int) -> Iterator[tuple[Any, Any]]:

@@ -19,11 +19,11 @@ test-pygloo: $(VENV)/.installed $(VENV)/.extra-test $(PYGLOO)/.ready
 	PYGLOO_PYTHON=$(PYGLOO)/bin/python $(PYTEST) -m real_pygloo tests/adapters/pygloo
 
 bench-ray: $(VENV)/.installed $(INTEROP)/.ready
-	$(ON_RAY) benchmarks/against_ray.py
-	$(ON_RAY) benchmarks/against_ray.py --across-nodes
+	$(ON_RAY) $(SUITE) ray
+	$(ON_RAY) $(SUITE) ray-across-nodes
 
 bench-pygloo: $(VENV)/.installed $(PYGLOO)/.ready
-	$(BIN)/python benchmarks/against_pygloo.py $(PYGLOO)/bin/python
+	PYGLOO_PYTHON=$(PYGLOO)/bin/python $(BIN)/python $(SUITE) pygloo
 
 SITE := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 

@@ -4,14 +4,18 @@ import math
 import mmap
 import random
 import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 
 import tensorwire as tw
-from benchmarks.suite.trial import Trial, fill, require, verify
+from benchmarks.suite.trial import Trial, fill, lasting, require, verify
 
 PATIENCE_SECONDS = 2.0
+MOST_STRIPES = 4
 
 
 def hand_off(trial: Trial) -> float:
@@ -172,5 +176,29 @@ def overlap(trial: Trial, computing: bool) -> float:
         comm.recv_into(x, 0)
         seconds = time.perf_counter() - began
         arrived[0] = True
+    verify([x], 0)
+    return seconds
+
+
+@lasting
+def _stripes() -> Iterator[tuple[list[tw.Communicator], ThreadPoolExecutor]]:
+    with ExitStack() as stack:
+        joined = (tw.init(name=f"stripe {index}", transport="tcp") for index in range(MOST_STRIPES))
+        comms = [stack.enter_context(comm) for comm in joined]
+        yield comms, stack.enter_context(ThreadPoolExecutor(MOST_STRIPES))
+
+
+def striped(trial: Trial, connections: int) -> float:
+    """One array in stripes. Each has a communicator and a thread, the best case for striping."""
+    (comms, threads), x = _stripes(), trial.array(trial.library.rank)
+
+    def move(comm: tw.Communicator, stripe: Any) -> None:
+        (comm.send if trial.leads else comm.recv_into)(stripe, trial.peer)
+
+    comms[0].barrier()
+    began = time.perf_counter()
+    list(threads.map(move, comms, np.array_split(x, connections)))
+    comms[0].barrier()
+    seconds = time.perf_counter() - began
     verify([x], 0)
     return seconds

@@ -157,3 +157,27 @@ def all_reduce(trial: Trial, kind: str = "numpy") -> float:
         reduce(fill(x, library.rank))
     verify(xs, sum(range(library.size)), scale=library.size)
     return seconds / len(xs)
+
+
+def pygloo(trial: Trial, call: str) -> float:
+    """One way of a `"send and recv"`, or an `"allreduce"`, in pygloo's calls on addresses."""
+    (module, context), peer = trial.library.comm, trial.peer
+    given, taken = trial.array(trial.library.rank), trial.array(2)
+    source, target = given.ctypes.data, taken.ctypes.data
+    count, kind = given.size, module.glooFloat32
+
+    def ping() -> None:
+        module.send(context, source, count, kind, peer)
+        module.recv(context, target, count, kind, peer)
+
+    def pong() -> None:
+        module.recv(context, target, count, kind, peer)
+        module.send(context, source, count, kind, peer)
+
+    if call == "allreduce":
+        seconds = trial.time(lambda: module.allreduce(context, source, target, count, kind))
+        verify([taken], 1, scale=2)
+        return seconds
+    seconds = trial.time(ping if trial.leads else pong)
+    verify([taken], peer)
+    return seconds / 2

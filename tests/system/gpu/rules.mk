@@ -27,7 +27,7 @@ test-gpu-with:
 	timeout --kill-after=5 280 $(GPU_PYTHON) -m pytest --junitxml=$(BUILD)/reports/test-gpu.xml \
 	  --maxfail=4 -m gpu tests/system/gpu; \
 	  tests=$$?; \
-	  timeout --kill-after=5 150 $(GPU_PYTHON) -m tensorwire run -n 2 benchmarks/gpu.py && \
+	  timeout --kill-after=5 150 $(GPU_PYTHON) $(SUITE) 'gpu-*' --skip-missing && \
 	  exit $$tests
 
 # Compares the stand-in for CuPy with the real packages, which need no GPU for that.

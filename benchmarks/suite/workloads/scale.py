@@ -1,24 +1,18 @@
-"""Whether costs grow in proportion to the work: python -m benchmarks.growth
+"""Work whose cost should grow in proportion to n, or not at all behind a backlog of n."""
 
-Each case runs at a size n and at 4n, and its figure is the CPU time of both ranks. A ratio near 4
-is linear and one near 16 is quadratic. Behind a backlog the calls stay the same while the backlog
-grows, so there it should be near 1.
-"""
-
-import argparse
 import asyncio
 import contextlib
 import os
 import random
 import signal
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 
 import numpy as np
 import psutil
 
 import tensorwire as tw
+from benchmarks.suite.trial import Trial, require
 
 CALLS_BEHIND_A_BACKLOG = 1000
 QUIET_TAG = 1
@@ -43,7 +37,7 @@ def backlog(comm: tw.Communicator, n: int) -> Iterator[None]:
     comm.barrier()
     yield
     if comm.rank == 1:
-        assert all(comm.recv(0) == number for number in range(n))
+        require(all(comm.recv(0) == number for number in range(n)))
     tw.wait_all(sends)
 
 
@@ -55,7 +49,7 @@ def timeouts(comm: tw.Communicator, n: int, watch: Stopwatch) -> None:
                 raise AssertionError("nothing was sent on this tag")
 
 
-def group_closes(comm: tw.Communicator, n: int, watch: Stopwatch) -> None:
+def groups(comm: tw.Communicator, n: int, watch: Stopwatch) -> None:
     with backlog(comm, n), watch.running(comm):
         for _ in range(CALLS_BEHIND_A_BACKLOG):
             comm.group([0, 1]).close()
@@ -74,13 +68,13 @@ def withdrawals(comm: tw.Communicator, n: int, watch: Stopwatch) -> None:
                 while receiver.status() != psutil.STATUS_STOPPED:
                     time.sleep(0.01)
                 offers = [comm.isend(array, 1) for _ in range(n)]
-                assert sum(offer.cancel() for offer in offers) == n
+                require(sum(offer.cancel() for offer in offers) == n)
             finally:
                 receiver.send_signal(signal.SIGCONT)
-    assert all(receive.status is None for receive in receives)
+    require(all(receive.status is None for receive in receives))
 
 
-def cancelled_awaits(comm: tw.Communicator, n: int, watch: Stopwatch) -> None:
+def awaits(comm: tw.Communicator, n: int, watch: Stopwatch) -> None:
     """Each has its message already, and gives it back to wait ahead of as many newer ones."""
 
     async def cancel_all() -> None:
@@ -96,31 +90,31 @@ def cancelled_awaits(comm: tw.Communicator, n: int, watch: Stopwatch) -> None:
             await asyncio.wait(tasks)
 
     asyncio.run(cancel_all())
-    assert all(comm.recv() == number for number in range(2 * n))
+    require(all(comm.recv() == number for number in range(2 * n)))
 
 
-def waiting_collectives(comm: tw.Communicator, n: int, watch: Stopwatch) -> None:
-    groups = [comm.group([0, 1]) for _ in range(n)]
+def collectives(comm: tw.Communicator, n: int, watch: Stopwatch) -> None:
+    pairs = [comm.group([0, 1]) for _ in range(n)]
     comm.barrier()
     with watch.running(comm):
         if comm.rank == 1:
             comm.recv(0)
-        barriers = [group.ibarrier() for group in groups]
+        barriers = [group.ibarrier() for group in pairs]
         if comm.rank == 0:
             comm.send("all are waiting", 1)
         tw.wait_all(barriers)
 
 
-def channel_closes(comm: tw.Communicator, n: int, watch: Stopwatch) -> None:
-    channels = [tw.Channel(comm, 1 - comm.rank, tag) for tag in range(n)]
-    for tag, channel in enumerate(channels):
+def channels(comm: tw.Communicator, n: int, watch: Stopwatch) -> None:
+    opened = [tw.Channel(comm, 1 - comm.rank, tag) for tag in range(n)]
+    for tag, channel in enumerate(opened):
         if comm.rank == 0:
             channel.send(tag)
         else:
-            assert channel.recv() == tag
+            require(channel.recv() == tag)
     comm.barrier()
     with watch.running(comm):
-        for channel in channels:
+        for channel in opened:
             channel.close()
 
 
@@ -132,7 +126,7 @@ def gifts(comm: tw.Communicator, n: int, watch: Stopwatch) -> None:
         if comm.rank == 0:
             comm.send(array, 1, copy=False)
         else:
-            assert comm.recv(0)[0] == array[0]
+            require(comm.recv(0)[0] == array[0])
 
     hand_over(arrays[0])
     with watch.running(comm):
@@ -140,51 +134,8 @@ def gifts(comm: tw.Communicator, n: int, watch: Stopwatch) -> None:
             hand_over(array)
 
 
-@dataclass(frozen=True)
-class Case:
-    run: Callable[[tw.Communicator, int, Stopwatch], None]
-    n: int
-    title: str
-    transports: tuple[str, ...] = ("auto", "tcp")
-
-
-CASES = {
-    "timeouts": Case(timeouts, 1_000_000, "1,000 timeouts behind n waiting messages"),
-    "groups": Case(group_closes, 1_000_000, "1,000 groups closed behind n waiting messages"),
-    "withdrawals": Case(withdrawals, 4000, "Withdrawing n matched offers", ("tcp",)),
-    "awaits": Case(cancelled_awaits, 40_000, "Cancelling n awaits that have their messages"),
-    "collectives": Case(waiting_collectives, 10_000, "A barrier waiting in each of n groups"),
-    "channels": Case(channel_closes, 10_000, "Closing n open channels"),
-    "gifts": Case(gifts, 40_000, "Giving n arrays away"),
-}
-
-
-def be_rank(comm: tw.Communicator, name: str, n: int) -> float:
-    watch = Stopwatch()
-    CASES[name].run(comm, n, watch)
-    return watch.seconds
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="case", help=f"of {', '.join(CASES)}")
-    parser.add_argument("--scale", type=float, default=1, help="multiplies every n")
-    options = parser.parse_args()
-    if unknown := {*options.cases} - {*CASES}:
-        parser.error(f"there is no case {unknown.pop()!r}")
-    print("| Case | Transport | n | CPU seconds at n | At 4n | Ratio |\n" + "|---" * 6 + "|")
-    for name in options.cases or CASES:
-        case = CASES[name]
-        n = max(1, round(case.n * options.scale))
-        for transport in case.transports:
-            env = {"TENSORWIRE_TRANSPORT": transport}
-            small, large = (
-                sum(tw.spawn(be_rank, 2, (name, size), env=env, timeout=600)) for size in (n, 4 * n)
-            )
-            path = "TCP" if transport == "tcp" else "shared memory"
-            figures = f"{n:,} | {small:.3f} | {large:.3f} | {large / small:.1f}"
-            print(f"| {case.title} | {path} | {figures} |", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+def cpu_seconds(trial: Trial, work: str, times: int) -> float:
+    """Of both ranks together, in the function named `work`, with `times` the size as its n."""
+    comm, watch = trial.library.comm, Stopwatch()
+    globals()[work](comm, times * trial.size, watch)
+    return float(sum(comm.all_gather(watch.seconds)))
