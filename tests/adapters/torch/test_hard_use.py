@@ -72,14 +72,18 @@ def break_off(place, is_ctrl_c, blocking, twice):
             group.allreduce_coalesced(xs, options).wait()
         assert xs[1].tolist() == [1] * 4
         return
-    name = "_perform" if blocking else "_begin"
+    name = "_run" if blocking else "_start"
     step = getattr(group._comm, name)
 
     def fail(*_):
         raise kind
 
+    def fail_once(*_):
+        delattr(group._comm, name)
+        raise kind
+
     def first(*args):
-        setattr(group._comm, name, fail)
+        setattr(group._comm, name, fail_once)
         result = step(*args)
         if twice:  # Telling the others fails as well.
             group._comm._run = fail
@@ -88,8 +92,7 @@ def break_off(place, is_ctrl_c, blocking, twice):
     setattr(group._comm, name, first)
     with pytest.raises(kind):
         group.allreduce_coalesced(xs, options)
-    for patched in name, "_run":
-        vars(group._comm).pop(patched, None)
+    vars(group._comm).pop("_run", None)
     with pytest.raises(tw.Error, match="all_reduce call that broke off"):
         dist.all_reduce(torch.full([4], 100.0))
 

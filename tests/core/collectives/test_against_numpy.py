@@ -9,7 +9,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tensorwire._comm.collectives import calls
+from tensorwire import lowlevel
 from tensorwire._comm.collectives.steps import SMALL_BYTES, WORKING_BYTES
 
 FLOATS = ["float16", "bfloat16", "float32", "float64"]
@@ -158,9 +158,9 @@ def exchange_into(comm, case):
     mine = case.array(rank)
     diagonal = np.concatenate([parts[r][r] for r in range(size)])
 
-    def perform(call, *args):
-        bound = call(comm, *args)
-        comm._perform(bound) if case.blocking else comm._begin(bound).wait()
+    def perform(name, out, *args):
+        result = getattr(comm, name if case.blocking else f"i{name}")(out, *args)
+        assert (result if case.blocking else result.wait()) is out
 
     def blank(like):
         return case.array(rank, np.ones_like(like))
@@ -168,16 +168,16 @@ def exchange_into(comm, case):
     def cut(array):
         return np.split(array, cuts) if case.root % 2 else lowlevel.Split(array, counts)
 
-    perform(calls.all_gather_into, cut(out := blank(mine)), parts[rank][rank])
+    perform("all_gather_into", cut(out := blank(mine)), parts[rank][rank])
     same(out, diagonal)
-    perform(calls.gather_into, cut(out := blank(mine)), parts[rank][rank], case.root)
+    perform("gather_into", cut(out := blank(mine)), parts[rank][rank], case.root)
     same(out, diagonal if rank == case.root else blank(mine))
-    perform(calls.scatter_into, out := blank(parts[0][rank]), cut(mine), case.root)
+    perform("scatter_into", out := blank(parts[0][rank]), cut(mine), case.root)
     same(out, parts[case.root][rank])
-    perform(calls.reduce_scatter_into, out := blank(parts[0][rank]), cut(mine), case.op)
+    perform("reduce_scatter_into", out := blank(parts[0][rank]), cut(mine), case.op)
     same(out, np.split(case.reduced(size), cuts)[rank])
     for_me = np.concatenate([parts[r][rank] for r in range(size)])
-    perform(calls.all_to_all_into, lowlevel.Split(out := blank(for_me)), cut(mine))
+    perform("all_to_all_into", lowlevel.Split(out := blank(for_me)), cut(mine))
     same(out, for_me)
 
 

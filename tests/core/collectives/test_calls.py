@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import tensorwire as tw
-from tensorwire._comm.collectives import calls
+from tensorwire import lowlevel
 
 
 def tree(rank):
@@ -183,7 +183,7 @@ def test_extra_memory_does_not_grow_with_the_array(run_comm, late):
             lambda: comm.reduce(x, 1),
             lambda: comm.scan(x, exclusive=True),
             lambda: comm.broadcast_into(x, 0),
-            lambda: comm._perform(calls.reduce_scatter_into(comm, part, uneven, "sum")),
+            lambda: comm.reduce_scatter_into(part, uneven, "sum"),
         ):
             comm.meet()
             time.sleep(0.1 * (comm.rank == late))

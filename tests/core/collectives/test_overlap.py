@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 from support.ranks import MIB, NO_BUDGET, ranks
 
-from tensorwire._comm.collectives import calls
 from tensorwire.lowlevel import Split
 
 SIZE = 3
@@ -45,7 +44,7 @@ def test_an_input_may_overlap_an_output(comm, count):
 
     def check(call, output, source, expected, *arguments):
         mine, model = given[rank].copy(), given[rank].copy()
-        comm._perform(call(comm, output(mine), source(mine), *arguments))
+        call(output(mine), source(mine), *arguments)
         if isinstance(expected, list):
             for part, values in zip(listed(output(model)), expected, strict=True):
                 part[:] = values
@@ -56,13 +55,13 @@ def test_an_input_may_overlap_an_output(comm, count):
     for parts in layouts(count):
         for_me = [listed(parts(theirs))[rank] for theirs in given]
         for output in layouts(count):
-            check(calls.all_to_all_into, output, parts, for_me)
+            check(comm.all_to_all_into, output, parts, for_me)
         for single in singles(count):
             from_all = [single(theirs) for theirs in given]
-            check(calls.all_gather_into, parts, single, from_all)
-            check(calls.gather_into, parts, single, from_all if rank == 1 else None, 1)
-            check(calls.scatter_into, single, parts, for_me[1], 1)
-            check(calls.reduce_scatter_into, single, parts, sum(for_me), "sum")
+            check(comm.all_gather_into, parts, single, from_all)
+            check(comm.gather_into, parts, single, from_all if rank == 1 else None, 1)
+            check(comm.scatter_into, single, parts, for_me[1], 1)
+            check(comm.reduce_scatter_into, single, parts, sum(for_me), "sum")
 
 
 @ranks(2)
@@ -71,7 +70,7 @@ def test_an_input_is_read_after_earlier_collectives_have_written_it(comm):
     if comm.rank == 1:
         comm.side.hear(0)
     comm.iall_reduce(x)
-    request = comm._begin(calls.all_to_all_into(comm, Split(x), Split(x)))
+    request = comm.iall_to_all_into(Split(x), Split(x))
     if comm.rank == 0:
         comm.side.tell(1)
     request.wait()
@@ -82,17 +81,17 @@ def test_an_input_is_read_after_earlier_collectives_have_written_it(comm):
 def test_outputs_that_overlap_each_other_are_refused_before_anything_moves(comm):
     m, x = np.zeros(40), np.ones(4)
     for out in [m[:4]] * 3, [m[:4], m[20:24], m[3:7]], [m[:12:3], m[30:34], m[1:9:2]]:
-        for call in (
-            calls.all_gather_into(comm, out, x),
-            calls.gather_into(comm, out, x, comm.rank),
-            calls.all_to_all_into(comm, out, [x] * SIZE),
+        for name, *arguments in (
+            ("all_gather_into", x),
+            ("gather_into", x, comm.rank),
+            ("all_to_all_into", [x] * SIZE),
         ):
-            for run in comm._perform, comm._begin:
+            for method in name, f"i{name}":
                 with pytest.raises(ValueError, match=r"outputs of \w+_into.* overlap"):
-                    run(call)
+                    getattr(comm, method)(out, *arguments)
     assert not m.any()
     disjoint = [m[:12:3], m[1:23:7], m[:0]]
-    comm._perform(calls.all_gather_into(comm, disjoint, x[: 4 * (comm.rank < 2)]))
+    comm.all_gather_into(disjoint, x[: 4 * (comm.rank < 2)])
     assert np.flatnonzero(m).tolist() == [0, 1, 3, 6, 8, 9, 15, 22]
 
 
@@ -113,7 +112,7 @@ def test_a_ranks_own_part_in_place_is_not_copied(comm):
     whole = np.ones((2, 32 * MIB), "u1")
     own, before = whole[comm.rank], peak_bytes()
     for parts in Split(whole), list(whole):
-        comm._perform(calls.reduce_scatter_into(comm, own, parts, "sum"))
+        comm.reduce_scatter_into(own, parts, "sum")
         comm.barrier()
-        comm._perform(calls.all_gather_into(comm, parts, own))
+        comm.all_gather_into(parts, own)
     assert peak_bytes() - before < own.nbytes and (whole == 4).all()

@@ -87,6 +87,38 @@ def test_close_cancels_receives_and_wakes_other_threads(comm):
     assert all(request.done() for request in requests)
 
 
+@ranks(2, env=NO_BUDGET)
+def test_abort_does_not_wait_for_a_stopped_peer_and_wakes_other_threads(comm):
+    comm.timeout = None
+    if comm.rank == 1:
+        comm.side.hear(0)
+        with pytest.raises(tw.PeerLostError):
+            comm.recv(0, tag=1)
+        return
+    with comm.side.stopped(1):
+        sending, blocked = comm.isend(pattern(LARGE), 1), in_thread(comm.recv, 1)
+        until_pending(comm, 2)
+        comm.abort()
+        assert comm.closed and type(blocked.exception()) is tw.ClosedError
+        with pytest.raises(tw.ClosedError):
+            sending.wait()
+    comm.abort()
+    comm.close()
+    comm.side.tell(1)
+
+
+@ranks(2, env=NO_BUDGET)
+def test_aborting_a_group_leaves_its_parent_open(comm):
+    group = comm.group([0, 1])
+    if comm.rank == 0:
+        group.isend(pattern(LARGE), 1)
+        group.abort()
+    else:
+        with pytest.raises(tw.PeerLostError):
+            group.recv(0, tag=1)
+    assert comm.all_gather(comm.rank) == [0, 1]
+
+
 @ranks(2)
 def test_every_call_on_a_closed_communicator_raises(comm):
     group = comm.group([0, 1])
@@ -154,7 +186,7 @@ def test_a_send_that_close_gives_up_is_named_and_never_arrives(comm, why):
     else:
         with pytest.warns(RuntimeWarning, match=f"after {seconds} s.*rank 1 on tag 7"):
             if why == "timeout":
-                comm._timeout = BRIEF  # Joining would not be safe with so little time.
+                comm.timeout = BRIEF  # Joining would not be safe with so little time.
                 comm.close()
             else:
                 with pytest.raises(ZeroDivisionError), comm:

@@ -8,7 +8,7 @@ from support.simulator import gpu as simulator
 from support.staging import FEW, TWO_PATHS, both_libraries, gpu_ranks, numbers, same, simulate
 
 import tensorwire as tw
-from tensorwire._comm.collectives import calls
+from tensorwire.lowlevel import prepare, start_collective
 
 VIEWS = [
     lambda a: a[:24],
@@ -28,15 +28,15 @@ def start_some(comm, arrays, view, seed):
         x, root = view(a, VIEWS[choose.integers(len(VIEWS))]), int(choose.integers(2))
         halves = [view(b, VIEWS[0]), view(b, VIEWS[2])]
         call = [
-            calls.all_reduce(comm, x, "sum"),
-            calls.reduce(comm, x, root, "sum"),
-            calls.broadcast_into(comm, x, root),
-            calls.all_gather_into(comm, halves, x),
-            calls.gather_into(comm, halves, x, root),
-            calls.scatter_into(comm, x, halves, root),
-            calls.reduce_scatter_into(comm, x, halves, "sum"),
+            prepare.all_reduce(comm, x, "sum"),
+            prepare.reduce(comm, x, root, "sum"),
+            prepare.broadcast_into(comm, x, root),
+            prepare.all_gather_into(comm, halves, x),
+            prepare.gather_into(comm, halves, x, root),
+            prepare.scatter_into(comm, x, halves, root),
+            prepare.reduce_scatter_into(comm, x, halves, "sum"),
         ][choose.integers(7)]
-        requests.append(comm._begin(call))
+        requests.append(start_collective(comm, call))
     return requests
 
 
