@@ -177,7 +177,7 @@ def test_a_first_call_can_be_left_and_nccl_is_not_aborted_under_it(comm, why, ca
         comm.side.tell(1) if why == "a loss" else os.kill(os.getpid(), signal.SIGINT)
 
     if why == "the timeout":
-        nccl._session._members._timeout = BRIEF
+        nccl._session._members.timeout = BRIEF
     else:
         in_thread(once_it_is_inside)
     errors = {"a loss": tw.PeerLostError, "Ctrl-C": KeyboardInterrupt}
