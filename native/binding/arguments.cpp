@@ -2,12 +2,10 @@
 
 #include <cmath>
 
+#include "binding/hooks.hpp"
 #include "protocol/matching/queue_table.hpp"
 
 namespace tw {
-
-PyObject* any_sentinel = nullptr;
-PyObject* default_sentinel = nullptr;
 
 namespace {
 
@@ -69,17 +67,17 @@ void bind_slowly(const Call& call, const Signature& signature, std::span<const c
 }
 
 int destination_of(PyObject* rank, const Group& group) {
-  if (rank == any_sentinel) raise(PyExc_ValueError, "dst cannot be ANY: a send needs one rank");
+  if (rank == hooks.any.ptr()) raise(PyExc_ValueError, "dst cannot be ANY: a send needs one rank");
   return member_of(rank, group, "dst");
 }
 
 int source_of(PyObject* rank, const Group& group) {
-  return rank == nullptr || rank == any_sentinel ? kAny : member_of(rank, group, "src");
+  return rank == nullptr || rank == hooks.any.ptr() ? kAny : member_of(rank, group, "src");
 }
 
 int64_t tag_of(PyObject* tag, bool may_be_any) {
   if (tag == nullptr) return 0;
-  if (tag == any_sentinel) {
+  if (tag == hooks.any.ptr()) {
     if (!may_be_any) raise(PyExc_ValueError, "tag cannot be ANY in a send");
     return kAny;
   }
@@ -90,7 +88,7 @@ int64_t tag_of(PyObject* tag, bool may_be_any) {
 
 int64_t timeout_ns_of(PyObject* seconds, int64_t default_ns) {
   constexpr double kAsGoodAsNever = 1e9;
-  if (seconds == nullptr || seconds == default_sentinel) return default_ns;
+  if (seconds == nullptr || seconds == hooks.default_timeout.ptr()) return default_ns;
   if (seconds == Py_None) return kNever;
   const double number = PyFloat_AsDouble(seconds);
   if (PyErr_Occurred() != nullptr || PyBool_Check(seconds)) {
@@ -105,6 +103,10 @@ int64_t timeout_ns_of(PyObject* seconds, int64_t default_ns) {
     raise(PyExc_ValueError, "timeout must be zero or more seconds, not " + repr_of(seconds));
   }
   return number >= kAsGoodAsNever ? kNever : std::llround(number * kSecond);
+}
+
+nb::object seconds_of(int64_t timeout_ns) {
+  return timeout_ns == kNever ? nb::none() : to_python(static_cast<double>(timeout_ns) / kSecond);
 }
 
 }  // namespace tw

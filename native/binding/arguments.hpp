@@ -40,14 +40,12 @@ std::array<PyObject*, kCount> bind(const Call& call, const Signature& signature,
   return values;
 }
 
-// `tw.ANY`, and the `timeout` that stands for the communicator's.
-extern PyObject* any_sentinel;
-extern PyObject* default_sentinel;
-
 // These return ranks in the world. A source may be kAny, and is so when it is left out.
 int destination_of(PyObject* rank, const Group& group);
 int source_of(PyObject* rank, const Group& group);
 int64_t tag_of(PyObject* tag, bool may_be_any);
 int64_t timeout_ns_of(PyObject* seconds, int64_t default_ns);
+// The way back: None for no limit.
+nb::object seconds_of(int64_t timeout_ns);
 
 }  // namespace tw

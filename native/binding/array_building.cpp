@@ -1,5 +1,6 @@
 // Making the array that a receive returns.
 #include "binding/arrays.hpp"
+#include "binding/hooks.hpp"
 #include "binding/numpy.hpp"
 #include "binding/staging.hpp"
 #include "data/recycler.hpp"
@@ -108,16 +109,15 @@ nb::object build_array(const Node& node, std::shared_ptr<Memory> memory, char* d
     }
   }
   const nb::object raw = build_bytes(node.nbytes, std::move(memory), data, fill);
-  return from_python(kArraysModule, "build")(raw, static_cast<int>(node.library),
-                                             name_of(node.dtype), shape_of(node.shape));
+  return hooks.build(raw, static_cast<int>(node.library), name_of(node.dtype),
+                     shape_of(node.shape));
 }
 
 nb::object place_array(const Node& node, std::shared_ptr<Memory> memory, char* data,
                        const Fill& fill, nb::handle placement) {
   const nb::object raw = build_bytes(node.nbytes, std::move(memory), data, fill);
-  return from_python(kStagingModule, "land")(raw, static_cast<int>(node.library),
-                                             name_of(node.dtype), shape_of(node.shape),
-                                             placement ? placement : nb::none());
+  return staging_hooks().land(raw, static_cast<int>(node.library), name_of(node.dtype),
+                              shape_of(node.shape), placement ? placement : nb::none());
 }
 
 nb::object recycled_array(size_t nbytes) {

@@ -3,6 +3,7 @@
 #include <nanobind/stl/string_view.h>
 
 #include "binding/arrays.hpp"
+#include "binding/hooks.hpp"
 #include "binding/numpy.hpp"
 
 namespace tw {
@@ -130,7 +131,7 @@ uint64_t view_capsule(PyObject* capsule, ArrayView& view) {
 }
 
 nb::object export_array(PyObject* object, bool for_writing) {
-  return from_python(kArraysModule, "export")(nb::handle(object), for_writing);
+  return hooks.export_array(nb::handle(object), for_writing);
 }
 
 // Not every producer says so when it copies, but two copies cannot have one address.
@@ -155,7 +156,7 @@ void load_numpy() {
 
 PyArray_Descr* numpy_dtype(uint8_t code) {
   if (numpy_dtypes[code] == nullptr) {
-    nb::object dtype = from_python(kArraysModule, "numpy_dtype")(kDtypes[code].name);
+    nb::object dtype = hooks.numpy_dtype(kDtypes[code].name);
     numpy_dtypes[code] = reinterpret_cast<PyArray_Descr*>(dtype.release().ptr());
   }
   return numpy_dtypes[code];
@@ -163,7 +164,7 @@ PyArray_Descr* numpy_dtype(uint8_t code) {
 
 const TorchApi* torch_api(bool import_it) {
   if (loaded_torch != nullptr) return loaded_torch;
-  nb::object parts = from_python(kArraysModule, "torch_api")(import_it);
+  nb::object parts = hooks.torch_api(import_it);
   if (parts.is_none()) return nullptr;
   const auto part = [&](Py_ssize_t index) { return PyTuple_GET_ITEM(parts.ptr(), index); };
   const dlpack::ExchangeApi* exchange = nullptr;

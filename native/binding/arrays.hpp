@@ -1,5 +1,5 @@
 // Arrays in and out. NumPy arrays and torch tensors of common dtypes are handled here; all others
-// go through `tensorwire._values`.
+// go through the hooks.
 #pragma once
 
 #include <memory>

@@ -204,7 +204,7 @@ void add_plan_type(nb::module_& module) {
       .value("COPY", Action::kCopy)
       .value("REDUCE", Action::kReduce)
       .value("DIVIDE", Action::kDivide);
-  plan_type = add_type(module, "tensorwire._core.Plan", sizeof(PlanHandle), 0,
+  plan_type = add_type(module, "Plan", sizeof(PlanHandle), 0,
                        {slot(Py_tp_new, create_plan), slot(Py_tp_dealloc, free_plan)});
 }
 

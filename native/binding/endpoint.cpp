@@ -154,7 +154,7 @@ void add_endpoint_type(nb::module_& module) {
     methods.insert(methods.end(), more.begin(), more.end());
   }
   methods.emplace_back();
-  add_type(module, "tensorwire._core.Endpoint", sizeof(Endpoint), Py_TPFLAGS_BASETYPE,
+  add_type(module, "Endpoint", sizeof(Endpoint), Py_TPFLAGS_BASETYPE,
            {slot(Py_tp_new, create), slot(Py_tp_init, init), slot(Py_tp_dealloc, dealloc),
             slot(Py_tp_methods, methods.data()), slot(Py_tp_getset, attributes)});
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "binding/arguments.hpp"
+#include "binding/hooks.hpp"
 #include "binding/reaper.hpp"
 #include "engine/engine.hpp"
 
@@ -27,7 +28,7 @@ struct Endpoint {
   static Endpoint& usable(PyObject* self) {
     auto& endpoint = *reinterpret_cast<Endpoint*>(self);
     if (!endpoint.state.engine || endpoint.state.engine->is_forked()) [[unlikely]] {
-      raise(from_python("tensorwire._comm.explain", "forked")());
+      raise(hooks.forked());
     }
     return endpoint;
   }

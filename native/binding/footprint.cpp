@@ -2,6 +2,8 @@
 
 #include <numeric>
 
+#include "binding/hooks.hpp"
+
 namespace tw {
 namespace {
 
@@ -15,8 +17,7 @@ nb::object extent_of(const Footprint& footprint) {
       footprint.strided.is_none()
           ? checked(Py_BuildValue("k(k)(i)i", footprint.lowest, footprint.width, 1, 1))
           : footprint.strided;
-  const nb::object make = from_python("tensorwire._values.extents", "Extent").attr("of");
-  return checked(PyObject_CallObject(make.ptr(), arguments.ptr()));
+  return checked(PyObject_CallObject(hooks.extent_of.ptr(), arguments.ptr()));
 }
 
 bool teeth_interleave(const Footprint& one, const Footprint& other) {

@@ -4,10 +4,10 @@
 #include <map>
 #include <vector>
 
+#include "binding/hooks.hpp"
+
 namespace tw {
 namespace {
-
-constexpr const char* kGiftsModule = "tensorwire._values.gifts";
 
 // Gifts of like length that start near each other and have like teeth, as a matrix's columns do.
 // Few that are disjoint can share a shelf and a phase, so a search meets few in vain.
@@ -75,7 +75,7 @@ void for_phases_near(const Shelf& shelf, const Footprint& footprint, Visit visit
 Gift::Gift(PyObject* array, Footprint footprint)
     : footprint_(std::move(footprint)),
       pages_(Pages::containing(reinterpret_cast<const char*>(footprint_.lowest))) {
-  if (pages_.expired()) weak_owner_ = from_python(kGiftsModule, "weak_owner")(nb::handle(array));
+  if (pages_.expired()) weak_owner_ = gift_hooks().weak_owner(nb::handle(array));
 }
 
 bool Gift::stands() const {
@@ -85,7 +85,7 @@ bool Gift::stands() const {
 bool Gift::has_moved() const {
   if (weak_owner_.is_none()) return false;
   const nb::object address = checked(PyLong_FromSize_t(footprint_.lowest));
-  return from_python(kGiftsModule, "has_moved")(weak_owner_, address).is(Py_True);
+  return gift_hooks().has_moved(weak_owner_, address).is(Py_True);
 }
 
 void Gift::take_back() {

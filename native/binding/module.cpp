@@ -14,14 +14,6 @@
 namespace tw {
 namespace {
 
-void add_sentinels(nb::module_& module) {
-  const nb::module_ sentinels = nb::module_::import_("tensorwire._base.sentinels");
-  any_sentinel = nb::object(sentinels.attr("ANY")).release().ptr();
-  default_sentinel = nb::object(sentinels.attr("DEFAULT")).release().ptr();
-  module.attr("DEFAULT") = nb::handle(default_sentinel);
-  module.attr("Default") = sentinels.attr("Default");
-}
-
 void attach_shm(Engine& engine, int peer, int socket, int memory, int doorbell, int pid) {
   engine.attach(peer, std::make_unique<ShmLink>(
                           ShmLink::Setup{engine.rank(), peer, Descriptor(socket),
@@ -104,7 +96,7 @@ NB_MODULE(_core, module) {
   });
   prepare_thread_to_throw();
   load_numpy();
-  add_sentinels(module);
+  module.def("set_hooks", [](nb::handle source) { hooks = Hooks{{source.inc_ref()}}; });
   add_engine(module);
   add_status_type(module);
   add_request_type(module);

@@ -18,8 +18,6 @@
 
 namespace tw {
 
-inline constexpr const char* kArraysModule = "tensorwire._values";
-
 // NumPy's dtype for a known code, kept for ever.
 PyArray_Descr* numpy_dtype(uint8_t code);
 

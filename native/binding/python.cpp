@@ -1,6 +1,5 @@
 #include "binding/python.hpp"
 
-#include <cstring>
 #include <system_error>
 #include <vector>
 
@@ -46,14 +45,19 @@ std::string repr_of(nb::handle object) {
   return text.size() <= kLongest ? text : text.substr(0, kLongest) + "...";
 }
 
+std::string name_in(const nb::module_& module, const char* name) {
+  return std::string(PyModule_GetName(module.ptr())) + "." + name;
+}
+
 PyTypeObject* add_type(nb::module_& module, const char* name, size_t size, unsigned long flags,
                        std::initializer_list<PyType_Slot> slots) {
   std::vector<PyType_Slot> ended(slots);
   ended.push_back({0, nullptr});
-  PyType_Spec spec{name, static_cast<int>(size), 0,
+  const std::string full_name = name_in(module, name);
+  PyType_Spec spec{full_name.c_str(), static_cast<int>(size), 0,
                    static_cast<unsigned>(Py_TPFLAGS_DEFAULT | flags), ended.data()};
   nb::object type = checked(PyType_FromSpec(&spec));
-  module.attr(std::strrchr(name, '.') + 1) = type;
+  module.attr(name) = type;
   return reinterpret_cast<PyTypeObject*>(type.release().ptr());
 }
 

@@ -1,4 +1,4 @@
-// What all of the binding shares: errors, the GIL, and the Python modules that it calls into.
+// What all of the binding shares: errors, the GIL, and making objects and types.
 // Everything in the binding runs with the GIL unless it says otherwise.
 #pragma once
 
@@ -52,14 +52,25 @@ auto without_gil(Body body) {
   return body();
 }
 
-// An attribute of one of the package's own modules.
-inline nb::object from_python(const char* module, const char* name) {
-  return nb::module_::import_(module).attr(name);
-}
-
 inline nb::object to_str(std::string_view text) {
   return checked(
       PyUnicode_DecodeUTF8(text.data(), static_cast<Py_ssize_t>(text.size()), "replace"));
+}
+
+// nanobind's conversions and `make_tuple` do not check for a shortage either.
+template <class Value>
+nb::object to_python(const Value& value) {
+  if constexpr (std::is_convertible_v<Value, std::string_view>) {
+    return to_str(value);
+  } else {
+    return checked(
+        nb::detail::make_caster<Value>::from_cpp(value, nb::rv_policy::copy, nullptr).ptr());
+  }
+}
+
+template <class... Values>
+nb::object new_tuple(const Values&... values) {
+  return checked(PyTuple_Pack(sizeof...(values), to_python(values).ptr()...));
 }
 
 std::string repr_of(nb::handle object);
@@ -75,6 +86,9 @@ template <class Pointer>
 PyType_Slot slot(int which, Pointer* pointer) {
   return {which, const_cast<void*>(reinterpret_cast<const void*>(pointer))};
 }
+
+// A type's name with its module's, as CPython wants it.
+std::string name_in(const nb::module_& module, const char* name);
 
 // Creates a type, adds it to the module and keeps it for ever.
 PyTypeObject* add_type(nb::module_& module, const char* name, size_t size, unsigned long flags,

@@ -207,19 +207,23 @@ PyObject* status(PyObject* self, void* /*closure*/) {
   });
 }
 
-// Calls the function of `_awaiting` with this name. No C++ exception carries what it raises, since
+// No C++ exception carries what the hook raises, since
 // StopIteration is the usual case.
-PyObject* forward(const char* name, PyObject* self, PyObject* arguments = nullptr) {
+PyObject* forward(nb::handle AwaitingHooks::* hook, PyObject* self, PyObject* arguments = nullptr) {
   const nb::object function =
-      nb::steal(guarded([&] { return from_python("tensorwire._comm.awaiting", name); }));
+      nb::steal(guarded([&] { return nb::borrow(awaiting_hooks().*hook); }));
   return function ? PyObject_CallFunctionObjArgs(function.ptr(), self, arguments, nullptr)
                   : nullptr;
 }
 
-PyObject* awaited(PyObject* self) { return forward("awaiting", self); }
-PyObject* send(PyObject* self, PyObject* /*value*/) { return forward("step", self); }
-PyObject* throw_in(PyObject* self, PyObject* error) { return forward("throw", self, error); }
-PyObject* close(PyObject* self, PyObject* /*nothing*/) { return forward("close", self); }
+PyObject* awaited(PyObject* self) { return forward(&AwaitingHooks::awaiting, self); }
+PyObject* send(PyObject* self, PyObject* /*value*/) { return forward(&AwaitingHooks::step, self); }
+PyObject* throw_in(PyObject* self, PyObject* error) {
+  return forward(&AwaitingHooks::throw_in, self, error);
+}
+PyObject* close(PyObject* self, PyObject* /*nothing*/) {
+  return forward(&AwaitingHooks::close, self);
+}
 
 constexpr int kFast = METH_FASTCALL | METH_KEYWORDS;
 
@@ -289,8 +293,7 @@ nb::object started(nb::object object) {
 nb::object Request::result() {
   Operation& finished = operation();
   report(*this);
-  if (state.given_back != 0)
-    raise(from_python("tensorwire._comm.awaiting", "taken")(status_of(finished)));
+  if (state.given_back != 0) raise(hooks.taken(status_of(finished)));
   if (finished.outcome != Outcome::kDone) raise_failure(endpoint(), finished, 0);
   if (state.error) raise(state.error);
   if (finished.kind == Kind::kSend) return nb::none();
@@ -329,8 +332,7 @@ bool reap_slowly(Engine& engine) noexcept {
 
 void add_request_type(nb::module_& module) {
   request_type = add_type(
-      module, "tensorwire._core.Request", sizeof(Request),
-      Py_TPFLAGS_DISALLOW_INSTANTIATION | Py_TPFLAGS_HAVE_GC,
+      module, "Request", sizeof(Request), Py_TPFLAGS_DISALLOW_INSTANTIATION | Py_TPFLAGS_HAVE_GC,
       {slot(Py_tp_doc, "A call that runs by itself. Leave its arrays alone until it is done."),
        slot(Py_tp_dealloc, dealloc), slot(Py_tp_traverse, traverse), slot(Py_tp_methods, methods),
        slot(Py_tp_getset, attributes), slot(Py_tp_members, members), slot(Py_am_await, awaited)});

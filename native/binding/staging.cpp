@@ -38,8 +38,8 @@ void stage_slowly(Endpoint& self, Operation& operation, Hold& hold, PyObject* st
   const auto staging = std::make_shared<Staging>();
   arrays.staging = staging;
   staging->uploads = arrays.targets.size() > 0;
-  from_python(kStagingModule, "begin")(Staged{self.state.engine, staging}, arrays.sources,
-                                       arrays.targets, reads_targets, or_none(stream));
+  staging_hooks().begin(Staged{self.state.engine, staging}, arrays.sources, arrays.targets,
+                        reads_targets, or_none(stream));
   operation.staging = staging.get();
 }
 
@@ -48,10 +48,7 @@ void stage_or_download(Endpoint& self, Operation& send, Hold& hold, PyObject* st
   if (send.value.layout.nbytes() > kDownloadedAtOnceBytes) {
     return stage_slowly(self, send, hold, stream);
   }
-  const nb::object seconds = timeout_ns == kNever
-                                 ? nb::object(nb::none())
-                                 : nb::float_(static_cast<double>(timeout_ns) / kSecond);
-  from_python(kStagingModule, "download")(hold.on_device()->sources, or_none(stream), seconds);
+  staging_hooks().download(hold.on_device()->sources, or_none(stream), seconds_of(timeout_ns));
 }
 
 void add_staging_type(nb::module_& module) {

@@ -1,12 +1,10 @@
-// Handing the device arrays of a call to `tensorwire._values.staging`.
+// Handing the device arrays of a call to the staging hooks.
 #pragma once
 
 #include "binding/capture.hpp"
 #include "binding/endpoint.hpp"
 
 namespace tw {
-
-inline constexpr const char* kStagingModule = "tensorwire._values.staging";
 
 void stage_slowly(Endpoint& self, Operation& operation, Hold& hold, PyObject* stream);
 
@@ -27,8 +25,7 @@ inline nb::object placement_of(PyObject* device, PyObject* stream) {
   if (given(device) == Py_None && given(stream) == Py_None) [[likely]] {
     return {};
   }
-  return from_python(kStagingModule, "placement")(nb::handle(given(device)),
-                                                  nb::handle(given(stream)));
+  return staging_hooks().placement(nb::handle(given(device)), nb::handle(given(stream)));
 }
 
 void add_staging_type(nb::module_& module);

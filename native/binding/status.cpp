@@ -1,6 +1,7 @@
 #include "binding/status.hpp"
 
 #include "binding/arrays.hpp"
+#include "binding/hooks.hpp"
 #include "protocol/peer_table.hpp"
 
 namespace tw {
@@ -66,8 +67,7 @@ nb::object shape(const Status& status) {
 }
 nb::object dtype(const Status& status) {
   return of_array(status, [](const Node& node) {
-    return from_python("tensorwire._values", "dtype_of")(static_cast<int>(node.library),
-                                                         name_of(node.dtype));
+    return hooks.dtype_of(static_cast<int>(node.library), name_of(node.dtype));
   });
 }
 nb::object text(const Status& status) {
@@ -79,7 +79,7 @@ nb::object fields(const Status& status) {
                         nb::bytes(status.array.data(), status.array.size()));
 }
 nb::object reduce(const Status& status) {
-  return nb::make_tuple(from_python("tensorwire._core", "Status"), fields(status));
+  return nb::make_tuple(nb::handle(as_object(status_type)), fields(status));
 }
 
 template <nb::object (*kGet)(const Status&), class... Unused>
@@ -130,7 +130,7 @@ PyMethodDef methods[] = {{"__reduce__", get<reduce, PyObject*>, METH_NOARGS, nul
 
 void add_status_type(nb::module_& module) {
   status_type = add_type(
-      module, "tensorwire._core.Status", sizeof(Status), 0,
+      module, "Status", sizeof(Status), 0,
       {slot(Py_tp_doc, "Who sent a message, and what it is."), slot(Py_tp_new, create),
        slot(Py_tp_dealloc, dealloc), slot(Py_tp_repr, get<text>), slot(Py_tp_richcompare, compare),
        slot(Py_tp_hash, hash), slot(Py_tp_getset, attributes), slot(Py_tp_methods, methods)});

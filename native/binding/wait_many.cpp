@@ -102,11 +102,7 @@ class Batch {
   bool wait_in_python(bool any) const {
     Waiter waiter(any);
     for (Request* request : requests_) waiter.mark(request->operation());
-    const nb::object seconds = timeout_ns_ == kNever
-                                   ? nb::object(nb::none())
-                                   : nb::float_(static_cast<double>(timeout_ns_) / kSecond);
-    return from_python("tensorwire._comm.completion", "wait_across")(items_, any, seconds)
-        .is(Py_True);
+    return hooks.wait_across(items_, any, seconds_of(timeout_ns_)).is(Py_True);
   }
 
   nb::object items_;

@@ -27,12 +27,12 @@ nb::object explain(Endpoint& endpoint, const Operation& operation, Outcome outco
   } else if (collective) {
     detail = *static_cast<const Collective&>(operation).plan->call;
   }
-  const nb::object failure = from_python("tensorwire._comm.explain", "Failure")(
-      static_cast<int>(outcome), static_cast<int>(operation.kind),
-      collective ? kAny : in_group(operation.address.peer), operation.address.tag,
-      ended ? in_group(operation.matched.peer) : kAny, to_str(detail),
-      met ? status_of(operation) : nb::none(), operation.discards_misfit,
-      static_cast<double>(timeout_ns) / kSecond, others);
+  const nb::object failure =
+      hooks.failure(static_cast<int>(outcome), static_cast<int>(operation.kind),
+                    collective ? kAny : in_group(operation.address.peer), operation.address.tag,
+                    ended ? in_group(operation.matched.peer) : kAny, to_str(detail),
+                    met ? status_of(operation) : nb::none(), operation.discards_misfit,
+                    static_cast<double>(timeout_ns) / kSecond, others);
   return failure.attr("exception")(nb::handle(endpoint.object()));
 }
 

@@ -7,9 +7,10 @@ with tensorwire.init() as comm:  # tensorwire run -n 2 app.py
         batch = comm.recv(0)
 """
 
-from tensorwire import stores
+from tensorwire import _core, stores
 from tensorwire._base.errors import ClosedError, Error, MismatchError, PeerLostError, TimeoutError
 from tensorwire._base.sentinels import ANY
+from tensorwire._comm import hooks as _hooks
 from tensorwire._comm.communicator import Communicator, init
 from tensorwire._core import Request, Status, wait_all, wait_any
 from tensorwire._tools.launch import spawn
@@ -19,6 +20,8 @@ from tensorwire._values import empty
 # The patterns are built on the names above.
 from tensorwire import codecs, lowlevel
 from tensorwire.channel import Channel
+
+_core.set_hooks(_hooks)
 
 __version__ = "0.1.0"
 

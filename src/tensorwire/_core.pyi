@@ -3,15 +3,19 @@ without an underscore are public, through `tensorwire`."""
 
 import enum
 from collections.abc import Callable, Generator, Iterable, Sequence
-from typing import Any, Generic, SupportsIndex, TypeAlias, TypeVar, final
+from typing import Any, Generic, Protocol, SupportsIndex, TypeAlias, TypeVar, final, type_check_only
 
-from tensorwire._base.sentinels import DEFAULT as DEFAULT
-from tensorwire._base.sentinels import Default as Default
-from tensorwire._base.sentinels import Wildcard
+from numpy import dtype as _Dtype
+from numpy.typing import NDArray
+
+from tensorwire._base.sentinels import Default, Timeout, Wildcard
+from tensorwire._values.extents import Extent
+from tensorwire._values.library import Exported
 
 _T = TypeVar("_T")
 _T_co = TypeVar("_T_co", covariant=True)
-_Timeout: TypeAlias = float | Default | None
+_Shape: TypeAlias = tuple[int, ...]
+_Captured: TypeAlias = list[tuple[Exported, int]]
 _Pattern: TypeAlias = SupportsIndex | Wildcard
 # kind, context, peer in the world or -1, tag or -1, bytes, what it is, and whether its
 # payload is here.
@@ -19,6 +23,57 @@ _Row: TypeAlias = tuple[int, int, int, int, int, str, bool]
 # The same, but the flag says that it is matched. Then its number, its start if traced, the thread
 # that is blocked on it or 0, since when, and whether any one operation would end that wait.
 _PendingRow: TypeAlias = tuple[int, int, int, int, int, str, bool, int, int, int, int, bool]
+
+# The tables of native/binding/hooks.hpp. A module stands for each.
+@type_check_only
+class _Hooks(Protocol):
+    @property
+    def ANY(self) -> Wildcard: ...
+    @property
+    def DEFAULT(self) -> Default: ...
+    def export(self, value: object, for_writing: bool, /) -> Exported | None: ...
+    def build(self, raw: NDArray[Any], library: int, dtype: str, shape: _Shape, /) -> object: ...
+    def dtype_of(self, library: int, dtype: str, /) -> object: ...
+    def numpy_dtype(self, name: str, /) -> _Dtype[Any]: ...
+    def torch_api(self, import_it: bool, /) -> tuple[object, ...] | None: ...
+    def extent_of(
+        self, address: int, shape: _Shape, strides: _Shape, itemsize: int, /
+    ) -> Extent: ...
+    @property
+    def Failure(self) -> Callable[..., object]: ...
+    def forked(self) -> Exception: ...
+    def taken(self, status: Status, /) -> Exception: ...
+    def wait_across(
+        self, requests: tuple[Request[Any], ...], for_any: bool, seconds: float | None, /
+    ) -> bool: ...
+    def load_awaiting(self) -> _AwaitingHooks: ...
+    def load_gifts(self) -> _GiftHooks: ...
+    def load_staging(self) -> _StagingHooks: ...
+
+@type_check_only
+class _AwaitingHooks(Protocol):
+    def awaiting(self, request: Request[_T], /) -> Generator[Any, None, _T]: ...
+    def step(self, request: Request[Any], /) -> object: ...
+    def throw(self, request: Request[Any], error: tuple[Any, ...], /) -> object: ...
+    def close(self, request: Request[Any], /) -> None: ...
+
+@type_check_only
+class _GiftHooks(Protocol):
+    def weak_owner(self, array: object, /) -> Callable[[], object] | None: ...
+    def has_moved(self, owner: Callable[[], object], address: int, /) -> bool: ...
+
+@type_check_only
+class _StagingHooks(Protocol):
+    def placement(self, device: object, stream: object, /) -> object: ...
+    def land(
+        self, raw: NDArray[Any], library: int, dtype: str, shape: _Shape, placement: Any, /
+    ) -> object: ...
+    def begin(
+        self, staged: Staged, sources: _Captured, targets: _Captured, reads: bool, stream: object, /
+    ) -> None: ...
+    def download(self, sources: _Captured, stream: object, seconds: float | None, /) -> None: ...
+
+def set_hooks(hooks: _Hooks, /) -> None: ...
 
 @final
 class Status:
@@ -38,7 +93,7 @@ class Request(Generic[_T_co]):
     @property
     def status(self) -> Status | None: ...
     def done(self) -> bool: ...
-    def wait(self, timeout: _Timeout = ...) -> _T_co: ...
+    def wait(self, timeout: Timeout = ...) -> _T_co: ...
     def cancel(self) -> bool: ...
     def __await__(self) -> Generator[Any, None, _T_co]: ...
     def send(self, value: None, /) -> Any:
@@ -49,14 +104,14 @@ class Request(Generic[_T_co]):
         """Withdraw it, or let the next receive have its message, unless a call waits for it."""
     def _reclaim(self) -> None:
         """Take that message anew, if it is still waiting."""
-    def _wait_or_withdraw(self, timeout: _Timeout = ...) -> _T_co:
+    def _wait_or_withdraw(self, timeout: Timeout = ...) -> _T_co:
         """Wait as a blocking call does: a timeout or Ctrl-C withdraws the request."""
     def _failed(self) -> bool: ...
     def _watch(self, notifier: Notifier, token: int) -> None: ...
     def _unwatch(self, token: int) -> None: ...
 
-def wait_all(requests: Iterable[Request[_T]], timeout: _Timeout = ...) -> list[_T]: ...
-def wait_any(requests: Iterable[Request[_T]], timeout: _Timeout = ...) -> Request[_T]: ...
+def wait_all(requests: Iterable[Request[_T]], timeout: Timeout = ...) -> list[_T]: ...
+def wait_any(requests: Iterable[Request[_T]], timeout: Timeout = ...) -> Request[_T]: ...
 
 class Endpoint:
     def __init__(
@@ -82,7 +137,7 @@ class Endpoint:
         dst: SupportsIndex,
         tag: SupportsIndex = 0,
         *,
-        timeout: _Timeout = ...,
+        timeout: Timeout = ...,
         copy: bool = True,
         stream: object = None,
     ) -> None: ...
@@ -91,7 +146,7 @@ class Endpoint:
         src: _Pattern = ...,
         tag: _Pattern = 0,
         *,
-        timeout: _Timeout = ...,
+        timeout: Timeout = ...,
         device: object = None,
         stream: object = None,
     ) -> Any: ...
@@ -100,7 +155,7 @@ class Endpoint:
         src: _Pattern = ...,
         tag: _Pattern = 0,
         *,
-        timeout: _Timeout = ...,
+        timeout: Timeout = ...,
         device: object = None,
         stream: object = None,
     ) -> tuple[Any, Status]: ...
@@ -110,7 +165,7 @@ class Endpoint:
         src: _Pattern = ...,
         tag: _Pattern = 0,
         *,
-        timeout: _Timeout = ...,
+        timeout: Timeout = ...,
         stream: object = None,
     ) -> Status: ...
     def sendrecv(
@@ -120,13 +175,13 @@ class Endpoint:
         src: _Pattern,
         tag: SupportsIndex = 0,
         *,
-        timeout: _Timeout = ...,
+        timeout: Timeout = ...,
         copy: bool = True,
         device: object = None,
         stream: object = None,
     ) -> Any: ...
     def probe(
-        self, src: _Pattern = ..., tag: _Pattern = 0, *, timeout: _Timeout = 0
+        self, src: _Pattern = ..., tag: _Pattern = 0, *, timeout: Timeout = 0
     ) -> Status | None: ...
     def isend(
         self,
@@ -152,7 +207,7 @@ class Endpoint:
         self,
         plan: Plan,
         buffers: tuple[object, ...],
-        timeout: _Timeout = ...,
+        timeout: Timeout = ...,
         stream: object = None,
     ) -> list[Any]:
         """Run a collective on its "r" and "w" buffers, and return the values of its "n" ones."""
@@ -169,7 +224,7 @@ class Endpoint:
     def _stop_receiving(self) -> None:
         """The part of `_close` that does not wait."""
     def _untold_disagreement(self) -> str: ...
-    def _close(self, timeout: _Timeout) -> tuple[list[tuple[int, int]], list[int]]:
+    def _close(self, timeout: Timeout) -> tuple[list[tuple[int, int]], list[int]]:
         """Return the (peer, tag) of each send given up, and the peers with bytes still to take."""
     def _is_closed(self) -> bool: ...
     def _membership(self) -> tuple[int, list[int]]:

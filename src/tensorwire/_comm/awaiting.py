@@ -5,9 +5,8 @@ import weakref
 from collections.abc import Generator
 from typing import Any, TypeVar
 
-from tensorwire._base.errors import ClosedError
 from tensorwire._comm.completion import Watcher
-from tensorwire._core import Request, Status
+from tensorwire._core import Request
 
 T = TypeVar("T")
 
@@ -114,10 +113,3 @@ def throw(request: Request[Any], error: tuple[Any, ...]) -> Any:
 def close(request: Request[Any]) -> None:
     """`Request.close`."""
     _abandon(request)
-
-
-def taken(status: Status) -> ClosedError:
-    return ClosedError(
-        f"an await of this request was cancelled, and its message from rank {status.source} on tag "
-        f"{status.tag} was left for the next receive. It is no longer waiting."
-    )

@@ -39,6 +39,13 @@ def forked() -> Exception:
     )
 
 
+def taken(status: Status) -> Exception:
+    return errors.ClosedError(
+        f"an await of this request was cancelled, and its message from rank {status.source} on tag "
+        f"{status.tag} was left for the next receive. It is no longer waiting."
+    )
+
+
 @dataclass
 class Failure:
     """Made by the native module. Ranks are the communicator's, and -1 stands for ANY."""

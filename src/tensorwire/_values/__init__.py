@@ -1,4 +1,4 @@
-"""The arrays that the native module does not handle by itself. It calls these functions by name."""
+"""The arrays that the native module does not handle by itself. It takes these as hooks."""
 
 import math
 import operator

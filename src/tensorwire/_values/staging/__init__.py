@@ -1,4 +1,4 @@
-"""Arrays on a GPU. The native module calls these functions by name.
+"""Arrays on a GPU. The native module takes these functions as hooks.
 
 The engine never sees a GPU's memory. It works on a mirror of each such array, in ordinary host
 memory, and one thread copies between the two in pieces, through pinned buffers.

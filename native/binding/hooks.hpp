@@ -1,0 +1,73 @@
+// All that the binding takes from the package's Python. `_core.pyi` declares the same tables, with
+// their types. The GIL guards them, and what they hold is kept for ever.
+#pragma once
+
+#include "binding/python.hpp"
+
+namespace tw {
+
+// A table takes all its entries from `source` when it is made, so a missing one fails at once.
+struct HookTable {
+  nb::handle source;
+
+  nb::handle take(const char* name) const {
+    return source ? checked(PyObject_GetAttrString(source.ptr(), name)).release() : nb::handle();
+  }
+};
+
+struct Hooks : HookTable {
+  nb::handle any = take("ANY");
+  nb::handle default_timeout = take("DEFAULT");
+
+  nb::handle export_array = take("export");
+  nb::handle build = take("build");
+  nb::handle dtype_of = take("dtype_of");
+  nb::handle numpy_dtype = take("numpy_dtype");
+  nb::handle torch_api = take("torch_api");
+  nb::handle extent_of = take("extent_of");
+
+  nb::handle failure = take("Failure");
+  nb::handle forked = take("forked");
+  nb::handle taken = take("taken");
+  nb::handle wait_across = take("wait_across");
+
+  nb::handle load_awaiting = take("load_awaiting");
+  nb::handle load_gifts = take("load_gifts");
+  nb::handle load_staging = take("load_staging");
+};
+
+struct AwaitingHooks : HookTable {
+  nb::handle awaiting = take("awaiting");
+  nb::handle step = take("step");
+  nb::handle throw_in = take("throw");
+  nb::handle close = take("close");
+};
+
+struct GiftHooks : HookTable {
+  nb::handle weak_owner = take("weak_owner");
+  nb::handle has_moved = take("has_moved");
+};
+
+struct StagingHooks : HookTable {
+  nb::handle placement = take("placement");
+  nb::handle land = take("land");
+  nb::handle begin = take("begin");
+  nb::handle download = take("download");
+};
+
+// Filled when the package is imported.
+inline Hooks hooks;
+
+// A table that most programs never need, so its module is imported on first use.
+template <class Table>
+const Table& loaded(nb::handle load) {
+  static Table table;
+  if (!table.source) table = Table{{load().release()}};
+  return table;
+}
+
+inline const AwaitingHooks& awaiting_hooks() { return loaded<AwaitingHooks>(hooks.load_awaiting); }
+inline const GiftHooks& gift_hooks() { return loaded<GiftHooks>(hooks.load_gifts); }
+inline const StagingHooks& staging_hooks() { return loaded<StagingHooks>(hooks.load_staging); }
+
+}  // namespace tw

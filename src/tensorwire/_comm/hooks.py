@@ -1,0 +1,52 @@
+"""All that the native module takes from Python. Its stub declares the types, as `_Hooks`."""
+
+from typing import TYPE_CHECKING
+
+from tensorwire._base.sentinels import ANY, DEFAULT
+from tensorwire._comm.completion import wait_across
+from tensorwire._comm.explain import Failure, forked, taken
+from tensorwire._values import build, dtype_of, export
+from tensorwire._values.dtypes import numpy_dtype
+from tensorwire._values.extents import Extent
+from tensorwire._values.tensors import torch_api
+
+if TYPE_CHECKING:
+    from tensorwire._core import _AwaitingHooks, _GiftHooks, _StagingHooks
+
+__all__ = [
+    "ANY",
+    "DEFAULT",
+    "Failure",
+    "build",
+    "dtype_of",
+    "export",
+    "extent_of",
+    "forked",
+    "load_awaiting",
+    "load_gifts",
+    "load_staging",
+    "numpy_dtype",
+    "taken",
+    "torch_api",
+    "wait_across",
+]
+
+extent_of = Extent.of
+
+
+def load_awaiting() -> "_AwaitingHooks":
+    from tensorwire._comm import awaiting
+
+    return awaiting
+
+
+def load_gifts() -> "_GiftHooks":
+    from tensorwire._values import gifts
+
+    return gifts
+
+
+def load_staging() -> "_StagingHooks":
+    from tensorwire._values import staging
+
+    return staging
