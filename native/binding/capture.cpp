@@ -1,6 +1,7 @@
 #include "binding/capture.hpp"
 
 #include "binding/arrays.hpp"
+#include "binding/decode.hpp"
 #include "data/storage.hpp"
 
 namespace tw {
@@ -12,13 +13,21 @@ class Capture {
     PyObject* object;
     const Place* parent = nullptr;
     PyObject* key = nullptr;
-    Py_ssize_t index = 0;
+    Py_ssize_t index = 0;  // with a key, where that is in the description, once it is whole
     size_t depth = 0;
   };
 
   Capture(Hold& hold, Access access, Value& value)
       : hold_(hold), access_(access), value_(value), out_(value.description) {}
 
+  void tree(PyObject* root) {
+    node({root});
+    if (out_.size() > kMaxDescriptionBytes) {
+      refuse(PyExc_ValueError, {root}, "its keys and numbers exceed 256 MiB");
+    }
+  }
+
+ private:
   void node(const Place& place) {
     count_node(place);
     ArrayView view;
@@ -26,7 +35,6 @@ class Capture {
     other_node(place);
   }
 
- private:
   void other_node(const Place& place) {
     PyObject* object = place.object;
     if (PyDict_Check(object) || PyList_Check(object) || PyTuple_Check(object)) {
@@ -69,9 +77,22 @@ class Capture {
         path.insert(0, "[" + (step->key ? repr_of(step->key) : std::to_string(step->index)) + "]");
       }
     }
+    nb::list keys = new_list();
+    for (const Place* step = &place; step->parent != nullptr; step = step->parent) {
+      // From the description, since a key of the user's own class might not survive pickling.
+      if (step->key == nullptr) {
+        keys.append(to_python(step->index));
+      } else if (step->index > 0) {
+        keys.append(decode_key(view(out_).substr(static_cast<size_t>(step->index))));
+      }
+    }
+    keys.reverse();
     const char* action =
         access_ == Access::kWrite ? "cannot receive into out" : "cannot send value";
-    raise(type, action + path + ": " + reason);
+    const nb::object error = nb::handle(type)(to_str(action + path + ": " + reason));
+    error.attr("path") = checked(PyList_AsTuple(keys.ptr()));
+    error.attr("reason") = to_str(reason);
+    raise(error);
   }
 
   void count_node(const Place& place) {
@@ -113,8 +134,10 @@ class Capture {
     for (Py_ssize_t at = 0; PyDict_Next(plain.ptr(), &at, &name, &item) != 0; --left) {
       const nb::object held_name = nb::borrow(name);
       const nb::object held_item = nb::borrow(item);
-      const Place entry{item, &place, name, 0, place.depth + 1};
+      Place entry{item, &place, name, 0, place.depth + 1};
+      const Py_ssize_t key_offset = std::ssize(out_);
       key(name, entry);
+      entry.index = key_offset;
       node(entry);
     }
     if (left != 0) changed(place);
@@ -304,10 +327,7 @@ class Capture {
 
 void Hold::capture(PyObject* object, Access access, Value& value) {
   Capture capture(*this, access, value);
-  capture.node({object});
-  if (value.description.size() > kMaxDescriptionBytes) {
-    raise(PyExc_ValueError, "cannot send value: its keys and numbers exceed 256 MiB");
-  }
+  capture.tree(object);
   for (const std::shared_ptr<Gift>& gift : capture.gifts) {
     gifts_.push_back(gift);  // first, so that whatever was given can be taken back
     Gift::give(gift);

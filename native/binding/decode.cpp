@@ -5,6 +5,32 @@
 namespace tw {
 namespace {
 
+nb::object str(ByteView text) {
+  return checked(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "surrogatepass"));
+}
+
+nb::object scalar(const Node& node) {
+  switch (node.type) {
+    case NodeType::kFalse: return nb::borrow(Py_False);
+    case NodeType::kTrue: return nb::borrow(Py_True);
+    case NodeType::kInt: return checked(PyLong_FromLongLong(Reader(node.text).get<int64_t>()));
+    case NodeType::kFloat: return checked(PyFloat_FromDouble(Reader(node.text).get<double>()));
+    case NodeType::kBigInt:
+      return checked(PyLong_FromString(std::string(node.text).c_str(), nullptr, 16));
+    case NodeType::kKeyStr: return str(node.text);
+    case NodeType::kKeyBytes: return to_bytes(node.text);
+    default: return nb::none();
+  }
+}
+
+nb::object read_key(Reader& reader) {
+  const Node node = read_node(reader);
+  if (node.type != NodeType::kTuple) return scalar(node);
+  nb::list parts = new_list();
+  for (size_t index = 0; index < node.count; ++index) parts.append(read_key(reader));
+  return checked(PyList_AsTuple(parts.ptr()));
+}
+
 class Decoder {
  public:
   Decoder(const Message& message, nb::handle placement)
@@ -14,33 +40,16 @@ class Decoder {
     const Node node = read_node(reader_);
     switch (node.type) {
       case NodeType::kArray: return array(node);
-      case NodeType::kNone: return nb::none();
-      case NodeType::kFalse: return nb::borrow(Py_False);
-      case NodeType::kTrue: return nb::borrow(Py_True);
-      case NodeType::kInt: return checked(PyLong_FromLongLong(Reader(node.text).get<int64_t>()));
-      case NodeType::kFloat: return checked(PyFloat_FromDouble(Reader(node.text).get<double>()));
-      case NodeType::kBigInt:
-        return checked(PyLong_FromString(std::string(node.text).c_str(), nullptr, 16));
-      case NodeType::kKeyStr: return str(node.text);
-      case NodeType::kKeyBytes: return bytes(node.text);
       case NodeType::kStr: return str(leaf(node));
-      case NodeType::kBytes: return bytes(leaf(node));
+      case NodeType::kBytes: return to_bytes(leaf(node));
       case NodeType::kList:
       case NodeType::kTuple: return sequence(node);
       case NodeType::kDict: return dict(node);
+      default: return scalar(node);
     }
-    return {};
   }
 
  private:
-  static nb::object str(ByteView text) {
-    return checked(
-        PyUnicode_DecodeUTF8(text.data(), static_cast<Py_ssize_t>(text.size()), "surrogatepass"));
-  }
-  static nb::object bytes(ByteView text) {
-    return checked(PyBytes_FromStringAndSize(text.data(), static_cast<Py_ssize_t>(text.size())));
-  }
-
   // In storage every leaf is one run.
   ByteView leaf(const Node& node) {
     if (node.nbytes == 0) return "";
@@ -87,6 +96,11 @@ class Decoder {
 
 nb::object decode(const Message& message, nb::handle placement) {
   return Decoder(message, placement).value();
+}
+
+nb::object decode_key(ByteView description) {
+  Reader reader(description);
+  return read_key(reader);
 }
 
 }  // namespace tw

@@ -9,4 +9,7 @@ namespace tw {
 // the message is still whole.
 nb::object decode(const Message& message, nb::handle placement);
 
+// The dict key, or the tuple of them, that a description starts with.
+nb::object decode_key(ByteView description);
+
 }  // namespace tw

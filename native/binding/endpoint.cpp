@@ -89,8 +89,8 @@ nb::object close(Endpoint& self, const Call& call) {
   reap(engine);
   blocked.pass_on_interrupt();
   nb::list sends = new_list();
-  for (const Address& send : undelivered.sends) sends.append(nb::make_tuple(send.peer, send.tag));
-  return nb::make_tuple(sends, undelivered.unflushed_peers);
+  for (const Address& send : undelivered.sends) sends.append(new_tuple(send.peer, send.tag));
+  return new_tuple(sends, undelivered.unflushed_peers);
 }
 
 nb::object stop_receiving(Endpoint& self, const Call& /*call*/) {
@@ -104,7 +104,7 @@ nb::object stop_receiving(Endpoint& self, const Call& /*call*/) {
 }
 
 nb::object membership(Endpoint& self, const Call& /*call*/) {
-  return nb::make_tuple(self.group().context, self.group().members);
+  return new_tuple(self.group().context, self.group().members);
 }
 
 nb::object set_fit(Endpoint& self, const Call& call) {

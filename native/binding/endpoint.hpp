@@ -56,6 +56,7 @@ std::vector<PyMethodDef> collective_methods();
 std::vector<PyMethodDef> inspection_methods();
 
 void add_endpoint_type(nb::module_& module);
+void add_inspection_types(nb::module_& module);
 void add_plan_type(nb::module_& module);
 
 }  // namespace tw

@@ -9,27 +9,40 @@ namespace {
 
 constexpr size_t kMostListed = 1000;
 
-struct Row {
-  int kind;
+Record route_record;
+Record pending_record;
+Record unmatched_record;
+Record event_record;
+
+// A collective has the context of its messages, and neither peer nor tag.
+nb::object route_of(Operation::Kind kind, const Address& address) {
+  const bool transfers = kind != Operation::Kind::kCollective;
+  const bool of_collective = transfers && address.context % 2 == 1;
+  const auto named = [&](int64_t number) {
+    return transfers && number != kAny ? to_python(number) : nb::none();
+  };
+  return route_record(address.context & ~uint64_t{1}, of_collective, named(address.peer),
+                      named(address.tag));
+}
+
+struct UnmatchedRow {
   Address address;
   size_t nbytes;
-  std::string text;
-  bool flag;
+  std::string what;
+  bool is_stored;
 };
 
-struct PendingRow : Row {
+struct PendingRow {
+  Operation::Kind kind;
+  Address address;
+  size_t nbytes;
+  std::string what;
+  bool under_way;
   uint64_t sequence;
-  int64_t started_ns;
   uint64_t thread = 0;
   int64_t blocked_since_ns = 0;
   bool for_any = false;
 };
-
-template <class... More>
-nb::tuple tuple_of(const Row& row, More... more) {
-  return nb::make_tuple(row.kind, row.address.context, row.address.peer, row.address.tag,
-                        row.nbytes, to_str(row.text), row.flag, more...);
-}
 
 // Whether it has met its counterpart, so that only the copying is left.
 bool is_under_way(Protocol& protocol, const Operation& operation) {
@@ -50,10 +63,8 @@ nb::object pending(Endpoint& self, const Call& /*call*/) {
       } else if (!one->allocates()) {
         text = summarize(view(one->value.description));
       }
-      rows.push_back({{static_cast<int>(one->kind), one->address, one->value.layout.nbytes(), text,
-                       is_under_way(protocol, *one)},
-                      one->sequence,
-                      one->started_ns});
+      rows.push_back({one->kind, one->address, one->value.layout.nbytes(), text,
+                      is_under_way(protocol, *one), one->sequence});
       if (one->waiter == nullptr) continue;
       rows.back().thread = one->waiter->thread;
       rows.back().blocked_since_ns = one->waiter->since_ns;
@@ -63,16 +74,17 @@ nb::object pending(Endpoint& self, const Call& /*call*/) {
   });
   nb::list list = new_list();
   for (const PendingRow& row : rows) {
-    list.append(
-        tuple_of(row, row.sequence, row.started_ns, row.thread, row.blocked_since_ns, row.for_any));
+    list.append(pending_record(row.kind, route_of(row.kind, row.address), row.nbytes, row.what,
+                               row.under_way, row.sequence, row.thread, row.blocked_since_ns,
+                               row.for_any));
   }
-  return nb::make_tuple(list, total);
+  return new_tuple(list, total);
 }
 
 nb::object unmatched(Endpoint& self, const Call& call) {
   const auto [limit] = bind(call, {"_unmatched", 0, 1}, {"most"});
   const size_t most = limit == nullptr ? kMostListed : nb::cast<size_t>(nb::handle(limit));
-  std::vector<Row> rows;
+  std::vector<UnmatchedRow> rows;
   const size_t total = self.engine().with_protocol([&](Protocol& protocol) {
     // Another group's flood must not push this one's messages off the list.
     const uint64_t context = self.group().context;
@@ -81,14 +93,17 @@ nb::object unmatched(Endpoint& self, const Call& call) {
       return std::pair(one->address.context != context, one->sequence);
     });
     for (const Message* one : listed) {
-      rows.push_back({static_cast<int>(Operation::Kind::kSend), one->address, one->nbytes,
-                      summarize(view(one->description)), one->stage == Message::Stage::kStored});
+      rows.push_back({one->address, one->nbytes, summarize(view(one->description)),
+                      one->stage == Message::Stage::kStored});
     }
     return protocol.inbox.matcher().unexpected_count();
   });
   nb::list list = new_list();
-  for (const Row& row : rows) list.append(tuple_of(row));
-  return nb::make_tuple(list, total);
+  for (const UnmatchedRow& row : rows) {
+    list.append(unmatched_record(route_of(Operation::Kind::kSend, row.address), row.nbytes,
+                                 row.what, row.is_stored));
+  }
+  return new_tuple(list, total);
 }
 
 nb::object traffic(Endpoint& self, const Call& /*call*/) {
@@ -98,18 +113,18 @@ nb::object traffic(Endpoint& self, const Call& /*call*/) {
   nb::list list = new_list();
   for (const Peer& peer : peers) {
     nb::dict counters = new_dict();
-    counters["messages_sent"] = peer.traffic.messages_sent;
-    counters["bytes_sent"] = peer.traffic.bytes_sent;
-    counters["messages_received"] = peer.traffic.messages_received;
-    counters["bytes_received"] = peer.traffic.bytes_received;
-    counters["taken_in"] = peer.traffic.taken_in;
-    counters["streamed"] = peer.traffic.streamed;
-    counters["copied_directly"] = peer.traffic.copied_directly;
-    counters["copied_from_view"] = peer.traffic.copied_from_view;
-    counters["handed_off"] = peer.traffic.handed_off;
+    counters["messages_sent"] = to_python(peer.traffic.messages_sent);
+    counters["bytes_sent"] = to_python(peer.traffic.bytes_sent);
+    counters["messages_received"] = to_python(peer.traffic.messages_received);
+    counters["bytes_received"] = to_python(peer.traffic.bytes_received);
+    counters["taken_in"] = to_python(peer.traffic.taken_in);
+    counters["streamed"] = to_python(peer.traffic.streamed);
+    counters["copied_directly"] = to_python(peer.traffic.copied_directly);
+    counters["copied_from_view"] = to_python(peer.traffic.copied_from_view);
+    counters["handed_off"] = to_python(peer.traffic.handed_off);
     list.append(counters);
   }
-  return nb::make_tuple(list, budget_used);
+  return new_tuple(list, budget_used);
 }
 
 // In this one, ranks are the group's.
@@ -127,7 +142,7 @@ nb::object lost(Endpoint& self, const Call& /*call*/) {
   });
   reap(self.engine());
   nb::dict reasons = new_dict();
-  for (const auto& [rank, reason] : gone) reasons[nb::int_(rank)] = to_str(reason);
+  for (const auto& [rank, reason] : gone) reasons[to_python(rank)] = to_str(reason);
   return reasons;
 }
 
@@ -147,8 +162,8 @@ nb::object groups(Endpoint& self, const Call& /*call*/) {
   nb::dict by_context = new_dict();
   for (const auto& [context, members] : known) {
     nb::list ranks = new_list();
-    for (const int member : members) ranks.append(member);
-    by_context[nb::int_(context)] = ranks;
+    for (const int member : members) ranks.append(to_python(member));
+    by_context[to_python(context)] = ranks;
   }
   return by_context;
 }
@@ -187,7 +202,24 @@ nb::object trace(Endpoint& self, const Call& call) {
                       event.address.context, event.address.peer, event.address.tag, event.nbytes,
                       event.started_ns, event.finished_ns, number->second});
   }
-  return nb::make_tuple(nb::bytes(packed.data(), std::span(packed).size_bytes()), calls, dropped);
+  return new_tuple(
+      to_bytes({reinterpret_cast<const char*>(packed.data()), std::span(packed).size_bytes()}),
+      calls, dropped);
+}
+
+nb::list unpack_events(const nb::bytes& packed, const nb::list& calls) {
+  nb::list events = new_list();
+  for (Reader reader({packed.c_str(), packed.size()}); !reader.rest().empty();) {
+    const auto one = reader.get<PackedEvent>();
+    const auto kind = static_cast<Operation::Kind>(one.kind);
+    events.append(event_record(
+        kind, static_cast<Outcome>(one.outcome),
+        route_of(kind,
+                 {.context = one.context, .tag = one.tag, .peer = static_cast<int>(one.peer)}),
+        one.nbytes, one.started_ns, one.finished_ns,
+        checked(PySequence_GetItem(calls.ptr(), one.call))));
+  }
+  return events;
 }
 
 }  // namespace
@@ -200,6 +232,16 @@ std::vector<PyMethodDef> inspection_methods() {
           define<groups>("_groups"),
           define<trace>("_trace"),
           define<untold_disagreement>("_untold_disagreement")};
+}
+
+void add_inspection_types(nb::module_& module) {
+  route_record = {module, "Route", "context of_collective peer tag"};
+  pending_record = {module, "Pending",
+                    "kind route nbytes what under_way number thread since_ns for_any"};
+  unmatched_record = {module, "Unmatched", "route nbytes what is_stored"};
+  event_record = {module, "Event", "kind outcome route nbytes start_ns end_ns call"};
+  module.attr("EVENT_BYTES") = sizeof(PackedEvent);
+  module.def("unpack_events", unpack_events);
 }
 
 }  // namespace tw

@@ -7,6 +7,7 @@
 #include "binding/request.hpp"
 #include "binding/staging.hpp"
 #include "binding/status.hpp"
+#include "binding/waiting.hpp"
 #include "data/recycler.hpp"
 #include "link/shm/shm_link.hpp"
 #include "link/tcp/tcp_link.hpp"
@@ -65,7 +66,7 @@ nb::object describe(nb::handle array, bool writable) {
     raise(PyExc_TypeError, std::string("expected an array, not ") + Py_TYPE(array.ptr())->tp_name);
   }
   if (writable && !view.writable) raise(PyExc_ValueError, "the array is read-only");
-  return nb::make_tuple(name_of(view.dtype), shape_of(view.shape), view.dtype.itemsize);
+  return new_tuple(name_of(view.dtype), shape_of(view.shape), view.dtype.itemsize);
 }
 
 nb::object shared_array(int library, std::string_view dtype, size_t itemsize,
@@ -99,9 +100,11 @@ NB_MODULE(_core, module) {
   module.def("set_hooks", [](nb::handle source) { hooks = Hooks{{source.inc_ref()}}; });
   add_engine(module);
   add_status_type(module);
+  add_failure_types(module);
   add_request_type(module);
   add_wait_functions(module);
   add_endpoint_type(module);
+  add_inspection_types(module);
   add_plan_type(module);
   add_staging_type(module);
   module.def("describe", describe, nb::arg("x").none(), nb::arg("writable") = false);

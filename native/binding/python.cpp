@@ -45,15 +45,17 @@ std::string repr_of(nb::handle object) {
   return text.size() <= kLongest ? text : text.substr(0, kLongest) + "...";
 }
 
-std::string name_in(const nb::module_& module, const char* name) {
-  return std::string(PyModule_GetName(module.ptr())) + "." + name;
+Record::Record(nb::module_& module, const char* name, const char* fields)
+    : type_(nb::module_::import_("collections").attr("namedtuple")(name, fields).release()) {
+  type_.attr("__module__") = module.attr("__name__");
+  module.attr(name) = type_;
 }
 
 PyTypeObject* add_type(nb::module_& module, const char* name, size_t size, unsigned long flags,
                        std::initializer_list<PyType_Slot> slots) {
   std::vector<PyType_Slot> ended(slots);
   ended.push_back({0, nullptr});
-  const std::string full_name = name_in(module, name);
+  const std::string full_name = std::string(PyModule_GetName(module.ptr())) + "." + name;
   PyType_Spec spec{full_name.c_str(), static_cast<int>(size), 0,
                    static_cast<unsigned>(Py_TPFLAGS_DEFAULT | flags), ended.data()};
   nb::object type = checked(PyType_FromSpec(&spec));

@@ -57,6 +57,10 @@ inline nb::object to_str(std::string_view text) {
       PyUnicode_DecodeUTF8(text.data(), static_cast<Py_ssize_t>(text.size()), "replace"));
 }
 
+inline nb::object to_bytes(std::string_view data) {
+  return checked(PyBytes_FromStringAndSize(data.data(), std::ssize(data)));
+}
+
 // nanobind's conversions and `make_tuple` do not check for a shortage either.
 template <class Value>
 nb::object to_python(const Value& value) {
@@ -87,14 +91,27 @@ PyType_Slot slot(int which, Pointer* pointer) {
   return {which, const_cast<void*>(reinterpret_cast<const void*>(pointer))};
 }
 
-// A type's name with its module's, as CPython wants it.
-std::string name_in(const nb::module_& module, const char* name);
-
 // Creates a type, adds it to the module and keeps it for ever.
 PyTypeObject* add_type(nb::module_& module, const char* name, size_t size, unsigned long flags,
                        std::initializer_list<PyType_Slot> slots);
 
-// Frees an instance of such a type, whose C++ members are already destroyed.
+// A named tuple's type, added to the module and kept for ever. Not a nanobind class: those abort
+// the process if there is no memory to register an instance.
+class Record {
+ public:
+  Record() = default;
+  Record(nb::module_& module, const char* name, const char* fields);
+
+  template <class... Values>
+  nb::object operator()(const Values&... values) const {
+    return checked(PyObject_CallObject(type_.ptr(), new_tuple(values...).ptr()));
+  }
+
+ private:
+  nb::handle type_;
+};
+
+// Frees an instance of a type from `add_type`, whose C++ members are already destroyed.
 inline void free_instance(PyObject* self) {
   PyTypeObject* type = Py_TYPE(self);
   type->tp_free(self);

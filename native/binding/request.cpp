@@ -207,6 +207,26 @@ PyObject* status(PyObject* self, void* /*closure*/) {
   });
 }
 
+const char* state_in_words(Outcome outcome) {
+  switch (outcome) {
+    case Outcome::kPending: return "pending";
+    case Outcome::kDone: return "done";
+    case Outcome::kCancelled: return "cancelled";
+    default: return "failed";
+  }
+}
+
+// It takes no lock, and does not count as telling the user that the request has finished.
+PyObject* repr(PyObject* self) {
+  return guarded([&] {
+    const Operation& operation = reinterpret_cast<Request*>(self)->operation();
+    // The garbage collector can show one whose call is still reading its arguments.
+    if (operation.group == nullptr) return to_str("<tensorwire request>");
+    return to_str("<tensorwire request to " + aim_of(operation) + ": " +
+                  state_in_words(operation.outcome) + ">");
+  });
+}
+
 // No C++ exception carries what the hook raises, since
 // StopIteration is the usual case.
 PyObject* forward(nb::handle AwaitingHooks::* hook, PyObject* self, PyObject* arguments = nullptr) {
@@ -335,7 +355,8 @@ void add_request_type(nb::module_& module) {
       module, "Request", sizeof(Request), Py_TPFLAGS_DISALLOW_INSTANTIATION | Py_TPFLAGS_HAVE_GC,
       {slot(Py_tp_doc, "A call that runs by itself. Leave its arrays alone until it is done."),
        slot(Py_tp_dealloc, dealloc), slot(Py_tp_traverse, traverse), slot(Py_tp_methods, methods),
-       slot(Py_tp_getset, attributes), slot(Py_tp_members, members), slot(Py_am_await, awaited)});
+       slot(Py_tp_getset, attributes), slot(Py_tp_members, members), slot(Py_tp_repr, repr),
+       slot(Py_am_await, awaited)});
 }
 
 }  // namespace tw

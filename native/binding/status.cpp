@@ -59,9 +59,9 @@ nb::object of_array(const Status& status, Get get) {
   return get(read_node(reader));
 }
 
-nb::object source(const Status& status) { return nb::int_(status.source); }
-nb::object tag(const Status& status) { return nb::int_(status.tag); }
-nb::object nbytes(const Status& status) { return nb::int_(status.nbytes); }
+nb::object source(const Status& status) { return to_python(status.source); }
+nb::object tag(const Status& status) { return to_python(status.tag); }
+nb::object nbytes(const Status& status) { return to_python(status.nbytes); }
 nb::object shape(const Status& status) {
   return of_array(status, [](const Node& node) { return shape_of(node.shape); });
 }
@@ -75,11 +75,10 @@ nb::object text(const Status& status) {
       .format(source(status), tag(status), nbytes(status), shape(status), dtype(status));
 }
 nb::object fields(const Status& status) {
-  return nb::make_tuple(source(status), tag(status), nbytes(status),
-                        nb::bytes(status.array.data(), status.array.size()));
+  return new_tuple(source(status), tag(status), nbytes(status), to_bytes(view(status.array)));
 }
 nb::object reduce(const Status& status) {
-  return nb::make_tuple(nb::handle(as_object(status_type)), fields(status));
+  return new_tuple(nb::handle(as_object(status_type)), fields(status));
 }
 
 template <nb::object (*kGet)(const Status&), class... Unused>

@@ -1,5 +1,6 @@
 #include "binding/waiting.hpp"
 
+#include "binding/decode.hpp"
 #include "binding/request.hpp"
 #include "binding/status.hpp"
 #include "binding/waiter.hpp"
@@ -10,30 +11,31 @@ namespace {
 // A signal may be delivered to another thread, which leaves this one asleep.
 constexpr int64_t kSignalPeriod = 50 * kMillisecond;
 
+Record failure_record;
+Record misfit_record;
+
+nb::object misfit_of(const Operation& receive) {
+  const auto side = [](ByteView text) { return text.empty() ? nb::none() : to_str(text); };
+  const Misfit misfit = Misfit::unpack(receive.detail);
+  return misfit_record(misfit.text, decode_key(misfit.path), side(misfit.sent),
+                       side(misfit.expected), receive.discards_misfit);
+}
+
 nb::object explain(Endpoint& endpoint, const Operation& operation, Outcome outcome,
                    int64_t timeout_ns, size_t others) {
-  const Group& group = *operation.group;
-  const auto in_group = [&](int rank) {
-    return rank == kAny ? kAny : group.rank_of[static_cast<size_t>(rank)];
-  };
   const bool ended = outcome != Outcome::kPending;
-  const bool collective = operation.kind == Operation::Kind::kCollective;
-  const bool met = !collective &&
-                   (outcome == Outcome::kMismatch || outcome == Outcome::kNoMemory) &&
-                   !operation.matched_description.empty();
-  std::string_view detail;
-  if (ended) {
-    detail = operation.detail;
-  } else if (collective) {
-    detail = *static_cast<const Collective&>(operation).plan->call;
-  }
-  const nb::object failure =
-      hooks.failure(static_cast<int>(outcome), static_cast<int>(operation.kind),
-                    collective ? kAny : in_group(operation.address.peer), operation.address.tag,
-                    ended ? in_group(operation.matched.peer) : kAny, to_str(detail),
-                    met ? status_of(operation) : nb::none(), operation.discards_misfit,
-                    static_cast<double>(timeout_ns) / kSecond, others);
-  return failure.attr("exception")(nb::handle(endpoint.object()));
+  const bool transfers = operation.kind != Operation::Kind::kCollective;
+  const bool misfits = transfers && outcome == Outcome::kMismatch;
+  const bool met = misfits || (transfers && outcome == Outcome::kNoMemory &&
+                               !operation.matched_description.empty());
+  const int lost = outcome == Outcome::kPeerLost ? operation.matched.peer : kAny;
+  const nb::object failure = failure_record(
+      outcome, operation.kind, aim_of(operation), transfers && operation.address.peer == kAny,
+      lost == kAny ? kAny : operation.group->rank_of[static_cast<size_t>(lost)],
+      ended ? ByteView(operation.detail) : "", met ? status_of(operation) : nb::none(),
+      misfits ? misfit_of(operation) : nb::none(), static_cast<double>(timeout_ns) / kSecond,
+      others);
+  return hooks.error_of(nb::handle(endpoint.object()), failure);
 }
 
 // Under the engine's lock. An operation whose start threw is neither this nor finished.
@@ -148,6 +150,19 @@ void run_blocking(Endpoint& self, Operation& operation, Hold& hold, int64_t time
   if (operation.outcome != Outcome::kDone) raise_failure(self, operation, timeout_ns);
 }
 
+std::string aim_of(const Operation& operation) {
+  if (operation.kind == Operation::Kind::kCollective) {
+    return "finish " + *static_cast<const Collective&>(operation).plan->call;
+  }
+  const Address& address = operation.address;
+  std::string peer = "any rank";
+  if (address.peer != kAny) {
+    peer = "rank " + std::to_string(operation.group->rank_of[static_cast<size_t>(address.peer)]);
+  }
+  return (operation.kind == Operation::Kind::kSend ? "send to " : "receive from ") + peer +
+         (address.tag == kAny ? " on any tag" : " on tag " + std::to_string(address.tag));
+}
+
 void raise_failure(Endpoint& endpoint, const Operation& operation, int64_t timeout_ns) {
   raise(explain(endpoint, operation, operation.outcome, timeout_ns, 0));
 }
@@ -155,6 +170,27 @@ void raise_failure(Endpoint& endpoint, const Operation& operation, int64_t timeo
 void raise_still_pending(Endpoint& endpoint, const Operation& operation, int64_t timeout_ns,
                          size_t others) {
   raise(explain(endpoint, operation, Outcome::kPending, timeout_ns, others));
+}
+
+void add_failure_types(nb::module_& module) {
+  nb::enum_<Operation::Kind>(module, "Kind")
+      .value("SEND", Operation::Kind::kSend)
+      .value("RECEIVE", Operation::Kind::kReceive)
+      .value("COLLECTIVE", Operation::Kind::kCollective);
+  nb::enum_<Outcome>(module, "Outcome")
+      .value("PENDING", Outcome::kPending)
+      .value("DONE", Outcome::kDone)
+      .value("MISMATCH", Outcome::kMismatch)
+      .value("PEER_LOST", Outcome::kPeerLost)
+      .value("TIMED_OUT", Outcome::kTimedOut)
+      .value("INTERRUPTED", Outcome::kInterrupted)
+      .value("CANCELLED", Outcome::kCancelled)
+      .value("CLOSED", Outcome::kClosed)
+      .value("NO_MEMORY", Outcome::kNoMemory)
+      .value("DEVICE_FAILED", Outcome::kDeviceFailed);
+  misfit_record = {module, "Misfit", "text path sent expected discarded"};
+  failure_record = {module, "Failure",
+                    "outcome kind aim from_any lost detail status misfit seconds others_pending"};
 }
 
 }  // namespace tw

@@ -69,10 +69,15 @@ class OnStack {
 // The whole of a blocking call on the caller's memory. Raises unless it succeeds.
 void run_blocking(Endpoint& self, Operation& operation, Hold& hold, int64_t timeout_ns);
 
+// "send to rank 1 on tag 0" and the like. It reads only what never changes, so it needs no lock.
+std::string aim_of(const Operation& operation);
+
 // Raises the exception for a finished operation that did not succeed.
 [[noreturn]] void raise_failure(Endpoint& endpoint, const Operation& operation, int64_t timeout_ns);
 // Raises TimeoutError for a wait on an operation that goes on.
 [[noreturn]] void raise_still_pending(Endpoint& endpoint, const Operation& operation,
                                       int64_t timeout_ns, size_t others);
+
+void add_failure_types(nb::module_& module);
 
 }  // namespace tw

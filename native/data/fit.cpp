@@ -9,6 +9,9 @@
 namespace tw {
 namespace {
 
+// Of each part of a misfit, which may have to fit in the reserve. A key may be of any length.
+constexpr size_t kLongestPart = size_t{16} << 10;
+
 bool arrays_fit(Fit rule, const Node& sent, const Node& wanted) {
   if (sent.type != NodeType::kArray) return false;
   const bool same_count = sent.dtype == wanted.dtype && sent.count == wanted.count;
@@ -24,14 +27,44 @@ bool arrays_fit(Fit rule, const Node& sent, const Node& wanted) {
   return false;
 }
 
-std::string both_sides(const Node& sent, const Node& wanted) {
-  return "the message is " + summarize(sent) + ", but the buffer is " + summarize(wanted);
-}
-
 std::string key_text(ByteView key) {
   Reader reader(key);
   return read_key_text(reader);
 }
+
+// What two trees have at the first place where they differ. A side that lacks the key is empty.
+struct Difference {
+  std::string sent;
+  std::string expected;
+  std::vector<std::string> steps;  // the description of each key or index, the innermost first
+
+  std::string text() const {
+    const bool lacks_key = sent.empty() || expected.empty();
+    std::string place;
+    for (const std::string& step : std::span(steps).subspan(lacks_key ? 1 : 0)) {
+      place.insert(0, "[" + key_text(step) + "]");
+    }
+    if (!place.empty()) place = "at " + place + " ";
+    if (!lacks_key) return place + "the message is " + sent + ", but the buffer is " + expected;
+    return place + (sent.empty() ? "the buffer" : "the message") + " has the key " +
+           key_text(steps[0]) + ", which the " + (sent.empty() ? "message" : "buffer") + " lacks";
+  }
+
+  std::string misfit() const {
+    Bytes path;
+    put(path, NodeType::kTuple);
+    put_count(path, steps.size());
+    for (auto step = steps.rbegin(); step != steps.rend(); ++step) {
+      if (path.size() + step->size() <= kLongestPart) {
+        path.append(step->data(), step->size());
+      } else {
+        put(path, NodeType::kKeyStr);
+        put_text(path, "...");
+      }
+    }
+    return Misfit{text(), view(path), sent, expected}.pack();
+  }
+};
 
 // A place in the buffer's description, and the number of leaves before it.
 struct Position {
@@ -62,17 +95,17 @@ class TreeMatch {
       return match_dict(wanted, ours.count, theirs.count);
     }
     if (!ours.is_sequence() || !theirs.is_sequence() || ours.count != theirs.count) {
-      return refuse(both_sides(theirs, ours));
+      return refuse(summarize(theirs), summarize(ours));
     }
     for (size_t index = 0; index < ours.count; ++index) {
-      if (!match(wanted)) return within(std::to_string(index));
+      if (!match(wanted))
+        return within(std::string(bytes_of(NodeType::kInt)).append(bytes_of(index)));
     }
     return true;
   }
 
   std::vector<size_t> order;
-  std::string path;
-  std::string misfit;
+  Difference difference;
 
  private:
   bool match_dict(Position& wanted, size_t our_count, size_t their_count) {
@@ -85,20 +118,19 @@ class TreeMatch {
     for (size_t entry = 0; entry < their_count; ++entry) {
       const ByteView key = sent_.skip();
       auto found = entries.extract(key);
-      if (found.empty()) {
-        return refuse("the message has the key " + key_text(key) + ", which the buffer lacks");
-      }
-      if (!match(found.mapped())) return within(key_text(key));
+      if (found.empty()) return refuse(summarize(sent_.reader.rest()), "") || within(key);
+      if (!match(found.mapped())) return within(key);
     }
-    return entries.empty() || refuse("the buffer has the key " + key_text(entries.begin()->first) +
-                                     ", which the message lacks");
+    if (entries.empty()) return true;
+    const auto& [key, place] = *entries.begin();
+    return refuse("", summarize(place.reader.rest())) || within(key);
   }
-  bool refuse(std::string reason) {
-    misfit = std::move(reason);
+  bool refuse(std::string sent, std::string expected) {
+    difference = {std::move(sent), std::move(expected), {}};
     return false;
   }
-  bool within(const std::string& key) {
-    path = "[" + key + "]" + path;
+  bool within(ByteView step) {
+    difference.steps.emplace_back(step);
     return false;
   }
 
@@ -106,6 +138,20 @@ class TreeMatch {
 };
 
 }  // namespace
+
+std::string Misfit::pack() const {
+  Bytes packed;
+  put_text(packed, path);
+  for (const ByteView words : {text, sent, expected})
+    put_text(packed, words.substr(0, kLongestPart));
+  return std::string(view(packed));
+}
+
+Misfit Misfit::unpack(ByteView packed) {
+  Reader reader(packed);
+  const ByteView path = reader.text();
+  return {.text = reader.text(), .path = path, .sent = reader.text(), .expected = reader.text()};
+}
 
 Fitting fit(Fit rule, ByteView sent, const Value& buffer) {
   Fitting fitting;
@@ -116,13 +162,15 @@ Fitting fit(Fit rule, ByteView sent, const Value& buffer) {
     Reader their_reader(sent);
     const Node ours = read_node(our_reader);
     const Node theirs = read_node(their_reader);
-    if (!arrays_fit(rule, theirs, ours)) fitting.misfit = both_sides(theirs, ours);
+    if (!arrays_fit(rule, theirs, ours)) {
+      fitting.misfit = Difference{summarize(theirs), summarize(ours), {}}.misfit();
+    }
     return fitting;
   }
   TreeMatch trees(sent);
   Position start{Reader(wanted), 0};
   if (!trees.match(start)) {
-    fitting.misfit = (trees.path.empty() ? "" : "at " + trees.path + " ") + trees.misfit;
+    fitting.misfit = trees.difference.misfit();
   } else if (!std::ranges::is_sorted(trees.order)) {
     fitting.reordered = std::make_unique<Layout>();
     for (const size_t leaf : trees.order) fitting.reordered->add(buffer.layout.regions()[leaf]);

@@ -15,8 +15,19 @@ enum class Fit : uint8_t {
   kAtMost,     // any array with no more bytes than the buffer
 };
 
+// Where a message differs from a buffer. It is packed into the one string that an operation keeps.
+struct Misfit {
+  ByteView text;      // the rest, in words
+  ByteView path;      // the description of a tuple of keys and indices
+  ByteView sent;      // what the message has there; empty if it lacks the last key
+  ByteView expected;  // the same for the buffer
+
+  std::string pack() const;
+  static Misfit unpack(ByteView packed);
+};
+
 struct Fitting {
-  std::string misfit;                 // names both sides; empty if the message fits
+  std::string misfit;                 // a packed `Misfit`; empty if the message fits
   std::unique_ptr<Layout> reordered;  // the buffer's leaves in the message's order, if that differs
 };
 

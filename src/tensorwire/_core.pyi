@@ -3,7 +3,17 @@ without an underscore are public, through `tensorwire`."""
 
 import enum
 from collections.abc import Callable, Generator, Iterable, Sequence
-from typing import Any, Generic, Protocol, SupportsIndex, TypeAlias, TypeVar, final, type_check_only
+from typing import (
+    Any,
+    Generic,
+    NamedTuple,
+    Protocol,
+    SupportsIndex,
+    TypeAlias,
+    TypeVar,
+    final,
+    type_check_only,
+)
 
 from numpy import dtype as _Dtype
 from numpy.typing import NDArray
@@ -17,12 +27,6 @@ _T_co = TypeVar("_T_co", covariant=True)
 _Shape: TypeAlias = tuple[int, ...]
 _Captured: TypeAlias = list[tuple[Exported, int]]
 _Pattern: TypeAlias = SupportsIndex | Wildcard
-# kind, context, peer in the world or -1, tag or -1, bytes, what it is, and whether its
-# payload is here.
-_Row: TypeAlias = tuple[int, int, int, int, int, str, bool]
-# The same, but the flag says that it is matched. Then its number, its start if traced, the thread
-# that is blocked on it or 0, since when, and whether any one operation would end that wait.
-_PendingRow: TypeAlias = tuple[int, int, int, int, int, str, bool, int, int, int, int, bool]
 
 # The tables of native/binding/hooks.hpp. A module stands for each.
 @type_check_only
@@ -39,8 +43,7 @@ class _Hooks(Protocol):
     def extent_of(
         self, address: int, shape: _Shape, strides: _Shape, itemsize: int, /
     ) -> Extent: ...
-    @property
-    def Failure(self) -> Callable[..., object]: ...
+    def error_of(self, comm: Endpoint, failure: Failure, /) -> Exception: ...
     def forked(self) -> Exception: ...
     def taken(self, status: Status, /) -> Exception: ...
     def wait_across(
@@ -87,6 +90,80 @@ class Status:
     def shape(self) -> tuple[int, ...] | None: ...
     @property
     def dtype(self) -> Any: ...
+
+class Kind(enum.Enum):
+    SEND = 0
+    RECEIVE = 1
+    COLLECTIVE = 2
+
+class Outcome(enum.Enum):
+    PENDING = 0
+    DONE = 1
+    MISMATCH = 2
+    PEER_LOST = 3
+    TIMED_OUT = 4
+    INTERRUPTED = 5
+    CANCELLED = 6
+    CLOSED = 7
+    NO_MEMORY = 8
+    DEVICE_FAILED = 9
+
+class Misfit(NamedTuple):
+    text: str
+    path: tuple[Any, ...]
+    sent: str | None
+    expected: str | None
+    discarded: bool
+
+class Failure(NamedTuple):
+    """An operation that did not succeed, or has not yet. Ranks are the communicator's."""
+
+    outcome: Outcome
+    kind: Kind
+    aim: str  # "send to rank 1 on tag 0" and the like
+    from_any: bool
+    lost: int  # the rank, with `PEER_LOST`
+    detail: str
+    status: Status | None  # of the message that a receive met
+    misfit: Misfit | None
+    seconds: float
+    others_pending: int
+
+class Route(NamedTuple):
+    context: int  # of its group; the world's is 0
+    of_collective: bool  # a message that a collective sends or receives
+    peer: int | None  # in the world; None for ANY, and for a collective itself
+    tag: int | None
+
+class Pending(NamedTuple):
+    kind: Kind
+    route: Route
+    nbytes: int
+    what: str
+    under_way: bool
+    number: int
+    thread: int  # the one that is blocked on it, or 0
+    since_ns: int
+    for_any: bool  # any one operation would end that wait
+
+class Unmatched(NamedTuple):
+    route: Route
+    nbytes: int
+    what: str
+    is_stored: bool
+
+class Event(NamedTuple):
+    kind: Kind
+    outcome: Outcome
+    route: Route
+    nbytes: int
+    start_ns: int
+    end_ns: int
+    call: str
+
+EVENT_BYTES: int
+
+def unpack_events(packed: bytes, calls: list[str], /) -> list[Event]: ...
 
 @final
 class Request(Generic[_T_co]):
@@ -231,9 +308,9 @@ class Endpoint:
         """Its context, and its members' ranks in the world."""
     def _lost(self) -> dict[int, str]:
         """Why each lost member was lost."""
-    def _pending(self) -> tuple[list[_PendingRow], int]:
+    def _pending(self) -> tuple[list[Pending], int]:
         """The first 1,000 operations of the whole engine, and how many there are."""
-    def _unmatched(self, most: int = 1000) -> tuple[list[_Row], int]: ...
+    def _unmatched(self, most: int = 1000) -> tuple[list[Unmatched], int]: ...
     def _traffic(self) -> tuple[list[dict[str, int]], int]:
         """The counters of each rank in the world, and how much of the budget is in use."""
     def _groups(self) -> dict[int, list[int]]:

@@ -285,7 +285,7 @@ void Collectives::fail_from_transfer(Group& group, const Operation& transfer) {
                              exchange_.peers.why_gone(failure.rank));
   } else if (failure.outcome == Outcome::kMismatch) {
     failure.reason = text_of("in ", call, ", from ", group.name_of(transfer.address.peer), " to ",
-                             us, ": ", transfer.detail);
+                             us, ": ", Misfit::unpack(transfer.detail).text);
   } else {
     const bool starved = failure.outcome == Outcome::kNoMemory;
     failure.reason = text_of(us, starved ? " ran out of memory in " : " closed in ", call);

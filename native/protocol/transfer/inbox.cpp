@@ -57,11 +57,6 @@ bool try_fit(const Operation& receive, const Message& message, Fitting& fitting)
   }
 }
 
-ByteView misfit_of(const Fitting& fitting) {
-  constexpr size_t kLongest = size_t{16} << 10;  // it quotes keys, which may be of any length
-  return ByteView(fitting.misfit).substr(0, kLongest);
-}
-
 // A receive that discards a misfit takes it as one that allocates would.
 bool fills_buffer(const Operation& receive) {
   return !receive.allocates() && receive.detail.empty();
@@ -281,7 +276,7 @@ Inbox::Pairing Inbox::pair(Operation& receive, Message& message) {
   matcher_.remove(receive);
   if (fails) {
     note_match(receive, message.address, view(message.description), message.nbytes);
-    receive.detail = misfit_of(fitting);
+    receive.detail = fitting.misfit;
     operations_.finish(receive, refused ? Outcome::kMismatch : Outcome::kNoMemory);
     return Pairing::kReceiveFailed;
   }
@@ -293,7 +288,7 @@ Inbox::Pairing Inbox::pair(Operation& receive, Message& message) {
 // True if the pairing is provisional. Otherwise the message may be gone.
 bool Inbox::bind(Operation& receive, Message& message, Fitting fitting) {
   note_match(receive, message.address, view(message.description), message.nbytes);
-  if (!fitting.misfit.empty()) receive.detail = misfit_of(fitting);
+  if (!fitting.misfit.empty()) receive.detail = fitting.misfit;
   receive.reordered = std::move(fitting.reordered);
   receive.transfer_id = message.fetch ? message.fetch->id : 0;
   receive.matched_sequence = message.sequence;

@@ -41,11 +41,20 @@ class PeerLostError(Error):
 class MismatchError(Error):
     """A message does not fit its buffer, or members disagree on a collective.
 
-    `status` describes the message, which is still waiting. It is `None` for a collective.
+    `status` describes the message, which is still waiting. `path` holds the keys and indices that
+    lead to the first difference. `sent` and `expected` say what the message and the buffer have
+    there, or are `None` for a side that lacks the last key. A collective's has none of these.
     """
 
     __module__ = "tensorwire"
 
-    def __init__(self, message: str, status: "Status | None" = None) -> None:
+    def __init__(
+        self,
+        message: str,
+        status: "Status | None" = None,
+        path: tuple[Any, ...] = (),
+        sent: str | None = None,
+        expected: str | None = None,
+    ) -> None:
         super().__init__(message)
-        self.status = status
+        self.status, self.path, self.sent, self.expected = status, path, sent, expected

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from tensorwire._base.sentinels import ANY, DEFAULT
 from tensorwire._comm.completion import wait_across
-from tensorwire._comm.explain import Failure, forked, taken
+from tensorwire._comm.explain import error_of, forked, taken
 from tensorwire._values import build, dtype_of, export
 from tensorwire._values.dtypes import numpy_dtype
 from tensorwire._values.extents import Extent
@@ -16,9 +16,9 @@ if TYPE_CHECKING:
 __all__ = [
     "ANY",
     "DEFAULT",
-    "Failure",
     "build",
     "dtype_of",
+    "error_of",
     "export",
     "extent_of",
     "forked",

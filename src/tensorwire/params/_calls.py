@@ -2,13 +2,21 @@
 
 import contextlib
 import itertools
-import re
 from collections import deque
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import tensorwire as tw
-from tensorwire.lowlevel import DEFAULT, Deadline, Timeout, has_failed, new_lock, new_rlock
+from tensorwire.lowlevel import (
+    DEFAULT,
+    Deadline,
+    Path,
+    Timeout,
+    has_failed,
+    new_lock,
+    new_rlock,
+    path_text,
+)
 from tensorwire.params import _protocol as protocol
 
 # The lead ends a wait for other clients, since only it knows whom to name and whether it is too
@@ -145,7 +153,7 @@ class Calls:
                 if not timed_out or seconds == left:
                     raise self._explained(error, server, "The request had no effect.") from None
             except (TypeError, ValueError) as error:
-                raise _without_envelope(error) from None
+                raise _without_envelope(error, (1, 1), (1,)) from None
             left = None if left is None else left - seconds
             seconds *= 2
 
@@ -169,7 +177,7 @@ class Calls:
         try:
             self._replies.recv_into((out,), server, tag, timeout=timeout)
         except (TypeError, ValueError) as error:
-            raise _without_envelope(error) from None
+            raise _without_envelope(error, (0,)) from None
         except tw.MismatchError as error:
             reply = self._replies.recv(server, tag, timeout=timeout)
             if len(reply) == 1:
@@ -212,15 +220,23 @@ class Calls:
         return tw.ClosedError("the client is closed, or the server on its own rank has failed")
 
 
-def _without_envelope(error: Exception) -> Exception:
+def _without_envelope(error: Exception, *envelopes: Path) -> Exception:
     """The path to a bad leaf should start at the caller's own value."""
-    return type(error)(re.sub(r"(?<=value)(\[1\]){1,2}|(?<=out)\[0\]", "", str(error), count=1))
+    path = getattr(error, "path", ())
+    for envelope in envelopes:
+        if path[: len(envelope)] == envelope:
+            error.args = (str(error).replace(path_text(envelope), "", 1),)
+            vars(error)["path"] = path[len(envelope) :]
+            break
+    return error
 
 
 def misfit(error: tw.MismatchError) -> tw.MismatchError:
     """Both sides of a mismatch, without the words about a message that is no longer waiting."""
-    sides = re.search(
-        r"tag \d+: (?:at \[0\])?(.*)\. The buffer is untouched", str(error), re.DOTALL
-    )
-    text = sides[1].replace("the message", "the value").strip() if sides else str(error)
-    return tw.MismatchError(f"out does not fit: {text}")
+    path, sent, expected = error.path[1:], error.sent, error.expected
+    if sent and expected:
+        text = f"{path_text(path)} the value is {sent}, but the buffer is {expected}"
+    else:
+        has, lacks = ("value", "buffer") if sent else ("buffer", "value")
+        text = f"{path_text(path[:-1])} the {has} has the key {path[-1]!r}, which the {lacks} lacks"
+    return tw.MismatchError(f"out does not fit: {text.lstrip()}", None, path, sent, expected)

@@ -203,7 +203,7 @@ def test_a_request_goes_on_for_those_who_still_wait_for_it(comm):
 
         request = comm.irecv()
         thread = in_thread(request.wait)
-        wait_until(lambda: comm._pending()[0][0][9])  # the thread that is blocked on it
+        wait_until(lambda: comm._pending()[0][0].thread)
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(request, 0)
         comm.send("for the thread", 0)

@@ -90,7 +90,7 @@ def test_what_had_fully_arrived_stays_receivable(comm):
         comm.send("last words", 1)
         die()
     comm.recv(0, 1)
-    wait_until(lambda: comm._unmatched()[0][-1][-1])
+    wait_until(lambda: comm._unmatched()[0][-1].is_stored)
     comm.side.tell(0)
     wait_until(lambda: comm.lost)
     assert comm.probe(0).nbytes == SMALL

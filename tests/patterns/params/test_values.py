@@ -113,7 +113,12 @@ def test_a_bad_request_raises_and_changes_nothing_on_any_server(comm, client):
         (KeyError, "no key 'nope'", lambda: client.get_many([a, b, "nope"])),
         (KeyError, "no key 'nope'", lambda: client.delete("nope")),
         (tw.MismatchError, r"does not fit.*\(2,\).*\(3,\)", lambda: client.get(a, out)),
-        (ValueError, "read-only", lambda: client.get(a, np.broadcast_to(1.0, 2))),
+        (
+            tw.MismatchError,
+            rf"fit: \['{b}'\] the value has the key 'y', which the buffer lacks$",
+            lambda: client.get(b, {"x": np.ones(2)}),
+        ),
+        (ValueError, rf"out\['{a}'\]: .*read-only", lambda: client.get(a, np.broadcast_to(1.0, 2))),
         (
             ValueError,
             r"float64\[2\] on the server, but float64\[1\]",

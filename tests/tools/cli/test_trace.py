@@ -119,7 +119,9 @@ def test_operations_past_the_limit_are_counted_and_a_torn_batch_is_skipped(tmp_p
     whole = sink.read_bytes()
     for cut in range(len(whole.split(b"\n")[1])):
         (recorded,) = recording.read((whole[:cut] + whole).split(b"\n"))
-        assert [event.tag for event in recorded.events] == [*range(10)] and recorded.dropped == 15
+        assert [event.route.tag for event in recorded.events] == [
+            *range(10)
+        ] and recorded.dropped == 15
 
 
 def test_a_rank_that_cannot_record_warns_and_runs(tmp_path, monkeypatch):

@@ -7,29 +7,14 @@ import base64
 import contextlib
 import json
 import os
-import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from tensorwire._comm.observe.report import Subject
+from tensorwire._core import EVENT_BYTES, Event, unpack_events
 
 MOST_EVENTS = 1_000_000
 """For each rank of each communicator. Later ones are only counted."""
-
-_EVENT = struct.Struct("=qqQ6q")  # As `PackedEvent` in the native module.
-
-
-class Event(NamedTuple):
-    kind: int
-    outcome: int
-    context: int
-    peer: int
-    tag: int
-    nbytes: int
-    start_ns: int
-    end_ns: int
-    call: str
 
 
 @dataclass
@@ -59,11 +44,11 @@ class Recording:
 
     def save(self, go_on: bool = True) -> None:
         packed, calls, dropped = self._endpoint._trace(go_on)
-        kept = min(len(packed) // _EVENT.size, self._room)
+        kept = min(len(packed) // EVENT_BYTES, self._room)
         self._room -= kept
-        self._unsaved += dropped + len(packed) // _EVENT.size - kept
+        self._unsaved += dropped + len(packed) // EVENT_BYTES - kept
         if kept or self._unsaved:
-            self._append(packed[: kept * _EVENT.size], calls)
+            self._append(packed[: kept * EVENT_BYTES], calls)
 
     def close(self) -> None:
         self.save(go_on=False)
@@ -72,7 +57,7 @@ class Recording:
     def _append(self, packed: bytes, calls: list[str]) -> None:
         head = json.dumps([self._source, self._unsaved, calls]).encode()
         line = b"\n%b\t%b." % (head, base64.b64encode(packed))
-        self._unsaved += len(packed) // _EVENT.size
+        self._unsaved += len(packed) // EVENT_BYTES
         with contextlib.suppress(OSError):  # A full disk costs events, and not the job.
             if os.write(self._file, line) == len(line):
                 self._unsaved = 0
@@ -87,11 +72,6 @@ def read(lines: Iterable[bytes]) -> list[Recorded]:
         source, dropped, calls = json.loads(head)
         recorded = Recorded(*source)
         recorded = found.setdefault((recorded.job, recorded.rank), recorded)
-        recorded.events += _unpack(base64.b64decode(body), calls)
+        recorded.events += unpack_events(base64.b64decode(body), calls)
         recorded.dropped += dropped
     return list(found.values())
-
-
-def _unpack(packed: bytes, calls: list[str]) -> Iterator[Event]:
-    for *numbers, call in _EVENT.iter_unpack(packed):
-        yield Event._make([*numbers, calls[call]])

@@ -9,15 +9,14 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any, TypedDict
 
+from tensorwire import _core
 from tensorwire._base import sha256
-from tensorwire._comm.explain import Kind
-from tensorwire._core import Endpoint
+from tensorwire._core import Endpoint, Pending, Unmatched
 
 FORMAT = 1
 """Raise it when a report changes shape: the reader may be of another version."""
 
-_ANY = -1
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_PACKAGE = os.path.dirname(_core.__file__) + os.sep
 _LIBRARIES = (_PACKAGE, os.path.dirname(os.__file__) + os.sep, "<frozen")
 
 
@@ -117,10 +116,12 @@ def stats(endpoint: Endpoint, transports: Sequence[str]) -> dict[str, Any]:
 def report(subject: Subject, own_threads: Collection[int]) -> Report:
     endpoint = subject.endpoint
     counters = stats(endpoint, subject.transports)
-    operations, all_listed = _operations(endpoint)
-    unmatched = [_envelope(*row[1:6]) for row in endpoint._unmatched()[0]]
+    pending, total = endpoint._pending()
+    now_ns = time.monotonic_ns()
+    operations = [_operation(one, now_ns) for one in pending]
+    unmatched = [_envelope(one) for one in endpoint._unmatched()[0]]
     named = {one["group"] for one in (*operations, *unmatched)}
-    groups = {_group(context): members for context, members in endpoint._groups().items()}
+    groups = {group_name(context): members for context, members in endpoint._groups().items()}
     return {
         "format": FORMAT,
         "job": subject.public_id,
@@ -135,47 +136,37 @@ def report(subject: Subject, own_threads: Collection[int]) -> Report:
         "groups": {group: members for group, members in groups.items() if group and group in named},
         "threads": _threads(own_threads),
         "operations": operations,
-        "all_listed": all_listed,
+        "all_listed": len(pending) == total,
         "unmatched": unmatched,
         "stats": counters,
     }
 
 
-def _group(context: int) -> str | None:
-    return f"{context & ~1:016x}" if context > 1 else None
+def group_name(context: int) -> str | None:
+    return f"{context:016x}" if context else None
 
 
-def _envelope(context: int, peer: int, tag: int, nbytes: int, what: str) -> Envelope:
-    of_collective = context % 2 == 1
+def _envelope(item: Pending | Unmatched) -> Envelope:
     return {
-        "peer": None if peer == _ANY else peer,
-        "tag": None if tag == _ANY or of_collective else tag,
-        "group": _group(context),
-        "of_collective": of_collective,
-        "nbytes": nbytes,
-        "what": what,
+        "peer": item.route.peer,
+        "tag": None if item.route.of_collective else item.route.tag,
+        "group": group_name(item.route.context),
+        "of_collective": item.route.of_collective,
+        "nbytes": item.nbytes,
+        "what": item.what,
     }
 
 
-def _operations(endpoint: Endpoint) -> tuple[list[Operation], bool]:
-    rows, total = endpoint._pending()
-    now = time.monotonic_ns()
-    operations: list[Operation] = []
-    for row in rows:
-        under_way, number, _, thread, since, for_any = row[6:]
-        wait = Wait(thread=thread, since_ns=since, seconds=(now - since) / 1e9, for_any=for_any)
-        # A collective has the context of its messages, and no peer.
-        address = (row[1] & ~1, _ANY, _ANY) if row[0] == Kind.COLLECTIVE else row[1:4]
-        operations.append(
-            {
-                **_envelope(*address, *row[4:6]),
-                "kind": Kind(row[0]).name.lower(),
-                "number": number,
-                "under_way": under_way,
-                "wait": wait if thread else None,
-            }
-        )
-    return operations, len(rows) == total
+def _operation(one: Pending, now_ns: int) -> Operation:
+    seconds = (now_ns - one.since_ns) / 1e9
+    wait = Wait(thread=one.thread, since_ns=one.since_ns, seconds=seconds, for_any=one.for_any)
+    return {
+        **_envelope(one),
+        "kind": one.kind.name.lower(),
+        "number": one.number,
+        "under_way": one.under_way,
+        "wait": wait if one.thread else None,
+    }
 
 
 def _threads(own_threads: Collection[int]) -> list[Thread]:

@@ -11,10 +11,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, TextIO
 
-from tensorwire._comm.explain import Kind, Outcome
-from tensorwire._comm.observe.recording import Event, Recorded
+from tensorwire._comm.observe.recording import Recorded
+from tensorwire._comm.observe.report import group_name
+from tensorwire._core import Event, Kind, Outcome
 
-_ANY = -1
 _SHORTEST_NS = 10  # An arrow's end must lie strictly inside its slice.
 
 _Entry = dict[str, Any]
@@ -61,8 +61,9 @@ def _pair(recordings: Sequence[Recorded]) -> _Arrows:
             if event.kind == Kind.COLLECTIVE or event.outcome != Outcome.DONE:
                 continue
             receives = event.kind == Kind.RECEIVE
-            ends = (event.peer, recorded.rank) if receives else (recorded.rank, event.peer)
-            routes[recorded.job, ends, event.context, event.tag][receives].append((which, index))
+            context, of_collective, peer, tag = event.route
+            ends = (peer, recorded.rank) if receives else (recorded.rank, peer)
+            routes[recorded.job, ends, context, of_collective, tag][receives].append((which, index))
     arrows: _Arrows = {}
     for sends, taken in routes.values():
         for send, receive in zip(sends, taken, strict=False):
@@ -85,7 +86,7 @@ def _lanes(events: Sequence[Event]) -> Iterator[tuple[int, tuple[bool, int]]]:
     free: dict[bool, list[int]] = {False: [], True: []}
     for index in sorted(range(len(events)), key=lambda index: events[index].start_ns):
         event = events[index]
-        inner = event.context % 2 == 1 and event.kind != Kind.COLLECTIVE
+        inner = event.route.of_collective
         while busy[inner] and busy[inner][0][0] < event.start_ns:
             heapq.heappush(free[inner], heapq.heappop(busy[inner])[1])
         lane = heapq.heappop(free[inner]) if free[inner] else len(busy[inner])
@@ -94,21 +95,22 @@ def _lanes(events: Sequence[Event]) -> Iterator[tuple[int, tuple[bool, int]]]:
 
 
 def _slice(event: Event, origin: int) -> _Entry:
-    details: _Entry = {"outcome": Outcome(event.outcome).name.lower()}
+    route = event.route
+    details: _Entry = {"outcome": event.outcome.name.lower()}
     if event.kind == Kind.COLLECTIVE:
         name = event.call
     else:
-        peer = "any" if event.peer == _ANY else event.peer
+        peer = "any" if route.peer is None else route.peer
         name = f"send to {peer}" if event.kind == Kind.SEND else f"recv from {peer}"
         details |= {"peer": peer, "bytes": event.nbytes}
-        if event.context % 2 == 0:
-            details["tag"] = "any" if event.tag == _ANY else event.tag
-    if event.context > 1:
-        details["group"] = f"{event.context & ~1:016x}"
+        if not route.of_collective:
+            details["tag"] = "any" if route.tag is None else route.tag
+    if group := group_name(route.context):
+        details["group"] = group
     return {
         "ph": "X",
         "name": name,
-        "cat": Kind(event.kind).name.lower(),
+        "cat": event.kind.name.lower(),
         "ts": (event.start_ns - origin) / 1000,
         "dur": (_end_ns(event) - event.start_ns) / 1000,
         "args": details,
