@@ -5,25 +5,51 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-LAYERS = ["os", "data", "link", "protocol", "engine", "binding"]
+# From the bottom up. A file may include from its own part, and from any part of an earlier row.
+# It belongs to the part with the longest name that it starts with.
+LAYERS = [
+    ["os/"],
+    ["data/"],
+    ["link/"],
+    ["link/shm/", "link/tcp/"],
+    ["protocol/"],
+    ["protocol/matching/"],
+    ["protocol/transfer/"],
+    ["protocol/collective/"],
+    ["protocol/protocol."],
+    ["engine/"],
+    ["binding/"],
+]
+HEIGHTS = {part: height for height, row in enumerate(LAYERS) for part in row}
 PYTHON_HEADERS = ("Python.h", "nanobind", "numpy")
+
+
+def part_of(name: str) -> str | None:
+    return max((part for part in HEIGHTS if name.startswith(part)), key=len, default=None)
+
+
+def may_include(part: str, header: str) -> bool:
+    other = part_of(header)
+    if other is None or ".." in header:
+        return False
+    if part.startswith("protocol/") and other in ("link/shm/", "link/tcp/"):
+        return False  # The protocol knows only `Link`, so that a simulation can drive it.
+    return other == part or HEIGHTS[other] < HEIGHTS[part]
 
 
 def breaches(root: Path) -> Iterator[str]:
     for path in sorted(root.rglob("*.[ch]pp")):
-        layer = path.relative_to(root).parts[0]
-        if layer not in LAYERS:
+        part = part_of(path.relative_to(root).as_posix())
+        if part is None:
             yield f"{path} is in no layer"
             continue
-        allowed = LAYERS[: LAYERS.index(layer) + 1]
         for opener, header in re.findall(
             r'^\s*#\s*include\s*([<"])(.+?)[>"]', path.read_text(), re.M
         ):
-            first = header.split("/")[0]
-            if opener == '"' or first in LAYERS:
-                if first not in allowed or ".." in header:
-                    yield f"{path} includes {header}; it may use only {'/, '.join(allowed)}/"
-            elif first in PYTHON_HEADERS and layer != "binding":
+            if opener == '"' or part_of(header):
+                if not may_include(part, header):
+                    yield f"{path} includes {header}, against the layers in {Path(__file__).name}"
+            elif header.split("/")[0] in PYTHON_HEADERS and part != "binding/":
                 yield f"{path} includes {header}; only binding/ may know of Python"
 
 

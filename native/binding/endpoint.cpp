@@ -72,7 +72,9 @@ void dealloc(PyObject* self) {
 
 void prepare_to_close(Endpoint& self) {
   reclaim_all(self);
-  const auto may_have_strays = [&](Protocol&) { return self.state.is_world || self.group().lane; };
+  const auto may_have_strays = [&](Protocol&) {
+    return self.state.is_world || self.group().collectives;
+  };
   if (self.engine().with_protocol(may_have_strays)) self.engine().catch_up();
 }
 

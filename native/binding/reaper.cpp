@@ -1,10 +1,7 @@
 #include "binding/reaper.hpp"
 
-#include <pthread.h>
-
-#include <csignal>
-
 #include "binding/request.hpp"
+#include "os/thread.hpp"
 
 namespace tw {
 namespace {
@@ -82,15 +79,7 @@ class Reaper::Duty {
 
 Reaper::Reaper(const std::shared_ptr<Engine>& engine) : duty_(std::make_shared<Duty>(engine)) {
   engine->call_when_unreaped([duty = duty_] { duty->remind(); });
-  // The new thread inherits this mask, so that signals go to the program's own threads.
-  sigset_t all;
-  sigset_t before;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &before);
-  const std::unique_ptr<sigset_t, void (*)(sigset_t*)> restore(
-      &before, [](sigset_t* mask) { pthread_sigmask(SIG_SETMASK, mask, nullptr); });
-  thread_ = std::thread([duty = duty_] { duty->run(); });
-  pthread_setname_np(thread_.native_handle(), "tensorwire-reap");
+  thread_ = start_thread("tensorwire-reap", [duty = duty_] { duty->run(); });
   without_gil([&] { duty_->wait_until_ready(); });
 }
 

@@ -90,7 +90,7 @@ nb::object build_value(Request& request) {
 nb::object done(Request& request, const Call& call) {
   bind_slowly(call, {"done", 0, 0}, {}, {});
   Engine& engine = request.endpoint().engine();
-  if (!request.operation().finished()) engine.glance();
+  if (!request.operation().finished()) engine.poll_once();
   const bool finished = request.operation().finished();
   if (finished) report(request);
   reap(engine);

@@ -3,7 +3,7 @@
 
 #include <bit>
 #include <cstdint>
-#include <stdexcept>
+#include <exception>
 #include <string_view>
 
 #include "data/small_vector.hpp"

@@ -1,3 +1,4 @@
+// The order of `kDtypes` is part of the wire format.
 #pragma once
 
 #include <array>

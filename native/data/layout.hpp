@@ -1,3 +1,5 @@
+// Where in memory the bytes of a payload lie. It owns none of them. Its regions follow each other
+// in the payload without a gap.
 #pragma once
 
 #include <sys/uio.h>
@@ -26,7 +28,6 @@ struct Region {
   }
 };
 
-// Where in memory the bytes of a payload lie. It owns none of them.
 class Layout {
  public:
   Layout() = default;

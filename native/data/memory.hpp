@@ -1,10 +1,10 @@
+// Memory that a received array keeps alive. Any thread may drop the last reference.
 #pragma once
 
 #include "os/mapping.hpp"
 
 namespace tw {
 
-// Memory that a received array keeps alive. Any thread may drop the last reference.
 class Memory {
  public:
   Memory(const Memory&) = delete;

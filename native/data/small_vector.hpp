@@ -1,8 +1,8 @@
+// A vector of plain values whose first few need no allocation. If growing throws, it is unchanged.
 #pragma once
 
 #include <algorithm>
 #include <cstddef>
-#include <cstring>
 #include <span>
 #include <type_traits>
 
@@ -11,7 +11,6 @@
 
 namespace tw {
 
-// A vector of plain values whose first few need no allocation.
 template <class T, size_t kInline, Need kNeed = Need::kMayFail>
 class SmallVector {
   static_assert(std::is_trivially_copyable_v<T>);

@@ -1,3 +1,5 @@
+// Memory for a payload that has no buffer of the user's to go to. Each large leaf has a block to
+// itself, which its array will take over; small leaves are packed together and copied out.
 #pragma once
 
 #include <memory>
@@ -9,8 +11,6 @@
 
 namespace tw {
 
-// Memory for a payload that has no buffer of the user's to go to. Each large leaf has a block to
-// itself, which its array will take over; small leaves are packed together and copied out.
 class Storage {
  public:
   static constexpr size_t kLargeLeafBytes = size_t{32} << 10;

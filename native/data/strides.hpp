@@ -1,3 +1,5 @@
+// The walk, in C order, over an array that is not contiguous. Neighbouring axes are merged, and
+// the innermost bytes that lie side by side form a run.
 #pragma once
 
 #include <cstddef>
@@ -8,8 +10,6 @@
 
 namespace tw {
 
-// The walk, in C order, over an array that is not contiguous. Neighbouring axes are merged, and
-// the innermost bytes that lie side by side form a run.
 class Strides {
  public:
   // `steps` are in bytes. The array must not be empty.

@@ -1,3 +1,4 @@
+// Something to send, or to receive into. It points into the caller's memory.
 #pragma once
 
 #include <memory>
@@ -15,7 +16,6 @@ struct SharedLeaf {
   std::shared_ptr<Pages> pages;
 };
 
-// Something to send, or to receive into. It points into the caller's memory.
 struct Value {
   Bytes description;
   Layout layout;  // one region for each leaf

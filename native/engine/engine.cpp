@@ -37,7 +37,7 @@ Engine::~Engine() {
 }
 
 void Engine::attach(int peer, std::unique_ptr<SocketLink> link) {
-  const Visit visit(*this);
+  const Guard guard(*this);
   links_.attach(peer, std::move(link));
 }
 
@@ -53,13 +53,13 @@ bool Engine::is_busy() {
 
 bool Engine::try_eager(Group& group, const Address& to, const Value& value) {
   const std::scoped_lock lock(lock_);
-  const bool buffered = protocol_.try_eager(group, to, value);
-  if (buffered && to.peer != rank() && !protocol_.peers[to.peer].link->has_backlog()) [[likely]] {
+  const bool sent = protocol_.try_eager(group, to, value);
+  if (sent && to.peer != rank() && !protocol_.peers[to.peer].link->has_backlog()) [[likely]] {
     return true;
   }
   if (to.peer == rank()) links_.poll_peer(rank(), kTurnsToEmptyARing);
-  if (buffered) leave();
-  return buffered;
+  if (sent) leave();
+  return sent;
 }
 
 void Engine::begin(Operation& operation) {
@@ -76,7 +76,7 @@ void Engine::begin(Operation& operation) {
 }
 
 void Engine::start(Operation& operation) {
-  const Visit visit(*this);
+  const Guard guard(*this);
   begin(operation);
 }
 
@@ -94,7 +94,7 @@ bool Engine::spin_locked(IsOver is_over) {
   for (unsigned polls = 1;; ++polls) {
     const bool moved = progress();
     if (moved && is_over()) return true;
-    if (!moved && pacing_.gives_way()) return false;
+    if (!moved && backoff_.gives_way()) return false;
     if (polls % polls_per_look != 0 && !protocol_.has_work()) continue;
     const int64_t now = now_ns();
     if (give_up_at == 0) give_up_at = now + kSpinWithGil;
@@ -103,18 +103,18 @@ bool Engine::spin_locked(IsOver is_over) {
 }
 
 bool Engine::start_and_spin(Operation& operation) {
-  const Visit visit(*this);
+  const Guard guard(*this);
   begin(operation);
   return spin_locked([&] { return operation.finished(); });
 }
 
 bool Engine::spin(Condition is_over) {
-  const Visit visit(*this);
+  const Guard guard(*this);
   return spin_locked(is_over);
 }
 
 bool Engine::wait(Condition is_over, Wait& wait, int64_t until) {
-  const Visit visit(*this);
+  const Guard guard(*this);
   count_wait();
   waiters_.store(waiters_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
   bool over = is_over();
@@ -157,19 +157,19 @@ void Engine::check_sockets(int64_t now) {
 
 void Engine::idle(Wait& wait, int64_t now, int64_t wake_at) {
   const int64_t idle_ns = now - wait.idle_since;
-  const Pacing::Step step = pacing_.next(now, idle_ns);
-  if (step == Pacing::Step::kPoll) {
+  const Backoff::Step step = backoff_.next(now, idle_ns);
+  if (step == Backoff::Step::kPoll) {
     lock_.let_others_in();
-  } else if (step == Pacing::Step::kYield || wake_at - now < kMillisecond / 2) {
+  } else if (step == Backoff::Step::kYield || wake_at - now < kMillisecond / 2) {
     lock_.unlock();
     sched_yield();
     const int64_t back = now_ns();
     lock_.lock();
-    pacing_.yielded(now, back);
+    backoff_.yielded(now, back);
   } else {
     if (wait.polls) wake_at = std::min(wake_at, now + std::max(kMillisecond, idle_ns / 8));
     sleep(Sleeper::kWaiter, wake_at - now);
-    pacing_.slept(now_ns() - wait.idle_since);
+    backoff_.slept(now_ns() - wait.idle_since);
   }
 }
 
@@ -237,8 +237,8 @@ void Engine::leave() {
   if (sleeper_ != Sleeper::kNobody) cover_for_sleeper();
 }
 
-void Engine::glance() {
-  const Visit visit(*this);
+void Engine::poll_once() {
+  const Guard guard(*this);
   check_sockets(now_ns());
   for (int turns = 0; turns < 16 && links_.poll(); ++turns) {
   }
@@ -247,7 +247,7 @@ void Engine::glance() {
 
 void Engine::catch_up() {
   constexpr int64_t kLongest = 5 * kMillisecond;  // a stream may never let up
-  const Visit visit(*this);
+  const Guard guard(*this);
   const int64_t began = now_ns();
   links_.check_sockets();
   for (int turns = 1; links_.poll(); ++turns) {
@@ -257,7 +257,7 @@ void Engine::catch_up() {
 }
 
 void Engine::watch(Operation& operation, std::shared_ptr<Notifier> notifier, uint64_t token) {
-  const Visit visit(*this);
+  const Guard guard(*this);
   if (operation.finished()) return notifier->post(token);
   watches_.emplace(&operation, Watch{.notifier = std::move(notifier), .token = token});
   operation.watched = true;
@@ -270,7 +270,7 @@ void Engine::watch(Operation& operation, std::shared_ptr<Notifier> notifier, uin
 }
 
 void Engine::unwatch(Operation& operation, uint64_t token) {
-  const Visit visit(*this);
+  const Guard guard(*this);
   const auto [first, last] = watches_.equal_range(&operation);
   const auto found =
       std::find_if(first, last, [&](const auto& watch) { return watch.second.token == token; });
@@ -285,7 +285,7 @@ void Engine::notify_watchers(Operation& operation) {
 }
 
 void Engine::fail(Staging& staging, std::string_view reason) {
-  const Visit visit(*this);
+  const Guard guard(*this);
   if (staging.operation == nullptr) return;
   staging.failure = reason;
   protocol_.release(staging);
@@ -304,7 +304,7 @@ bool Engine::is_drained(Group* group) {
 Engine::Undelivered Engine::end_close(Group* group) {
   Undelivered undelivered;
   {
-    const Visit visit(*this);
+    const Guard guard(*this);
     if (stopped_) return undelivered;
     protocol_.begin_close(group);
     if (group == nullptr) undelivered.unflushed_peers = links_.unflushed();

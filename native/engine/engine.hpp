@@ -3,18 +3,18 @@
 //
 // The caller drives: a thread that waits polls the links itself, and sleeps only when nothing has
 // moved for a while. One thread at a time sleeps on the links; others that wait sleep behind it.
-// A progress thread takes over when no call has waited lately. Whoever leaves the engine sees to it
-// that those who remain will wake for what they need (`leave`).
+// The progress thread takes over when no call has waited lately. Whoever leaves the engine sees to
+// it that those who remain will wake for what they need (`leave`).
 #pragma once
 
 #include <condition_variable>
 #include <thread>
 #include <unordered_map>
 
+#include "engine/backoff.hpp"
 #include "engine/fair_lock.hpp"
 #include "engine/link_set.hpp"
 #include "engine/notifier.hpp"
-#include "engine/pacing.hpp"
 
 namespace tw {
 
@@ -67,7 +67,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   // Runs `action(protocol)` under the lock.
   template <class Action>
   decltype(auto) with_protocol(Action action) {
-    const Visit visit(*this);
+    const Guard guard(*this);
     return action(protocol_);
   }
 
@@ -81,7 +81,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   // False if `until` came first. Call without the GIL.
   bool wait(Condition is_over, Wait& wait, int64_t until);
   // Polls once, or until everything that has arrived is read.
-  void glance();
+  void poll_once();
   void catch_up();
 
   // For a Condition, which runs under the lock.
@@ -120,12 +120,12 @@ class Engine : public std::enable_shared_from_this<Engine> {
   };
 
   // Holds the lock for one call from outside.
-  class Visit {
+  class Guard {
    public:
-    explicit Visit(Engine& engine) : engine_(engine) { engine_.lock_.lock(); }
-    Visit(const Visit&) = delete;
-    Visit& operator=(const Visit&) = delete;
-    ~Visit() {
+    explicit Guard(Engine& engine) : engine_(engine) { engine_.lock_.lock(); }
+    Guard(const Guard&) = delete;
+    Guard& operator=(const Guard&) = delete;
+    ~Guard() {
       engine_.leave();
       engine_.lock_.unlock();
     }
@@ -178,7 +178,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   bool kicked_ = false;
   uint64_t announced_changes_ = 0;
   std::condition_variable_any followers_wake_;
-  Pacing pacing_;
+  Backoff backoff_;
   int64_t sockets_checked_ns_ = 0;
 
   std::thread progress_thread_;

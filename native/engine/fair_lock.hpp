@@ -1,3 +1,4 @@
+// A mutex that a polling thread can hold for as long as nobody else wants it.
 #pragma once
 
 #include <sched.h>
@@ -9,7 +10,6 @@
 
 namespace tw {
 
-// A mutex that a polling thread can hold for as long as nobody else wants it.
 class FairLock {
  public:
   void lock() {

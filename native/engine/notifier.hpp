@@ -1,9 +1,10 @@
+// Tells an event loop which requests have finished: its descriptor is readable while there are
+// tokens to take. Its own mutex guards it, and may be taken under an engine's lock.
 #pragma once
 
 #include <cstdint>
 #include <memory>
 #include <mutex>
-#include <utility>
 #include <vector>
 
 #include "os/containers.hpp"
@@ -11,8 +12,6 @@
 
 namespace tw {
 
-// Tells an event loop which requests have finished: its descriptor is readable while there are
-// tokens to take. Its own mutex guards it, and may be taken under an engine's lock.
 class Notifier : public std::enable_shared_from_this<Notifier> {
  public:
   int fd() const { return doorbell_.fd(); }

@@ -2,13 +2,11 @@
 //
 // Waking it costs a system call, so a program that keeps calling must not have to. While calls keep
 // waiting it naps, and it takes over once a whole nap has passed without one.
-#include <pthread.h>
-
-#include <csignal>
 #include <future>
 
 #include "data/recycler.hpp"
 #include "engine/engine.hpp"
+#include "os/thread.hpp"
 
 namespace tw {
 namespace {
@@ -21,24 +19,16 @@ constexpr int64_t kSpin = 20 * kMicrosecond;
 }  // namespace
 
 void Engine::start_progress_thread(bool crowded) {
-  const Visit visit(*this);
-  pacing_.set_crowded(crowded);
-  // The new thread inherits this mask, so that signals go to Python's threads.
-  sigset_t all;
-  sigset_t before;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &before);
-  const std::unique_ptr<sigset_t, void (*)(sigset_t*)> restore(
-      &before, [](sigset_t* mask) { pthread_sigmask(SIG_SETMASK, mask, nullptr); });
+  const Guard guard(*this);
+  backoff_.set_crowded(crowded);
   std::promise<void> prepared;
   const std::future<void> is_prepared = prepared.get_future();
-  progress_thread_ = std::thread([this, prepared = std::move(prepared)]() mutable {
+  progress_thread_ = start_thread("tensorwire", [this, prepared = std::move(prepared)]() mutable {
     prepare_thread_to_throw();
     prepared.set_value();
     run_progress_thread();
   });
   is_prepared.wait();  // the program may use up its memory at once
-  pthread_setname_np(progress_thread_.native_handle(), "tensorwire");
 }
 
 void Engine::stop_progress_thread() {
@@ -50,7 +40,7 @@ void Engine::stop_progress_thread() {
     thread.swap(progress_thread_);
   }
   if (thread.joinable()) thread.join();
-  const Visit visit(*this);
+  const Guard guard(*this);
   nap_.close();
 }
 
@@ -104,7 +94,7 @@ void Engine::run_progress_thread() {
     // A request that is awaited counts as a blocked call.
     const int64_t due = do_chores(now, watches_.empty() ? kNever : 0);
     if (moved) moved_at = now;
-    if (moved || due <= now || (!pacing_.gives_way() && now - moved_at < kSpin && is_busy())) {
+    if (moved || due <= now || (!backoff_.gives_way() && now - moved_at < kSpin && is_busy())) {
       lock_.let_others_in();
     } else {
       remind_of_finished();

@@ -78,7 +78,7 @@ class Link {
   // Whether the link has still to read a piece of `data` that it took.
   virtual bool borrows(const Layout& /*data*/) const { return false; }
   // Wakes the peer even if it is waiting for nothing.
-  virtual void nudge() {}
+  virtual void wake_peer() {}
 
   // Moves a little in each direction without blocking, and says whether anything moved.
   // Throws LinkEnded, Malformed, or std::bad_alloc.

@@ -1,7 +1,7 @@
-// What two ranks on one host can do besides passing frames.
+// What two ranks on one host can do besides passing frames. The engine's lock guards our side, and
+// the two sides share only the atomics of the slots.
 #pragma once
 
-#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <optional>

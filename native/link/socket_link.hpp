@@ -1,3 +1,4 @@
+// A link as the engine sees it: something to sleep on, to judge and to shut down.
 #pragma once
 
 #include <cstdint>
@@ -6,7 +7,6 @@
 
 namespace tw {
 
-// A link as the engine sees it: something to sleep on, to judge and to shut down.
 class SocketLink : public Link {
  public:
   // -1 for the link of a rank to itself.

@@ -1,3 +1,4 @@
+// Every time and duration in the core is in nanoseconds, on the monotonic clock.
 #pragma once
 
 #include <cstdint>

@@ -12,8 +12,7 @@ namespace tw {
 #ifdef __x86_64__
 namespace {
 
-constexpr size_t kLine = 64;
-constexpr size_t kStep = 2 * kLine;
+constexpr size_t kStep = 2 * kCacheLine;
 constexpr size_t kRunBytes = 8192;
 constexpr size_t kAhead = 1024;
 
@@ -40,7 +39,7 @@ __attribute__((target("avx2"))) void copy_in_two_runs(char* to, const char* from
 
 __attribute__((target("avx2"))) void copy_with_prefetch(char* to, const char* from, size_t nbytes) {
   for (size_t step = 0; step < nbytes; step += kStep) {
-    for (size_t ahead = step + kAhead; ahead < step + kAhead + kStep; ahead += kLine) {
+    for (size_t ahead = step + kAhead; ahead < step + kAhead + kStep; ahead += kCacheLine) {
       __builtin_prefetch(from + ahead + kAhead);  // it may be in main memory
       if (ahead < nbytes) prefetch_for_writing(to + ahead);
     }
@@ -56,7 +55,7 @@ __attribute__((target("avx2"))) void copy_around_cache(char* to, const char* fro
   for (size_t step = 0; step < nbytes; step += kStep) {
     if (step + kAhead < nbytes) {
       __builtin_prefetch(from + step + kAhead);
-      __builtin_prefetch(from + step + kAhead + kLine);
+      __builtin_prefetch(from + step + kAhead + kCacheLine);
     }
     for (size_t at = step; at < step + kStep; at += sizeof(__m256i)) {
       _mm256_stream_si256(reinterpret_cast<__m256i*>(to + at), load(from + at));
@@ -77,7 +76,7 @@ void copy_large(char* to, const char* from, size_t nbytes, Reuse reuse) {
     std::memcpy(to, from, nbytes);
     return;
   }
-  const size_t lead = reuse != Reuse::kLate ? 0 : -reinterpret_cast<uintptr_t>(to) % kLine;
+  const size_t lead = reuse != Reuse::kLate ? 0 : -reinterpret_cast<uintptr_t>(to) % kCacheLine;
   const size_t body = (nbytes - lead) / (2 * kStep) * (2 * kStep);
   std::memcpy(to, from, lead);
   if (reuse == Reuse::kSoon) {

@@ -1,3 +1,4 @@
+// Copy loops, for ranges that do not overlap. They have no state, so any thread may call them.
 #pragma once
 
 #include <cstddef>
@@ -5,6 +6,8 @@
 #include <cstring>
 
 namespace tw {
+
+inline constexpr size_t kCacheLine = 64;
 
 // When the destination of a copy will be read.
 enum class Reuse : uint8_t {

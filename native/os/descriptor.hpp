@@ -1,3 +1,4 @@
+// File descriptors. Each has one owner, which closes it.
 #pragma once
 
 #include <unistd.h>
@@ -15,7 +16,6 @@ namespace tw {
   throw std::system_error(errno, std::generic_category(), call);
 }
 
-// Owns one file descriptor.
 class Descriptor {
  public:
   Descriptor() = default;

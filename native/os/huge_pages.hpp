@@ -1,6 +1,6 @@
 // Cross-memory attach pins each page in turn, and is much faster on huge ones. NumPy asks for those
 // when it allocates, but torch does not, so a buffer that is filled again and again is moved to
-// them.
+// them. Guarded by the engine's lock.
 #pragma once
 
 #include <array>

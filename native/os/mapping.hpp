@@ -1,3 +1,5 @@
+// Mapped memory. Each range has one owner, which unmaps it. Pages cost nothing until they are
+// touched.
 #pragma once
 
 #include <cstddef>
@@ -12,7 +14,6 @@ inline constexpr size_t kHugePage = size_t{2} << 20;
 // Nameless shared memory of a fixed size, so that no holder can make another's mapping fault.
 Descriptor create_shared_memory(const char* label, size_t nbytes);
 
-// Owns a range of mapped memory. Pages cost nothing until they are touched.
 class Mapping {
  public:
   Mapping() = default;

@@ -1,3 +1,4 @@
+// Sleeping and waking. The kernel holds all the state, so no lock is needed except to close.
 #pragma once
 
 #include <poll.h>

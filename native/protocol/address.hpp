@@ -1,3 +1,4 @@
+// Whom a message is from, or what a receive asks for; only the latter may use kAny.
 #pragma once
 
 #include <compare>
@@ -7,7 +8,6 @@ namespace tw {
 
 inline constexpr int kAny = -1;
 
-// Whom a message is from, or what a receive asks for; only the latter may use kAny.
 struct Address {
   uint64_t context = 0;
   int64_t tag = 0;
@@ -15,10 +15,6 @@ struct Address {
 
   bool operator==(const Address&) const = default;
   auto operator<=>(const Address&) const = default;
-  bool accepts(const Address& message) const {
-    return context == message.context && (tag == kAny || tag == message.tag) &&
-           (peer == kAny || peer == message.peer);
-  }
 };
 
 }  // namespace tw

@@ -21,10 +21,10 @@ enum class FrameType : uint32_t {
   kCredit,  // `number` more bytes may be sent unasked
   // About the group whose context is `number`.
   kLeave,     // the rank has closed it, or with kAllGroups its whole communicator
-  kCheck,     // Verdict, call: "I am waiting for you in this collective"
-  kRollCall,  // Verdict, call: "have you entered this collective?"
-  kPresence,  // Verdict, whose outcome is 1 for yes
-  kAbort,     // Verdict, reason: that collective and all later ones fail
+  kCheck,     // CollectiveHead, call: "I am waiting for you in this collective"
+  kRollCall,  // CollectiveHead, call: "have you entered this collective?"
+  kPresence,  // CollectiveHead, whose outcome is 1 for yes
+  kAbort,     // CollectiveHead, reason: that collective and all later ones fail
 };
 
 // How the payload of an offer travels.
@@ -75,7 +75,7 @@ struct Control {
   uint64_t number;
 };
 
-struct Verdict {
+struct CollectiveHead {
   uint64_t collective;
   int32_t rank;  // in the world
   uint32_t outcome;

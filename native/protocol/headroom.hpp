@@ -2,6 +2,7 @@
 // starts, a message or news of a group arrives, a group is joined. Each is first admitted, and
 // allocates all that grows with a value's size, and only then changes a table. From there on the
 // work uses `Sure` containers, or has a way that needs no memory, such as streaming a payload.
+// Guarded by the engine's lock.
 #pragma once
 
 #include <algorithm>

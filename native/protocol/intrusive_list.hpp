@@ -1,3 +1,5 @@
+// A circular list threaded through hook number `hook` of its nodes, sorted by their `sequence`.
+// It allocates nothing and owns nothing.
 #pragma once
 
 #include <cstdint>
@@ -12,8 +14,6 @@ struct Hook {
   Node* next = nullptr;
 };
 
-// A circular list threaded through hook number `hook` of its nodes, sorted by their `sequence`.
-// It allocates nothing and owns nothing.
 template <class Node>
 class IntrusiveList {
  public:

@@ -1,3 +1,5 @@
+// A message at its receiver, from the arrival of its envelope until it is delivered. The inbox
+// owns it, under the engine's lock, until a receive that allocates takes it over.
 #pragma once
 
 #include <array>
@@ -38,7 +40,6 @@ struct Fetch : BorrowsFromReserve {
   bool is_stream_coming() const { return slot == kNoSlot || asked_for_stream; }
 };
 
-// A message at its receiver, from the arrival of its envelope until it is delivered.
 struct Message : BorrowsFromReserve {
   enum class Stage : uint8_t {
     kOffered,    // the sender may still withdraw it

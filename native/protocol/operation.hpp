@@ -1,3 +1,5 @@
+// A send, a receive or a collective. Its owner keeps it in place, and keeps the memory that it
+// points to alive, until `outcome` is set. Until then the engine's lock guards it.
 #pragma once
 
 #include <array>
@@ -27,8 +29,6 @@ enum class Outcome : uint8_t {
   kDeviceFailed,
 };
 
-// A send, a receive or a collective. Its owner keeps it in place, and keeps the memory that it
-// points to alive, until `outcome` is set. Until then the engine's lock guards it.
 struct Operation {
   enum class Kind : uint8_t { kSend, kReceive, kCollective };
   enum HookIndex : int { kPostedHook, kPendingHook, kGroupHook, kPairedHook };
@@ -47,7 +47,7 @@ struct Operation {
   Fit fit = Fit::kExact;
   bool discards_misfit = false;
   bool gives_away = false;
-  bool detached = false;  // no call is blocked on it; it goes to `take_finished`
+  bool detached = false;  // no call is blocked on it; `take_finished` hands it over
   bool watched = false;
   bool unwanted = false;  // a receive that is cancelled, should it lose its message
   void* owner = nullptr;  // of a detached one, for whoever takes it from the operation table

@@ -1,4 +1,5 @@
-// Every operation begins and finishes here.
+// Every operation begins and finishes here, and is in the pending lists in between. The engine's
+// lock guards all but `has_finished`.
 #pragma once
 
 #include <functional>

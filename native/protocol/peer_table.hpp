@@ -1,4 +1,5 @@
-// Who is in the job and its groups, and who has gone. Ranks here are ranks in the world.
+// Who is in the job and its groups, and who has gone. Ranks here are ranks in the world. A peer
+// that has gone never returns. Guarded by the engine's lock.
 #pragma once
 
 #include <algorithm>
@@ -12,7 +13,7 @@
 
 namespace tw {
 
-struct Lane;
+struct CollectiveQueue;
 struct Operation;
 
 // The counters of one peer. The last four say how received payloads travelled.
@@ -37,7 +38,7 @@ struct Peer {
   Traffic traffic;
 
   bool gone() const { return gone_order != 0; }
-  void tell(FrameType type, uint32_t id, uint64_t number, ByteView body = {}) const {
+  void send_control(FrameType type, uint32_t id, uint64_t number, ByteView body = {}) const {
     if (link == nullptr) return;
     link->write(
         {.head = bytes_of(Control{.type = type, .id = id, .number = number}), .body = body});
@@ -55,7 +56,7 @@ struct Group {
   SureVector<int> leavers;
   State state = State::kOpen;
   IntrusiveList<Operation> pending;
-  std::shared_ptr<Lane> lane;
+  std::shared_ptr<CollectiveQueue> collectives;
   // For a `GroupQueue`. All are equal in sequence, so it is first in, first out.
   enum : uint8_t { kReadyHook, kMovedHook, kStalledHook, kInquiryHook };
   std::array<Hook<Group>, 4> hooks;

@@ -1,4 +1,5 @@
-// A collective as data: Python builds the steps, and the engine runs them without the GIL.
+// A collective as data: Python builds the steps, and the engine runs them without the GIL. A plan
+// never changes once it is made, so it needs no lock.
 #pragma once
 
 #include <array>

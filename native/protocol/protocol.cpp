@@ -28,7 +28,7 @@ void Protocol::start(Operation& operation) {
   } else if (operation.kind == Kind::kCollective) {
     collectives.start(static_cast<Collective&>(operation));
   } else {
-    Exchange::start(operation);
+    PointToPoint::start(operation);
   }
 }
 
@@ -38,7 +38,7 @@ void Protocol::withdraw(Operation& operation, Outcome outcome) {
   if (operation.kind == Kind::kCollective) {
     collectives.abandon(static_cast<Collective&>(operation), outcome);
   } else {
-    Exchange::withdraw(operation, outcome);
+    PointToPoint::withdraw(operation, outcome);
   }
 }
 
@@ -83,9 +83,9 @@ void Protocol::on_frame(int peer, ByteView frame) {
     case FrameType::kRollCall:
     case FrameType::kPresence:
     case FrameType::kAbort: {
-      const auto verdict = reader.get<Verdict>();
+      const auto about = reader.get<CollectiveHead>();
       if (peers.has_left(head.number, peer)) return;
-      return collectives.on_frame(peer, head.type, *group_in_frame(head.number), verdict,
+      return collectives.on_frame(peer, head.type, *group_in_frame(head.number), about,
                                   reader.rest());
     }
     default: throw Malformed("unknown kind of frame");
@@ -189,13 +189,13 @@ void Protocol::begin_close(Group* group) {
 
 bool Protocol::try_leave(Group* group) {
   if (peers.left_all || (group != nullptr && group->state == Group::State::kLeft)) return true;
-  if (group == nullptr ? collectives.is_running() : group->lane && !group->lane->queue.empty()) {
+  if (group == nullptr ? collectives.is_running() : has_collective_pending(*group)) {
     return false;
   }
   peers.left_any = true;
   const auto say_goodbye = [&](int peer) {
     const uint64_t context = group == nullptr ? kAllGroups : group->context;
-    if (peer != peers.rank) peers[peer].tell(FrameType::kLeave, 0, context);
+    if (peer != peers.rank) peers[peer].send_control(FrameType::kLeave, 0, context);
   };
   const auto leave = [&](Group& one) {
     collectives.look_for_last_stray(one);

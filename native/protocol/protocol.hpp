@@ -6,10 +6,10 @@
 
 namespace tw {
 
-class Protocol final : public LinkSink, public Exchange {
+class Protocol final : public LinkSink, public PointToPoint {
  public:
   Protocol(int rank, int size, size_t budget_bytes)
-      : Exchange(rank, size, budget_bytes), collectives(*this) {}
+      : PointToPoint(rank, size, budget_bytes), collectives(*this) {}
 
   // `context` is even, and the same on all members. `members` are ranks in the world.
   // These three throw std::bad_alloc only before they have had any effect. No other call throws,

@@ -5,7 +5,6 @@
 #include <array>
 #include <deque>
 #include <string>
-#include <vector>
 
 #include "dice.hpp"
 #include "link/link.hpp"

@@ -72,9 +72,9 @@ class Sabotage {
     if (!dice_.one_in(6)) return;
     const auto type =
         static_cast<FrameType>(4 + dice_.below(static_cast<int>(FrameType::kAbort) - 3));
-    const Verdict verdict{dice_.below(2U), dice_.below(4), dice_.below(10U)};
-    cluster_[1].protocol.peers[0].tell(type, 1 + dice_.below(last_id_ / 2 + 1), dice_.below(6U),
-                                       bytes_of(verdict));
+    const CollectiveHead about{dice_.below(2U), dice_.below(4), dice_.below(10U)};
+    cluster_[1].protocol.peers[0].send_control(type, 1 + dice_.below(last_id_ / 2 + 1),
+                                               dice_.below(6U), bytes_of(about));
   }
   void damage_next_record() {
     auto& records = cluster_.wire(1, 0).records;

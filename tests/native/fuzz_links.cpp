@@ -1,6 +1,5 @@
 // The decoders below the frames: a TCP link's byte stream, and the memory of a shared-memory link.
 #include <map>
-#include <vector>
 
 #include "mutation.hpp"
 #include "parcel.hpp"

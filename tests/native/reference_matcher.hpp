@@ -9,7 +9,7 @@
 #include <list>
 #include <optional>
 
-#include "protocol/matching/queue_table.hpp"
+#include "protocol/address.hpp"
 
 namespace tw::test {
 

@@ -111,7 +111,7 @@ bool complete(Member& member, Parcel& parcel, Dice& dice) {
   switch (dice.below(4)) {
     case 0: member.await(parcel); break;
     case 1: member.finish_or_withdraw(parcel, dice.below(200) * kMicrosecond); break;
-    case 2: member.engine->glance(); [[fallthrough]];
+    case 2: member.engine->poll_once(); [[fallthrough]];
     default: member.finish(parcel);
   }
   const Shortage none(0);

@@ -13,8 +13,6 @@
 
 namespace tw {
 
-inline constexpr size_t kCacheLine = 64;
-
 struct RecordHeader {
   enum Kind : uint32_t { kNone, kFrame, kFramePart, kData, kCell, kPadding };
 

@@ -134,7 +134,7 @@ void ShmLink::put(RecordHeader header, Fill fill) {
       writer_.publish(header);
       return;
     }
-    nudge();  // the peer may be far from any call, and only its progress thread can make room
+    wake_peer();  // the peer may be far from any call, and only its progress thread can make room
   }
   backlog_.push_back({.header = header, .body = SureVector<char>(header.nbytes)});
   fill(backlog_.back().body.data());
@@ -225,7 +225,7 @@ size_t ShmLink::put_in_ring(uint32_t stream, const Layout& data, size_t offset) 
 bool ShmLink::flush() {
   bool moved = false;
   for (; !backlog_.empty(); backlog_.pop_front()) {
-    const Postponed& next = backlog_.front();
+    const BacklogRecord& next = backlog_.front();
     char* body = writer_.reserve(next.header);
     if (body == nullptr) break;
     copy_bytes(body, next.body.data(), next.body.size());
@@ -233,7 +233,7 @@ bool ShmLink::flush() {
     moved = true;
   }
   if (moved) wake_if(kForFrames);
-  if (moved && !backlog_.empty()) nudge();
+  if (moved && !backlog_.empty()) wake_peer();
   return moved;
 }
 

@@ -3,7 +3,7 @@
 // passes descriptors, and its end of file reports the peer's death.
 //
 // No wake-up is lost: a sleeper sets its word, fences and looks at the rings again; the other side
-// changes a ring, fences and looks at the word.
+// changes a ring, fences and looks at the word. Guarded by the engine's lock.
 #pragma once
 
 #include <sys/types.h>
@@ -40,7 +40,7 @@ class ShmLink final : public SocketLink, public LocalPeer {
   void write(const Frame& frame) override;
   void write_with_data(const Frame& frame, uint32_t stream, const Layout& data) override;
   size_t write_piece(uint32_t stream, const Layout& data, size_t offset) override;
-  void nudge() override { doorbell_.ring(); }
+  void wake_peer() override { doorbell_.ring(); }
   bool poll(LinkSink& sink) override;
   bool has_backlog() const override { return !backlog_.empty(); }
 
@@ -62,7 +62,7 @@ class ShmLink final : public SocketLink, public LocalPeer {
 
  private:
   struct Side;
-  struct Postponed {
+  struct BacklogRecord {
     RecordHeader header;
     SureVector<char> body;
   };
@@ -95,7 +95,7 @@ class ShmLink final : public SocketLink, public LocalPeer {
   CopyTuner copy_tuner_;
   Doorbell doorbell_;
   pid_t pid_;
-  SureDeque<Postponed> backlog_;
+  SureDeque<BacklogRecord> backlog_;
   Chars<Need::kMayFail> partial_frame_;
   int64_t seen_alive_ns_ = 0;
   size_t to_reclaim_ = 0;  // the size of the last frame, if it took several lines

@@ -1,5 +1,6 @@
 // A link over one TCP connection. Each record is a header and a body: a frame, or stream data.
 // Stream data is written from the sender's memory and read into the receiver's.
+// Guarded by the engine's lock.
 #pragma once
 
 #include "link/socket_link.hpp"

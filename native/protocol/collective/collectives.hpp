@@ -3,7 +3,7 @@
 // A member whose collective fails tells all the others, and that collective and every later one
 // fail everywhere. Members that disagree on a call either wait for each other in vain, or leave
 // each other a message that nothing receives. One that has waited for a while, or finds such a
-// stray, tells the other what it called, and they compare.
+// stray, tells the other what it called, and they compare. Guarded by the engine's lock.
 #pragma once
 
 #include <optional>
@@ -13,8 +13,8 @@
 
 namespace tw {
 
-// One group's collectives.
-struct Lane {
+// One group's collectives, in the order called.
+struct CollectiveQueue {
   struct Failure {
     uint64_t from_number;
     Outcome outcome;
@@ -38,7 +38,7 @@ struct Lane {
     int64_t began_ns = 0;
   };
 
-  SureDeque<Collective*> queue;
+  SureDeque<Collective*> pending;
   std::optional<PlanRun> run;  // of the first in the queue
   uint64_t next_number = 0;
   std::optional<Failure> failure;
@@ -48,9 +48,13 @@ struct Lane {
   int64_t stalled_since = 0;   // while its group is among the stalled
 };
 
+inline bool has_collective_pending(const Group& group) {
+  return group.collectives && !group.collectives->pending.empty();
+}
+
 class Collectives {
  public:
-  explicit Collectives(Exchange& exchange) : exchange_(exchange) {}
+  explicit Collectives(PointToPoint& p2p) : p2p_(p2p) {}
 
   // If it throws std::bad_alloc, the collective has not started and may be called again.
   void start(Collective& collective);
@@ -70,15 +74,17 @@ class Collectives {
   // The first such finding since the last call, or nothing.
   Text take_untold_disagreement() { return std::exchange(untold_disagreement_, {}); }
 
-  void on_frame(int peer, FrameType type, Group& group, const Verdict& verdict, ByteView text);
+  void on_frame(int peer, FrameType type, Group& group, const CollectiveHead& about, ByteView text);
 
   bool advance();
   bool is_running() const { return running_ > 0; }
-  bool has_work() const { return exchange_.operations.ready_groups.front() != nullptr; }
+  bool has_work() const { return p2p_.operations.ready_groups.front() != nullptr; }
   // Looks for stalls. Returns when to call again, or kNever.
   int64_t watch(int64_t now);
 
  private:
+  using Failure = CollectiveQueue::Failure;
+  using Call = CollectiveQueue::Call;
   struct Stray {
     uint64_t number;
     int peer;
@@ -90,23 +96,23 @@ class Collectives {
   bool advance(Group& group);
   int64_t watch_inquiries(int64_t now);
   int64_t watch_stalls(int64_t now);
-  void on_check(int peer, Group& group, const Verdict& verdict, ByteView call);
-  void on_abort(Group& group, const Verdict& verdict, ByteView reason);
-  void on_presence(int peer, Group& group, const Verdict& verdict);
-  void call_the_roll(Group& group, Lane::Failure failure);
+  void on_check(int peer, Group& group, const CollectiveHead& about, ByteView call);
+  void on_abort(Group& group, const CollectiveHead& about, ByteView reason);
+  void on_presence(int peer, Group& group, const CollectiveHead& about);
+  void call_the_roll(Group& group, Failure failure);
   std::optional<Stray> find_stray(const Group& group, uint64_t last_over);
   bool inquires_into_stray(Group& group);
   void end_inquiry(Group& group);
   void fail_from_transfer(Group& group, const Operation& transfer);
   int first_lost(const Group& group, int needed) const;
-  void compare(Group& group, const Lane::Call& theirs, ByteView ours);
-  void fail(Group& group, Lane::Failure failure, bool tell_others);
-  void tell(const Group& group, int peer, FrameType type, const Verdict& verdict,
+  void compare(Group& group, const Call& theirs, ByteView ours);
+  void fail(Group& group, Failure failure, bool tell_others);
+  void tell(const Group& group, int peer, FrameType type, const CollectiveHead& about,
             ByteView text = {});
-  void fail_the_queued(Lane& lane);
-  void finish_failed(Lane& lane, Collective& collective);
+  void fail_the_queued(CollectiveQueue& queue);
+  void finish_failed(CollectiveQueue& queue, Collective& collective);
 
-  Exchange& exchange_;
+  PointToPoint& p2p_;
   // Thousands of groups may have a collective that waits, so nothing looks at them all.
   size_t running_ = 0;
   GroupQueue<Group::kMovedHook> moved_;  // since the last `watch`

@@ -29,11 +29,8 @@ std::optional<uint64_t> sent_for(int64_t tag, uint64_t number) {
   return number - behind;
 }
 
-PlanRun::PlanRun(Exchange& exchange, Collective& collective)
-    : exchange_(exchange),
-      collective_(collective),
-      plan_(*collective.plan),
-      tag_(tag_for(collective)) {
+PlanRun::PlanRun(PointToPoint& p2p, Collective& collective)
+    : p2p_(p2p), collective_(collective), plan_(*collective.plan), tag_(tag_for(collective)) {
   if (plan_.scratch_bytes == 0) return;
   Bytes description;
   describe_bytes(description, plan_.scratch_bytes);
@@ -80,7 +77,7 @@ void PlanRun::transfer(const PlanStep& step) {
   try {
     describe(step, transfer.value);
     if (transfer.allocates()) transfer.new_buffer = step.slices[0].buffer;
-    exchange_.start(transfer);
+    p2p_.start(transfer);
   } catch (const std::bad_alloc&) {
     transfers_.pop_back();  // it has not started
     throw;
@@ -104,7 +101,7 @@ void PlanRun::compute(const PlanStep& step, size_t nbytes) {
   const size_t most = in_place ? nbytes : kRelayBytes / reducer.itemsize * reducer.itemsize;
 
   // Strided data passes through these.
-  alignas(64) std::array<std::array<char, kRelayBytes>, 2> relays;
+  alignas(kCacheLine) std::array<std::array<char, kRelayBytes>, 2> relays;
   for (size_t done = 0; done < nbytes; done += most) {
     const size_t part = std::min(most, nbytes - done);
     const auto read = [&](const Place& from, char* relay) {
@@ -190,7 +187,7 @@ PlanRun::State PlanRun::advance() {
 bool PlanRun::wind_down() {
   bool quiet = true;
   for (Transfer& transfer : transfers_) {
-    if (!transfer.finished() && !exchange_.withdraw(transfer, Outcome::kCancelled)) quiet = false;
+    if (!transfer.finished() && !p2p_.withdraw(transfer, Outcome::kCancelled)) quiet = false;
     collective_.peer_may_write |= transfer.peer_may_write;
   }
   // NOLINTNEXTLINE(bugprone-unused-return-value): it must never be freed

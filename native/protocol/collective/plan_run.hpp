@@ -1,10 +1,11 @@
 // Steps through one collective's plan. Its transfers are ordinary sends and receives.
+// Guarded by the engine's lock.
 #pragma once
 
 #include <optional>
 
 #include "protocol/plan.hpp"
-#include "protocol/transfer/exchange.hpp"
+#include "protocol/transfer/point_to_point.hpp"
 
 namespace tw {
 
@@ -17,7 +18,7 @@ class PlanRun {
   enum class State : uint8_t { kWaiting, kMoved, kFinished, kFailed };
 
   // Throws std::bad_alloc.
-  PlanRun(Exchange& exchange, Collective& collective);
+  PlanRun(PointToPoint& p2p, Collective& collective);
 
   // Runs until it must wait, or has computed one piece. Throws std::bad_alloc.
   State advance();
@@ -47,7 +48,7 @@ class PlanRun {
   void compute(const PlanStep& step, size_t nbytes);
   void next_step();
 
-  Exchange& exchange_;
+  PointToPoint& p2p_;
   Collective& collective_;
   const Plan& plan_;
   int64_t tag_;

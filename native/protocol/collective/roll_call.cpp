@@ -4,7 +4,6 @@ namespace tw {
 namespace {
 
 Text listed(const Group& group, const SureVector<int>& ranks) {
-  constexpr size_t kMostNamed = 32;
   const size_t named = std::min(ranks.size(), kMostNamed);
   Text text;
   for (size_t index = 0; index < named; ++index) {

@@ -1,10 +1,13 @@
 // Whom a collective that has timed out was really waiting for. The rank that it waits for directly
 // is usually healthy and waits in turn, so every member is asked whether it has entered.
+// Guarded by the engine's lock.
 #pragma once
 
 #include "protocol/peer_table.hpp"
 
 namespace tw {
+
+inline constexpr size_t kMostNamed = 32;  // ranks in an error's text
 
 class RollCall {
  public:

@@ -1,5 +1,7 @@
 #include "protocol/matching/matcher.hpp"
 
+#include <algorithm>
+
 namespace tw {
 
 void Matcher::index(int form) {

@@ -1,9 +1,8 @@
 // Finds the oldest receive for a message, and the oldest message for a receive, in constant time.
 // A message that came back from a receive belongs in the middle of its queues, so those are kept
-// apart, in a search tree.
+// apart, in a search tree. Guarded by the engine's lock.
 #pragma once
 
-#include <algorithm>
 #include <array>
 
 #include "protocol/matching/receive_index.hpp"

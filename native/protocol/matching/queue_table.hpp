@@ -1,3 +1,5 @@
+// A queue for each address. Open addressing, because a queue is usually made and emptied by one
+// message, and a node-based map would allocate each time.
 #pragma once
 
 #include <cstddef>
@@ -9,8 +11,6 @@
 
 namespace tw {
 
-// A queue for each address. Open addressing, because a queue is usually made and emptied by one
-// message, and a node-based map would allocate each time.
 template <class Node>
 class QueueTable {
  public:

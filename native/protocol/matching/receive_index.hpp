@@ -1,3 +1,5 @@
+// A set of receives, which finds those that accept a message in constant time. Each is in the
+// queue of its own address, in the order posted.
 #pragma once
 
 #include <array>
@@ -24,7 +26,6 @@ inline Address anything_in(uint64_t context) {
   return {.context = context, .tag = kAny, .peer = kAny};
 }
 
-// A set of receives, which finds those that accept a message in constant time.
 template <int kHook>
 class ReceiveIndex {
  public:

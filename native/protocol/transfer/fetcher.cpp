@@ -68,8 +68,8 @@ OfferSlot& Fetcher::slot_of(const Message& message) {
 void Fetcher::ask(Message& message, Route route, ByteView body) {
   message.fetch->route = route;
   message.fetch->asked_for_stream = route == Route::kStream;
-  peers_[message.address.peer].tell(FrameType::kGo, message.fetch->id, static_cast<uint64_t>(route),
-                                    body);
+  peers_[message.address.peer].send_control(FrameType::kGo, message.fetch->id,
+                                            static_cast<uint64_t>(route), body);
 }
 
 void Fetcher::fall_back(Message& message) {
@@ -242,7 +242,7 @@ void Fetcher::keep_pages(Message& message, const PagesById& pages) {
   fetch.target = &fetch.local;
   fetch.expected = fetch.local.nbytes();
   if (fetch.expected > 0) return ask(message, Route::kRest);
-  peers_[message.address.peer].tell(FrameType::kDone, fetch.id, 0);
+  peers_[message.address.peer].send_control(FrameType::kDone, fetch.id, 0);
   land(message);
 }
 
@@ -299,7 +299,7 @@ bool Fetcher::pull_piece(Message& message) {
     }
     if (slot.has_pieces()) return true;
   }
-  peer.tell(FrameType::kDone, fetch.id, 0);
+  peer.send_control(FrameType::kDone, fetch.id, 0);
   return false;
 }
 
@@ -312,7 +312,7 @@ bool Fetcher::copy_piece(Message& message) {
   if (fetch.landed < fetch.expected) return true;
   if (fetch.route == Route::kLocal) return false;
   if (message.nbytes == 0 || slot_of(message).is_claimed(fetch.id)) {
-    peers_[message.address.peer].tell(FrameType::kDone, fetch.id, 0);
+    peers_[message.address.peer].send_control(FrameType::kDone, fetch.id, 0);
   } else {
     fall_back(message);  // the sender gave up, so the end of its link is on the way
   }

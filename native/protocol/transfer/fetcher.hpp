@@ -1,5 +1,5 @@
 // Brings the payload of a committed message to its target, by the best route that works. Whenever
-// a faster route fails, the whole payload is streamed instead.
+// a faster route fails, the whole payload is streamed instead. Guarded by the engine's lock.
 #pragma once
 
 #include <functional>

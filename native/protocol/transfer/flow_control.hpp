@@ -1,6 +1,7 @@
 // What a receiver holds ahead of its receives is bounded twice. Each sender has credit for what it
 // sends unasked, and gets it back as that is received. All senders share a budget for what a
 // blocked rank takes in. Links are always read: the one wanted message may be behind the others.
+// Guarded by the engine's lock.
 #pragma once
 
 #include <vector>
@@ -31,7 +32,7 @@ class FlowControl {
     Account& account = accounts_[static_cast<size_t>(peer)];
     account.owed += cost;
     if (account.owed < kCreditBytes / 8) return;
-    peers_[peer].tell(FrameType::kCredit, 0, std::exchange(account.owed, 0));
+    peers_[peer].send_control(FrameType::kCredit, 0, std::exchange(account.owed, 0));
   }
   void hold_on_credit(Message& message) {
     message.credit_cost = holding_cost(message.description.size(), message.nbytes);

@@ -232,7 +232,7 @@ void Inbox::arrive(Message& message) {
   if (peers_.has_left(message.address.context, message.address.peer)) {
     if (message.stage == Stage::kOffered || message.stage == Stage::kStored) return drop(message);
     if (message.stage == Stage::kCommitted && !message.fetch->is_stream_coming()) {
-      peers_[message.address.peer].tell(FrameType::kDone, message.fetch->id, 0);
+      peers_[message.address.peer].send_control(FrameType::kDone, message.fetch->id, 0);
       return drop(message);
     }
     message.unwanted = true;
@@ -257,8 +257,8 @@ bool Inbox::commit(Message& message) {
   offers_.erase({cost_of(message), &message});
   message.stage = fetch.slot != kNoSlot ? Stage::kCommitted : Stage::kAsked;
   if (message.stage == Stage::kAsked) {
-    peers_[message.address.peer].tell(FrameType::kGo, fetch.id,
-                                      static_cast<uint64_t>(Route::kStream));
+    peers_[message.address.peer].send_control(FrameType::kGo, fetch.id,
+                                              static_cast<uint64_t>(Route::kStream));
   }
   return true;
 }

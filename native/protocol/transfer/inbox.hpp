@@ -2,6 +2,7 @@
 //
 // No posted receive ever accepts a waiting message. Receives are not advertised before they match,
 // so one that is still posted can be withdrawn without a word to anyone.
+// Guarded by the engine's lock.
 #pragma once
 
 #include "protocol/matching/pairings.hpp"

@@ -153,7 +153,7 @@ bool Outbox::withdraw(Operation& send, Outcome outcome) {
   Outgoing& outgoing = outgoing_.at(send.transfer_id);
   if (outgoing.committed) return false;
   if (outgoing.slot != kNoSlot && !slot_of(outgoing).withdraw(send.transfer_id)) return false;
-  peers_[send.address.peer].tell(FrameType::kWithdraw, send.transfer_id, 0);
+  peers_[send.address.peer].send_control(FrameType::kWithdraw, send.transfer_id, 0);
   finish(outgoing, outcome);
   return true;
 }
@@ -174,7 +174,7 @@ void Outbox::on_go(int peer, const Control& head, ByteView body) {
       "an offer was asked for in a way that it does not allow");
   read_route(*outgoing, route, body);
   outgoing->committed = true;
-  if (outgoing->slot == kNoSlot) peers_[peer].tell(FrameType::kAccept, head.id, 0);
+  if (outgoing->slot == kNoSlot) peers_[peer].send_control(FrameType::kAccept, head.id, 0);
   if (route == Route::kView || route == Route::kHandOff) return pass_pages(*outgoing, route);
   move(*outgoing, route);
 }
@@ -226,7 +226,7 @@ void Outbox::pass_pages(Outgoing& outgoing, Route route) {
     if (route == Route::kView) destination(send.address.peer).viewed[leaf.pages->id()] = leaf.pages;
   }
   const bool passed = peer.link->local_peer()->pass(fds);
-  peer.tell(FrameType::kPages, send.transfer_id, passed ? fds.size() : 0);
+  peer.send_control(FrameType::kPages, send.transfer_id, passed ? fds.size() : 0);
 }
 
 void Outbox::recall_freed_pages() {
@@ -234,10 +234,10 @@ void Outbox::recall_freed_pages() {
     const Peer& peer = peers_.entries[index];
     const auto recall = [&](const auto& viewed) {
       if (!viewed.second.expired()) return false;
-      peer.tell(FrameType::kForget, 0, viewed.first);
+      peer.send_control(FrameType::kForget, 0, viewed.first);
       return true;
     };
-    if (std::erase_if(destinations_[index].viewed, recall) > 0) peer.link->nudge();
+    if (std::erase_if(destinations_[index].viewed, recall) > 0) peer.link->wake_peer();
   }
 }
 
@@ -303,13 +303,13 @@ Outbox::Step Outbox::push(Outgoing& outgoing) {
         !local_peer.copy(Direction::kPush, send.value.layout, outgoing.other, offset,
                          std::min(outgoing.piece_bytes, nbytes - offset))) {
       slot.take_all_pieces();
-      peer.tell(FrameType::kPushed, send.transfer_id, 0);
+      peer.send_control(FrameType::kPushed, send.transfer_id, 0);
       outgoing.route = Route::kStream;
       return Step::kMoved;
     }
     if (slot.has_pieces()) return Step::kMoved;
   }
-  if (outgoing.pushed_any) peer.tell(FrameType::kPushed, send.transfer_id, 1);
+  if (outgoing.pushed_any) peer.send_control(FrameType::kPushed, send.transfer_id, 1);
   return outgoing.receiver_done ? Step::kFinished : Step::kRests;
 }
 

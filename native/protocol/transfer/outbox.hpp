@@ -1,5 +1,6 @@
 // The sending side. A small message with credit is written at once. Any other is offered: only its
 // envelope goes, and the send commits when the receiver claims the offer or asks for it.
+// Guarded by the engine's lock.
 #pragma once
 
 #include "protocol/operation_table.hpp"

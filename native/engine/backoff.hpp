@@ -1,4 +1,5 @@
 // What a waiter with nothing to do does next: poll again, yield its core, or sleep.
+// Guarded by the engine's lock.
 #pragma once
 
 #include <algorithm>
@@ -8,7 +9,7 @@
 
 namespace tw {
 
-class Pacing {
+class Backoff {
  public:
   enum class Step : uint8_t { kPoll, kYield, kSleep };
 

@@ -1,4 +1,4 @@
-// Point-to-point messages: what collectives are built on.
+// Point-to-point messages: what collectives are built on. Guarded by the engine's lock.
 #pragma once
 
 #include "protocol/transfer/inbox.hpp"
@@ -6,8 +6,8 @@
 
 namespace tw {
 
-struct Exchange {
-  Exchange(int rank, int size, size_t budget_bytes)
+struct PointToPoint {
+  PointToPoint(int rank, int size, size_t budget_bytes)
       : peers(rank, size), outbox(peers, operations), inbox(peers, operations, budget_bytes) {}
 
   // Starts a send or a receive, which may finish at once. If it throws std::bad_alloc, it has not.
