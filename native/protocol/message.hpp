@@ -58,7 +58,7 @@ struct Message : BorrowsFromReserve {
   std::unique_ptr<Fetch> fetch;
 
   Operation* receive = nullptr;
-  bool provisional = false;  // its pairing with `receive` may yet be undone
+  bool provisional = false;  // its pairing with `receive` is in `ProvisionalPairings`
   bool into_buffer = false;  // it is moving to the receive's buffer, not to storage
   bool unwanted = false;     // its group was closed while it was moving
   bool came_back = false;    // from a receive, so it may be older than others that wait

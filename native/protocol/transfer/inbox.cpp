@@ -87,12 +87,9 @@ bool Inbox::withdraw(Operation& receive, Outcome outcome) {
     operations_.finish(receive, outcome);
     return true;
   }
-  Message* message = pairings_.held_up(receive);
-  if (message == nullptr) return false;
-  Messages unpaired = pairings_.release(*message);
-  message->receive = nullptr;
-  operations_.finish(receive, outcome);
-  match_again(std::move(unpaired));
+  Message* message = provisional_.message_of(receive);
+  if (message == nullptr || !provisional_.is_held_up(*message)) return false;
+  leave_pairing(*message, outcome);
   return true;
 }
 
@@ -154,7 +151,7 @@ bool Inbox::deliver_inline(const Address& from, ByteView description, ByteView p
   Operation* receive = matcher_.first_receive(from);
   if (receive == nullptr || description != view(receive->value.description) ||
       receive->allocates() || payload.size() != receive->value.layout.nbytes() ||
-      !pairings_.empty()) {
+      !provisional_.empty() || !final_.empty()) {
     return false;
   }
   receive->value.layout.scatter(0, payload.data(), payload.size());
@@ -197,7 +194,7 @@ void Inbox::on_envelope(int peer, ByteView frame) {
   if (message->stage != Stage::kOffered) flow_control_.hold_on_credit(*message);
   if (!whole) fetcher_.track(*message);
   operations_.headroom.add();
-  ++news_;
+  ++frames_since_void_;
   arrive(*message.release());
 }
 
@@ -281,7 +278,7 @@ Inbox::Pairing Inbox::pair(Operation& receive, Message& message) {
     return Pairing::kReceiveFailed;
   }
   matcher_.remove(message);
-  if (bind(receive, message, std::move(fitting)) && !let_pass(message)) keep_moving(message);
+  if (bind(receive, message, std::move(fitting))) pass_or_wait(message);
   return Pairing::kPaired;
 }
 
@@ -293,10 +290,15 @@ bool Inbox::bind(Operation& receive, Message& message, Fitting fitting) {
   receive.transfer_id = message.fetch ? message.fetch->id : 0;
   receive.matched_sequence = message.sequence;
   message.receive = &receive;
-  if (pairings_.hold_if_unsure(message)) return true;
-  pairings_.begin(message);
+  if (provisional_.try_add(message)) return true;
+  make_final(message);
   deliver(message);
   return false;
+}
+
+void Inbox::make_final(const Message& message) {
+  provisional_.note_final(message);
+  if (message.stage != Stage::kStored) final_.add(*message.receive);
 }
 
 // The pairing is final.
@@ -347,8 +349,8 @@ void Inbox::on_landed(Message& message) {
 void Inbox::complete(Message& message) {
   std::unique_ptr<Message> owned(&message);
   Operation& receive = *std::exchange(message.receive, nullptr);
-  pairings_.end(receive);
-  pairings_.overtake_with(receive);
+  final_.remove(receive);
+  final_.overtake_with(receive);
   count_received(message.address.peer, message.nbytes);
   flow_control_.release(message);
   operations_.headroom.remove();

@@ -1,11 +1,12 @@
 // The receiving side: pairs messages with receives, and owns each message until it is delivered.
 //
-// No posted receive ever accepts a waiting message. Receives are not advertised before they match,
-// so one that is still posted can be withdrawn without a word to anyone.
-// Guarded by the engine's lock.
+// No posted receive ever accepts an unexpected message. Receives are not advertised before they
+// match, so one that is still posted can be withdrawn without a word to anyone. Guarded by the
+// engine's lock.
 #pragma once
 
-#include "protocol/matching/pairings.hpp"
+#include "protocol/matching/final_pairings.hpp"
+#include "protocol/matching/provisional_pairings.hpp"
 #include "protocol/operation_table.hpp"
 #include "protocol/transfer/fetcher.hpp"
 #include "protocol/transfer/flow_control.hpp"
@@ -29,7 +30,7 @@ class Inbox {
   // Ends a receive that has committed. Its message goes on arriving, for the next receive. Returns
   // the message's sequence, or 0 if the receive needs only `advance` or its buffer is being filled.
   uint64_t disown(Operation& receive, Outcome outcome = Outcome::kCancelled);
-  // Starts a receive that allocates, for just this waiting message, which has committed.
+  // Starts a receive that allocates, for just this unexpected message, which has committed.
   void reclaim(Operation& receive, Message& message);
 
   void on_envelope(int peer, ByteView frame);
@@ -77,11 +78,7 @@ class Inbox {
   bool commit(Message& message);
   bool is_withdrawn(const Message& message);
   bool bind(Operation& receive, Message& message, Fitting fitting);
-  bool let_pass(const Message& message);
-  void match_again_if_due();
-  void match_again(Messages unpaired);
-  void arrive_again(Message& message);
-  void pair_oldest(Message* message);
+  void make_final(const Message& message);
   void deliver(Message& message);
   void keep_moving(Message& message);
   void on_landed(Message& message);
@@ -90,18 +87,28 @@ class Inbox {
   void unlist(Message& message);
   void drop(Message& message);
 
+  // inbox_rematch.cpp
+  void pass_or_wait(Message& message);
+  void match_again_if_due();
+  void match_again(Messages unpaired);
+  void arrive_again(Message& message);
+  void pair_oldest(Message* message);
+  void leave_pairing(Message& message, Outcome outcome);
+  void note_overtaking(const Messages& broken);
+
   PeerTable& peers_;
   OperationTable& operations_;
   Matcher matcher_;
   FlowControl flow_control_;
   Fetcher fetcher_;
-  Pairings pairings_;
+  ProvisionalPairings provisional_;
+  FinalPairings final_;
   SureSet<std::pair<size_t, Message*>> offers_;  // unmatched and not taken in, cheapest first
   uint64_t arrivals_ = 0;
   int64_t take_in_again_ns_ = 0;
   bool has_void_pairings_ = false;
-  size_t news_ = 0;  // offers, acceptances and withdrawals since the first of those
-  size_t news_seen_ = 0;
+  size_t frames_since_void_ = 0;  // envelopes, acceptances and withdrawals
+  size_t frames_seen_ = 0;        // of those, by the last `match_again_if_due`
 };
 
 }  // namespace tw

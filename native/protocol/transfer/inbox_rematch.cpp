@@ -1,22 +1,38 @@
 // The part of the inbox that settles provisional pairings, and matches anew when a pairing is
-// undone: its sender withdraws or is lost, or its receive gives up. See pairings.hpp.
+// undone: its sender withdraws or is lost, or its receive gives up. See "Withdrawing" in
+// docs/architecture.md.
 #include <ranges>
 
 #include "protocol/transfer/inbox.hpp"
 
 namespace tw {
+namespace {
 
 using Stage = Message::Stage;
 
-// True if the message was paired anew, and may be gone.
-bool Inbox::let_pass(const Message& message) {
-  const Messages messages = pairings_.release_to_let_pass(message, matcher_);
+// Parts these messages from their receives, and returns those in the order posted.
+Operations take_receives(const Messages& messages) {
+  Operations receives;
+  for (Message* message : messages) {
+    if (message->receive == nullptr) continue;
+    receives.push_back(std::exchange(message->receive, nullptr));
+    receives.back()->detail.clear();
+  }
+  std::ranges::sort(receives, {}, &Operation::sequence);
+  return receives;
+}
+
+}  // namespace
+
+// A provisional message passes to an earlier receive if it may, and otherwise waits in storage.
+void Inbox::pass_or_wait(Message& message) {
+  const Messages messages = provisional_.undo_to_let_pass(message, matcher_);
+  if (messages.empty()) return keep_moving(message);
   const Operations receives = take_receives(messages);
   for (size_t index = 0; index < messages.size(); ++index) {
     Message& one = *messages[index];
     if (bind(*receives[index], one, {})) keep_moving(one);
   }
-  return !messages.empty();
 }
 
 void Inbox::on_accept(int peer, uint32_t id) {
@@ -24,14 +40,12 @@ void Inbox::on_accept(int peer, uint32_t id) {
   require(message != nullptr && message->stage == Stage::kAsked && !message->is_void,
           "an answer came unasked");
   message->stage = Stage::kCommitted;
-  ++news_;
-  if (message->provisional) {
-    const Messages confirmed = pairings_.confirm(*message);
-    for (const Message* one : confirmed) pairings_.begin(*one);
-    for (Message* one : confirmed) deliver(*one);
-    if (!confirmed.empty() || let_pass(*message)) return;
-  }
-  keep_moving(*message);
+  ++frames_since_void_;
+  if (!message->provisional) return keep_moving(*message);
+  const Messages confirmed = provisional_.confirm(*message);
+  if (confirmed.empty()) return pass_or_wait(*message);
+  for (const Message* one : confirmed) make_final(*one);
+  for (Message* one : confirmed) deliver(*one);
 }
 
 void Inbox::on_withdraw(int peer, uint32_t id) {
@@ -42,17 +56,17 @@ void Inbox::on_withdraw(int peer, uint32_t id) {
   if (!message->provisional) return drop(*message);
   // It stays paired for now, just as if this frame were still on its way.
   message->is_void = true;
-  if (!std::exchange(has_void_pairings_, true)) news_ = news_seen_ = 0;
-  ++news_;
+  if (!std::exchange(has_void_pairings_, true)) frames_since_void_ = frames_seen_ = 0;
+  ++frames_since_void_;
 }
 
 // Matching again takes time in proportion to the provisional pairings. So while frames keep coming
 // it waits for as many of them, and a run of withdrawals takes linear time in all.
 void Inbox::match_again_if_due() {
-  const bool quiet = std::exchange(news_seen_, news_) == news_;
-  if (!quiet && news_ < pairings_.provisional_count()) return;
+  const bool quiet = std::exchange(frames_seen_, frames_since_void_) == frames_since_void_;
+  if (!quiet && frames_since_void_ < provisional_.size()) return;
   has_void_pairings_ = false;
-  match_again(pairings_.release_all());
+  match_again(provisional_.undo_all());
 }
 
 // Pairs the oldest message that stands in this one's way, or else this one. Some receive must be
@@ -66,16 +80,16 @@ void Inbox::pair_oldest(Message* message) {
   }
 }
 
-// Unlike a new message, it may find a freed receive that an older, waiting one is due to.
+// Unlike a new message, it may find a freed receive that an older, unexpected one is due to.
 void Inbox::arrive_again(Message& message) {
   message.came_back = true;
   while (Operation* receive = matcher_.first_receive(message.address)) {
-    Message* waiting = matcher_.first_message(receive->address);
-    if (waiting != nullptr && waiting->sequence < message.sequence) {
-      pair_oldest(waiting);
+    Message* unexpected = matcher_.first_message(receive->address);
+    if (unexpected != nullptr && unexpected->sequence < message.sequence) {
+      pair_oldest(unexpected);
     } else if (receive->group->state == Group::State::kLeft &&
                receive->matched_sequence != message.sequence) {
-      // Leaving dropped the waiting messages, so any but the one that it had might skip one.
+      // Leaving dropped the unexpected messages, so any but the one that it had might skip one.
       matcher_.remove(*receive);
       operations_.finish(*receive, Outcome::kClosed);
     } else if (pair(*receive, message) != Pairing::kReceiveFailed) {
@@ -104,9 +118,9 @@ void Inbox::match_again(Messages unpaired) {
   for (Message* message : unpaired) arrive_again(*message);
   for (const Operation* receive : receives) {
     while (Matcher::is_posted(*receive)) {
-      Message* waiting = matcher_.first_message(receive->address);
-      if (waiting == nullptr) break;
-      pair_oldest(waiting);
+      Message* unexpected = matcher_.first_message(receive->address);
+      if (unexpected == nullptr) break;
+      pair_oldest(unexpected);
     }
   }
   for (Operation* receive : receives) {
@@ -118,37 +132,48 @@ void Inbox::match_again(Messages unpaired) {
   }
 }
 
+// Ends the receive of a provisional pairing. Its message goes to the next.
+void Inbox::leave_pairing(Message& message, Outcome outcome) {
+  Messages unpaired = provisional_.undo(message);
+  operations_.finish(*std::exchange(message.receive, nullptr), outcome);
+  match_again(std::move(unpaired));
+}
+
 uint64_t Inbox::disown(Operation& receive, Outcome outcome) {
-  Message* message = fetcher_.find(receive.matched.peer, receive.transfer_id);
-  if (message != nullptr && message->receive != &receive) message = nullptr;
-  if (message != nullptr && !message->provisional) {
-    if (message->into_buffer && !fetcher_.take_target_away(*message)) return 0;
+  if (Message* message = provisional_.message_of(receive)) {
     const uint64_t sequence = message->sequence;
-    pairings_.end(receive);
-    message->receive = nullptr;
-    message->into_buffer = false;
-    message->came_back = true;
-    operations_.finish(receive, outcome);
-    arrive(*message);
+    leave_pairing(*message, outcome);
     return sequence;
   }
-  // The fetcher does not know a message that is whole, and only follows a provisional one.
-  Messages unpaired = message != nullptr ? pairings_.release(*message) : pairings_.release_all();
-  uint64_t sequence = 0;
-  if (const auto own = std::ranges::find(unpaired, &receive, &Message::receive);
-      own != unpaired.end()) {
-    sequence = (*own)->sequence;
-    (*own)->receive = nullptr;
-    operations_.finish(receive, outcome);
-  }
-  match_again(std::move(unpaired));
+  Message* message = fetcher_.find(receive.matched.peer, receive.transfer_id);
+  if (message == nullptr || message->receive != &receive) return 0;
+  if (message->into_buffer && !fetcher_.take_target_away(*message)) return 0;
+  const uint64_t sequence = message->sequence;
+  final_.remove(receive);
+  message->receive = nullptr;
+  message->into_buffer = false;
+  message->came_back = true;
+  operations_.finish(receive, outcome);
+  arrive(*message);
   return sequence;
+}
+
+// A receive overtakes others as it completes. These are the ones that are still going to.
+void Inbox::note_overtaking(const Messages& broken) {
+  SureSet<const Operation*> bereft;
+  for (const Message* message : broken) bereft.insert(message->receive);
+  for (const Operation* one : operations_.pending()) {
+    if (one->kind == Operation::Kind::kReceive && !Matcher::is_posted(*one) &&
+        provisional_.message_of(*one) == nullptr && !bereft.contains(one)) {
+      final_.overtake_with(*one);
+    }
+  }
 }
 
 void Inbox::lose(int peer, Outcome outcome, bool peer_has_stopped) {
   const Messages broken = fetcher_.lose(peer);
   for (Message* message : broken) message->is_void = true;
-  pairings_.overtake_with_all_but(broken, operations_.pending());
+  note_overtaking(broken);
   Messages unpaired;
   for (Message* message : broken) {
     message->peer_may_write = !peer_has_stopped && Fetcher::peer_may_write(*message);
@@ -158,14 +183,14 @@ void Inbox::lose(int peer, Outcome outcome, bool peer_has_stopped) {
     if (receive == nullptr) continue;
     receive->wrote_partly = message->into_buffer && message->fetch->touched_target;
     // Where it can, a receive goes back to waiting: another message may serve it.
-    if (pairings_.end(*receive) && !receive->wrote_partly) continue;
+    if (final_.remove(*receive) && !receive->wrote_partly) continue;
     message->receive = nullptr;
     receive->peer_may_write = receive->wrote_partly && message->peer_may_write;
     receive->detail = peers_.why_gone(peer);
     if (receive->wrote_partly) receive->detail += "; the buffer may be partly written";
     operations_.finish(*receive, outcome);
   }
-  std::ranges::copy(pairings_.release_all(), std::back_inserter(unpaired));
+  std::ranges::copy(provisional_.undo_all(), std::back_inserter(unpaired));
   match_again(std::move(unpaired));
 }
 
