@@ -122,7 +122,7 @@ void prepare(Endpoint& self, CollectiveCall& call, Hold& hold, PyObject* plan_ob
   const PlanHandle& handle = handle_of(plan_object);
   collective.plan = handle.plan;
   const Plan& plan = *collective.plan;
-  const auto fresh = static_cast<size_t>(std::ranges::count(plan.roles, 'n'));
+  const auto fresh = static_cast<size_t>(std::ranges::count(plan.roles, Role::kNew));
   const size_t given = plan.roles.size() - fresh;
   if (!PyTuple_Check(buffers) || static_cast<size_t>(PyTuple_GET_SIZE(buffers)) != given ||
       static_cast<size_t>(plan.highest_peer) >= self.group().members.size()) {
@@ -133,10 +133,10 @@ void prepare(Endpoint& self, CollectiveCall& call, Hold& hold, PyObject* plan_ob
   size_t taken = 0;
   for (size_t index = 0; index < plan.roles.size(); ++index) {
     Value* value = nullptr;
-    if (plan.roles[index] != 'n') {
+    if (plan.roles[index] != Role::kNew) {
       value = taken == 0 ? &collective.value : &call.more_values[taken - 1];
       hold.capture(PyTuple_GET_ITEM(buffers, taken++),
-                   plan.roles[index] == 'w' ? Access::kWrite : Access::kRead, *value);
+                   plan.roles[index] == Role::kWritten ? Access::kWrite : Access::kRead, *value);
       if (value->layout.nbytes() < plan.needed_bytes[index]) {
         raise(PyExc_ValueError, "a buffer is too small for " + *plan.call);
       }
@@ -183,7 +183,7 @@ nb::object start(Endpoint& self, const Call& arguments) {
 nb::object CollectiveCall::new_values(nb::handle placement) const {
   auto values = new_list();
   for (size_t index = 0; index < collective.arrived.size(); ++index) {
-    if (collective.plan->roles[index] != 'n') continue;
+    if (collective.plan->roles[index] != Role::kNew) continue;
     const std::unique_ptr<Message>& message = collective.arrived[index];
     values.append(message ? decode(*message, placement) : nb::none());
   }
@@ -191,7 +191,9 @@ nb::object CollectiveCall::new_values(nb::handle placement) const {
 }
 
 std::vector<PyMethodDef> collective_methods() {
-  return {define<run>("_run"), define<start>("_start"), define<plan_for>("_plan_for")};
+  return {define<run>("_run($self, plan, buffers, timeout=..., stream=None)"),
+          define<start>("_start($self, plan, buffers, finish, stream=None)"),
+          define<plan_for>("_plan_for($self, planner, x, op)")};
 }
 
 void add_plan_type(nb::module_& module) {
@@ -204,8 +206,15 @@ void add_plan_type(nb::module_& module) {
       .value("COPY", Action::kCopy)
       .value("REDUCE", Action::kReduce)
       .value("DIVIDE", Action::kDivide);
-  plan_type = add_type(module, "Plan", sizeof(PlanHandle), 0,
-                       {slot(Py_tp_new, create_plan), slot(Py_tp_dealloc, free_plan)});
+  module.attr("SCRATCH") = Slice::kScratch;
+  module.attr("READ") = Role::kRead;
+  module.attr("WRITTEN") = Role::kWritten;
+  module.attr("NEW") = Role::kNew;
+  plan_type = add_type(
+      module, "Plan", sizeof(PlanHandle), 0,
+      {slot(Py_tp_doc,
+            "Plan(call, roles, phases, scratch_bytes=0, dtype='', op='', in_place=None)\n--\n\n"),
+       slot(Py_tp_new, create_plan), slot(Py_tp_dealloc, free_plan)});
 }
 
 }  // namespace tw

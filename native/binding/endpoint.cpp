@@ -149,15 +149,20 @@ PyGetSetDef attributes[] = {
 }  // namespace
 
 void add_endpoint_type(nb::module_& module) {
-  static std::vector<PyMethodDef> methods{
-      define<close>("_close"), define<set_fit>("_set_fit"), define<is_closed>("_is_closed"),
-      define<stop_receiving>("_stop_receiving"), define<membership>("_membership")};
+  static std::vector<PyMethodDef> methods{define<close>("_close($self, timeout)"),
+                                          define<set_fit>("_set_fit($self, rule, discard_misfits)"),
+                                          define<is_closed>("_is_closed($self)"),
+                                          define<stop_receiving>("_stop_receiving($self)"),
+                                          define<membership>("_membership($self)")};
   for (const auto& more : {message_methods(), collective_methods(), inspection_methods()}) {
     methods.insert(methods.end(), more.begin(), more.end());
   }
   methods.emplace_back();
+  module.def("context_from",
+             [](uint64_t hash) { return std::max<uint64_t>(hash & ~uint64_t{1}, 2); });
   add_type(module, "Endpoint", sizeof(Endpoint), Py_TPFLAGS_BASETYPE,
-           {slot(Py_tp_new, create), slot(Py_tp_init, init), slot(Py_tp_dealloc, dealloc),
+           {slot(Py_tp_doc, "Endpoint(engine, context, members, timeout, is_world, /)\n--\n\n"),
+            slot(Py_tp_new, create), slot(Py_tp_init, init), slot(Py_tp_dealloc, dealloc),
             slot(Py_tp_methods, methods.data()), slot(Py_tp_getset, attributes)});
 }
 

@@ -46,8 +46,8 @@ PyObject* endpoint_method(PyObject* self, PyObject* const* arguments, Py_ssize_t
 }
 
 template <nb::object (*kMethod)(Endpoint&, const Call&)>
-PyMethodDef define(const char* name, const char* doc = nullptr) {
-  return {name, as_method(endpoint_method<kMethod>), METH_FASTCALL | METH_KEYWORDS, doc};
+PyMethodDef define(const char* signature, const char* doc = "") {
+  return method_def(signature, endpoint_method<kMethod>, doc);
 }
 
 // The methods, by the file that has them.

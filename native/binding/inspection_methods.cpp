@@ -225,13 +225,13 @@ nb::list unpack_events(const nb::bytes& packed, const nb::list& calls) {
 }  // namespace
 
 std::vector<PyMethodDef> inspection_methods() {
-  return {define<pending>("_pending"),
-          define<unmatched>("_unmatched"),
-          define<traffic>("_traffic"),
-          define<lost>("_lost"),
-          define<groups>("_groups"),
-          define<trace>("_trace"),
-          define<untold_disagreement>("_untold_disagreement")};
+  return {define<pending>("_pending($self)"),
+          define<unmatched>("_unmatched($self, most=1000)"),
+          define<traffic>("_traffic($self)"),
+          define<lost>("_lost($self)"),
+          define<groups>("_groups($self)"),
+          define<trace>("_trace($self, on)"),
+          define<untold_disagreement>("_untold_disagreement($self)")};
 }
 
 void add_inspection_types(nb::module_& module) {

@@ -213,38 +213,29 @@ nb::object irecv_into(Endpoint& self, const Call& call) {
 
 std::vector<PyMethodDef> message_methods() {
   return {
-      define<send>("send",
-                   "send($self, value, dst, tag=0, *, timeout=..., copy=True, stream=None)\n--\n\n"
+      define<send>("send($self, value, dst, tag=0, *, timeout=..., copy=True, stream=None)",
                    "Send a value, and return once it may be changed again.\n\n"
                    "With copy=False it is given away, and arrays from `empty` are not copied."),
       define<delivering<recv<false>>>(
-          "recv",
-          "recv($self, src=..., tag=0, *, timeout=..., device=None, stream=None)\n--\n\n"
+          "recv($self, src=..., tag=0, *, timeout=..., device=None, stream=None)",
           "Receive a value, newly allocated. The source is ANY by default."),
       define<delivering<recv<true>>>(
-          "recv_from",
-          "recv_from($self, src=..., tag=0, *, timeout=..., device=None, stream=None)\n--\n\n"
+          "recv_from($self, src=..., tag=0, *, timeout=..., device=None, stream=None)",
           "Like `recv`, but return (value, Status)."),
-      define<recv_into>("recv_into",
-                        "recv_into($self, out, src=..., tag=0, *, timeout=..., stream=None)\n--\n\n"
+      define<recv_into>("recv_into($self, out, src=..., tag=0, *, timeout=..., stream=None)",
                         "Fill an array or a tree of arrays, and return the Status.\n\n"
                         "A message that does not fit raises MismatchError, and stays."),
       define<delivering<sendrecv>>(
-          "sendrecv",
           "sendrecv($self, value, dst, src, tag=0, *, timeout=..., copy=True, "
-          "device=None, stream=None)\n--\n\n"
+          "device=None, stream=None)",
           "Send and receive at once. If it raises, it may already have sent."),
-      define<probe>("probe",
-                    "probe($self, src=..., tag=0, *, timeout=0)\n--\n\n"
+      define<probe>("probe($self, src=..., tag=0, *, timeout=0)",
                     "Return the Status of a waiting message, which stays; else None."),
-      define<isend>("isend",
-                    "isend($self, value, dst, tag=0, *, copy=True, stream=None)\n--\n\n"
+      define<isend>("isend($self, value, dst, tag=0, *, copy=True, stream=None)",
                     "Start a `send`, and return its Request."),
-      define<irecv>("irecv",
-                    "irecv($self, src=..., tag=0, *, device=None, stream=None)\n--\n\nStart a "
-                    "`recv`, and return its Request."),
-      define<irecv_into>("irecv_into",
-                         "irecv_into($self, out, src=..., tag=0, *, stream=None)\n--\n\n"
+      define<irecv>("irecv($self, src=..., tag=0, *, device=None, stream=None)",
+                    "Start a `recv`, and return its Request."),
+      define<irecv_into>("irecv_into($self, out, src=..., tag=0, *, stream=None)",
                          "Start a `recv_into`, and return its Request."),
   };
 }

@@ -55,8 +55,8 @@ std::vector<nb::object> outputs_among(const Plan& plan, PyObject* arrays) {
   std::vector<nb::object> outputs;
   Py_ssize_t taken = 0;
   for (const char role : plan.roles) {
-    if (role == 'w') outputs.push_back(nb::borrow(PyTuple_GET_ITEM(arrays, taken)));
-    if (role != 'n') ++taken;
+    if (role == Role::kWritten) outputs.push_back(nb::borrow(PyTuple_GET_ITEM(arrays, taken)));
+    if (role != Role::kNew) ++taken;
   }
   return outputs;
 }
@@ -108,13 +108,13 @@ std::shared_ptr<const Plan> with_copies_of(const Plan& plan, std::span<const int
 
 void separate_buffers(Collective& collective, const InPlace& in_place, PyObject* arrays) {
   const Plan& plan = *collective.plan;
-  const SortedBounds outputs = bounds_of(collective, 'w');
+  const SortedBounds outputs = bounds_of(collective, Role::kWritten);
   if (outputs.empty()) return;
   if (any_meet(outputs)) refuse_overlapping(plan, outputs_among(plan, arrays));
   // Bounds suffice here, since a needless copy does no harm.
   SmallVector<int, 16> endangered;
   const Bounds* first = outputs.begin();
-  for (const Bounds& input : bounds_of(collective, 'r')) {
+  for (const Bounds& input : bounds_of(collective, Role::kRead)) {
     while (first != outputs.end() && first->highest <= input.lowest) ++first;
     for (const Bounds* output = first; output != outputs.end() && output->lowest < input.highest;
          ++output) {

@@ -4,6 +4,7 @@
 
 #include <nanobind/nanobind.h>
 
+#include <cstring>
 #include <string>
 #include <string_view>
 
@@ -81,9 +82,14 @@ std::string repr_of(nb::handle object);
 
 inline PyObject* as_object(void* object) { return static_cast<PyObject*>(object); }
 
+// A function or method. Its signature, such as "wait($self, timeout=...)", gives its name, and is
+// what `inspect` shows and stubtest compares with the stub.
 template <class Function>
-PyCFunction as_method(Function* function) {
-  return reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));
+PyMethodDef method_def(const std::string& signature, Function* function, const char* doc = "",
+                       int flags = METH_FASTCALL | METH_KEYWORDS) {
+  return {strndup(signature.c_str(), signature.find('(')),
+          reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function)), flags,
+          strdup((signature + "\n--\n\n" + doc).c_str())};
 }
 
 template <class Pointer>

@@ -13,9 +13,9 @@ constexpr std::chrono::milliseconds kPatience{10};
 
 // What the thread shares with its owner and with the progress thread. The mutex guards the flags,
 // and is never held while waiting for another lock or for the GIL.
-class Reaper::Duty {
+class Reaper::State {
  public:
-  explicit Duty(const std::shared_ptr<Engine>& engine) : engine_(engine) {}
+  explicit State(const std::shared_ptr<Engine>& engine) : engine_(engine) {}
 
   void remind() { set(reminded_); }
   void end() { set(ended_); }
@@ -77,21 +77,21 @@ class Reaper::Duty {
   bool reaping_ = false;  // the GIL guards this one
 };
 
-Reaper::Reaper(const std::shared_ptr<Engine>& engine) : duty_(std::make_shared<Duty>(engine)) {
-  engine->call_when_unreaped([duty = duty_] { duty->remind(); });
-  thread_ = start_thread("tensorwire-reap", [duty = duty_] { duty->run(); });
-  without_gil([&] { duty_->wait_until_ready(); });
+Reaper::Reaper(const std::shared_ptr<Engine>& engine) : state_(std::make_shared<State>(engine)) {
+  engine->call_when_unreaped([state = state_] { state->remind(); });
+  thread_ = start_thread("tensorwire-reap", [state = state_] { state->run(); });
+  without_gil([&] { state_->wait_until_ready(); });
 }
 
 Reaper::~Reaper() {
-  duty_->end();
+  state_->end();
   if (thread_.joinable()) thread_.detach();
 }
 
 void Reaper::stop() {
-  duty_->end();
+  state_->end();
   // A finalizer may be waiting for the caller, or be the caller. At exit the GIL is not to be had.
-  if (!duty_->is_reaping() && Py_IsInitialized() != 0) without_gil([&] { thread_.join(); });
+  if (!state_->is_reaping() && Py_IsInitialized() != 0) without_gil([&] { thread_.join(); });
 }
 
 }  // namespace tw

@@ -21,9 +21,9 @@ class Reaper {
   void stop();
 
  private:
-  class Duty;
+  class State;
 
-  std::shared_ptr<Duty> duty_;
+  std::shared_ptr<State> state_;
   std::thread thread_;
 };
 

@@ -245,26 +245,24 @@ PyObject* close(PyObject* self, PyObject* /*nothing*/) {
   return forward(&AwaitingHooks::close, self);
 }
 
-constexpr int kFast = METH_FASTCALL | METH_KEYWORDS;
+constexpr const char* kForAsyncio = "For asyncio, which runs a request as a coroutine.";
 
 PyMethodDef methods[] = {
-    {"done", as_method(method<done>), kFast,
-     "done($self)\n--\n\nWhether it has finished, failed or been cancelled."},
-    {"wait", as_method(method<wait>), kFast,
-     "wait($self, timeout=...)\n--\n\n"
-     "Return what the blocking call would. A timeout or Ctrl-C only stops the waiting."},
-    {"cancel", as_method(method<cancel>), kFast,
-     "cancel($self)\n--\n\nWithdraw it, if it has not committed. True if this call did so."},
-    {"_wait_or_withdraw", as_method(method<wait_or_withdraw>), kFast, nullptr},
-    {"send", send, METH_O, "For asyncio, which runs a request as a coroutine."},
-    {"throw", throw_in, METH_VARARGS, "For asyncio, which runs a request as a coroutine."},
-    {"close", close, METH_NOARGS, "For asyncio, which runs a request as a coroutine."},
-    {"_abandon", as_method(method<abandon_method>), kFast, nullptr},
-    {"_reclaim", as_method(method<reclaim_method>), kFast, nullptr},
-    {"_failed", as_method(method<failed>), kFast, nullptr},
-    {"_watch", as_method(method<watch>), kFast, nullptr},
-    {"_unwatch", as_method(method<unwatch>), kFast, nullptr},
-    {"__class_getitem__", Py_GenericAlias, METH_O | METH_CLASS, nullptr},
+    method_def("done($self)", method<done>, "Whether it has finished, failed or been cancelled."),
+    method_def("wait($self, timeout=...)", method<wait>,
+               "Return what the blocking call would. A timeout or Ctrl-C only stops the waiting."),
+    method_def("cancel($self)", method<cancel>,
+               "Withdraw it, if it has not committed. True if this call did so."),
+    method_def("send($self, value, /)", send, kForAsyncio, METH_O),
+    method_def("throw($self, error, /, *legacy)", throw_in, kForAsyncio, METH_VARARGS),
+    method_def("close($self)", close, kForAsyncio, METH_NOARGS),
+    method_def("_wait_or_withdraw($self, timeout=...)", method<wait_or_withdraw>),
+    method_def("_abandon($self)", method<abandon_method>),
+    method_def("_reclaim($self)", method<reclaim_method>),
+    method_def("_failed($self)", method<failed>),
+    method_def("_watch($self, notifier, token)", method<watch>),
+    method_def("_unwatch($self, token)", method<unwatch>),
+    method_def("__class_getitem__($type, item, /)", Py_GenericAlias, "", METH_O | METH_CLASS),
     {},
 };
 

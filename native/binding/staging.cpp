@@ -58,6 +58,7 @@ void add_staging_type(nb::module_& module) {
       .value("ARRIVED", Staging::Stage::kArrived)
       .value("BROKEN", Staging::Stage::kBroken)
       .value("OVER", Staging::Stage::kOver);
+  module.attr("EVERYTHING") = Staging::kEverything;
   nb::class_<Staged>(module, "Staged")
       .def_prop_ro("stage", [](const Staged& self) { return self.staging->stage.load(); })
       .def_prop_ro("arrived", [](const Staged& self) { return self.staging->arrived.load(); })

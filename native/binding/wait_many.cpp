@@ -139,11 +139,11 @@ PyObject* wait_any(PyObject* /*module*/, PyObject* const* arguments, Py_ssize_t 
 }
 
 PyMethodDef functions[] = {
-    {"wait_all", as_method(wait_all), METH_FASTCALL | METH_KEYWORDS,
-     "wait_all(requests, timeout=...)\n--\n\n"
-     "Return the list of results. The first failure is raised, and the rest keep running."},
-    {"wait_any", as_method(wait_any), METH_FASTCALL | METH_KEYWORDS,
-     "wait_any(requests, timeout=...)\n--\n\nReturn the first request to finish or fail."},
+    method_def(
+        "wait_all(requests, timeout=...)", wait_all,
+        "Return the list of results. The first failure is raised, and the rest keep running."),
+    method_def("wait_any(requests, timeout=...)", wait_any,
+               "Return the first request to finish or fail."),
     {},
 };
 

@@ -20,13 +20,13 @@ class Blocked {
   // failure withdraws the others too. All have finished when this returns.
   void until_finished(std::span<Operation* const> operations);
 
-  // Runs signal handlers now.
-  void check_signals();
   bool was_interrupted() const { return interrupt_.has_value(); }
   // Raises what a signal handler raised, if one did.
   void pass_on_interrupt();
 
  private:
+  void check_signals();
+
   Engine& engine_;
   Wait wait_;
   int64_t deadline_;

@@ -50,8 +50,9 @@ void check_step(Plan& plan, const PlanStep& step, size_t repeats) {
     }
     const auto buffer = static_cast<size_t>(slice.buffer);
     check(buffer < plan.roles.size(), "there is no such buffer");
-    check(sends || index > 0 || plan.roles[buffer] != 'r', "a step writes a buffer that is read");
-    check(whole || plan.roles[buffer] != 'n', "a new value can only be moved whole");
+    check(sends || index > 0 || plan.roles[buffer] != Role::kRead,
+          "a step writes a buffer that is read");
+    check(whole || plan.roles[buffer] != Role::kNew, "a new value can only be moved whole");
     if (!whole) plan.needed_bytes[buffer] = std::max(plan.needed_bytes[buffer], end);
   }
 }
@@ -67,7 +68,9 @@ Plan::Plan(std::string call, std::string roles, std::vector<Phase> phases, size_
       scratch_bytes(scratch_bytes),
       reducer(reducer),
       needed_bytes(this->roles.size()) {
-  check(this->roles.find_first_not_of("rwn") == std::string::npos, "unknown role");
+  check(
+      this->roles.find_first_not_of({Role::kRead, Role::kWritten, Role::kNew}) == std::string::npos,
+      "unknown role");
   std::erase_if(this->phases,
                 [](const Phase& phase) { return phase.repeats == 0 || phase.steps.empty(); });
   for (const Phase& phase : this->phases) {

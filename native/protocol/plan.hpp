@@ -23,6 +23,12 @@ enum class Action : uint8_t {
   kDivide,
 };
 
+struct Role {
+  static constexpr char kRead = 'r';
+  static constexpr char kWritten = 'w';
+  static constexpr char kNew = 'n';  // a value that arrives
+};
+
 struct Slice {
   static constexpr int kScratch = -1;
 
@@ -50,7 +56,7 @@ struct Plan {
 
   std::shared_ptr<const std::string> call;  // equal on all members that agree
   uint64_t call_hash;
-  std::string roles;  // for each buffer: 'r'ead, 'w'ritten or 'n'ew
+  std::string roles;  // a `Role` for each buffer
   std::vector<Phase> phases;
   size_t scratch_bytes;
   Reducer reducer;

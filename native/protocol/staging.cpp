@@ -27,7 +27,7 @@ bool Staging::holds_back(Outcome& outcome) {
   } else if (copier_has_work && !is_held_back()) {
     reached = outcome;
     const bool receives = operation->kind == Operation::Kind::kReceive;
-    if (done) arrived = receives ? operation->matched_bytes : SIZE_MAX;
+    if (done) arrived = receives ? operation->matched_bytes : kEverything;
     enter(done ? Stage::kArrived : Stage::kBroken);
     return true;
   }

@@ -22,6 +22,8 @@ struct Staging {
     kOver,
   };
 
+  static constexpr size_t kEverything = SIZE_MAX;  // as a number of bytes
+
   bool is_held_back() const { return stage == Stage::kArrived || stage == Stage::kBroken; }
   void enter(Stage next);
   // Called instead of finishing the operation. False if it may finish now, with `outcome`.

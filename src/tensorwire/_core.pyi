@@ -287,7 +287,7 @@ class Endpoint:
         timeout: Timeout = ...,
         stream: object = None,
     ) -> list[Any]:
-        """Run a collective on its "r" and "w" buffers, and return the values of its "n" ones."""
+        """Run a collective on the buffers that it reads and writes, and return its new values."""
     def _start(
         self,
         plan: Plan,
@@ -318,6 +318,9 @@ class Endpoint:
     def _trace(self, on: bool) -> tuple[bytes, list[str], int]:
         """Take the packed events, their calls and the number dropped. Go on recording or stop."""
 
+def context_from(hash: int, /) -> int:
+    """A context for a group, which is neither the world's nor that of any collectives."""
+
 @final
 class Engine:
     def __init__(self, rank: int, size: int, budget: int, recycle_limit: int, /) -> None: ...
@@ -337,13 +340,13 @@ class Notifier:
     def take(self) -> list[int]: ...
 
 class Stage(enum.Enum):
-    """As `Staging::Stage` in the native core."""
-
     NEW = 0
     RUNNING = 1
     ARRIVED = 2
     BROKEN = 3
     OVER = 4
+
+EVERYTHING: int
 
 @final
 class Staged:
@@ -360,7 +363,7 @@ class Staged:
     def watch(self, notifier: Notifier, token: int, /) -> None:
         """Post `token` whenever those two change."""
     def publish(self, nbytes: int, /) -> None:
-        """The mirrors hold this much of the payload. A collective waits for 2**64 - 1."""
+        """The mirrors hold this much of the payload. A collective waits for `EVERYTHING`."""
     def finish(self) -> None:
         """Let it finish, if it was waiting for its upload."""
     def fail(self, reason: str, /) -> None: ...
@@ -379,6 +382,12 @@ class Action(enum.Enum):
     COPY = 5
     REDUCE = 6
     DIVIDE = 7
+
+# The role of each of a plan's buffers, as one character, and the number of its scratch memory.
+READ: str
+WRITTEN: str
+NEW: str
+SCRATCH: int
 
 @final
 class Plan:

@@ -26,7 +26,7 @@ bool is_held_by_stray(const CollectiveQueue& queue) {
 }
 
 bool awaits_download(const Collective& collective) {
-  return collective.staging != nullptr && collective.staging->ready != SIZE_MAX;
+  return collective.staging != nullptr && collective.staging->ready != Staging::kEverything;
 }
 
 // One that is doomed keeps trying, since a transfer can become withdrawable without finishing.

@@ -265,4 +265,4 @@ def _open(
 
 def _context_of(key: str, number: int) -> int:
     digest = hashlib.blake2b(f"{key}{number}".encode(), digest_size=8)
-    return int.from_bytes(digest.digest()) & ~1 or 2
+    return _core.context_from(int.from_bytes(digest.digest()))

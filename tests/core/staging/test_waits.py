@@ -7,10 +7,10 @@ import pytest
 from support.staging import FEW, MANY, both_libraries, gpu_ranks, numbers, same, simulate
 
 import tensorwire as tw
-from tensorwire._core import Stage
+from tensorwire._core import EVERYTHING, Stage
 from tensorwire._values.staging import worker
 from tensorwire._values.staging.copying import Copier
-from tensorwire._values.staging.operations import _EVERYTHING, _Operation
+from tensorwire._values.staging.operations import _Operation
 
 VALUES = numbers(MANY)
 
@@ -107,7 +107,7 @@ def take_the_payload_for_arrived(until_arrived, copier, wanted, arrived, is_off)
 def publish_first(work, operation):
     while operation._staged.stage is Stage.NEW:
         yield worker.Wait.ENGINE
-    operation._staged.publish(_EVERYTHING)
+    operation._staged.publish(EVERYTHING)
     yield worker.Wait.ENGINE
     yield from work(operation)
 

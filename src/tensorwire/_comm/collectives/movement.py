@@ -31,7 +31,7 @@ from tensorwire._comm.collectives.steps import (
     send,
     send_value,
 )
-from tensorwire._core import Plan
+from tensorwire._core import NEW, READ, WRITTEN, Plan
 
 
 @cached_plan
@@ -52,7 +52,7 @@ def broadcast(rank: int, size: int, root: int, into: bool) -> Plan:
     steps = [] if parent is None else [recv_value(parent, 0), WAIT]
     steps += [send_value(child, 0) for child in children]
     call = f"broadcast_into(root={root}) of a tree" if into else f"broadcast(root={root})"
-    return Plan(call, "r" if parent is None else "w" if into else "n", [(1, steps)])
+    return Plan(call, READ if parent is None else WRITTEN if into else NEW, [(1, steps)])
 
 
 @cached_plan
@@ -68,7 +68,7 @@ def broadcast_array(rank: int, size: int, root: int, layout: Layout) -> Plan:
     else:
         phases = _deal_and_swap(rank, size, root, count, itemsize)
     call = f"broadcast_into(root={root}) of {dtype}[{count}]"
-    return Plan(call, "r" if rank == root else "w", phases)
+    return Plan(call, READ if rank == root else WRITTEN, phases)
 
 
 def never_finished(rank: int, size: int, call: str) -> Plan:
@@ -102,7 +102,7 @@ def gather(rank: int, size: int, root: int) -> Plan:
     root = checked_root(root, size)
     steps = [recv_value(peer, 1 + peer) for peer in range(size) if rank == root]
     return Plan(
-        f"gather(root={root})", "r" + "n" * len(steps), [(1, [*steps, send_value(root, 0)])]
+        f"gather(root={root})", READ + NEW * len(steps), [(1, [*steps, send_value(root, 0)])]
     )
 
 
@@ -110,7 +110,7 @@ def gather(rank: int, size: int, root: int) -> Plan:
 def all_gather(rank: int, size: int) -> Plan:
     steps = [recv_value(peer, 1 + peer) for peer in range(size)]
     steps += [send_value(peer, 0) for peer in (*after(rank, size), rank)]
-    return Plan("all_gather()", "r" + "n" * size, [(1, steps)])
+    return Plan("all_gather()", READ + NEW * size, [(1, steps)])
 
 
 @cached_plan
@@ -118,7 +118,7 @@ def scatter(rank: int, size: int, root: int) -> Plan:
     root = checked_root(root, size)
     sends = [send_value(peer, 1 + peer) for peer in (*after(rank, size), rank) if rank == root]
     return Plan(
-        f"scatter(root={root})", "n" + "r" * len(sends), [(1, [recv_value(root, 0), *sends])]
+        f"scatter(root={root})", NEW + READ * len(sends), [(1, [recv_value(root, 0), *sends])]
     )
 
 
@@ -126,7 +126,7 @@ def scatter(rank: int, size: int, root: int) -> Plan:
 def all_to_all(rank: int, size: int) -> Plan:
     steps = [recv_value(peer, size + peer) for peer in range(size)]
     steps += [send_value(peer, peer) for peer in (*after(rank, size), rank)]
-    return Plan("all_to_all()", "r" * size + "n" * size, [(1, steps)])
+    return Plan("all_to_all()", READ * size + NEW * size, [(1, steps)])
 
 
 # Below, an empty part is sent like any other: its receiver may be expecting more.
@@ -144,11 +144,11 @@ def gather_into(rank: int, size: int, root: int, layout: Layout, out: Cut | None
     root = checked_root(root, size)
     call, mine = f"gather_into(root={root}) of {layout[0]}", _own(layout, rank, out)
     if out is None:
-        return Plan(call, "r", [(1, [send(root, mine)])])
+        return Plan(call, READ, [(1, [send(root, mine)])])
     parts = out.spans(1)
     steps = [recv(peer, parts[peer]) for peer in after(rank, size)]
     steps.append(copy(parts[rank], mine))
-    return Plan(call, "r" + out.roles("w"), [(1, steps)], in_place=(mine, parts[rank]))
+    return Plan(call, READ + out.roles(WRITTEN), [(1, steps)], in_place=(mine, parts[rank]))
 
 
 @cached_plan
@@ -158,7 +158,7 @@ def all_gather_into(rank: int, size: int, layout: Layout, out: Cut) -> Plan:
     steps += [recv(peer, parts[peer]) for peer in before(rank, size)]
     steps += [send(peer, parts[rank]) for peer in after(rank, size)]
     call = f"all_gather_into() of {out}"
-    return Plan(call, "r" + out.roles("w"), [(1, steps)], in_place=(mine, parts[rank]))
+    return Plan(call, READ + out.roles(WRITTEN), [(1, steps)], in_place=(mine, parts[rank]))
 
 
 @cached_plan
@@ -166,20 +166,20 @@ def scatter_into(rank: int, size: int, root: int, layout: Layout, given: Cut | N
     root = checked_root(root, size)
     call, mine = f"scatter_into(root={root}) of {layout[0]}", _own(layout, rank, given)
     if given is None:
-        return Plan(call, "w", [(1, [recv(root, mine)])])
+        return Plan(call, WRITTEN, [(1, [recv(root, mine)])])
     parts = given.spans(1)
     steps = [send(peer, parts[peer]) for peer in after(rank, size)]
     steps.append(copy(mine, parts[rank]))
-    return Plan(call, "w" + given.roles("r"), [(1, steps)], in_place=(parts[rank], mine))
+    return Plan(call, WRITTEN + given.roles(READ), [(1, steps)], in_place=(parts[rank], mine))
 
 
 @cached_plan
 def all_to_all_into(rank: int, size: int, given: Cut, out: Cut) -> Plan:
     out.check_part(rank, given.dtype, given.counts[rank])
-    sources, targets = given.spans(0), out.spans(len(given.roles("r")))
+    sources, targets = given.spans(0), out.spans(len(given.roles(READ)))
     steps = [recv(peer, targets[peer]) for peer in before(rank, size)]
     steps += [send(peer, sources[peer]) for peer in after(rank, size)]
     steps.append(copy(targets[rank], sources[rank]))
     call = f"all_to_all_into() of {given.dtype}"
-    roles = given.roles("r") + out.roles("w")
+    roles = given.roles(READ) + out.roles(WRITTEN)
     return Plan(call, roles, [(1, steps)], in_place=(sources[rank], targets[rank]))

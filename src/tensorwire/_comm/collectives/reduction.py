@@ -11,7 +11,6 @@ from tensorwire._comm.collectives.arithmetic import Arithmetic
 from tensorwire._comm.collectives.parts import Cut
 from tensorwire._comm.collectives.steps import (
     NOTHING,
-    SCRATCH,
     SMALL_BYTES,
     WAIT,
     Layout,
@@ -33,7 +32,7 @@ from tensorwire._comm.collectives.steps import (
     recv,
     send,
 )
-from tensorwire._core import Plan
+from tensorwire._core import READ, SCRATCH, WRITTEN, Plan
 
 
 @cached_plan
@@ -51,7 +50,7 @@ def all_reduce(rank: int, size: int, layout: Layout, op: str) -> Plan:
             steps += [send(peer, mine) for peer in after(rank, size) if mine.nbytes]
             steps += [recv(p, pieces[p]) for p in before(rank, size) if pieces[p].nbytes]
             phases.append((repeats, steps))
-    return _plan(f"all_reduce(op={op}) of {dtype}[{count}]", "w", phases, arithmetic)
+    return _plan(f"all_reduce(op={op}) of {dtype}[{count}]", WRITTEN, phases, arithmetic)
 
 
 @cached_plan
@@ -78,7 +77,7 @@ def reduce(rank: int, size: int, root: int, layout: Layout, op: str) -> Plan:
                 steps += [send(root, result)] if result.nbytes else []
             phases.append((repeats, steps))
     call = f"reduce(root={root}, op={op}) of {dtype}[{count}]"
-    return _plan(call, "w" if rank == root else "r", phases, arithmetic)
+    return _plan(call, WRITTEN if rank == root else READ, phases, arithmetic)
 
 
 @cached_plan
@@ -93,7 +92,7 @@ def reduce_scatter(rank: int, size: int, layout: Layout, given: Cut, op: str) ->
         for repeats, pieces in piecewise(spans, piece_bytes(size - 1 or 1, itemsize))
     ]
     call = f"reduce_scatter(op={op}) of {given}"
-    return _plan(call, "w" + given.roles("r"), phases, arithmetic, (spans[rank], spans[-1]))
+    return _plan(call, WRITTEN + given.roles(READ), phases, arithmetic, (spans[rank], spans[-1]))
 
 
 @cached_plan
@@ -110,9 +109,9 @@ def scan(rank: int, size: int, layout: Layout, op: str, exclusive: bool) -> Plan
             for repeats, (piece,) in piecewise([whole], piece_bytes(2, itemsize))
         ]
         phases = paced(phases, range(rank)[-1:], range(rank + 1, size)[:1])
-    roles = "w"
+    roles = WRITTEN
     if exclusive and rank == 0:
-        roles += "r"
+        roles += READ
         for repeats, (piece,) in piecewise([whole], identity_count(layout) * itemsize):
             phases.append((repeats, [copy(piece, Span(1, 0, piece.nbytes))]))
     call = f"scan(op={op}, exclusive={exclusive}) of {dtype}[{count}]"

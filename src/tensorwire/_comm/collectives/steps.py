@@ -6,9 +6,8 @@ from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 from tensorwire._base.arguments import checked_integer
-from tensorwire._core import Action
+from tensorwire._core import SCRATCH, Action
 
-SCRATCH = -1
 # Up to here a message is buffered, so the number of rounds costs more than the bytes do.
 SMALL_BYTES = 32 << 10
 # What a rank works on at a time: little enough to be in its cache when it is used again.

@@ -56,7 +56,7 @@ class Observer:
         self._stopping = locks.new_lock()
         self._running = locks.new_lock()
         self._sockets = contextlib.ExitStack()
-        self._bell: socket.socket | None = None
+        self._wakeup_writer: socket.socket | None = None
         if settings.trace_file:
             try:
                 self._recording = Recording(subject, settings.trace_file)
@@ -72,10 +72,10 @@ class Observer:
     def stop(self) -> None:
         if not self._stopping.acquire(blocking=False):
             return
-        if self._bell is not None:
+        if self._wakeup_writer is not None:
             # Not the listener: under gVisor, shutting that down wakes nobody.
             with contextlib.suppress(OSError):
-                self._bell.shutdown(socket.SHUT_RDWR)
+                self._wakeup_writer.shutdown(socket.SHUT_RDWR)
             # A finalizer that closes the communicator may run on that very thread.
             if threading.get_ident() not in _own_threads:
                 self._running.acquire()
@@ -89,35 +89,35 @@ class Observer:
         prefix = "tensorwire-status" if self._answers else "tensorwire-trace"
         keep = self._sockets.enter_context
         listener = keep(sockets.listen(f"{prefix}-{place}-{os.urandom(6).hex()}"))
-        bell, ear = map(keep, sockets.pair())
+        writer, wakeup = map(keep, sockets.pair())
         begun = locks.new_lock()
         begun.acquire()
         # The thread inherits this mask, and so never takes a signal from the program's threads.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
             # Not a `threading.Thread`, so that a program which joins all its threads still ends.
-            _thread.start_new_thread(self._run, (listener, ear, begun))
-            self._bell = bell
+            _thread.start_new_thread(self._run, (listener, wakeup, begun))
+            self._wakeup_writer = writer
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         # Its first steps need memory, which the program may be about to use up.
         begun.acquire(timeout=_START_SECONDS)
 
-    def _run(self, listener: socket.socket, ear: socket.socket, begun: "locks.Lock") -> None:
+    def _run(self, listener: socket.socket, wakeup: socket.socket, begun: "locks.Lock") -> None:
         # Taken here, so that `stop` never waits for a thread that died before its first line.
         with self._running:
             _own_threads.add(threading.get_ident())
             try:
                 begun.release()
                 if not self._stopping.locked():
-                    self._serve(listener, ear)
+                    self._serve(listener, wakeup)
             finally:
                 _own_threads.discard(threading.get_ident())
 
-    def _serve(self, listener: socket.socket, ear: socket.socket) -> None:
+    def _serve(self, listener: socket.socket, wakeup: socket.socket) -> None:
         poller = select.poll()
         poller.register(listener, select.POLLIN)
-        poller.register(ear, select.POLLIN)
+        poller.register(wakeup, select.POLLIN)
         called = [(listener.fileno(), select.POLLIN)]
         while True:
             try:

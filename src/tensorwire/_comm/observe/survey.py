@@ -36,10 +36,10 @@ def survey(seconds: float) -> list[Rank]:
     names, ranks = _socket_names(), []
     for first in range(0, len(names), _BATCH):
         with contextlib.ExitStack() as stack:
-            calls = [_call(name, stack) for name in names[first : first + _BATCH]]
+            connections = [_connect(name, stack) for name in names[first : first + _BATCH]]
             deadline = time.monotonic() + seconds
-            for rank, sock in filter(None, calls):
-                if _hear(rank, sock, deadline):
+            for rank, sock in filter(None, connections):
+                if _read_answer(rank, sock, deadline):
                     ranks.append(rank)
     return sorted(ranks, key=lambda rank: (rank.job, rank.rank))
 
@@ -51,7 +51,7 @@ def _socket_names() -> list[str]:
     return sorted({name[0] for name in found if name and int(name["user"]) == os.geteuid()})
 
 
-def _call(name: str, stack: contextlib.ExitStack) -> tuple[Rank, socket.socket] | None:
+def _connect(name: str, stack: contextlib.ExitStack) -> tuple[Rank, socket.socket] | None:
     sock = stack.enter_context(socket.socket(socket.AF_UNIX))
     sock.setblocking(False)
     if sock.connect_ex("\0" + name):
@@ -63,7 +63,7 @@ def _call(name: str, stack: contextlib.ExitStack) -> tuple[Rank, socket.socket] 
     return Rank(parts["job"], int(parts["rank"]), int(parts["size"]), pid), sock
 
 
-def _hear(rank: Rank, sock: socket.socket, deadline: float) -> bool:
+def _read_answer(rank: Rank, sock: socket.socket, deadline: float) -> bool:
     """Fill in the rank's answer. False if it has closed or exited meanwhile."""
     if _is_stopped(rank.pid):
         rank.silence = "it is stopped"

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from tensorwire._base import errors
-from tensorwire._core import Stage, Staged
+from tensorwire._core import EVERYTHING, Stage, Staged
 from tensorwire._values.extents import near_pairs
 from tensorwire._values.library import Exported
 from tensorwire._values.staging import worker
@@ -12,8 +12,6 @@ from tensorwire._values.staging.ordering import Turn
 from tensorwire._values.staging.worker import Job, Task, Wait
 
 Captured = Sequence[tuple[Exported, int]]  # With each array's offset in the payload.
-
-_EVERYTHING = 2**64 - 1
 
 
 def _leaves(copier: Copier, captured: Captured) -> list[Leaf]:
@@ -64,7 +62,7 @@ class _Operation:
             yield from copier.refresh([] if self._is_off() else self._read)
         yield from copier.download(self._read, staged.publish, self._is_off)
         if not self._is_published and not self._is_off():
-            staged.publish(_EVERYTHING)
+            staged.publish(EVERYTHING)
             self._is_published = True
         if is_collective:
             yield from self._until_the_engine_is_through()
