@@ -2,8 +2,8 @@
 #include "binding/arrays.hpp"
 #include "binding/hooks.hpp"
 #include "binding/numpy.hpp"
-#include "binding/staging.hpp"
 #include "data/recycler.hpp"
+#include "data/storage.hpp"
 
 namespace tw {
 namespace {
@@ -98,26 +98,20 @@ nb::object build_torch(const dlpack::ExchangeApi& torch, const Node& node,
 }  // namespace
 
 nb::object build_array(const Node& node, std::shared_ptr<Memory> memory, char* data,
-                       const Fill& fill) {
-  if (node.dtype.code != 0 && node.library == Library::kNumpy) {
+                       const Fill& fill, nb::handle placement) {
+  const bool is_plain = node.dtype.code != 0 && !placement;
+  if (is_plain && node.library == Library::kNumpy) {
     return build_numpy(node.dtype.code, node.shape, std::move(memory), data, fill);
   }
-  if (node.dtype.code != 0 && node.library == Library::kTorch) {
+  if (is_plain && node.library == Library::kTorch) {
     const TorchApi* torch = torch_api(true);
     if (torch != nullptr && torch->exchange != nullptr) {
       return build_torch(*torch->exchange, node, std::move(memory), data, fill);
     }
   }
   const nb::object raw = build_bytes(node.nbytes, std::move(memory), data, fill);
-  return hooks.build(raw, static_cast<int>(node.library), name_of(node.dtype),
-                     shape_of(node.shape));
-}
-
-nb::object place_array(const Node& node, std::shared_ptr<Memory> memory, char* data,
-                       const Fill& fill, nb::handle placement) {
-  const nb::object raw = build_bytes(node.nbytes, std::move(memory), data, fill);
-  return staging_hooks().land(raw, static_cast<int>(node.library), name_of(node.dtype),
-                              shape_of(node.shape), placement ? placement : nb::none());
+  return hooks.build(raw, static_cast<int>(node.library), name_of(node.dtype), shape_of(node.shape),
+                     placement ? placement : nb::none());
 }
 
 nb::object recycled_array(size_t nbytes) {

@@ -130,22 +130,32 @@ uint64_t view_capsule(PyObject* capsule, ArrayView& view) {
   return flags;
 }
 
-nb::object export_array(PyObject* object, bool for_writing) {
-  return hooks.export_array(nb::handle(object), for_writing);
-}
-
 // Not every producer says so when it copies, but two copies cannot have one address.
 bool exports_copies(PyObject* producer, const ArrayView& view) {
-  const nb::object again = export_array(producer, true);
+  const nb::object again = hooks.export_array(nb::handle(producer), true);
   ArrayView second;
-  view_capsule(nb::object(again[0]).ptr(), second);
+  view_capsule(nb::getattr(again, "carrier").ptr(), second);
   return second.data != view.data;
 }
 
 std::optional<TorchLayout> layout_from(nb::handle offsets) {
   if (offsets.is_none()) return std::nullopt;
-  const auto at = [&](size_t index) { return nb::cast<size_t>(offsets[index]); };
-  return TorchLayout{at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7)};
+  const auto get = [&](const char* name) { return nb::cast<size_t>(offsets.attr(name)); };
+  return TorchLayout{.tensor_impl = get("tensor_impl"),
+                     .tensor_storage = get("tensor_storage"),
+                     .tensor_keys = get("tensor_keys"),
+                     .storage_impl = get("storage_impl"),
+                     .data = get("data"),
+                     .nbytes = get("nbytes"),
+                     .resizable = get("resizable"),
+                     .lazy_keys = get("lazy_keys")};
+}
+
+const dlpack::ExchangeApi* exchange_from(PyObject* capsule) {
+  if (PyCapsule_IsValid(capsule, "dlpack_exchange_api") == 0) return nullptr;
+  auto* api =
+      static_cast<dlpack::ExchangeApi*>(PyCapsule_GetPointer(capsule, "dlpack_exchange_api"));
+  return api->version.major == 1 && api->borrow != nullptr ? api : nullptr;
 }
 
 }  // namespace
@@ -166,15 +176,18 @@ const TorchApi* torch_api(bool import_it) {
   if (loaded_torch != nullptr) return loaded_torch;
   nb::object parts = hooks.torch_api(import_it);
   if (parts.is_none()) return nullptr;
-  const auto part = [&](Py_ssize_t index) { return PyTuple_GET_ITEM(parts.ptr(), index); };
-  const dlpack::ExchangeApi* exchange = nullptr;
-  if (PyCapsule_IsValid(part(3), "dlpack_exchange_api") != 0) {
-    exchange =
-        static_cast<dlpack::ExchangeApi*>(PyCapsule_GetPointer(part(3), "dlpack_exchange_api"));
-    if (exchange->version.major != 1 || exchange->borrow == nullptr) exchange = nullptr;
-  }
-  loaded_torch = new TorchApi{part(0), part(1), part(2), exchange, part(4),
-                              part(5), part(6), part(7), part(8),  layout_from(part(9))};
+  const auto get = [&](const char* name) { return nb::getattr(parts, name).ptr(); };  // borrowed
+  loaded_torch =
+      new TorchApi{.tensor_type = get("tensor_type"),
+                   .parameter_type = get("parameter_type"),
+                   .storage_type = get("storage_type"),
+                   .increment_version = get("increment_version"),
+                   .untyped_storage = get("untyped_storage"),
+                   .exchange = exchange_from(get("exchange")),
+                   .int8 = get("int8"),
+                   .uint8 = get("uint8"),
+                   .dtype_attribute = checked(PyUnicode_InternFromString("dtype")).release().ptr(),
+                   .layout = layout_from(get("layout"))};
   parts.release();
   return loaded_torch;
 }
@@ -197,15 +210,15 @@ bool view_quickly(PyObject* object, ArrayView& view) {
 
 bool view_array(PyObject* object, bool for_writing, ArrayView& view) {
   if (view_quickly(object, view)) return true;
-  const nb::object exported = export_array(object, for_writing);
+  const nb::object exported = hooks.export_array(nb::handle(object), for_writing);
   if (exported.is_none()) return false;
-  const auto library = static_cast<Library>(nb::cast<int>(exported[1]));
-  const nb::object carrier = exported[0];
+  const auto library = static_cast<Library>(nb::cast<int>(exported.attr("library")));
+  const nb::object carrier = exported.attr("carrier");
   if (PyArray_Check(carrier.ptr())) {
     view_numpy(carrier.ptr(), view);
     const auto itemsize = PyArray_ITEMSIZE(reinterpret_cast<PyArrayObject*>(carrier.ptr()));
-    view.dtype =
-        Dtype::named(nb::cast<std::string_view>(exported[2]), static_cast<size_t>(itemsize));
+    const auto name = nb::cast<std::string_view>(exported.attr("dtype"));
+    view.dtype = Dtype::named(name, static_cast<size_t>(itemsize));
     // So that the next one takes the quick way. For a tensor this would only import ml_dtypes.
     if (view.dtype.code != 0 && library == Library::kNumpy) numpy_dtype(view.dtype.code);
   } else {
@@ -219,13 +232,15 @@ bool view_array(PyObject* object, bool for_writing, ArrayView& view) {
   }
   view.library = library;
   view.owner = exported;
-  if (!exported[3].is_none() && torch_api(false) != nullptr) view.versioned = exported[3];
+  view.on_device = !exported.attr("mirror").is_none();
+  const nb::object versioned = exported.attr("versioned");
+  if (!versioned.is_none() && torch_api(false) != nullptr) view.versioned = versioned;
   return true;
 }
 
 nb::object numpy_anchor(PyObject* owner) {
-  // What `export` returns starts with the array.
-  PyObject* object = PyTuple_Check(owner) ? PyTuple_GET_ITEM(owner, 0) : owner;
+  // The only tuple among owners is an `Exported`, which keeps its carrier alive.
+  PyObject* object = PyTuple_Check(owner) ? nb::getattr(owner, "carrier").ptr() : owner;
   while (object != nullptr && PyArray_Check(object)) {
     auto* array = reinterpret_cast<PyArrayObject*>(object);
     if (PyArray_CHKFLAGS(array, NPY_ARRAY_OWNDATA)) {

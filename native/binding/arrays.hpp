@@ -20,8 +20,9 @@ struct ArrayView {
   const int64_t* strides = nullptr;  // null if it is contiguous
   int64_t stride_bytes = 1;          // the unit of `strides`
   bool writable = true;
-  nb::object owner;      // keeps all of the above alive
-  nb::object versioned;  // the tensor whose version a receive must bump, if any
+  bool on_device = false;  // then `data` is only its mirror, and `owner` an `Exported`
+  nb::object owner;        // keeps all of the above alive
+  nb::object versioned;    // the tensor whose version a receive must bump, if any
 };
 
 void load_numpy();
@@ -45,13 +46,11 @@ nb::object numpy_anchor(PyObject* owner);
 // Marks a tensor as changed in place, so that autograd refuses a stale saved value.
 void bump_version(PyObject* tensor);
 
-// An array on `memory`, or if that is null on new memory that `fill` then writes.
+// An array on `memory`, or if that is null on new memory that `fill` then writes. It goes to the
+// device that `placement` chooses, or if that is null to its usual one.
 nb::object build_array(const Node& node, std::shared_ptr<Memory> memory, char* data,
-                       const std::function<void(char*)>& fill);
+                       const std::function<void(char*)>& fill, nb::handle placement = {});
 
-// The same, on the device that `placement` chooses, or if that is null on the usual one.
-nb::object place_array(const Node& node, std::shared_ptr<Memory> memory, char* data,
-                       const std::function<void(char*)>& fill, nb::handle placement);
 // Bytes that were probably used before, and so cost no page faults.
 nb::object recycled_array(size_t nbytes);
 

@@ -251,7 +251,7 @@ class Capture {
     }
     if (writes && !view.writable) refuse(PyExc_ValueError, place, "the array is read-only");
     put_array(out_, view.library, view.dtype, view.shape);
-    if (is_on_device(view.library) && nbytes > 0) [[unlikely]] {
+    if (view.on_device && nbytes > 0) [[unlikely]] {
       note_on_device(view, value_.layout.nbytes() - nbytes);
     } else if ((Gift::any() || access_ == Access::kGiveAway) && nbytes > 0) {
       check_gifts(place, view);
@@ -265,7 +265,7 @@ class Capture {
     if (!hold_.on_device_) hold_.on_device_ = std::make_unique<Hold::OnDevice>();
     Hold::OnDevice& leaves = *hold_.on_device_;
     (access_ == Access::kWrite ? leaves.targets : leaves.sources)
-        .append(checked(Py_BuildValue("Ok", view.owner.ptr(), offset)));
+        .append(new_tuple(nb::getattr(view.owner, "mirror"), offset));
   }
 
   void add_strided(const Place& place, const ArrayView& view, size_t nbytes) {

@@ -19,7 +19,7 @@ bool capture_plain_array(PyObject* object, Value& value);
 // are given other memory meanwhile. Resizing them raises.
 class Hold {
  public:
-  // The leaves that are on a device, each as (what `export` returned, its offset in the payload).
+  // The leaves that are on a device, each as (its `Mirror`, its offset in the payload).
   struct OnDevice {
     nb::list sources = new_list();
     nb::list targets = new_list();

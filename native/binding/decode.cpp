@@ -63,10 +63,7 @@ class Decoder {
     const ByteView data = leaf(node);
     char* start = const_cast<char*>(data.data());
     const auto fill = [&data](char* to) { copy_bytes(to, data.data(), data.size()); };
-    if (placement_ || is_on_device(node.library)) [[unlikely]] {
-      return place_array(node, std::move(memory), start, fill, placement_);
-    }
-    return build_array(node, std::move(memory), start, fill);
+    return build_array(node, std::move(memory), start, fill, placement_);
   }
 
   nb::object sequence(const Node& node) {

@@ -50,7 +50,6 @@ struct GiftHooks : HookTable {
 
 struct StagingHooks : HookTable {
   nb::handle placement = take("placement");
-  nb::handle land = take("land");
   nb::handle begin = take("begin");
   nb::handle download = take("download");
 };

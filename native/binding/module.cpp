@@ -108,6 +108,8 @@ NB_MODULE(_core, module) {
   add_plan_type(module);
   add_staging_type(module);
   module.def("describe", describe, nb::arg("x").none(), nb::arg("writable") = false);
+  module.attr("NUMPY_NUMBER") = static_cast<int>(Library::kNumpy);
+  module.attr("TORCH_NUMBER") = static_cast<int>(Library::kTorch);
   module.def("shared_array", shared_array);
   module.def("recycled_array", recycled_array);
 }

@@ -21,16 +21,17 @@ namespace tw {
 // NumPy's dtype for a known code, kept for ever.
 PyArray_Descr* numpy_dtype(uint8_t code);
 
+// Read from the `TorchApi` of `libraries/torch.py`.
 struct TorchApi {
   PyObject* tensor_type;
   PyObject* parameter_type;
+  PyObject* storage_type;
   PyObject* increment_version;
-  const dlpack::ExchangeApi* exchange;  // null in older versions
   PyObject* untyped_storage;
-  PyObject* dtype_attribute;
+  const dlpack::ExchangeApi* exchange;  // null in older versions
   PyObject* int8;
   PyObject* uint8;
-  PyObject* storage_type;
+  PyObject* dtype_attribute;
   std::optional<TorchLayout> layout;  // without it, every tensor goes through Python
 };
 

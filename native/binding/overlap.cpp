@@ -36,7 +36,7 @@ void refuse_overlapping(const Plan& plan, const std::vector<nb::object>& outputs
   std::vector<Footprint> footprints;
   for (const nb::object& output : outputs) {
     ArrayView view;
-    if (view_array(output.ptr(), false, view) && !is_on_device(view.library) &&
+    if (view_array(output.ptr(), false, view) && !view.on_device &&
         std::ranges::count(view.shape, 0) == 0) {
       footprints.emplace_back(view);
     }

@@ -7,7 +7,7 @@
 
 namespace tw {
 
-// In the order of `torch_layout.Offsets`. All but the last are byte offsets.
+// Read from a `torch_layout.Offsets`. All but the last are byte offsets.
 struct TorchLayout {
   size_t tensor_impl;     // in a tensor's Python object
   size_t tensor_storage;  // in a TensorImpl

@@ -36,10 +36,8 @@ enum class NodeType : uint8_t {
   kDict,      // a count, then that many pairs of nodes
 };
 
-// The same numbers as `Library` in Python, which knows the others.
-enum class Library : uint8_t { kNumpy = 0, kTorch = 1, kTorchCuda = 5, kCupy = 6 };
-
-inline bool is_on_device(Library library) { return library >= Library::kTorchCuda; }
+// An array's library. The core handles these two by itself, and passes on any other number.
+enum class Library : uint8_t { kNumpy = 0, kTorch = 1 };
 
 struct Node {
   NodeType type = NodeType::kNone;

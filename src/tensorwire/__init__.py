@@ -14,7 +14,7 @@ from tensorwire._comm import hooks as _hooks
 from tensorwire._comm.communicator import Communicator, init
 from tensorwire._core import Request, Status, wait_all, wait_any
 from tensorwire._tools.launch import spawn
-from tensorwire._values import empty
+from tensorwire._values.allocation import empty
 
 # isort: split
 # The patterns are built on the names above.

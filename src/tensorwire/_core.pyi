@@ -20,12 +20,14 @@ from numpy.typing import NDArray
 
 from tensorwire._base.sentinels import Default, Timeout, Wildcard
 from tensorwire._values.extents import Extent
+from tensorwire._values.gpus import Mirror
+from tensorwire._values.libraries.torch import TorchApi
 from tensorwire._values.library import Exported
 
 _T = TypeVar("_T")
 _T_co = TypeVar("_T_co", covariant=True)
 _Shape: TypeAlias = tuple[int, ...]
-_Captured: TypeAlias = list[tuple[Exported, int]]
+_Captured: TypeAlias = list[tuple[Mirror, int]]
 _Pattern: TypeAlias = SupportsIndex | Wildcard
 
 # The tables of native/binding/hooks.hpp. A module stands for each.
@@ -36,10 +38,12 @@ class _Hooks(Protocol):
     @property
     def DEFAULT(self) -> Default: ...
     def export(self, value: object, for_writing: bool, /) -> Exported | None: ...
-    def build(self, raw: NDArray[Any], library: int, dtype: str, shape: _Shape, /) -> object: ...
+    def build(
+        self, raw: NDArray[Any], library: int, dtype: str, shape: _Shape, placement: Any, /
+    ) -> object: ...
     def dtype_of(self, library: int, dtype: str, /) -> object: ...
     def numpy_dtype(self, name: str, /) -> _Dtype[Any]: ...
-    def torch_api(self, import_it: bool, /) -> tuple[object, ...] | None: ...
+    def torch_api(self, import_it: bool, /) -> TorchApi | None: ...
     def extent_of(
         self, address: int, shape: _Shape, strides: _Shape, itemsize: int, /
     ) -> Extent: ...
@@ -68,9 +72,6 @@ class _GiftHooks(Protocol):
 @type_check_only
 class _StagingHooks(Protocol):
     def placement(self, device: object, stream: object, /) -> object: ...
-    def land(
-        self, raw: NDArray[Any], library: int, dtype: str, shape: _Shape, placement: Any, /
-    ) -> object: ...
     def begin(
         self, staged: Staged, sources: _Captured, targets: _Captured, reads: bool, stream: object, /
     ) -> None: ...
@@ -405,6 +406,9 @@ class Plan:
 
 def describe(x: object, writable: bool = False) -> tuple[str, tuple[int, ...], int]:
     """One array's dtype, shape and item size."""
+
+NUMPY_NUMBER: int
+TORCH_NUMBER: int
 
 def shared_array(
     library: int, dtype: str, itemsize: int, shape: list[int], nbytes: int, /

@@ -24,11 +24,12 @@ from tensorwire._comm.communicator import init_on
 from tensorwire._comm.completion import call_when_done
 from tensorwire._core import Fit
 from tensorwire._core import Request as _Request
-from tensorwire._values import gpus, graphs, tensors
-from tensorwire._values.conversion import Array, copy_of, from_numpy, is_array, library_of, to_numpy
+from tensorwire._values.arrays import copy_of, from_numpy, is_array, to_numpy
 from tensorwire._values.dtypes import dtype_name, numpy_dtype
-from tensorwire._values.extents import Extent, near_pairs
-from tensorwire._values.library import Library
+from tensorwire._values.extents import Extent
+from tensorwire._values.gpus import Gpu, GpuLibrary
+from tensorwire._values.libraries.torch import plain_tensor
+from tensorwire._values.library import Array, Library
 from tensorwire._values.trees import Path, leaves, map_leaves, path_text, replace_leaves
 from tensorwire.stores._wrappers import as_store
 
@@ -60,6 +61,8 @@ __all__ = [
     "Deadline",
     "Extent",
     "Fit",
+    "Gpu",
+    "GpuLibrary",
     "Library",
     "Op",
     "Path",
@@ -83,23 +86,20 @@ __all__ = [
     "dtype_name",
     "fail_collectives",
     "from_numpy",
-    "gpus",
-    "graphs",
     "has_failed",
     "init_on",
     "is_array",
     "is_failure",
     "job_id",
     "leaves",
-    "library_of",
     "loss_reasons",
     "map_leaves",
-    "near_pairs",
     "new_lock",
     "new_rlock",
     "numpy_dtype",
     "own_addresses",
     "path_text",
+    "plain_tensor",
     "prepare",
     "replace_leaves",
     "require",
@@ -107,7 +107,6 @@ __all__ = [
     "set_fit",
     "start_collective",
     "stop_receiving",
-    "tensors",
     "to_numpy",
     "wait_or_withdraw",
     "when_dropped",

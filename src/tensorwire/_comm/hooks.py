@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 from tensorwire._base.sentinels import ANY, DEFAULT
 from tensorwire._comm.completion import wait_across
 from tensorwire._comm.explain import error_of, forked, taken
-from tensorwire._values import build, dtype_of, export
+from tensorwire._values.arrays import build, dtype_of, export
 from tensorwire._values.dtypes import numpy_dtype
 from tensorwire._values.extents import Extent
-from tensorwire._values.tensors import torch_api
+from tensorwire._values.libraries.torch import torch_api
 
 if TYPE_CHECKING:
     from tensorwire._core import _AwaitingHooks, _GiftHooks, _StagingHooks

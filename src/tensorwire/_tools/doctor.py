@@ -18,7 +18,7 @@ from tensorwire._base import settings
 from tensorwire._bootstrap import linking
 from tensorwire._comm.communicator import Communicator
 from tensorwire._tools.launch import spawn
-from tensorwire._values import empty
+from tensorwire._values.allocation import empty
 
 _TIMEOUT_SECONDS = 120
 _PROBE_BYTES = 4 << 20

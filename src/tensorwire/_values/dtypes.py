@@ -18,6 +18,7 @@ _OPAQUE = {"complex32": "V4", "bcomplex32": "V4", "bits16": "V2"} | dict.fromkey
 
 
 def dtype_name(dtype: np.dtype[Any]) -> str:
+    """The name under which a NumPy dtype travels. Raises TypeError for one that cannot."""
     if dtype.hasobject:
         raise TypeError(
             f"an array of dtype {dtype} holds Python objects, and nothing is ever pickled"
@@ -57,6 +58,7 @@ def _fields(dtype: np.dtype[Any]) -> dict[str, Any]:
 
 @lru_cache(maxsize=256)
 def numpy_dtype(name: str) -> np.dtype[Any]:
+    """The inverse of `dtype_name`. It also knows the names of ml_dtypes, such as "bfloat16"."""
     try:
         dtype = _parse(name)
     except (TypeError, ValueError, LookupError, RecursionError, OverflowError, SyntaxError):

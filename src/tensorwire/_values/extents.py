@@ -1,7 +1,7 @@
 """Whether two arrays share a byte, from their addresses and strides alone."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -27,12 +27,6 @@ class Extent(NamedTuple):
         end = start + sum(map(abs, reaches)) + itemsize
         return cls(start, end, address, shape, strides, itemsize)
 
-    @classmethod
-    def of_tensor(cls, tensor: Any) -> "Extent":
-        itemsize = tensor.element_size()
-        strides = [step * itemsize for step in tensor.stride()]
-        return cls.of(tensor.data_ptr(), tensor.shape, strides, itemsize)
-
     def width_modulo(self, period: int) -> int:
         """Each of its bytes is less than this after `start`, modulo `period`."""
         axes = zip(self.shape, self.strides, strict=True)
@@ -47,6 +41,14 @@ class Extent(NamedTuple):
             return bool(np.shares_memory(*arrays, max_work=_MOST_WORK))  # type: ignore[arg-type]
         except np.exceptions.TooHardError:
             return True
+
+    @staticmethod
+    def find_overlap(
+        extents: Sequence["Extent"], matters: Callable[[int, int], bool] = lambda *_: True
+    ) -> tuple[int, int] | None:
+        """The places, lower first, of two that overlap, among the pairs for which that matters."""
+        pairs = (pair for pair in near_pairs(extents) if matters(*pair))
+        return next(((i, j) for i, j in pairs if extents[i].overlaps(extents[j])), None)
 
 
 def near_pairs(extents: Sequence[Extent]) -> Iterator[tuple[int, int]]:

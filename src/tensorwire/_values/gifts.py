@@ -6,16 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from tensorwire._values import tensors
+from tensorwire._values.library import Library
 
 
 def weak_owner(array: Any) -> Callable[[], object] | None:
     """A weak reference to what an array and all its views keep alive, if that is known."""
-    while isinstance(array, np.ndarray) and _is_array(array.base):
-        array = array.base
-    if tensors.is_tensor(array):
-        return weakref.ref(array.untyped_storage())
-    return weakref.ref(array) if isinstance(array, np.ndarray) else None
+    owner = None
+    while (library := Library.find(array)) and (inner := library.memory_owner(array)) is not None:
+        owner, array = inner, array.base if isinstance(array, np.ndarray) else None
+    return None if owner is None else weakref.ref(owner)
 
 
 def has_moved(owner: Callable[[], Any], address: int) -> bool:
@@ -27,7 +26,3 @@ def has_moved(owner: Callable[[], Any], address: int) -> bool:
         )
     except RuntimeError:  # A wrapper's storage has no address.
         return True
-
-
-def _is_array(value: object) -> bool:
-    return isinstance(value, np.ndarray) or tensors.is_tensor(value)

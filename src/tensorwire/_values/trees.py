@@ -41,4 +41,5 @@ def replace_leaves(value: Any, replacements: dict[int, Any]) -> Any:
 
 
 def path_text(path: Path) -> str:
+    """As in Python, such as `['layers'][0]`."""
     return "".join(f"[{step!r}]" for step in path)

@@ -17,12 +17,12 @@ from tensorwire.codecs._quantize import Quantize
 from tensorwire.codecs._top_k import TopK
 from tensorwire.lowlevel import (
     Array,
+    Library,
     Path,
     copy_of,
     from_numpy,
     is_array,
     leaves,
-    library_of,
     map_leaves,
     new_lock,
     numpy_dtype,
@@ -84,7 +84,7 @@ def _encode(
         else:
             payload = _encode_leaf(codec, working)
         _count(codec, array.nbytes, payload)
-        encoded[number] = int(library_of(leaf)), array.dtype.name, array.shape, payload
+        encoded[number] = Library.of(leaf).number, array.dtype.name, array.shape, payload
     return (replace_leaves(value, dict.fromkeys(encoded)), codec.name, encoded), remainders
 
 
@@ -108,14 +108,16 @@ def _decode(message: Any, codecs: Iterable[Codec], spares_message: bool) -> Any:
         case _:
             raise ValueError("this value was not made by an Encoder")
     decoded = {}
-    for number, (library, dtype, shape, payload) in encoded.items():
+    for number, (kind, dtype, shape, payload) in encoded.items():
         if spares_message and not _is_built_in(codec):
             payload = map_leaves(lambda _, part: copy_of(part), payload)
         array = np.asarray(codec.decode(payload, shape))
         if array.shape != shape:
             raise ValueError(f"{name}.decode returned the shape {array.shape} instead of {shape}")
         with np.errstate(all="ignore"):
-            decoded[number] = from_numpy(narrowed(array, numpy_dtype(dtype)), library)
+            decoded[number] = from_numpy(
+                narrowed(array, numpy_dtype(dtype)), Library.numbered(kind)
+            )
     return replace_leaves(rest, decoded)
 
 

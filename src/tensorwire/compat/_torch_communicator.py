@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tensorwire.lowlevel import gpus
+from tensorwire.lowlevel import Library
 
 
 class TorchCommunicator:
@@ -119,7 +119,7 @@ class TorchCommunicator:
 
 
 def _on(stream: object, *tensors: Tensor) -> contextlib.AbstractContextManager[object]:
-    gpu = gpus.holding(tensors[0]) if tensors and stream is not None else None
+    gpu = Library.of(tensors[0]).gpu_of(tensors[0]) if tensors and stream is not None else None
     return contextlib.nullcontext() if gpu is None else torch.cuda.stream(gpu.stream(stream))
 
 

@@ -8,18 +8,16 @@ from types import TracebackType
 from typing import Any, NamedTuple, Self, SupportsIndex
 
 import tensorwire as tw
-from tensorwire.cuda._session import Call, Session, load_nccl
+from tensorwire.cuda._session import CUPY, Call, Session, load_nccl
 from tensorwire.lowlevel import (
     DEFAULT,
     Deadline,
+    Gpu,
     Library,
     Timeout,
     checked_integer,
     checked_rank,
-    gpus,
-    graphs,
     is_failure,
-    tensors,
 )
 
 # NCCL's own numbers.
@@ -41,7 +39,7 @@ _PARTS_OF_COMPLEX = {"complex32": "float16", "complex64": "float32", "complex128
 
 
 class _Operand(NamedTuple):
-    gpu: gpus.Gpu
+    gpu: Gpu
     array: Any
     dense: Any
     stream: Any
@@ -73,8 +71,8 @@ class NcclCommunicator:
         if not isinstance(comm, tw.Communicator):
             raise TypeError(f"comm must come from tw.init() or comm.group(), not {comm!r}")
         device = None if device is None else checked_integer("device", device, -math.inf)
-        nccl, count = load_nccl(), gpus.count(Library.CUPY)
-        self.device = gpus.current(Library.CUPY).index if device is None else device
+        nccl, count = load_nccl(), CUPY.gpu_count()
+        self.device = CUPY.current_gpu().index if device is None else device
         if not 0 <= self.device < count:
             raise ValueError(f"there is no GPU {device}: this process has GPUs 0 to {count - 1}")
         self.rank, self.size = comm.rank, comm.size
@@ -225,11 +223,10 @@ class NcclCommunicator:
         return peer
 
     def _operand(self, array: Any, given: object, is_written: bool) -> _Operand:
-        if tensors.is_tensor(array):
-            array = tensors.checked(array, is_written)
-        gpu = gpus.holding(array)
-        if gpu is None:
-            what = "a CPU tensor" if tensors.is_tensor(array) else type(array).__name__
+        if library := Library.find(array):
+            array = library.checked(array, is_written)
+        if library is None or (gpu := library.gpu_of(array)) is None:
+            what = "a CPU tensor" if library and library.name == "torch" else type(array).__name__
             raise TypeError(f"NCCL takes CUDA tensors and CuPy arrays, not {what}")
         if gpu.index != self.device:
             raise ValueError(f"the array is on GPU {gpu.index}, but NCCL is on GPU {self.device}")
@@ -239,7 +236,7 @@ class NcclCommunicator:
         dense = gpu.dense(array, stream)
         if is_written and dense is not array and gpu.is_expanded(array):
             raise ValueError("the array is broadcast or expanded, so it cannot be written")
-        place = gpu.address(dense), dense.nbytes, gpus.stream_handle(stream)
+        place = gpu.address(dense), dense.nbytes, gpu.stream_handle(stream)
         return _Operand(gpu, array, dense, stream, given is not None, is_written, *place)
 
     def _parts(self, arrays: object, stream: object, is_written: bool) -> dict[int, _Operand]:
@@ -272,7 +269,7 @@ class NcclCommunicator:
             else:
                 self._session.note_stream(one.handle, one.gpu, one.stream)
         for one in foreign.values():
-            if graphs.is_capturing(one.handle):
+            if Gpu.is_capturing(one.handle):
                 self._session.keep_for_a_graph(operands)
             else:
                 self._session.keep(one.gpu.mark(one.stream), operands)

@@ -15,19 +15,20 @@ import tensorwire as tw
 from tensorwire.lowlevel import (
     Daemon,
     Deadline,
-    Library,
+    Gpu,
+    GpuLibrary,
     allocating,
     close_after_failure,
     close_before,
     despite_shortage,
-    gpus,
-    graphs,
     loss_reasons,
     new_lock,
 )
 
 # A method of CuPy's communicator, and its arguments, of which the last is the stream.
 Call = tuple[str, tuple[int, ...]]
+
+CUPY = GpuLibrary.named("cupy")
 
 _WATCH_SECONDS = 0.05
 _CALL_SECONDS = 5.0  # A call that only enqueues and takes longer is stuck behind full queues.
@@ -44,7 +45,7 @@ def load_nccl() -> Any:
             f"(importing it said: {str(error).strip()})",
             name="cupy",
         ) from None
-    if gpus.count(Library.CUPY) == 0:
+    if CUPY.gpu_count() == 0:
         raise tw.Error(
             "NCCL needs a GPU, and CuPy finds none. Check the driver and CUDA_VISIBLE_DEVICES."
         )
@@ -70,8 +71,8 @@ class Session:
         self._calling, self._ending = new_lock(), new_lock()
         self._letting_go = new_lock()
         self._unwatched = allocating(threading.Event)
-        self._streams: dict[int, tuple[gpus.Gpu, Any]] = {}
-        self._kept: deque[tuple[gpus.IsDone, object]] = deque()
+        self._streams: dict[int, tuple[Gpu, Any]] = {}
+        self._kept: deque[tuple[Callable[[], bool], object]] = deque()
         self._kept_for_graphs: list[object] = []
         self._connected: set[tuple[object, ...]] = set()
         self._connecting: Future[Any] | None = None  # The latest call on a thread of its own.
@@ -175,7 +176,7 @@ class Session:
         while not allocating(self._unwatched.wait, _WATCH_SECONDS):
             try:
                 self._handle.check_async_error()
-                if graphs.relax_for_good():
+                if Gpu.relax_for_good():
                     self._let_go()
                 if failure := self._loss():
                     return failure
@@ -271,17 +272,17 @@ class Session:
         finally:
             self._nccl.groupEnd()
 
-    def note_stream(self, handle: int, gpu: gpus.Gpu, stream: Any) -> None:
+    def note_stream(self, handle: int, gpu: Gpu, stream: Any) -> None:
         self._streams[handle] = gpu, stream
 
     def keep_for_a_graph(self, arrays: object) -> None:
         """A captured call runs whenever its graph is launched, which only closing ends."""
-        self._kept_for_graphs.append(arrays)
+        self._kept_for_Gpu.append(arrays)
 
-    def keep(self, is_done: gpus.IsDone, arrays: object) -> None:
+    def keep(self, is_done: Callable[[], bool], arrays: object) -> None:
         """Hold arrays until a stream that their allocator knows nothing of is through with them."""
         if self._kept:
-            with graphs.relaxed():
+            with Gpu.relaxed():
                 self._let_go()
         self._kept.append((is_done, arrays))
 
@@ -292,9 +293,9 @@ class Session:
 
     def synchronize(self, seconds: float | None) -> None:
         self.check()
-        if any(map(graphs.is_capturing, [*self._streams])):
+        if any(map(Gpu.is_capturing, [*self._streams])):
             raise tw.Error("cannot wait for a stream while it is capturing a CUDA graph")
-        with graphs.relaxed():
+        with Gpu.relaxed():
             self._wait_for_streams(seconds)
         self.check()  # An abort also ends the work.
 

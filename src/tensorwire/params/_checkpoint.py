@@ -21,7 +21,6 @@ from tensorwire.lowlevel import (
     dtype_name,
     from_numpy,
     is_array,
-    library_of,
     numpy_dtype,
     require,
     to_numpy,
@@ -31,14 +30,6 @@ from tensorwire.params._protocol import owner_of
 
 _VERSION = "1"
 _VERSION_KEY, _CONTENTS_KEY = "tensorwire.params.version", "tensorwire.params.contents"
-_KINDS: dict[str, int] = {
-    "numpy": Library.NUMPY,
-    "scalar": Library.NUMPY_SCALAR,
-    "torch": Library.TORCH,
-    "jax": Library.JAX,
-    "paddle": Library.PADDLE,
-}
-_KIND_NAMES = {library: name for name, library in _KINDS.items()} | {Library.TORCH_CUDA: "torch"}
 # What every supported release of safetensors reads through NumPy. The rest is stored as bytes.
 _NATIVE = {"bool", "bfloat16", "float16", "float32", "float64"}
 _NATIVE |= {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
@@ -178,7 +169,8 @@ class _Writer:
             name += "_"
         self._taken.add(name)
         self.tensors[name] = array if dtype in _NATIVE else array.reshape(-1).view(np.uint8)
-        kind = _KIND_NAMES.get(library_of(value), "numpy")
+        library = Library.of(value)
+        kind = library.saved_as or library.name
         return {"tensor": name, "kind": kind, "dtype": dtype, "shape": array.shape}
 
 
@@ -204,5 +196,5 @@ def _value(node: Any, file: Any) -> Any:
             np.empty(math.prod(file.get_slice(name).get_shape()) * itemsize + (1 << 20), np.uint8)
             # A copy, so that nothing depends on the file staying as it is.
             stored = np.array(file.get_tensor(name)).reshape(-1)
-            return from_numpy(stored.view(numpy_dtype(dtype)).reshape(shape), _KINDS[kind])
+            return from_numpy(stored.view(numpy_dtype(dtype)).reshape(shape), Library.named(kind))
     raise ValueError(f"unknown entry {str(node)[:80]}")

@@ -14,12 +14,12 @@ from tensorwire.codecs import Codec, _messages
 from tensorwire.lowlevel import (
     DEFAULT,
     Array,
+    Library,
     Path,
     Timeout,
     checked_integer,
     is_array,
     map_leaves,
-    tensors,
     to_numpy,
 )
 from tensorwire.params import _checkpoint
@@ -405,7 +405,8 @@ def _row_numbers(rows: Any) -> Array:
 
 
 def _in_shared_memory(path: Path, leaf: Any) -> Any:
-    if not (isinstance(leaf, np.ndarray) or tensors.is_tensor(leaf)):
+    library, dtype = Library.find(leaf), getattr(leaf, "dtype", None)
+    if not (isinstance(leaf, np.ndarray) or (library and library.element(dtype))):
         return leaf
     shared = tw.empty(leaf.shape, leaf.dtype)
     to_numpy(shared)[...] = to_numpy(leaf)

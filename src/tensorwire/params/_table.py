@@ -19,7 +19,6 @@ from tensorwire.lowlevel import (
     from_numpy,
     is_array,
     leaves,
-    library_of,
     map_leaves,
     path_text,
     to_numpy,
@@ -117,7 +116,7 @@ class Table:
 
     def pull_rows(self, key: str, rows: Array) -> Any:
         table = self._rows_of(key, rows)
-        return from_numpy(table.take(rows, axis=0), library_of(self.values[key]))
+        return from_numpy(table.take(rows, axis=0), Library.of(self.values[key]))
 
     def plan_push_rows(self, key: str, rows: Array, values: Any, mode: str) -> Action:
         table = self._rows_of(key, rows)
@@ -141,7 +140,7 @@ class Table:
         def write() -> None:
             table[distinct] = result
             if not _is_mutable(value):
-                self.values[key] = from_numpy(table, library_of(value))
+                self.values[key] = from_numpy(table, Library.of(value))
 
         return write
 
@@ -168,7 +167,7 @@ class Table:
                 writes.append((to_numpy(leaf), to_numpy(deltas[path])))
                 return leaf
             total = np.asarray(to_numpy(leaf) + to_numpy(deltas[path]))
-            return from_numpy(total, library_of(leaf))
+            return from_numpy(total, Library.of(leaf))
 
         return map_leaves(add, self.reclaim(key))
 
@@ -227,4 +226,4 @@ def _scalar_like(held: Any, given: Any) -> Any:
 
 def _is_mutable(array: Any) -> bool:
     """Whether `to_numpy` gives its own memory, and that may be written."""
-    return isinstance(array, np.ndarray) or library_of(array) == Library.TORCH
+    return Library.of(array).shares_memory

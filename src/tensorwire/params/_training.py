@@ -237,7 +237,7 @@ def _only_key(keys: list[str], parameter: torch.Tensor) -> str:
 def _as_tensor(array: Any) -> torch.Tensor:
     if isinstance(array, torch.Tensor):
         return array.cpu()
-    tensor: torch.Tensor = from_numpy(to_numpy(array), Library.TORCH)
+    tensor: torch.Tensor = from_numpy(to_numpy(array), Library.named("torch"))
     return tensor
 
 

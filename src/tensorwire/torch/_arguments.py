@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
-from tensorwire.lowlevel import Op
+from tensorwire.lowlevel import Op, plain_tensor
 
 _OPS: dict[Any, Op] = {
     ReduceOp.SUM: "sum",
@@ -26,23 +26,7 @@ _OP_TYPES = frozenset([ReduceOp, ReduceOp.RedOpType])
 
 def plain(tensor: Tensor) -> Tensor:
     """The tensor that holds the data. Torch hands a Python backend its wrappers unopened."""
-    if type(tensor) is Tensor:
-        return tensor
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"expected a tensor, not {type(tensor).__name__}")
-    if hasattr(tensor, "trigger_wait"):  # the pending result of a functional collective
-        return plain(tensor.trigger_wait())
-    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ and not _has_data(tensor):
-        advice = ": pass its to_local()" if hasattr(tensor, "to_local") else ""
-        raise TypeError(f"a {type(tensor).__name__} has no data of its own to transfer{advice}")
-    return tensor
-
-
-def _has_data(tensor: Tensor) -> bool:
-    try:
-        return tensor.numel() == 0 or tensor.untyped_storage().data_ptr() != 0
-    except RuntimeError:
-        return False
+    return tensor if type(tensor) is Tensor else plain_tensor(tensor)
 
 
 def only(tensors: Tensor | Sequence[Tensor]) -> Tensor:

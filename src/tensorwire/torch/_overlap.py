@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from tensorwire.lowlevel import Extent, near_pairs
+from tensorwire.lowlevel import Extent
 from tensorwire.torch._arguments import plain
 
 
@@ -15,12 +15,19 @@ def check_independent(outputs: Sequence[Sequence[Tensor]], inputs: Sequence[Tens
     uses = [(step, True, x) for step, outs in enumerate(outputs) for x in outs]
     uses += [(step, False, plain(x)) for step, x in enumerate(inputs)]
     uses = sorted((use for use in uses if use[2].numel()), key=lambda use: use[0])
-    extents = [Extent.of_tensor(x) for _, _, x in uses]
-    for early, late in near_pairs(extents):
-        (first, writes, _), (second, _, _) = uses[early], uses[late]
+
+    def matters(early: int, late: int) -> bool:
         # A later step may write what an earlier one has only read: that has been sent by then.
-        if writes and first != second and extents[early].overlaps(extents[late]):
-            raise ValueError(
-                f"tensors {first} and {second} of a coalesced call overlap in memory, and the call "
-                "writes to them. Pass each tensor once, or pass a clone."
-            )
+        return uses[early][1] and uses[early][0] != uses[late][0]
+
+    if pair := Extent.find_overlap([_extent(x) for _, _, x in uses], matters):
+        first, second = (uses[place][0] for place in pair)
+        raise ValueError(
+            f"tensors {first} and {second} of a coalesced call overlap in memory, and the call "
+            "writes to them. Pass each tensor once, or pass a clone."
+        )
+
+
+def _extent(x: Tensor) -> Extent:
+    itemsize = x.element_size()
+    return Extent.of(x.data_ptr(), x.shape, [step * itemsize for step in x.stride()], itemsize)

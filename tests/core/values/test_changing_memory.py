@@ -8,7 +8,7 @@ from support.children import wait_until
 from support.ranks import BRIEF, LARGE, NO_BUDGET, in_thread, ranks
 
 import tensorwire as tw
-from tensorwire._values import torch_layout
+from tensorwire._values.libraries import torch_layout
 
 torch = pytest.importorskip("torch")
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorwire._comm.collectives.steps import Span, Step, combine, copy, divide
-from tensorwire._values import numpy_dtype
+from tensorwire._values.dtypes import numpy_dtype
 
 Op: TypeAlias = Literal["sum", "prod", "min", "max", "mean", "and", "or", "xor"]
 OPS = get_args(Op)

@@ -15,7 +15,7 @@ from tensorwire._comm.collectives.arithmetic import Op
 from tensorwire._comm.collectives.parts import Split, cut
 from tensorwire._comm.collectives.steps import checked_root, even_counts
 from tensorwire._core import Endpoint, Plan, describe
-from tensorwire._values import empty_like, foreign
+from tensorwire._values.library import Library
 
 # A plan, its buffers, and what makes the result out of the values that arrive.
 Call = tuple[Plan, tuple[Any, ...], Callable[[list[Any]], Any]]
@@ -114,10 +114,10 @@ def reduce_scatter(comm: Endpoint, x: object, op: Op, stream: object = None) -> 
         raise ValueError("reduce_scatter splits axis 0, which a 0-d array does not have")
     rows = even_counts(shape[0], comm.size)
     counts = [count * math.prod(shape[1:]) for count in rows]
-    out = empty_like(x, (rows[comm.rank], *shape[1:]), stream)
+    library = Library.of(x)
+    out = library.empty_like(x, (rows[comm.rank], *shape[1:]), stream)
     plan, buffers, _ = reduce_scatter_into(comm, out, Split(x, counts), op)
-    library = foreign.library_of(x)
-    return plan, buffers, lambda _: foreign.adopt(out, library)
+    return plan, buffers, lambda _: library.adopt(out)
 
 
 def reduce_scatter_into(comm: Endpoint, out: object, x: object, op: Op) -> Call:

@@ -4,7 +4,7 @@ The engine never sees a GPU's memory. It works on a mirror of each such array, i
 memory, and one thread copies between the two in pieces, through pinned buffers.
 """
 
-from tensorwire._values.staging.landing import land, placement
+from tensorwire._values.staging.landing import placement
 from tensorwire._values.staging.operations import begin, download
 
-__all__ = ["begin", "download", "land", "placement"]
+__all__ = ["begin", "download", "placement"]

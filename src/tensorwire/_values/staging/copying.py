@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 
 from tensorwire._base import locks, settings
-from tensorwire._values import graphs
-from tensorwire._values.gpus import Bytes, Gpu, IsDone, stream_handle
+from tensorwire._values.gpus import Gpu, IsDone, Mirror
+from tensorwire._values.library import Bytes
 from tensorwire._values.staging.worker import Job, Wait
 
 PIECES = 16  # In each pool.
@@ -66,13 +66,13 @@ class Copier:
     def __init__(self, stream: object) -> None:
         self._given_stream = stream
         self._streams: dict[Gpu, Any] = {}
-        self._marks: list[tuple[Gpu, IsDone]] = []
+        self._marks: list[tuple[Gpu, IsDone, Mirror]] = []
         self._under_way: deque[_Copy] = deque()
 
     def stream_on(self, gpu: Gpu) -> Any:
         if gpu not in self._streams:
             self._streams[gpu] = stream = gpu.stream(self._given_stream)
-            if graphs.is_capturing(stream_handle(stream)):
+            if gpu.is_capturing(gpu.stream_handle(stream)):
                 raise ValueError(
                     "the stream is capturing a CUDA graph, which cannot hold a call that is "
                     "staged through the host"
@@ -80,9 +80,9 @@ class Copier:
             _make_pool(gpu)
         return self._streams[gpu]
 
-    def leaf(self, gpu: Gpu, array: Any, mirror: Bytes, offset: int) -> Leaf:
-        array = gpu.alias(array)
-        return Leaf(gpu, array, gpu.dense(array, self.stream_on(gpu)), mirror, offset)
+    def leaf(self, mirror: Mirror, offset: int) -> Leaf:
+        gpu, array = mirror.gpu, mirror.gpu.alias(mirror.array)
+        return Leaf(gpu, array, gpu.dense(array, self.stream_on(gpu)), mirror.memory, offset)
 
     def mark_earlier_work(self) -> None:
         """The last thing that the calling thread does. The staging thread does the rest."""

@@ -4,19 +4,18 @@ from collections.abc import Callable, Sequence
 
 from tensorwire._base import errors
 from tensorwire._core import EVERYTHING, Stage, Staged
-from tensorwire._values.extents import near_pairs
-from tensorwire._values.library import Exported
+from tensorwire._values.extents import Extent
+from tensorwire._values.gpus import Mirror
 from tensorwire._values.staging import worker
 from tensorwire._values.staging.copying import Copier, Leaf
 from tensorwire._values.staging.ordering import Turn
 from tensorwire._values.staging.worker import Job, Task, Wait
 
-Captured = Sequence[tuple[Exported, int]]  # With each array's offset in the payload.
+Captured = Sequence[tuple[Mirror, int]]  # With each array's offset in the payload.
 
 
 def _leaves(copier: Copier, captured: Captured) -> list[Leaf]:
-    mirrored = ((exported.mirrored, offset) for exported, offset in captured)
-    return [copier.leaf(gpu, array, mirror, offset) for (gpu, array, mirror), offset in mirrored]
+    return [copier.leaf(mirror, offset) for mirror, offset in captured]
 
 
 def begin(
@@ -26,18 +25,13 @@ def begin(
     copier = Copier(stream)
     read, written = _leaves(copier, sources), _leaves(copier, targets)
     if read and len(written) > 1:  # Only a collective has both, and its outputs differ.
-        _check_apart(written)
+        extents = [leaf.gpu.extent(leaf.array) for leaf in written]
+        if Extent.find_overlap(extents):  # The engine cannot tell, since their mirrors are apart.
+            raise ValueError("two outputs of the collective overlap in memory")
     copier.mark_earlier_work()
     operation = _Operation(staged, copier, read + written if reads_targets else read, written)
     worker.submit(Task(operation.work, copier.wind_down, operation.end), staged)
     operation.turn.take()  # Only now is there a job that will leave it.
-
-
-def _check_apart(outputs: list[Leaf]) -> None:
-    """The engine cannot tell, since their mirrors are apart."""
-    extents = [leaf.gpu.extent(leaf.array) for leaf in outputs]
-    if any(extents[one].overlaps(extents[other]) for one, other in near_pairs(extents)):
-        raise ValueError("two outputs of the collective overlap in memory")
 
 
 class _Operation:
