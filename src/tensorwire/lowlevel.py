@@ -22,9 +22,10 @@ from tensorwire._comm.collectives.parts import Split
 from tensorwire._comm.communicator import Communicator as _Communicator
 from tensorwire._comm.communicator import init_on
 from tensorwire._comm.completion import call_when_done
+from tensorwire._comm.copying import copy_tree
 from tensorwire._core import Fit
 from tensorwire._core import Request as _Request
-from tensorwire._values.arrays import copy_of, from_numpy, is_array, to_numpy
+from tensorwire._values.arrays import from_numpy, is_array, to_numpy
 from tensorwire._values.dtypes import dtype_name, numpy_dtype
 from tensorwire._values.extents import Extent
 from tensorwire._values.gpus import Gpu, GpuLibrary
@@ -80,7 +81,7 @@ __all__ = [
     "close_after_failure",
     "close_before",
     "close_when_dropped",
-    "copy_of",
+    "copy_tree",
     "despite_shortage",
     "digest_of_pieces",
     "dtype_name",

@@ -52,6 +52,7 @@ class Communicator(Collectives):
         self._unreturned: dict[tuple[str, int], Communicator] = {}
         self._grouping = locks.new_rlock()
         self._observer: Observer | None = None
+        self._copier: Communicator | None = None  # An idle group, for `copy_tree`.
         # Last, so that one which has a size is whole.
         super().__init__(world.engine, context, members, timeout, context == 0)
 

@@ -13,13 +13,14 @@ from typing import Any, Self, SupportsIndex
 
 import tensorwire as tw
 from tensorwire.channel._stream import open_stream
-from tensorwire.codecs import Codec, _messages
+from tensorwire.codecs import Codec, ErrorFeedback, checked, decode
 from tensorwire.lowlevel import (
     DEFAULT,
     Deadline,
     Timeout,
     checked_integer,
     close_after_failure,
+    copy_tree,
     is_failure,
     new_lock,
 )
@@ -61,9 +62,8 @@ class Channel:
             raise ValueError(f"a channel joins two ranks, but {peer} is this rank")
         self._tag = checked_integer("tag", tag, 0, 2**63 - 1)
         self._depth = checked_integer("depth", depth, 1, 2**63 - 1)
-        self._codecs = _messages.checked([] if codec is None else [codec])
-        self._remainders: _messages.Remainders = {}
-        self._copier: tw.Communicator | None = None
+        self._codecs = checked(codec)
+        self._feedback = ErrorFeedback()
         self._role: str | None = None
         self._finished = self._told_of_loss = False
         self._turn = new_lock()
@@ -145,25 +145,15 @@ class Channel:
         self._act_as("send")
         while self._untaken >= self._depth or self._stream.has_news():
             self._hear_receiver(deadline)
-        word, held_back = _VALUE, self._remainders
+        word, remainders = _VALUE, None
         if self._codecs:
-            value, remainders = _messages.encode(value, self._codecs[0], held_back)
-            word, held_back = _ENCODED, held_back | remainders
+            word, (value, remainders) = _ENCODED, self._feedback.encode(value, self._codecs[0])
         try:
-            self._stream.say((word, self._copy(value)))
+            self._stream.say((word, copy_tree(value, self._stream.group)))
         except tw.ClosedError:
             raise self._closed() from None
-        self._remainders = held_back
-
-    def _copy(self, value: object) -> object:
-        """A message to oneself is a checked copy of any value, in recycled memory."""
-        # A copy that fails may leave its message behind, so its group is not used again.
-        copier, self._copier = self._copier, None
-        if copier is None:
-            copier = self._stream.group.group([self._stream.group.rank])
-        copy = copier.sendrecv(value, 0, 0, timeout=None)
-        self._copier = copier
-        return copy
+        if remainders:
+            self._feedback.held_back |= remainders
 
     def _take(self, deadline: Deadline) -> Any:
         self._act_as("receive")
@@ -175,7 +165,7 @@ class Channel:
             raise self._same_role()
         if word == _CLOSED:
             raise EndOfChannel(f"{self} has ended: rank {self._peer} closed it")
-        value = _messages.decode_repeatably(body, self._codecs) if word == _ENCODED else body
+        value = decode(body, *self._codecs, repeatable=True) if word == _ENCODED else body
         try:
             if stream.said <= stream.heard + 1:  # An interrupted call may have said it.
                 stream.say((_TAKEN, None))

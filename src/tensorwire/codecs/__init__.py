@@ -10,8 +10,21 @@ bfloat16, float32 and float64 pass untouched.
 
 from tensorwire.codecs._base import Codec
 from tensorwire.codecs._cast import Cast
-from tensorwire.codecs._messages import Encoder, decode
+from tensorwire.codecs._feedback import Encoder, ErrorFeedback
+from tensorwire.codecs._messages import checked, decode, describe, encode, from_description
 from tensorwire.codecs._quantize import Quantize
 from tensorwire.codecs._top_k import TopK
 
-__all__ = ["Cast", "Codec", "Encoder", "Quantize", "TopK", "decode"]
+__all__ = [
+    "Cast",
+    "Codec",
+    "Encoder",
+    "ErrorFeedback",
+    "Quantize",
+    "TopK",
+    "checked",
+    "decode",
+    "describe",
+    "encode",
+    "from_description",
+]

@@ -6,7 +6,7 @@ encoded leaves by their numbers.
 
 import contextlib
 import contextvars
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -19,11 +19,10 @@ from tensorwire.lowlevel import (
     Array,
     Library,
     Path,
-    copy_of,
+    copy_tree,
     from_numpy,
     is_array,
     leaves,
-    map_leaves,
     new_lock,
     numpy_dtype,
     path_text,
@@ -31,47 +30,38 @@ from tensorwire.lowlevel import (
     to_numpy,
 )
 
-Remainders: TypeAlias = dict[Path, Array]
-"""What error feedback holds back, for each leaf of a stream."""
+Remainders: TypeAlias = dict[Any, Any]
+"""What error feedback holds back: an array or None, by a leaf's path or a row's number."""
+Description: TypeAlias = tuple[str, dict[str, Any] | None]
 
 _BUILT_IN: dict[str, Codec] = {codec.name: codec for codec in (Cast(), Quantize(), TopK(1))}
 _WORKING_DTYPES = {"float16": "f4", "bfloat16": "f4", "float32": "f4", "float64": "f8"}
 _counting = new_lock()
 
 
-class Encoder:
-    """Compresses one stream of values for plain `send`, and keeps its error feedback."""
-
-    def __init__(self, codec: Codec) -> None:
-        (self._codec,) = checked([codec])
-        self._remainders: Remainders = {}
-
-    def encode(self, value: object) -> Any:
-        """A value to send, for `decode`. It shares the leaves that pass untouched."""
-        message, remainders = encode(value, self._codec, self._remainders)
-        self._remainders = self._remainders | remainders
-        return message
-
-
-def checked(codecs: Iterable[Codec]) -> list[Codec]:
-    codecs = list(codecs)
-    for codec in codecs:
-        if not isinstance(codec, Codec):
-            raise TypeError(f"a codec is an instance of tensorwire.codecs.Codec, not {codec!r}")
+def checked(codec: Codec | None = None, known: Iterable[Codec] = ()) -> list[Codec]:
+    """A call's `codec`, if any, and its `known_codecs`. `TypeError` if one is no codec."""
+    codecs = [*known] if codec is None else [codec, *known]
+    for one in codecs:
+        if not isinstance(one, Codec):
+            raise TypeError(f"a codec is an instance of tensorwire.codecs.Codec, not {one!r}")
     return codecs
 
 
-def encode(
-    value: object, codec: Codec, held_back: Mapping[Path, Array] | None
+def encode(value: object, codec: Codec) -> Any:
+    """A value to send, for `decode`, without error feedback. It shares the untouched leaves."""
+    return encode_after(None, value, codec)[0]
+
+
+def encode_after(
+    held_back: Remainders | None, value: object, codec: Codec
 ) -> tuple[Any, Remainders]:
     """The message, and what to hold back once it is sent. None turns error feedback off."""
     # In a context of its own, since an interrupt can keep `np.errstate` from restoring itself.
-    return contextvars.copy_context().run(_encode, value, codec, held_back)
+    return contextvars.copy_context().run(_encode, held_back, value, *checked(known=[codec]))
 
 
-def _encode(
-    value: object, codec: Codec, held_back: Mapping[Path, Array] | None
-) -> tuple[Any, Remainders]:
+def _encode(held_back: Remainders | None, value: object, codec: Codec) -> tuple[Any, Remainders]:
     encoded, remainders = {}, {}
     for number, (path, leaf) in enumerate(leaves(value)):
         array = _compressible(path, leaf)
@@ -88,29 +78,25 @@ def _encode(
     return (replace_leaves(value, dict.fromkeys(encoded)), codec.name, encoded), remainders
 
 
-def decode(message: Any, *codecs: Codec) -> Any:
-    """The value that an `Encoder` was given, as nearly as its codec allows.
+def decode(message: Any, *codecs: Codec, repeatable: bool = False) -> Any:
+    """The value that was encoded, as nearly as its codec allows.
 
     The built-in codecs are always known. Pass any codec of your own that the sender may have used.
+    With `repeatable` the message stays as it was, even if such a codec works in its payload.
     """
-    return contextvars.copy_context().run(_decode, message, codecs, False)
+    return contextvars.copy_context().run(_decode, message, codecs, repeatable)
 
 
-def decode_repeatably(message: Any, codecs: Iterable[Codec]) -> Any:
-    """`decode` that leaves the message as it was, even if a codec works in its payload."""
-    return contextvars.copy_context().run(_decode, message, codecs, True)
-
-
-def _decode(message: Any, codecs: Iterable[Codec], spares_message: bool) -> Any:
+def _decode(message: Any, codecs: Iterable[Codec], repeatable: bool) -> Any:
     match message:
         case (rest, str(name), dict(encoded)):
-            codec = _named(name, checked(codecs))
+            codec = _named(name, checked(known=codecs))
         case _:
             raise ValueError("this value was not made by an Encoder")
     decoded = {}
     for number, (kind, dtype, shape, payload) in encoded.items():
-        if spares_message and not _is_built_in(codec):
-            payload = map_leaves(lambda _, part: copy_of(part), payload)
+        if repeatable and not _is_built_in(codec):
+            payload = copy_tree(payload)
         array = np.asarray(codec.decode(payload, shape))
         if array.shape != shape:
             raise ValueError(f"{name}.decode returned the shape {array.shape} instead of {shape}")
@@ -121,12 +107,14 @@ def _decode(message: Any, codecs: Iterable[Codec], spares_message: bool) -> Any:
     return replace_leaves(rest, decoded)
 
 
-def describe(codec: Codec) -> tuple[str, dict[str, Any] | None]:
-    """How to ask another rank to encode with this codec."""
+def describe(codec: Codec) -> Description:
+    """A value to send, with which another rank can encode as this codec does."""
     return codec.name, codec._settings() if _is_built_in(codec) else None
 
 
-def described(name: str, settings: dict[str, Any] | None, codecs: Iterable[Codec]) -> Codec:
+def from_description(description: Description, *codecs: Codec) -> Codec:
+    """The codec that `describe` was given: a new built-in one, or one of `codecs`."""
+    name, settings = description
     return _named(name, codecs) if settings is None else type(_BUILT_IN[name])(**settings)
 
 

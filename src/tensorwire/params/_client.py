@@ -3,14 +3,14 @@
 import contextlib
 import os
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from types import TracebackType
 from typing import Any, Literal, Self, SupportsIndex, TypeAlias
 
 import numpy as np
 
 import tensorwire as tw
-from tensorwire.codecs import Codec, _messages
+from tensorwire.codecs import Codec, checked, decode, describe
 from tensorwire.lowlevel import (
     DEFAULT,
     Array,
@@ -18,6 +18,7 @@ from tensorwire.lowlevel import (
     Path,
     Timeout,
     checked_integer,
+    copy_tree,
     is_array,
     map_leaves,
     to_numpy,
@@ -25,8 +26,7 @@ from tensorwire.lowlevel import (
 from tensorwire.params import _checkpoint
 from tensorwire.params import _protocol as protocol
 from tensorwire.params._calls import Calls, misfit
-from tensorwire.params._compression import Compression
-from tensorwire.params._feedback import Feedback
+from tensorwire.params._updates import Updates
 
 Mode: TypeAlias = Literal["overwrite", "first", "accumulate"]
 
@@ -58,21 +58,13 @@ class Client:
             raise ValueError(
                 f"rank {comm.rank} is a server, and gets its client from server.client()"
             )
-        _messages.checked([] if codec is None else [codec])
+        checked(codec)
         self._set_up(protocol.Lines.open(comm, ranks, name), codec)
 
-    @classmethod
-    def _beside_server(cls, lines: protocol.Lines, codec: Codec | None) -> Self:
-        _messages.checked([] if codec is None else [codec])
-        client = cls.__new__(cls)
-        client._set_up(lines, codec)
-        return client
-
     def _set_up(self, lines: protocol.Lines, codec: Codec | None) -> None:
-        self._lines, self._servers, self._codec = lines, lines.servers, codec
+        self._lines, self._servers = lines, lines.servers
         self._calls = Calls(lines)
-        self._compression = Compression()
-        self._feedback = Feedback(self._calls)
+        self._updates = Updates(self._calls, codec)
         self._leave = weakref.finalize(self, _say_goodbye, lines, self._calls)
         self._leave.atexit = False
 
@@ -136,9 +128,9 @@ class Client:
         direct = out is not None and codec is None
         found = {}
         for result in self._calls.run(parts, timeout, shares if direct else None):
-            found.update(result if codec is None else _messages.decode(result, codec))
+            found.update(result if codec is None else decode(result, codec))
         if out is not None and not direct:
-            self._copy(found, wanted)
+            self._fill(found, wanted)
             return wanted
         if shared:
             found = map_leaves(_in_shared_memory, found)
@@ -178,8 +170,8 @@ class Client:
         """`store` several values, such as a `state_dict()`, as one update. Returns how many."""
         if mode not in protocol.MODES:
             raise ValueError(f"mode must be one of {protocol.MODES}, not {mode!r}")
-        stream = protocol.STORE if mode == "accumulate" else None
-        return sum(self._update(protocol.STORE, self._split(values), mode, codec, stream, timeout))
+        shares, adds = self._split(values), mode == "accumulate"
+        return sum(self._updates.send(protocol.STORE, shares, mode, codec, adds, timeout))
 
     def swap(self, key: str, value: object, *, timeout: Timeout = DEFAULT) -> Any:
         """Store a value and return the one that it replaced, or None, in one atomic step."""
@@ -210,8 +202,8 @@ class Client:
         request = protocol.PULL_ROWS, key, _row_numbers(rows), protocol.PLAIN, _asking_for(codec)
         if codec is None:
             return self._calls.ask(server, request, timeout, out)
-        found = _messages.decode(self._calls.ask(server, request, timeout), codec)
-        return found if out is None else self._copy(found, out)
+        found = decode(self._calls.ask(server, request, timeout), codec)
+        return found if out is None else self._fill(found, out)
 
     def push_rows(
         self,
@@ -231,19 +223,7 @@ class Client:
             raise ValueError(f'mode must be "accumulate" or "overwrite", not {mode!r}')
         server, numbers = protocol.owner_of(key, self._servers), _row_numbers(rows)
         option, adds = (key, numbers, mode), mode == "accumulate"
-        chosen = self._codec_for(codec, adds)
-        if chosen is None:
-            self._calls.ask(server, protocol.request(protocol.PUSH_ROWS, values, option), timeout)
-            return
-
-        def encode(share: Any) -> tuple[Any, Callable[[], None]]:
-            if adds:
-                return self._compression.of_added_rows(key, numbers, share, chosen)
-            return self._compression.of_values(share, chosen, None)
-
-        feeds_back = adds and chosen.error_feedback
-        shares = {server: values}
-        self._feedback.update(protocol.PUSH_ROWS, shares, option, encode, feeds_back, timeout)
+        self._updates.send(protocol.PUSH_ROWS, {server: values}, option, codec, adds, timeout)
 
     def push(
         self,
@@ -262,7 +242,7 @@ class Client:
             for rank, share in self._split(gradients).items()
         }
         everywhere = {rank: shares.get(rank, {}) for rank in self._servers}
-        steps: int = self._update(protocol.PUSH, everywhere, None, codec, protocol.PUSH, timeout)[0]
+        steps: int = self._updates.send(protocol.PUSH, everywhere, None, codec, True, timeout)[0]
         return steps
 
     def configure(
@@ -342,42 +322,11 @@ class Client:
         request = protocol.request(operation, *arguments)
         return self._calls.run(dict.fromkeys(self._servers, request), timeout)
 
-    def _update(
-        self,
-        operation: int,
-        shares: Mapping[int, Any],
-        option: Any,
-        codec: Codec | None,
-        stream: int | None,
-        timeout: Timeout,
-    ) -> list[Any]:
-        chosen = self._codec_for(codec, stream is not None)
-        if chosen is None:
-            parts = {rank: protocol.request(operation, one, option) for rank, one in shares.items()}
-            return self._calls.run(parts, timeout)
-
-        def encode(share: Any) -> tuple[Any, Callable[[], None]]:
-            return self._compression.of_values(share, chosen, stream)
-
-        feeds_back = stream is not None and chosen.error_feedback
-        return self._feedback.update(operation, shares, option, encode, feeds_back, timeout)
-
-    def _codec_for(self, given: Codec | None, adds: bool) -> Codec | None:
-        if given is not None:
-            return _messages.checked([given])[0]
-        return self._codec if adds else None
-
-    def _copy(self, value: Any, out: Any) -> Any:
-        requests = self._lines.requests
-        with requests.group([requests.rank]) as alone:
-            # Receives first, because closing cancels those, and would wait for a send.
-            filling, otherwise = alone.irecv_into((out,), 0), alone.irecv(0)
-            alone.send((value,), 0, timeout=None)
-            otherwise.cancel()
-            try:
-                filling.wait(None)
-            except tw.MismatchError as error:
-                raise misfit(error) from None
+    def _fill(self, value: Any, out: Any) -> Any:
+        try:
+            copy_tree((value,), self._lines.requests, (out,))
+        except tw.MismatchError as error:
+            raise misfit(error) from None
         return out
 
 
@@ -392,7 +341,7 @@ def _say_goodbye(lines: protocol.Lines, calls: Calls, error: BaseException | Non
 
 
 def _asking_for(codec: Codec | None) -> Any:
-    return None if codec is None else _messages.describe(_messages.checked([codec])[0])
+    return None if codec is None else describe(*checked(codec))
 
 
 def _row_numbers(rows: Any) -> Array:

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, SupportsIndex
 import numpy as np
 
 import tensorwire as tw
-from tensorwire.codecs import Codec, _messages
-from tensorwire.lowlevel import Deadline, new_lock
+from tensorwire.codecs import Codec, checked
+from tensorwire.lowlevel import Deadline, copy_tree, new_lock
 from tensorwire.params import _checkpoint
 from tensorwire.params import _protocol as protocol
 from tensorwire.params._client import Client
@@ -61,7 +61,7 @@ class Server:
             raise ValueError("sync=True needs an optimizer to step")
         if not isinstance(values, Mapping | None):
             raise TypeError(f"values must map keys to values, not be a {type(values).__name__}")
-        codecs = _messages.checked(known_codecs)
+        codecs = checked(known=known_codecs)
         self._shard = _first_shard(comm, ranks, values or {}, optimizer, bool(sync))
         # Last, so that a constructor that fails does not use up the groups that clients wait on.
         self._lines = protocol.Lines.open(comm, ranks, name)
@@ -110,7 +110,9 @@ class Server:
             raise ValueError(f"rank {rank} must be among the clients, as in clients=range(size)")
         if self._has_client:
             raise ValueError("a rank has one client, which its threads may share")
-        client = Client._beside_server(self._lines, codec)
+        checked(codec)
+        client = Client.__new__(Client)
+        client._set_up(self._lines, codec)
         self._has_client = True
         return client
 
@@ -160,6 +162,5 @@ def _first_shard(
 
         shard.training = Training(optimizer, values, shard.table, shard.owns, sync)
     rest = {k: v for k, v in values.items() if shard.owns(k) and k not in shard.table.parameters}
-    with comm.group([rank], "tensorwire.params copy") as alone:
-        shard.table.values.update(alone.sendrecv(rest, 0, 0, timeout=None))
+    shard.table.values.update(copy_tree(rest, comm))
     return shard

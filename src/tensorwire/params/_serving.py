@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar
 
 import tensorwire as tw
-from tensorwire.codecs import Codec, _messages
+from tensorwire.codecs import Codec, decode, encode, from_description
 from tensorwire.params import _protocol as protocol
 from tensorwire.params._holds import Holds, Part
 from tensorwire.params._listener import Listener
@@ -87,8 +87,8 @@ class Serving:
                     f"rank {client} is not a client of the server at rank {self._rank}"
                 )
             if encoding:
-                payload = _messages.decode(payload, *self._codecs)
-            codec = reply_codec and _messages.described(*reply_codec, self._codecs)  # type: ignore[call-arg]
+                payload = decode(payload, *self._codecs)
+            codec = reply_codec and from_description(reply_codec, *self._codecs)
         except Exception as error:
             self._refuse(client, tag, error)
             return
@@ -182,7 +182,7 @@ class Serving:
         self, client: int, tag: int, operation: int, result: Any, codec: Codec | None
     ) -> None:
         try:
-            body = result if codec is None else _messages.encode(result, codec, None)[0]
+            body = result if codec is None else encode(result, codec)
             reply = self._lines.replies.isend((body,), client, tag)
         except Exception as error:
             if operation in protocol.READS or not protocol.is_shortage(error):

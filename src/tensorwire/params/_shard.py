@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from tensorwire.lowlevel import copy_of, map_leaves
+from tensorwire.lowlevel import copy_tree
 from tensorwire.params import _protocol as protocol
 from tensorwire.params._table import Action, Table
 
@@ -78,7 +78,7 @@ class Shard:
         (key,) = values
         old = self.table.values.get(key)
         if key in self.table.parameters:
-            old = map_leaves(lambda _, leaf: copy_of(leaf), old)
+            old = copy_tree(old)
         return _then(self.table.plan_store(values, "overwrite"), lambda: {key: old})
 
     def _add(self, values: Mapping[str, Any], _: None) -> Action:

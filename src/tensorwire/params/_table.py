@@ -15,7 +15,7 @@ from tensorwire.lowlevel import (
     Array,
     Library,
     Path,
-    copy_of,
+    copy_tree,
     from_numpy,
     is_array,
     leaves,
@@ -57,7 +57,7 @@ class Table:
             if key in self.parameters:
                 value = self.parameters[key].data = value.clone()
             else:
-                value = map_leaves(lambda _, leaf: copy_of(leaf), value)
+                value = copy_tree(value)
             self.values[key] = value
             for keys in readers:
                 keys.remove(key)

@@ -11,6 +11,7 @@ from support.ranks import BRIEF, KIB, ranks
 
 import tensorwire as tw
 from tensorwire import autograd, codecs
+from tensorwire.autograd._groups import groups_of
 
 pair = ranks(2, forker="training_forker")
 alone = ranks(1, forker="training_forker", paths=["shm"])
@@ -65,13 +66,13 @@ def test_an_interrupted_value_waits_for_a_recv_that_fits(comm):
 @alone
 def test_a_first_call_that_is_interrupted_leaves_no_group_half_made(comm):
     def groups_after(parent):
-        lines = autograd._lines_of(parent)
-        return [group._context for group in (lines.values, lines.gradients)]
+        groups = groups_of(parent)
+        return [group._context for group in (groups.values, groups.gradients)]
 
     for interrupt in every_interrupt():
         with comm.side.join("disturbed") as disturbed, comm.side.join("calm") as calm:
             with interrupt:
-                autograd._lines_of(disturbed)
+                groups_of(disturbed)
             assert groups_after(disturbed) == groups_after(calm), interrupt
 
 

@@ -6,7 +6,7 @@ import pytest
 from support.interrupts import every_interrupt
 
 from tensorwire import codecs
-from tensorwire.codecs import Cast, Quantize, TopK, _messages
+from tensorwire.codecs import Cast, Quantize, TopK
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 FLOATS = [np.float16, ml_dtypes.bfloat16, np.float32, np.float64]
@@ -67,8 +67,9 @@ def test_what_float16_cannot_carry_at_once_arrives_later():
 
 
 def test_a_remainder_of_another_dtype_is_no_way_to_infinity():
-    held_back = {(): np.array([1e300, -np.inf, 1e300])}
-    message, _ = _messages.encode(np.float32([1, 1, -np.inf]), TopK(k=3), held_back)
+    feedback = codecs.ErrorFeedback()
+    feedback.held_back[()] = np.array([1e300, -np.inf, 1e300])
+    message, _ = feedback.encode(np.float32([1, 1, -np.inf]), TopK(k=3))
     greatest = np.finfo("f4").max
     assert codecs.decode(message).tolist() == [greatest, -greatest, -np.inf]
 

@@ -22,7 +22,8 @@ def values():
 
 
 def is_ours(frame):
-    return "tensorwire/params" in frame.f_code.co_filename
+    file = frame.f_code.co_filename
+    return "tensorwire/params" in file or file.endswith("codecs/_feedback.py")
 
 
 def nothing_lies_around(comm, client):
