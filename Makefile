@@ -44,7 +44,7 @@ lint-quick: $(VENV)/.installed $(VENV)/.extra-test $(VENV)/.extra-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	MYPYPATH=src $(BIN)/stubtest --mypy-config-file pyproject.toml --strict-type-check-only tensorwire._core
+	$(BIN)/python .ci/check_stub.py
 	PYTHONPATH=src $(BIN)/lint-imports
 	$(BIN)/python .ci/check_includes.py native
 	$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)

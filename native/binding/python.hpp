@@ -87,7 +87,7 @@ inline PyObject* as_object(void* object) { return static_cast<PyObject*>(object)
 template <class Function>
 PyMethodDef method_def(const std::string& signature, Function* function, const char* doc = "",
                        int flags = METH_FASTCALL | METH_KEYWORDS) {
-  return {strndup(signature.c_str(), signature.find('(')),
+  return {strdup(signature.substr(0, signature.find('(')).c_str()),
           reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function)), flags,
           strdup((signature + "\n--\n\n" + doc).c_str())};
 }

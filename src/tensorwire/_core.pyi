@@ -17,6 +17,7 @@ from typing import (
 
 from numpy import dtype as _Dtype
 from numpy.typing import NDArray
+from typing_extensions import disjoint_base
 
 from tensorwire._base.sentinels import Default, Timeout, Wildcard
 from tensorwire._values.extents import Extent
@@ -168,6 +169,7 @@ def unpack_events(packed: bytes, calls: list[str], /) -> list[Event]: ...
 
 @final
 class Request(Generic[_T_co]):
+    def __class_getitem__(cls, result: Any, /) -> Any: ...
     @property
     def status(self) -> Status | None: ...
     def done(self) -> bool: ...
@@ -191,6 +193,7 @@ class Request(Generic[_T_co]):
 def wait_all(requests: Iterable[Request[_T]], timeout: Timeout = ...) -> list[_T]: ...
 def wait_any(requests: Iterable[Request[_T]], timeout: Timeout = ...) -> Request[_T]: ...
 
+@disjoint_base
 class Endpoint:
     def __init__(
         self,
@@ -392,8 +395,8 @@ SCRATCH: int
 
 @final
 class Plan:
-    def __init__(
-        self,
+    def __new__(
+        cls,
         call: str,
         roles: str,
         phases: Sequence[tuple[int, Sequence[tuple[Any, ...]]]],
@@ -401,7 +404,7 @@ class Plan:
         dtype: str = "",
         op: str = "",
         in_place: tuple[Sequence[int], Sequence[int]] | None = None,
-    ) -> None:
+    ) -> Plan:
         """`in_place` is a span of an input and one of an output that may be the same memory."""
 
 def describe(x: object, writable: bool = False) -> tuple[str, tuple[int, ...], int]:

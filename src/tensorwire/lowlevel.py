@@ -31,6 +31,12 @@ from tensorwire._values.extents import Extent
 from tensorwire._values.gpus import Gpu, GpuLibrary
 from tensorwire._values.libraries.torch import plain_tensor
 from tensorwire._values.library import Array, Library
+from tensorwire._values.streams import (
+    is_capturing,
+    relax_capture_for_good,
+    relaxed_capture,
+    stream_handle,
+)
 from tensorwire._values.trees import Path, leaves, map_leaves, path_text, replace_leaves
 from tensorwire.stores._wrappers import as_store
 
@@ -90,6 +96,7 @@ __all__ = [
     "has_failed",
     "init_on",
     "is_array",
+    "is_capturing",
     "is_failure",
     "job_id",
     "leaves",
@@ -102,12 +109,15 @@ __all__ = [
     "path_text",
     "plain_tensor",
     "prepare",
+    "relax_capture_for_good",
+    "relaxed_capture",
     "replace_leaves",
     "require",
     "run_collective",
     "set_fit",
     "start_collective",
     "stop_receiving",
+    "stream_handle",
     "to_numpy",
     "wait_or_withdraw",
     "when_dropped",

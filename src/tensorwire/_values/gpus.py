@@ -11,7 +11,6 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 import numpy as np
 
 from tensorwire import _core
-from tensorwire._values import streams
 from tensorwire._values.extents import Extent
 from tensorwire._values.library import Bytes, Exported, Library
 
@@ -23,11 +22,7 @@ class Gpu(Protocol):
 
     index: int
 
-    # These are the same for every library.
-    stream_handle = staticmethod(streams.handle_of)
-    is_capturing = staticmethod(streams.is_capturing)
-    relaxed = staticmethod(streams.relaxed)
-    relax_for_good = staticmethod(streams.relax_for_good)
+    def __init__(self, index: int) -> None: ...
 
     def stream(self, given: object) -> Any:
         """The stream that the user means. `None` is this thread's current one."""
@@ -79,7 +74,7 @@ class GpuLibrary(Library):
     """A `Library` whose arrays are on GPUs."""
 
     title: ClassVar[str]  # For errors.
-    gpu_type: ClassVar[Callable[[int], Gpu]]
+    gpu_type: ClassVar[type[Gpu]]
     host_number: ClassVar[int | None] = None  # Arrays of that library may be received as these.
 
     def gpu_of(self, array: Any) -> Gpu:
@@ -105,7 +100,7 @@ class GpuLibrary(Library):
 
     @cache  # noqa: B019
     def gpu(self, index: int) -> Gpu:
-        return type(self).gpu_type(index)
+        return self.gpu_type(index)
 
     def can_hold(self, dtype: str) -> bool:
         return True

@@ -18,7 +18,7 @@ _RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 DEFAULT_STREAMS = (0, 1)  # The null stream and cudaStreamLegacy, which are never captured.
 
 
-def handle_of(stream: Any) -> int:
+def stream_handle(stream: Any) -> int:
     """The `cudaStream_t` of a torch stream, a CuPy stream, or an integer."""
     if is_neutral(stream):
         return 0 if stream.device.type == "cpu" else int(as_cuda(stream).cuda_stream)
@@ -71,7 +71,7 @@ def _exchange_mode(mode: int) -> int | None:
     return cell.value
 
 
-def relax_for_good() -> bool:
+def relax_capture_for_good() -> bool:
     """Let a thread of our own query events during captures. False if that cannot be had."""
     if not _thread.is_relaxed:
         _thread.is_relaxed = _exchange_mode(_RELAXED) is not None
@@ -79,7 +79,7 @@ def relax_for_good() -> bool:
 
 
 @contextlib.contextmanager
-def relaxed() -> Iterator[None]:
+def relaxed_capture() -> Iterator[None]:
     """The same for a while, on a thread of the user's."""
     before = _exchange_mode(_RELAXED)
     try:

@@ -17,7 +17,9 @@ from tensorwire.lowlevel import (
     Timeout,
     checked_integer,
     checked_rank,
+    is_capturing,
     is_failure,
+    stream_handle,
 )
 
 # NCCL's own numbers.
@@ -236,7 +238,7 @@ class NcclCommunicator:
         dense = gpu.dense(array, stream)
         if is_written and dense is not array and gpu.is_expanded(array):
             raise ValueError("the array is broadcast or expanded, so it cannot be written")
-        place = gpu.address(dense), dense.nbytes, gpu.stream_handle(stream)
+        place = gpu.address(dense), dense.nbytes, stream_handle(stream)
         return _Operand(gpu, array, dense, stream, given is not None, is_written, *place)
 
     def _parts(self, arrays: object, stream: object, is_written: bool) -> dict[int, _Operand]:
@@ -269,7 +271,7 @@ class NcclCommunicator:
             else:
                 self._session.note_stream(one.handle, one.gpu, one.stream)
         for one in foreign.values():
-            if Gpu.is_capturing(one.handle):
+            if is_capturing(one.handle):
                 self._session.keep_for_a_graph(operands)
             else:
                 self._session.keep(one.gpu.mark(one.stream), operands)

@@ -21,8 +21,11 @@ from tensorwire.lowlevel import (
     close_after_failure,
     close_before,
     despite_shortage,
+    is_capturing,
     loss_reasons,
     new_lock,
+    relax_capture_for_good,
+    relaxed_capture,
 )
 
 # A method of CuPy's communicator, and its arguments, of which the last is the stream.
@@ -176,7 +179,7 @@ class Session:
         while not allocating(self._unwatched.wait, _WATCH_SECONDS):
             try:
                 self._handle.check_async_error()
-                if Gpu.relax_for_good():
+                if relax_capture_for_good():
                     self._let_go()
                 if failure := self._loss():
                     return failure
@@ -277,12 +280,12 @@ class Session:
 
     def keep_for_a_graph(self, arrays: object) -> None:
         """A captured call runs whenever its graph is launched, which only closing ends."""
-        self._kept_for_Gpu.append(arrays)
+        self._kept_for_graphs.append(arrays)
 
     def keep(self, is_done: Callable[[], bool], arrays: object) -> None:
         """Hold arrays until a stream that their allocator knows nothing of is through with them."""
         if self._kept:
-            with Gpu.relaxed():
+            with relaxed_capture():
                 self._let_go()
         self._kept.append((is_done, arrays))
 
@@ -293,9 +296,9 @@ class Session:
 
     def synchronize(self, seconds: float | None) -> None:
         self.check()
-        if any(map(Gpu.is_capturing, [*self._streams])):
+        if any(map(is_capturing, [*self._streams])):
             raise tw.Error("cannot wait for a stream while it is capturing a CUDA graph")
-        with Gpu.relaxed():
+        with relaxed_capture():
             self._wait_for_streams(seconds)
         self.check()  # An abort also ends the work.
 

@@ -9,11 +9,13 @@ from typing import Annotated
 
 import typer
 
+import tensorwire
+
 PARSING = {"allow_interspersed_args": False}
 """Whatever follows the program is the program's, even if it looks like one of our options."""
 
 _RANK_LIMIT = 4096
-_REPLACE_GLOO_FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "torch", "_startup")
+_REPLACE_GLOO_FOLDER = os.path.join(tensorwire.__path__[0], "torch", "_startup")
 
 
 def run(

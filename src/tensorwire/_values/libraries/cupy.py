@@ -29,7 +29,7 @@ class CupyGpu(Gpu):
             given = streams.as_cuda(given)
         if hasattr(given, "cuda_stream") and hasattr(given, "device"):
             streams.check_place(given.device.index, self.index)
-        handle = streams.handle_of(given)
+        handle = streams.stream_handle(given)
         if hasattr(given, "ptr"):
             streams.check_place(given.device_id, self.index)
             return given
@@ -99,7 +99,7 @@ class CupyGpu(Gpu):
 
     def own_stream(self) -> Any:
         self._cuda.Device(self.index).use()
-        streams.relax_for_good()
+        streams.relax_capture_for_good()
         self._own_stream.use()
         return self._own_stream
 

@@ -80,7 +80,7 @@ class TorchGpu(Gpu):
         if isinstance(given, cuda.Stream):
             streams.check_place(given.device.index, self.index)
             return given
-        handle = streams.handle_of(given)
+        handle = streams.stream_handle(given)
         if handle in streams.DEFAULT_STREAMS:
             return cuda.default_stream(self.index)
         return cuda.ExternalStream(handle, device=self.index)
@@ -134,7 +134,7 @@ class TorchGpu(Gpu):
     def own_stream(self) -> Any:
         # Going back to the thread's first device afterwards would put a context on GPU 0.
         self._torch.cuda.set_device(self.index)
-        streams.relax_for_good()
+        streams.relax_capture_for_good()
         self._torch.cuda.set_stream(self._own_stream)
         return self._own_stream
 

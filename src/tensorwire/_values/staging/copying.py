@@ -18,6 +18,7 @@ from tensorwire._base import locks, settings
 from tensorwire._values.gpus import Gpu, IsDone, Mirror
 from tensorwire._values.library import Bytes
 from tensorwire._values.staging.worker import Job, Wait
+from tensorwire._values.streams import is_capturing, stream_handle
 
 PIECES = 16  # In each pool.
 _DEPTH = 4  # The most that one job has under way.
@@ -66,13 +67,13 @@ class Copier:
     def __init__(self, stream: object) -> None:
         self._given_stream = stream
         self._streams: dict[Gpu, Any] = {}
-        self._marks: list[tuple[Gpu, IsDone, Mirror]] = []
+        self._marks: list[tuple[Gpu, IsDone]] = []
         self._under_way: deque[_Copy] = deque()
 
     def stream_on(self, gpu: Gpu) -> Any:
         if gpu not in self._streams:
             self._streams[gpu] = stream = gpu.stream(self._given_stream)
-            if gpu.is_capturing(gpu.stream_handle(stream)):
+            if is_capturing(stream_handle(stream)):
                 raise ValueError(
                     "the stream is capturing a CUDA graph, which cannot hold a call that is "
                     "staged through the host"

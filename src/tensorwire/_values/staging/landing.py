@@ -10,6 +10,7 @@ from tensorwire._values.library import Bytes, Library, sized
 from tensorwire._values.staging import worker
 from tensorwire._values.staging.copying import Copier
 from tensorwire._values.staging.worker import Job
+from tensorwire._values.streams import stream_handle
 
 
 class Placement(NamedTuple):
@@ -21,7 +22,7 @@ class Placement(NamedTuple):
 def placement(device: Any, stream: object) -> Placement:
     """Check a call's `device` and `stream`."""
     if stream is not None:
-        Gpu.stream_handle(stream)
+        stream_handle(stream)
     if device is None:
         return Placement(stream=stream)
     found = re.fullmatch(r"(cpu)(?::0)?|(cuda)(?::(\d{1,9}))?", _device_name(device), re.ASCII)
