@@ -47,12 +47,9 @@ void add_engine(nb::module_& module) {
       .value("SAME_COUNT", Fit::kSameCount)
       .value("AT_MOST", Fit::kAtMost);
 
-  module.def(
-      "create_link_memory",
-      [](size_t ring_bytes, size_t cells) {
-        return ShmLink::create_memory(ring_bytes, cells).release();
-      },
-      nb::arg("ring_bytes"), nb::arg("cells") = 0);
+  module.def("create_link_memory", [](size_t ring_bytes, size_t cells) {
+    return ShmLink::create_memory(ring_bytes, cells).release();
+  });
   module.def("can_reach", [](int pid, uintptr_t address, const nb::bytes& expected) {
     return ShmLink::can_reach(pid, address, {expected.c_str(), expected.size()});
   });
