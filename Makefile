@@ -45,7 +45,10 @@ lint-quick: $(VENV)/.installed $(VENV)/.extra-test $(VENV)/.extra-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/python .ci/check_stub.py
-	PYTHONPATH=src $(BIN)/lint-imports
+	@# import-linter sees only .py files, so it reads a copy in which one stands for the native module.
+	rm -rf $(BUILD)/imports && mkdir -p $(BUILD) && cp -r src $(BUILD)/imports
+	touch $(BUILD)/imports/tensorwire/_core.py
+	PYTHONPATH=$(BUILD)/imports $(BIN)/lint-imports --no-cache
 	$(BIN)/python .ci/check_includes.py native
 	$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
 
