@@ -8,7 +8,6 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from types import TracebackType
 from typing import Any, Literal, Self, SupportsIndex
 
 from tensorwire import _core
@@ -132,12 +131,7 @@ class Communicator(Collectives):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._shut(lifetime.is_failure(error))
 
     def __repr__(self) -> str:

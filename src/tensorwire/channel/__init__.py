@@ -8,7 +8,6 @@ much the stream has said and heard, and a call takes effect in its last step or 
 import contextlib
 import warnings
 from collections.abc import Iterator
-from types import TracebackType
 from typing import Any, Self, SupportsIndex
 
 import tensorwire as tw
@@ -121,12 +120,7 @@ class Channel:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is None or not is_failure(error):
             self.close()
         elif not self._finished and self._stream.say_last((_FAILED, repr(error)[:1000])):

@@ -4,7 +4,6 @@ import contextlib
 import math
 import threading
 from collections.abc import Iterator, Sequence
-from types import TracebackType
 from typing import Any, NamedTuple, Self, SupportsIndex
 
 import tensorwire as tw
@@ -201,12 +200,7 @@ class NcclCommunicator:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._session.close(is_failure(error))
 
     @property

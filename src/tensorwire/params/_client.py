@@ -4,7 +4,6 @@ import contextlib
 import os
 import weakref
 from collections.abc import Iterable, Mapping
-from types import TracebackType
 from typing import Any, Literal, Self, SupportsIndex, TypeAlias
 
 import numpy as np
@@ -301,12 +300,7 @@ class Client:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.close()
 
     def _split(self, values: Mapping[str, Any]) -> dict[int, dict[str, Any]]:
