@@ -44,6 +44,7 @@ lint-quick: $(VENV)/.installed $(VENV)/.extra-test $(VENV)/.extra-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	MYPYPATH=src $(BIN)/mypy tests/system/typing_as_a_user.py
 	$(BIN)/python .ci/check_stub.py
 	@# import-linter sees only .py files, so it reads a copy in which one stands for the native module.
 	rm -rf $(BUILD)/imports && mkdir -p $(BUILD) && cp -r src $(BUILD)/imports

@@ -1,6 +1,7 @@
 """What each rank runs in a new installation: a little of everything, with NumPy alone."""
 
 import asyncio
+import importlib.metadata
 import importlib.util
 import platform
 
@@ -55,6 +56,7 @@ def timing_out(comm):
 
 
 assert importlib.util.find_spec("torch") is None
+assert tw.__version__ == importlib.metadata.version("tensorwire")
 with tw.init() as comm:
     messages(comm, 1 - comm.rank)
     reductions(comm)
