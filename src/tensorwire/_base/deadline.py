@@ -64,9 +64,6 @@ class Deadline:
             )
 
 
-NO_DEADLINE = Deadline(None)
-
-
 class _Holding:
     # The lock's own `__exit__` is native, so no handler can run before it has released the lock.
     __slots__ = ("__exit__", "_deadline", "_lock", "_shared")

@@ -12,9 +12,9 @@ Until the plan a rank may leave and be replaced. After it, either side may send 
 
 import contextlib
 import os
-import time
 from collections.abc import Sized
 
+from tensorwire._base.deadline import Deadline
 from tensorwire._base.errors import Error, PeerLostError
 from tensorwire._bootstrap.interfaces import Interfaces
 from tensorwire._bootstrap.needs import TELLING_S
@@ -110,9 +110,9 @@ class Leader(JoinRole):
         while len(self.connections) < self.config.size - 1 and not self._verdict:
             await self.changed.wait()
         if self._verdict:
-            leave = time.monotonic() + self._linger
-            while len(self._callers) < self.config.size - 1 and time.monotonic() < leave:
-                await self.changed.wait(leave - time.monotonic())
+            leave = Deadline(self._linger)
+            while len(self._callers) < self.config.size - 1 and (seconds := leave.left()):
+                await self.changed.wait(seconds)
             raise Error(self._verdict)
         self._planned = True
         # Before anyone returns: a member's next join must not find this one still open.

@@ -1,4 +1,4 @@
-"""Turning the rendezvous's sockets into an engine with a link to every rank."""
+"""Turning a join's sockets into an engine with a link to every rank."""
 
 import errno
 import math

@@ -1,8 +1,8 @@
 """A member's side of a join: find rank 0, then connect to the other members."""
 
-import time
 from typing import Any
 
+from tensorwire._base.deadline import Deadline
 from tensorwire._base.errors import Error, PeerLostError
 from tensorwire._bootstrap.interfaces import Interfaces
 from tensorwire._bootstrap.net.connection import Connection, GarbledError, Message, encode
@@ -33,7 +33,7 @@ class Member(JoinRole):
         self._planned = self._connected = False
         self._missing = ""
         self._problems: dict[int, str] = {}
-        self._refused_since: dict[str, float] = {}
+        self._refusal_graces: dict[str, Deadline] = {}
         self._knocking = self._found_finished = False
 
     async def meet(self) -> None:
@@ -150,8 +150,8 @@ class Member(JoinRole):
         if isinstance(error, ElsewhereError):
             self._knocking = True
         if isinstance(error, RefusedError):
-            now = time.monotonic()
-            if now - self._refused_since.setdefault(address.id, now) > REFUSAL_GRACE_S:
+            grace = self._refusal_graces.setdefault(address.id, Deadline(REFUSAL_GRACE_S))
+            if grace.has_passed():
                 raise Error(f"cannot join {self.config.name!r}: rank {rank} refused us ({error})")
 
     async def _connect(self, addresses: list[PeerAddress]) -> None:

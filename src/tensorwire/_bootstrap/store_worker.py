@@ -10,6 +10,7 @@ from typing import TypeVar
 from urllib.parse import quote
 
 from tensorwire._base import locks, threads
+from tensorwire._base.deadline import Deadline
 from tensorwire._base.errors import Error
 from tensorwire._bootstrap.net import sockets
 from tensorwire._bootstrap.net.loop import READ, ready, sleep
@@ -42,7 +43,7 @@ class StoreWorker:
         self.trouble = ""
         self._store, self._close_store = store, close_store
         self._prefix = f"tensorwire/{quote(name, safe='', errors='surrogatepass')}/"
-        self._denied_since: float | None = None
+        self._refusal_grace: Deadline | None = None
         self._calls: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._bell_lock = locks.new_lock()
         self._thread = threads.Daemon("tensorwire-join", self._work)
@@ -94,12 +95,12 @@ class StoreWorker:
             raise Error("there is no thread to call the store from")
         while not (results or errors):
             try:
-                await ready(self._ear, READ, time.monotonic() + 0.25)
+                await ready(self._ear, READ, Deadline(0.25).end)
                 self._ear.recv(64)
             except TimeoutError:
                 self.trouble = self.trouble or "a call to the store has not returned"
         if results:
-            self.trouble, self._denied_since = "", None
+            self.trouble, self._refusal_grace = "", None
             return results[0]
         if not isinstance(errors[0], UnavailableError):
             raise errors.pop()
@@ -109,10 +110,10 @@ class StoreWorker:
     def _note(self, error: UnavailableError) -> None:
         self.trouble = str(error)
         if not isinstance(error, DeniedError):
-            self._denied_since = None
-        elif self._denied_since is None:
-            self._denied_since = time.monotonic()
-        elif time.monotonic() - self._denied_since > REFUSAL_GRACE_S:
+            self._refusal_grace = None
+        elif self._refusal_grace is None:
+            self._refusal_grace = Deadline(REFUSAL_GRACE_S)
+        elif self._refusal_grace.has_passed():
             raise Error(self.trouble) from None
 
     def _work(self) -> None:

@@ -105,7 +105,7 @@ class ServedStore(Store):
     address can come and go in any order.
     """
 
-    def __init__(self, title: str, *, may_serve: bool, timeout: float = 0.0) -> None:
+    def __init__(self, title: str, *, may_serve: bool, timeout: float | None = 0) -> None:
         self._title, self._may_serve, self._timeout = title, may_serve, timeout
         self._secret = settings.SECRET.read()
         self._authenticator = Authenticator("store", self._secret)

@@ -3,6 +3,7 @@
 import errno
 import socket
 
+from tensorwire._base.arguments import checked_timeout
 from tensorwire._base.errors import Error
 from tensorwire._bootstrap.net import sockets
 from tensorwire._bootstrap.net.sockets import Address
@@ -19,7 +20,7 @@ class TCPEndpoint(ServedStore):
 
     host: str
 
-    def __init__(self, host: str, port: int, *, may_serve: bool, timeout: float = 0.0) -> None:
+    def __init__(self, host: str, port: int, *, may_serve: bool, timeout: float | None = 0) -> None:
         title = f"the TCP store at {sockets.describe((host, port))}"
         super().__init__(title, may_serve=may_serve, timeout=timeout)
         self.host, self.port = host, port
@@ -79,8 +80,6 @@ class TCPStore(TCPEndpoint):
 
     def __init__(self, host: str, port: int, *, serve: bool = False, timeout: float = 60.0) -> None:
         port = check_endpoint(host, port, lowest_port=0 if serve else 1)
-        if not timeout >= 0:
-            raise ValueError(f"timeout must be 0 or more seconds, not {timeout}")
-        super().__init__(host, port, may_serve=False, timeout=timeout)
+        super().__init__(host, port, may_serve=False, timeout=checked_timeout(timeout))
         if serve and not self._serve():
             raise Error(f"cannot serve {self._title}: the address is already in use")

@@ -1,1 +1,1 @@
-"""Sockets for setting a job up, shared by the TCP store and the rendezvous."""
+"""Sockets for setting a job up, shared by the TCP store and the join."""

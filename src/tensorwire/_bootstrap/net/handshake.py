@@ -18,6 +18,7 @@ import time
 from collections.abc import Awaitable, Callable
 
 from tensorwire._base import sha256
+from tensorwire._base.deadline import Deadline
 from tensorwire._bootstrap.net import descriptors, sockets
 from tensorwire._bootstrap.net.connection import Connection, GarbledError
 from tensorwire._bootstrap.net.loop import READ, Loop, Task, ready, sleep
@@ -62,7 +63,7 @@ class Authenticator:
         return connection
 
     async def answer(self, connection: Connection) -> None:
-        deadline = time.monotonic() + PATIENCE_S
+        deadline = Deadline(PATIENCE_S).end
         self._check_user(connection.socket)
         mine = _ANSWER + self._id + os.urandom(_NONCE_BYTES)
         theirs = await connection.read(len(_CALL), deadline)
@@ -102,14 +103,10 @@ class Acceptor:
         serve: Callable[[Connection], Awaitable[None]],
         starved: Callable[[OSError], None] = lambda error: None,
     ) -> None:
-        self._loop, self._authenticator, self._serve, self._starved = (
-            loop,
-            authenticator,
-            serve,
-            starved,
-        )
+        self._loop, self._authenticator = loop, authenticator
+        self._serve, self._starved = serve, starved
         self._listeners: dict[socket.socket, Task] = {}
-        self._strangers: dict[Connection, tuple[Task, float]] = {}
+        self._strangers: dict[Connection, tuple[Task, Deadline]] = {}
         self._stranger_limit = max(8, min(1024, descriptors.limit() // 4))
         self.refusals = 0
 
@@ -117,7 +114,7 @@ class Acceptor:
         self._listeners[listener] = self._loop.spawn(self._accept(listener))
 
     def close(self) -> None:
-        """Stop listening and drop the strangers. Lines that are being served go on."""
+        """Stop listening and drop the strangers. Connections that are being served go on."""
         while self._listeners:
             listener, task = self._listeners.popitem()
             task.cancel()
@@ -133,10 +130,6 @@ class Acceptor:
         self._strangers.pop(connection)[0].cancel()
         connection.close()
 
-    def _has_dawdler(self) -> bool:
-        _, came = next(iter(self._strangers.values()), (None, math.inf))
-        return time.monotonic() - came > _HANDSHAKE_S
-
     async def _accept(self, listener: socket.socket) -> None:
         failing_since = math.inf
         while True:
@@ -148,7 +141,7 @@ class Acceptor:
             except OSError as error:  # The caller stays in the queue, and would keep us spinning.
                 failing_since = min(failing_since, time.monotonic())
                 waited = time.monotonic() - failing_since
-                if self._has_dawdler():
+                if any(grace.has_passed() for _, grace in self._strangers.values()):
                     self._drop_oldest()
                     continue
                 if waited > _HANDSHAKE_S and not self._strangers and out_of_descriptors(error):
@@ -156,10 +149,8 @@ class Acceptor:
                 await sleep(min(_RETRY_S + waited / 8, 0.1))
                 continue
             failing_since = math.inf
-            self._strangers[connection] = (
-                self._loop.spawn(self._admit(connection)),
-                time.monotonic(),
-            )
+            admitting = self._loop.spawn(self._admit(connection))
+            self._strangers[connection] = admitting, Deadline(_HANDSHAKE_S)
             if len(self._strangers) > self._stranger_limit:
                 self._drop_oldest()
 

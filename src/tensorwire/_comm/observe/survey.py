@@ -4,13 +4,13 @@ import contextlib
 import json
 import os
 import socket
-import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
 
 import psutil
 
+from tensorwire._base.deadline import Deadline
 from tensorwire._bootstrap.net import sockets
 from tensorwire._comm.observe.observer import SOCKET_NAME
 from tensorwire._comm.observe.report import FORMAT, Report
@@ -37,7 +37,7 @@ def survey(seconds: float) -> list[Rank]:
     for first in range(0, len(names), _BATCH):
         with contextlib.ExitStack() as stack:
             connections = [_connect(name, stack) for name in names[first : first + _BATCH]]
-            deadline = time.monotonic() + seconds
+            deadline = Deadline(seconds)
             for rank, sock in filter(None, connections):
                 if _read_answer(rank, sock, deadline):
                     ranks.append(rank)
@@ -63,17 +63,17 @@ def _connect(name: str, stack: contextlib.ExitStack) -> tuple[Rank, socket.socke
     return Rank(parts["job"], int(parts["rank"]), int(parts["size"]), pid), sock
 
 
-def _read_answer(rank: Rank, sock: socket.socket, deadline: float) -> bool:
+def _read_answer(rank: Rank, sock: socket.socket, deadline: Deadline) -> bool:
     """Fill in the rank's answer. False if it has closed or exited meanwhile."""
     if _is_stopped(rank.pid):
         rank.silence = "it is stopped"
         return True
     answer = bytearray()
     try:
-        sock.settimeout(max(deadline - time.monotonic(), 0.01))
+        sock.settimeout(max(deadline.left() or 0, 0.01))
         while piece := sock.recv(1 << 16):
             answer += piece
-            sock.settimeout(max(deadline - time.monotonic(), 1))
+            sock.settimeout(max(deadline.left() or 0, 1))
         report = json.loads(answer)
     except TimeoutError:
         rank.silence = "it is busy in a call that holds the GIL, or starved of CPU time"

@@ -3,9 +3,9 @@
 import os
 import select
 import threading
-import time
 
 from tensorwire._base import locks
+from tensorwire._base.deadline import Deadline
 
 _LINE_LIMIT = 1 << 20
 _UNFINISHED_LINE_S = 0.5  # A prompt or a progress bar shows after this long without its newline.
@@ -48,10 +48,10 @@ class Relay:
     def _copy(self, source: int, target: int, label: bytes) -> None:
         poll = select.poll()
         poll.register(source, select.POLLIN)
-        held, due = b"", 0.0
+        held, due = b"", Deadline(0)
         try:
             while True:
-                quiet = held and not poll.poll(1000 * max(0, due - time.monotonic()))
+                quiet = held and not poll.poll(1000 * (due.left() or 0))
                 if quiet or len(held) > _LINE_LIMIT:
                     self._write(target, label, held)
                     held = b""
@@ -61,7 +61,7 @@ class Relay:
                 lines, newline, held = (held + data).rpartition(b"\n")
                 self._write(target, label, lines + newline)
                 if fresh or newline:
-                    due = time.monotonic() + _UNFINISHED_LINE_S
+                    due = Deadline(_UNFINISHED_LINE_S)
             unfinished = label and (held or self._unfinished.get(target) == label)
             self._write(target, label, held + b"\n" if unfinished else held)
         except OSError:  # Our reader has gone. Closing the source tells the rank so.

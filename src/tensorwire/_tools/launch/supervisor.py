@@ -15,6 +15,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tensorwire._base import settings
+from tensorwire._base.deadline import Deadline
 from tensorwire._bootstrap.failure_cause import excuse, mailbox
 from tensorwire._tools.launch import processes
 from tensorwire._tools.launch.environment import rank_environment
@@ -128,10 +129,10 @@ class Supervisor:
         finally:
             processes.end_descendants()
         # A slow reader gets all the output, unless we have been told to go.
-        leave = time.monotonic() + _SETTLE_S
+        leave = Deadline(_SETTLE_S)
         while self._relay.busy(0.1):
             self._obey(signals)
-            if (self.ended_by or self._kill_at == -math.inf) and time.monotonic() > leave:
+            if (self.ended_by or self._kill_at == -math.inf) and leave.has_passed():
                 break
 
     def _stop_at(self) -> float:
@@ -145,7 +146,7 @@ class Supervisor:
         self._signal_ranks(number)
         self._signal_ranks(signal.SIGCONT)
         self._stopping = True
-        self._kill_at = min(self._kill_at, time.monotonic() + self._grace)
+        self._kill_at = min(self._kill_at, Deadline(self._grace).end)
 
     def _signal_ranks(self, number: int) -> None:
         for pid in self._ranks:
