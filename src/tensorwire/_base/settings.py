@@ -100,3 +100,15 @@ JOB = Setting("TENSORWIRE_JOB", "", str)
 STATUS = Setting("TENSORWIRE_STATUS", True, switch)
 TRACE_SINK = Setting("TENSORWIRE_TRACE_SINK", "", str)
 TORCH_LENIENT = Setting("TENSORWIRE_TORCH_LENIENT", False, switch)
+
+
+class RankSettings:
+    """Those that a rank uses once it has joined. Read before, a malformed one fails at once."""
+
+    def __init__(self) -> None:
+        self.budget = BUDGET.read()
+        self.recycle_limit = RECYCLE_LIMIT.read()
+        self.cross_memory = CROSS_MEMORY.read()
+        self.host_timeout = HOST_TIMEOUT.read()
+        self.status = STATUS.read()
+        self.trace_sink = TRACE_SINK.read()

@@ -16,8 +16,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorwire import _core
-from tensorwire._base import errors, settings
+from tensorwire._base import errors
 from tensorwire._base.deadline import Deadline
+from tensorwire._base.settings import RankSettings
 from tensorwire._bootstrap.joining import Mesh
 from tensorwire._bootstrap.needs import no_thread
 from tensorwire._bootstrap.net import descriptors
@@ -31,6 +32,7 @@ _HELLO = struct.Struct("<Q16s512s")
 _FAILED = 1
 _ENGINE_DESCRIPTORS = 10
 
+_Sockets = dict[int, socket.socket]  # By peer.
 Probe = NDArray[np.uint8]
 _probes: "weakref.WeakValueDictionary[int, Probe]" = weakref.WeakValueDictionary()
 
@@ -57,25 +59,6 @@ os.register_at_fork(after_in_child=_wipe_probes)
 
 
 @dataclass(frozen=True)
-class LinkSettings:
-    """Read before joining, so that a malformed setting fails at once."""
-
-    budget: int
-    recycle_limit: int
-    cross_memory: bool
-    host_timeout: float
-
-    @classmethod
-    def read(cls) -> "LinkSettings":
-        return cls(
-            settings.BUDGET.read(),
-            settings.RECYCLE_LIMIT.read(),
-            settings.CROSS_MEMORY.read(),
-            settings.HOST_TIMEOUT.read(),
-        )
-
-
-@dataclass(frozen=True)
 class Links:
     engine: _core.Engine
     transports: list[str]
@@ -85,7 +68,7 @@ class Links:
     """The peers whose probe we found, and whose memory we may therefore copy."""
 
 
-def connect(mesh: Mesh, settings: LinkSettings, timeout: float | None) -> Links:
+def connect(mesh: Mesh, settings: RankSettings, timeout: float | None) -> Links:
     """Take over the mesh's sockets, and start an engine on them."""
     unspoken = {peer: sock for peer, sock in mesh.sockets.items() if sock.family == socket.AF_UNIX}
     try:
@@ -111,7 +94,7 @@ def _tell_of_failure(waiting: Iterable[socket.socket], rank: int, error: BaseExc
 
 
 def _connect(
-    mesh: Mesh, settings: LinkSettings, timeout: float | None, unspoken: dict[int, socket.socket]
+    mesh: Mesh, settings: RankSettings, timeout: float | None, unspoken: _Sockets
 ) -> Links:
     """`unspoken` keeps the local peers that still wait for our hello."""
     deadline = Deadline(None if timeout is None else max(timeout, 10))
@@ -128,7 +111,7 @@ def _connect(
             continue
         transports[peer] = "shm"
         sock.settimeout(1e-3 if deadline.has_passed() else deadline.left(1e-3))
-        cpus |= _attach_shm(links, mesh.rank, peer, unspoken, ranks_here, settings)
+        cpus |= _attach_shm(links, mesh.rank, peer, unspoken, ranks_here, settings.cross_memory)
     # Ranks that TCP joins on one host do not tell each other their CPUs.
     usable = cpus.bit_count() + (ranks_here - 1 - transports.count("shm")) * (cpus.bit_count() == 1)
     crowded = ranks_here > min(usable, os.cpu_count() or 1, _cpu_quota())
@@ -140,12 +123,7 @@ def _connect(
 
 
 def _attach_shm(
-    links: Links,
-    rank: int,
-    peer: int,
-    unspoken: dict[int, socket.socket],
-    ranks_here: int,
-    settings: LinkSettings,
+    links: Links, rank: int, peer: int, unspoken: _Sockets, ranks_here: int, cross_memory: bool
 ) -> int:
     """Swap doorbells, and share the rings that the lower rank makes. Returns the peer's CPUs."""
     engine, probe = links.engine, links.probes[peer]
@@ -153,7 +131,7 @@ def _attach_shm(
         made = [_core.create_link_memory(*_ring_bytes_and_cells(ranks_here))] if rank < peer else []
         for fd in made:
             unless_attached.callback(os.close, fd)
-        address = probe.ctypes.data if settings.cross_memory else 0
+        address = probe.ctypes.data if cross_memory else 0
         hello = _HELLO.pack(address, probe.tobytes(), _own_cpus().to_bytes(512, "little"))
         sock = unspoken.pop(peer)
         answer, passed = _swap(sock, hello, [engine.doorbell, *made], rank, peer)
@@ -169,7 +147,7 @@ def _attach_shm(
             raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
         # The kernel gives the id in our namespace, or 0 if the peer is outside it.
         pid = peer_process(sock)[0]
-        if settings.cross_memory and address != 0 and finds_probe(pid, address, expected):
+        if cross_memory and address != 0 and finds_probe(pid, address, expected):
             links.reached.add(peer)
         unless_attached.pop_all()
     doorbell, memory = *passed, *made

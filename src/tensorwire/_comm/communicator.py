@@ -17,7 +17,8 @@ from tensorwire._bootstrap import joining, linking
 from tensorwire._bootstrap.needs import no_thread
 from tensorwire._comm import explain
 from tensorwire._comm.collectives.methods import Collectives
-from tensorwire._comm.observe import Observer, ObserverSettings, Subject, stats
+from tensorwire._comm.observe.observer import Observer
+from tensorwire._comm.observe.report import Subject, stats
 
 _CLOSE_SECONDS_AFTER_EXCEPTION = 1.0
 
@@ -29,7 +30,6 @@ class World:
     name: str
     engine: _core.Engine
     mesh: joining.Mesh
-    transports: list[str]
     links: linking.Links
 
 
@@ -66,14 +66,14 @@ class Communicator(Collectives):
 
     def transport(self, peer: SupportsIndex) -> str:
         """How messages travel to `peer`: "self", "shm" or "tcp"."""
-        return self._world.transports[self._members[checked_rank(peer, self.size)]]
+        return self._world.links.transports[self._members[checked_rank(peer, self.size)]]
 
     def stats(self) -> dict[str, Any]:
         """This rank's counters, such as `messages_sent` and `bytes_received`, as plain data.
 
         `peers` has them for each member. A communicator and its groups count together.
         """
-        return stats(self, self._world.transports)
+        return stats(self, self._world.links.transports)
 
     def group(self, ranks: Iterable[SupportsIndex], name: str = "") -> "Communicator":
         """Return at once a communicator of these ranks, numbered in list order, with its own tags.
@@ -221,15 +221,14 @@ def init_on(
 ) -> Communicator:
     """`init`, on these interfaces or addresses unless `TENSORWIRE_INTERFACE` names others."""
     timeout = checked_timeout(timeout)
-    link_settings = linking.LinkSettings.read()
-    observing = ObserverSettings.read()
+    chosen = settings.RankSettings()
     if transport == "auto":
         transport = settings.TRANSPORT.read()
     mesh = joining.join(
         rank, size, store, name=name, timeout=timeout, transport=transport, interface=interface
     )
     try:
-        return _open(mesh, name, timeout, link_settings, observing)
+        return _open(mesh, name, timeout, chosen)
     except BaseException as error:
         mesh.close()
         traceback.clear_frames(error.__traceback__)  # They may hold the engine, and its sockets.
@@ -237,23 +236,19 @@ def init_on(
 
 
 def _open(
-    mesh: joining.Mesh,
-    name: str,
-    timeout: float | None,
-    link_settings: linking.LinkSettings,
-    observing: ObserverSettings,
+    mesh: joining.Mesh, name: str, timeout: float | None, chosen: settings.RankSettings
 ) -> Communicator:
-    links = linking.connect(mesh, link_settings, timeout)
-    world = World(name, links.engine, mesh, links.transports, links)
+    links = linking.connect(mesh, chosen, timeout)
+    world = World(name, links.engine, mesh, links)
     try:
         comm = Communicator(world, 0, [*range(mesh.size)], timeout)
     except BlockingIOError:  # What pthread_create says.
         raise no_thread(mesh.rank) from None
     try:
         lifetime.close_at_exit(comm, {pid for rank, pid in mesh.pids.items() if rank != mesh.rank})
-        comm._observer = Observer(Subject(comm, name, mesh.job, links.transports), observing)
+        comm._observer = Observer(Subject(comm, name, mesh.job, links.transports), chosen)
     except BaseException:
-        comm._shut(after_exception=True)
+        comm._close_after_failure()
         raise
     return comm
 

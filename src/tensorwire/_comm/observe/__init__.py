@@ -3,8 +3,3 @@
 In a rank, `observer` serves `report` and feeds `recording`. Outside, `survey` collects the reports
 for `deadlock`, and `timeline` turns the recordings into a trace.
 """
-
-from tensorwire._comm.observe.observer import Observer, ObserverSettings
-from tensorwire._comm.observe.report import Subject, stats
-
-__all__ = ["Observer", "ObserverSettings", "Subject", "stats"]

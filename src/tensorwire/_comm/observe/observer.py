@@ -15,9 +15,9 @@ import socket
 import threading
 import time
 import warnings
-from dataclasses import dataclass
 
-from tensorwire._base import locks, settings
+from tensorwire._base import locks
+from tensorwire._base.settings import RankSettings
 from tensorwire._bootstrap.net import sockets
 from tensorwire._comm.observe.recording import Recording
 from tensorwire._comm.observe.report import Subject, report
@@ -34,32 +34,20 @@ _own_threads: set[int] = set()
 os.register_at_fork(after_in_child=_own_threads.clear)
 
 
-@dataclass(frozen=True)
-class ObserverSettings:
-    """Read before joining, so that a malformed setting fails at once."""
-
-    answers: bool
-    trace_file: str
-
-    @classmethod
-    def read(cls) -> "ObserverSettings":
-        return cls(settings.STATUS.read(), settings.TRACE_SINK.read())
-
-
 class Observer:
     """A job must run even if it cannot be observed, so nothing here raises."""
 
-    def __init__(self, subject: Subject, settings: ObserverSettings) -> None:
+    def __init__(self, subject: Subject, settings: RankSettings) -> None:
         self._subject = subject
-        self._answers = settings.answers
+        self._answers = settings.status
         self._recording: Recording | None = None
         self._stopping = locks.new_lock()
         self._running = locks.new_lock()
         self._sockets = contextlib.ExitStack()
         self._wakeup_writer: socket.socket | None = None
-        if settings.trace_file:
+        if settings.trace_sink:
             try:
-                self._recording = Recording(subject, settings.trace_file)
+                self._recording = Recording(subject, settings.trace_sink)
             except OSError as error:
                 text = f"rank {subject.endpoint.rank} will be missing from the trace: {error}"
                 warnings.warn(text, RuntimeWarning, stacklevel=4)
