@@ -1,9 +1,10 @@
 """Our background threads, which a shortage of memory must neither end nor leave half started."""
 
+import os
 import threading
 import time
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import Generic, ParamSpec, TypeVar
 
 from tensorwire._base import locks
 
@@ -74,6 +75,27 @@ class Daemon(threading.Thread):
 class _NeverAwaited(threading.Event):
     def wait(self, timeout: float | None = None) -> bool:
         return self.is_set()
+
+
+class OnePerProcess(Generic[_Result]):
+    """What `start` returns, at first use. A forked child lacks its thread, so it starts its own."""
+
+    started: _Result | None
+
+    def __init__(self, start: Callable[[], _Result]) -> None:
+        self._start = start
+        self._forget()
+        os.register_at_fork(after_in_child=self._forget)
+
+    def get(self) -> _Result:
+        with self._lock:
+            if self.started is None:
+                self.started = self._start()
+            return self.started
+
+    def _forget(self) -> None:
+        self._lock = locks.new_lock()
+        self.started = None
 
 
 def despite_shortage(

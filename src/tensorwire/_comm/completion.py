@@ -2,13 +2,12 @@
 
 import functools
 import itertools
-import os
 import select
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tensorwire._base import locks, threads
+from tensorwire._base import threads
 from tensorwire._base.deadline import Deadline
 from tensorwire._core import Notifier, Request
 
@@ -92,34 +91,20 @@ def wait_across(requests: Sequence[Request[Any]], for_any: bool, seconds: float 
         watcher.unwatch_all()
 
 
-class _CallbackThread:
-    """Started by the first callback of a process."""
-
-    def __init__(self) -> None:
-        self.reset()
-
-    def reset(self) -> None:
-        self._lock = locks.new_lock()
-        self._watcher: Watcher | None = None
-
-    def watcher(self) -> Watcher:
-        with self._lock:
-            if self._watcher is None:
-                watcher = Watcher()
-                serve = functools.partial(threads.despite_shortage, self._serve, watcher)
-                threads.Daemon("tensorwire-callbacks", serve).start()
-                self._watcher = watcher  # Only now, as the thread may fail to start.
-            return self._watcher
-
-    @staticmethod
-    def _serve(watcher: Watcher) -> None:
-        while True:
-            watcher.wait()
-            watcher.run_callbacks()
+def _serve(watcher: Watcher) -> None:
+    while True:
+        watcher.wait()
+        watcher.run_callbacks()
 
 
-_callback_thread = _CallbackThread()
-os.register_at_fork(after_in_child=_callback_thread.reset)
+def _start_callback_thread() -> Watcher:
+    watcher = Watcher()
+    serve = functools.partial(threads.despite_shortage, _serve, watcher)
+    threads.Daemon("tensorwire-callbacks", serve).start()
+    return watcher
+
+
+_shared_watcher = threads.OnePerProcess(_start_callback_thread)
 
 
 def call_when_done(request: Request[Any], callback: Callable[[], object]) -> None:
@@ -131,4 +116,4 @@ def call_when_done(request: Request[Any], callback: Callable[[], object]) -> Non
         except Exception:  # One faulty callback must not strand the others.
             sys.excepthook(*sys.exc_info())
 
-    _callback_thread.watcher().watch(request, run)
+    _shared_watcher.get().watch(request, run)

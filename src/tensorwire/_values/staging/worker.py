@@ -3,12 +3,11 @@
 import enum
 import itertools
 import math
-import os
 import select
 import time
 from collections.abc import Callable, Generator, Iterable
 
-from tensorwire._base import errors, lifetime, locks, threads
+from tensorwire._base import errors, lifetime, threads
 from tensorwire._core import Notifier, Staged
 
 _SHORTEST_NAP, _LONGEST_NAP = 20e-6, 1e-3
@@ -132,16 +131,12 @@ class _Worker:
         return wait
 
 
-_starting = locks.new_lock()
-_workers: list[_Worker] = []  # This process's, once it has needed one.
+_worker = threads.OnePerProcess(_Worker)
 
 
 def submit(task: Task, woken_by: Staged | None = None) -> None:
     """Run `task` on the staging thread: at once, or from when its operation starts."""
-    with _starting:
-        if not _workers:
-            _workers.append(_Worker())
-    _workers[0].submit(task, woken_by)
+    _worker.get().submit(task, woken_by)
 
 
 def run(
@@ -173,15 +168,8 @@ def run(
 
 
 def _stop() -> None:
-    for worker in _workers:
-        worker.stop()
-
-
-def _forget() -> None:
-    global _starting
-    _starting = locks.new_lock()
-    _workers.clear()
+    if _worker.started is not None:
+        _worker.started.stop()
 
 
 lifetime.after_closing_at_exit(_stop)
-os.register_at_fork(after_in_child=_forget)
