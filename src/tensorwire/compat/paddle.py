@@ -152,7 +152,7 @@ class ProcessGroup:
     def _end_coalescing(self, tasks: object = None) -> None:
         pass
 
-    def _launch(self, call: prepare.Call, sync_op: bool | None) -> Task:
+    def _launch(self, call: prepare.Call[Any], sync_op: bool | None) -> Task:
         if sync_op is not None and not sync_op:
             return Task(self, start_collective(self._comm, call))
         run_collective(self._comm, call)

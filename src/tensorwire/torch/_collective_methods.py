@@ -42,7 +42,7 @@ class CollectiveMethods(dist.ProcessGroup):
     _broken_by: str | None = None
 
     def _launch(
-        self, name: str, batch: list[prepare.Call], results: list[Tensor], options: Options
+        self, name: str, batch: list[prepare.Call[Any]], results: list[Tensor], options: Options
     ) -> dist.Work:
         if self._broken_by is not None:
             self._break_group(self._broken_by)

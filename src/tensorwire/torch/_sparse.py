@@ -12,7 +12,7 @@ import tensorwire as tw
 from tensorwire.lowlevel import new_lock, prepare
 
 
-def all_reduce(comm: tw.Communicator, tensor: Tensor, op: str) -> prepare.Call:
+def all_reduce(comm: tw.Communicator, tensor: Tensor, op: str) -> prepare.Call[None]:
     """Every rank gets every other's entries and adds them up in rank order."""
     if op != "sum":
         raise ValueError(f"sparse tensors can only be summed, not reduced by {op}")

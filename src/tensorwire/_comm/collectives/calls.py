@@ -8,7 +8,7 @@ copied aside, unless just this rank's own part is in place. Outputs may not over
 import math
 from collections.abc import Callable, Sequence
 from operator import itemgetter
-from typing import Any
+from typing import Any, TypeVar
 
 from tensorwire._comm.collectives import arithmetic, movement, reduction
 from tensorwire._comm.collectives.arithmetic import Op
@@ -17,22 +17,18 @@ from tensorwire._comm.collectives.steps import checked_root, even_counts
 from tensorwire._core import Endpoint, Plan, describe
 from tensorwire._values.library import Library
 
+T = TypeVar("T")
 # A plan, its buffers, and what makes the result out of the values that arrive.
-Call = tuple[Plan, tuple[Any, ...], Callable[[list[Any]], Any]]
+Call = tuple[Plan, tuple[Any, ...], Callable[[list[Any]], T]]
 
 _only_value = itemgetter(0)
 
 
-def _always(result: object) -> Callable[[list[Any]], object]:
+def _always(result: T) -> Callable[[list[Any]], T]:
     return lambda _: result
 
 
-def _nothing(_: list[Any]) -> None:
-    return None
-
-
-def _is_root(comm: Endpoint, root: int) -> bool:
-    return comm.rank == checked_root(root, comm.size)
+_nothing = _always(None)
 
 
 def _one_for_each(values: Sequence[Any] | None, size: int) -> tuple[Any, ...]:
@@ -43,46 +39,48 @@ def _one_for_each(values: Sequence[Any] | None, size: int) -> tuple[Any, ...]:
     return tuple(values)
 
 
-def then(call: Call, function: Callable[[Any], object]) -> Call:
+def then(call: Call[Any], function: Callable[[Any], T]) -> Call[T]:
     """The same call, whose result is `function` of its own. That may run more than once."""
     plan, buffers, finish = call
     return plan, buffers, lambda values: function(finish(values))
 
 
-def barrier(comm: Endpoint) -> Call:
+def barrier(comm: Endpoint) -> Call[None]:
     return movement.barrier(comm.rank, comm.size), (), _nothing
 
 
-def broadcast(comm: Endpoint, value: object, root: int) -> Call:
-    sending = _is_root(comm, root)
+def broadcast(comm: Endpoint, value: object, root: int) -> Call[Any]:
+    root = checked_root(root, comm.size)
     plan = movement.broadcast(comm.rank, comm.size, root, False)
-    return (plan, (value,), _always(value)) if sending else (plan, (), _only_value)
+    return (plan, (value,), _always(value)) if comm.rank == root else (plan, (), _only_value)
 
 
-def broadcast_into(comm: Endpoint, x: object, root: int) -> Call:
-    receiving = not _is_root(comm, root)
+def broadcast_into(comm: Endpoint, x: T, root: int) -> Call[T]:
+    root = checked_root(root, comm.size)
     if isinstance(x, dict | list | tuple):
         plan = movement.broadcast(comm.rank, comm.size, root, True)
     else:
-        plan = movement.broadcast_array(comm.rank, comm.size, root, describe(x, receiving))
+        plan = movement.broadcast_array(comm.rank, comm.size, root, describe(x, comm.rank != root))
     return plan, (x,), _always(x)
 
 
-def gather(comm: Endpoint, value: object, root: int) -> Call:
-    finish = list if _is_root(comm, root) else _nothing
+def gather(comm: Endpoint, value: T, root: int) -> Call[list[T] | None]:
+    root = checked_root(root, comm.size)
+    finish = list if comm.rank == root else _nothing
     return movement.gather(comm.rank, comm.size, root), (value,), finish
 
 
-def all_gather(comm: Endpoint, value: object) -> Call:
+def all_gather(comm: Endpoint, value: T) -> Call[list[T]]:
     return movement.all_gather(comm.rank, comm.size), (value,), list
 
 
-def scatter(comm: Endpoint, values: Sequence[Any] | None, root: int) -> Call:
-    buffers = _one_for_each(values, comm.size) if _is_root(comm, root) else ()
+def scatter(comm: Endpoint, values: Sequence[Any] | None, root: int) -> Call[Any]:
+    root = checked_root(root, comm.size)
+    buffers = _one_for_each(values, comm.size) if comm.rank == root else ()
     return movement.scatter(comm.rank, comm.size, root), buffers, _only_value
 
 
-def all_to_all(comm: Endpoint, values: Sequence[Any]) -> Call:
+def all_to_all(comm: Endpoint, values: Sequence[Any]) -> Call[list[Any]]:
     return movement.all_to_all(comm.rank, comm.size), _one_for_each(values, comm.size), list
 
 
@@ -90,16 +88,17 @@ def plan_all_reduce(comm: Endpoint, x: object, op: str) -> Plan:
     return reduction.all_reduce(comm.rank, comm.size, describe(x, True), op)
 
 
-def all_reduce(comm: Endpoint, x: object, op: Op) -> Call:
+def all_reduce(comm: Endpoint, x: T, op: Op) -> Call[T]:
     return comm._plan_for(plan_all_reduce, x, op), (x,), _always(x)
 
 
-def reduce(comm: Endpoint, x: object, root: int, op: Op) -> Call:
-    layout = describe(x, _is_root(comm, root))
+def reduce(comm: Endpoint, x: T, root: int, op: Op) -> Call[T]:
+    root = checked_root(root, comm.size)
+    layout = describe(x, comm.rank == root)
     return reduction.reduce(comm.rank, comm.size, root, layout, op), (x,), _always(x)
 
 
-def scan(comm: Endpoint, x: object, op: Op, exclusive: bool) -> Call:
+def scan(comm: Endpoint, x: T, op: Op, exclusive: bool) -> Call[T]:
     layout = describe(x, True)
     plan = reduction.scan(comm.rank, comm.size, layout, op, bool(exclusive))
     if exclusive and comm.rank == 0:
@@ -108,7 +107,7 @@ def scan(comm: Endpoint, x: object, op: Op, exclusive: bool) -> Call:
     return plan, (x,), _always(x)
 
 
-def reduce_scatter(comm: Endpoint, x: object, op: Op, stream: object = None) -> Call:
+def reduce_scatter(comm: Endpoint, x: T, op: Op, stream: object = None) -> Call[T]:
     _, shape, _ = describe(x)
     if not shape:
         raise ValueError("reduce_scatter splits axis 0, which a 0-d array does not have")
@@ -120,31 +119,33 @@ def reduce_scatter(comm: Endpoint, x: object, op: Op, stream: object = None) -> 
     return plan, buffers, lambda _: library.adopt(out)
 
 
-def reduce_scatter_into(comm: Endpoint, out: object, x: object, op: Op) -> Call:
+def reduce_scatter_into(comm: Endpoint, out: T, x: object, op: Op) -> Call[T]:
     given, buffers = cut(x, comm.size, False)
     plan = reduction.reduce_scatter(comm.rank, comm.size, describe(out, True), given, op)
     return plan, (out, *buffers), _always(out)
 
 
-def gather_into(comm: Endpoint, out: object, x: object, root: int) -> Call:
-    parts, buffers = cut(out, comm.size, True) if _is_root(comm, root) else (None, ())
+def gather_into(comm: Endpoint, out: T, x: object, root: int) -> Call[T]:
+    root = checked_root(root, comm.size)
+    parts, buffers = cut(out, comm.size, True) if comm.rank == root else (None, ())
     plan = movement.gather_into(comm.rank, comm.size, root, describe(x), parts)
     return plan, (x, *buffers), _always(out)
 
 
-def all_gather_into(comm: Endpoint, out: object, x: object) -> Call:
+def all_gather_into(comm: Endpoint, out: T, x: object) -> Call[T]:
     parts, buffers = cut(out, comm.size, True)
     plan = movement.all_gather_into(comm.rank, comm.size, describe(x), parts)
     return plan, (x, *buffers), _always(out)
 
 
-def scatter_into(comm: Endpoint, out: object, x: object, root: int) -> Call:
-    given, buffers = cut(x, comm.size, False) if _is_root(comm, root) else (None, ())
+def scatter_into(comm: Endpoint, out: T, x: object, root: int) -> Call[T]:
+    root = checked_root(root, comm.size)
+    given, buffers = cut(x, comm.size, False) if comm.rank == root else (None, ())
     plan = movement.scatter_into(comm.rank, comm.size, root, describe(out, True), given)
     return plan, (out, *buffers), _always(out)
 
 
-def all_to_all_into(comm: Endpoint, out: object, x: object) -> Call:
+def all_to_all_into(comm: Endpoint, out: T, x: object) -> Call[T]:
     given, sources = cut(x, comm.size, False)
     wanted, targets = cut(out, comm.size, True)
     plan = movement.all_to_all_into(comm.rank, comm.size, given, wanted)

@@ -8,6 +8,7 @@ from tensorwire._base.errors import Error
 from tensorwire._base.sentinels import DEFAULT, Timeout
 from tensorwire._comm.collectives import calls, movement
 from tensorwire._comm.collectives.arithmetic import Op
+from tensorwire._comm.collectives.calls import Call
 from tensorwire._core import Endpoint, Request
 
 T = TypeVar("T")
@@ -24,12 +25,12 @@ class Collectives(Endpoint):
     array, cut evenly in C order, or a list of arrays, which may differ in size.
     """
 
-    def _perform(self, call: calls.Call, timeout: Timeout = DEFAULT, stream: object = None) -> Any:
+    def _perform(self, call: Call[T], timeout: Timeout = DEFAULT, stream: object = None) -> T:
         """Run what `prepare` made, as its blocking method would."""
         plan, buffers, finish = call
         return finish(self._run(plan, buffers, timeout, stream))
 
-    def _begin(self, call: calls.Call, stream: object = None) -> Request[Any]:
+    def _begin(self, call: Call[T], stream: object = None) -> Request[T]:
         """Start what `prepare` made, as its `i` method would."""
         return self._start(*call, stream)
 
@@ -66,20 +67,17 @@ class Collectives(Endpoint):
         self, x: T, root: int = 0, *, timeout: Timeout = DEFAULT, stream: object = None
     ) -> T:
         """Fill `x`, an array or a tree of arrays, with the root's. Return it."""
-        self._perform(calls.broadcast_into(self, x, root), timeout, stream)
-        return x
+        return self._perform(calls.broadcast_into(self, x, root), timeout, stream)
 
     def gather(
         self, value: T, root: int = 0, *, timeout: Timeout = DEFAULT, stream: object = None
     ) -> list[T] | None:
         """Return the list of every rank's `value` on the root, and `None` on the others."""
-        values: list[T] | None = self._perform(calls.gather(self, value, root), timeout, stream)
-        return values
+        return self._perform(calls.gather(self, value, root), timeout, stream)
 
     def all_gather(self, value: T, *, timeout: Timeout = DEFAULT, stream: object = None) -> list[T]:
         """Return the list of every rank's `value`."""
-        values: list[T] = self._perform(calls.all_gather(self, value), timeout, stream)
-        return values
+        return self._perform(calls.all_gather(self, value), timeout, stream)
 
     def scatter(
         self,
@@ -96,8 +94,7 @@ class Collectives(Endpoint):
         self, values: Sequence[T], *, timeout: Timeout = DEFAULT, stream: object = None
     ) -> list[T]:
         """Send `values[r]` to rank r. Return the list of what each rank sent here."""
-        arrived: list[T] = self._perform(calls.all_to_all(self, values), timeout, stream)
-        return arrived
+        return self._perform(calls.all_to_all(self, values), timeout, stream)
 
     def all_reduce(
         self, x: T, op: Op = "sum", *, timeout: Timeout = DEFAULT, stream: object = None
@@ -120,8 +117,7 @@ class Collectives(Endpoint):
         stream: object = None,
     ) -> T:
         """Combine every rank's `x` in the root's. The others' is unchanged. Return it."""
-        self._perform(calls.reduce(self, x, root, op), timeout, stream)
-        return x
+        return self._perform(calls.reduce(self, x, root, op), timeout, stream)
 
     def scan(
         self,
@@ -136,43 +132,37 @@ class Collectives(Endpoint):
 
         With `exclusive`, rank r's own is left out and rank 0 gets the op's identity.
         """
-        self._perform(calls.scan(self, x, op, exclusive), timeout, stream)
-        return x
+        return self._perform(calls.scan(self, x, op, exclusive), timeout, stream)
 
     def reduce_scatter(
         self, x: T, op: Op = "sum", *, timeout: Timeout = DEFAULT, stream: object = None
     ) -> T:
         """Combine every rank's `x`; return this rank's part of axis 0, as by `np.array_split`."""
-        part: T = self._perform(calls.reduce_scatter(self, x, op, stream), timeout, stream)
-        return part
+        return self._perform(calls.reduce_scatter(self, x, op, stream), timeout, stream)
 
     def gather_into(
         self, out: T, x: object, root: int = 0, *, timeout: Timeout = DEFAULT, stream: object = None
     ) -> T:
         """Put rank r's `x` in part r of the root's `out`. The others' `out` is ignored."""
-        self._perform(calls.gather_into(self, out, x, root), timeout, stream)
-        return out
+        return self._perform(calls.gather_into(self, out, x, root), timeout, stream)
 
     def all_gather_into(
         self, out: T, x: object, *, timeout: Timeout = DEFAULT, stream: object = None
     ) -> T:
         """Put rank r's `x` in part r of every rank's `out`."""
-        self._perform(calls.all_gather_into(self, out, x), timeout, stream)
-        return out
+        return self._perform(calls.all_gather_into(self, out, x), timeout, stream)
 
     def scatter_into(
         self, out: T, x: object, root: int = 0, *, timeout: Timeout = DEFAULT, stream: object = None
     ) -> T:
         """Put part r of the root's `x` in rank r's `out`. The others' `x` is ignored."""
-        self._perform(calls.scatter_into(self, out, x, root), timeout, stream)
-        return out
+        return self._perform(calls.scatter_into(self, out, x, root), timeout, stream)
 
     def all_to_all_into(
         self, out: T, x: object, *, timeout: Timeout = DEFAULT, stream: object = None
     ) -> T:
         """Put part r of rank s's `x` in part s of rank r's `out`."""
-        self._perform(calls.all_to_all_into(self, out, x), timeout, stream)
-        return out
+        return self._perform(calls.all_to_all_into(self, out, x), timeout, stream)
 
     def reduce_scatter_into(
         self,
@@ -184,8 +174,7 @@ class Collectives(Endpoint):
         stream: object = None,
     ) -> T:
         """Combine part r of every rank's `x` in rank r's `out`."""
-        self._perform(calls.reduce_scatter_into(self, out, x, op), timeout, stream)
-        return out
+        return self._perform(calls.reduce_scatter_into(self, out, x, op), timeout, stream)
 
     def ibarrier(self) -> Request[None]:
         """Start a `barrier`."""

@@ -19,7 +19,6 @@ from tensorwire._comm.collectives.steps import (
     before,
     binomial_tree,
     cached_plan,
-    checked_root,
     consecutive,
     copy,
     even_counts,
@@ -47,7 +46,6 @@ def barrier(rank: int, size: int) -> Plan:
 @cached_plan
 def broadcast(rank: int, size: int, root: int, into: bool) -> Plan:
     """Whole values down a binomial tree, since only the root knows their size."""
-    root = checked_root(root, size)
     parent, children = binomial_tree(rank, size, root)
     steps = [] if parent is None else [recv_value(parent, 0), WAIT]
     steps += [send_value(child, 0) for child in children]
@@ -57,7 +55,6 @@ def broadcast(rank: int, size: int, root: int, into: bool) -> Plan:
 
 @cached_plan
 def broadcast_array(rank: int, size: int, root: int, layout: Layout) -> Plan:
-    root = checked_root(root, size)
     dtype, shape, itemsize = layout
     count = math.prod(shape)
     whole = Span(0, 0, count * itemsize)
@@ -99,11 +96,9 @@ def _deal_and_swap(rank: int, size: int, root: int, count: int, itemsize: int) -
 
 @cached_plan
 def gather(rank: int, size: int, root: int) -> Plan:
-    root = checked_root(root, size)
     steps = [recv_value(peer, 1 + peer) for peer in range(size) if rank == root]
-    return Plan(
-        f"gather(root={root})", READ + NEW * len(steps), [(1, [*steps, send_value(root, 0)])]
-    )
+    roles = READ + NEW * len(steps)
+    return Plan(f"gather(root={root})", roles, [(1, [*steps, send_value(root, 0)])])
 
 
 @cached_plan
@@ -115,11 +110,9 @@ def all_gather(rank: int, size: int) -> Plan:
 
 @cached_plan
 def scatter(rank: int, size: int, root: int) -> Plan:
-    root = checked_root(root, size)
     sends = [send_value(peer, 1 + peer) for peer in (*after(rank, size), rank) if rank == root]
-    return Plan(
-        f"scatter(root={root})", NEW + READ * len(sends), [(1, [recv_value(root, 0), *sends])]
-    )
+    roles = NEW + READ * len(sends)
+    return Plan(f"scatter(root={root})", roles, [(1, [recv_value(root, 0), *sends])])
 
 
 @cached_plan
@@ -141,7 +134,6 @@ def _own(layout: Layout, rank: int, parts: Cut | None) -> Span:
 
 @cached_plan
 def gather_into(rank: int, size: int, root: int, layout: Layout, out: Cut | None) -> Plan:
-    root = checked_root(root, size)
     call, mine = f"gather_into(root={root}) of {layout[0]}", _own(layout, rank, out)
     if out is None:
         return Plan(call, READ, [(1, [send(root, mine)])])
@@ -163,7 +155,6 @@ def all_gather_into(rank: int, size: int, layout: Layout, out: Cut) -> Plan:
 
 @cached_plan
 def scatter_into(rank: int, size: int, root: int, layout: Layout, given: Cut | None) -> Plan:
-    root = checked_root(root, size)
     call, mine = f"scatter_into(root={root}) of {layout[0]}", _own(layout, rank, given)
     if given is None:
         return Plan(call, WRITTEN, [(1, [recv(root, mine)])])

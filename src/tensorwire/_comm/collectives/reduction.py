@@ -21,7 +21,6 @@ from tensorwire._comm.collectives.steps import (
     before,
     binomial_tree,
     cached_plan,
-    checked_root,
     combine,
     consecutive,
     copy,
@@ -55,7 +54,6 @@ def all_reduce(rank: int, size: int, layout: Layout, op: str) -> Plan:
 
 @cached_plan
 def reduce(rank: int, size: int, root: int, layout: Layout, op: str) -> Plan:
-    root = checked_root(root, size)
     dtype, shape, itemsize = layout
     arithmetic, count = Arithmetic(op, dtype, size), math.prod(shape)
     if count * itemsize <= SMALL_BYTES:
