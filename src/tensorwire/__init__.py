@@ -13,7 +13,7 @@ from tensorwire._base.sentinels import ANY
 from tensorwire._comm import hooks as _hooks
 from tensorwire._comm.communicator import Communicator, init
 from tensorwire._core import Request, Status, wait_all, wait_any
-from tensorwire._tools.launch import spawn
+from tensorwire._tools.launch.spawning import spawn
 from tensorwire._values.allocation import empty
 
 # isort: split

@@ -40,10 +40,7 @@ class Interfaces:
 
     def store_addresses(self) -> list[str]:
         """What the store's name means here. On its own host it may mean only loopback."""
-        try:
-            return sockets.resolve(self.store_host) if self.store_host else []
-        except (OSError, ValueError):
-            return []
+        return _resolve_if_possible(self.store_host)
 
     def nearest_first(self, addresses: list[tuple[str, int]]) -> list[tuple[str, int]]:
         """Put a remote rank's addresses on our subnets first, and those we have ourselves last."""
@@ -127,13 +124,15 @@ def _matches(choice: str, name: str, own: _Interface) -> bool:
         return choice.lower() == name.lower()
 
 
+def _resolve_if_possible(host: str | None) -> list[str]:
+    with contextlib.suppress(OSError, ValueError):
+        return sockets.resolve(host) if host else []
+    return []
+
+
 def _source_towards(host: str | None) -> list[str]:
     """Our address on the route to `host`. Connecting a datagram socket sends nothing."""
-    try:
-        targets = sockets.resolve(host) if host else []
-    except (OSError, ValueError):
-        return []
-    for target in targets:
+    for target in _resolve_if_possible(host):
         try:
             family = socket.AF_INET6 if ":" in target else socket.AF_INET
             with socket.socket(family, socket.SOCK_DGRAM) as sock:

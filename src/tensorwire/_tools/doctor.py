@@ -17,7 +17,7 @@ from tensorwire import _core
 from tensorwire._base import settings
 from tensorwire._bootstrap import linking
 from tensorwire._comm.communicator import Communicator
-from tensorwire._tools.launch import spawn
+from tensorwire._tools.launch.spawning import spawn
 from tensorwire._values.allocation import empty
 
 _TIMEOUT_SECONDS = 120

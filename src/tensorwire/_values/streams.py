@@ -37,9 +37,7 @@ def as_cuda(stream: Any) -> Any:
     if stream.device.type != "cuda":
         raise ValueError(f"the stream is on the device {stream.device}, not on a CUDA GPU")
     return sys.modules["torch"].cuda.Stream(
-        stream_id=stream.stream_id,
-        device_index=stream.device_index,
-        device_type=stream.device_type,
+        stream_id=stream.stream_id, device_index=stream.device_index, device_type=stream.device_type
     )
 
 

@@ -1,5 +1,6 @@
 """Walking the dicts, lists and tuples of a value."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -30,14 +31,8 @@ def leaves(value: Any) -> list[tuple[Path, Any]]:
 
 def replace_leaves(value: Any, replacements: dict[int, Any]) -> Any:
     """A tree with some leaves replaced. They are numbered in the order of `leaves`."""
-    number = -1
-
-    def replace(path: Path, leaf: Any) -> Any:
-        nonlocal number
-        number += 1
-        return replacements.get(number, leaf)
-
-    return map_leaves(replace, value)
+    numbers = itertools.count()
+    return map_leaves(lambda _, leaf: replacements.get(next(numbers), leaf), value)
 
 
 def path_text(path: Path) -> str:

@@ -48,10 +48,6 @@ class _Call:
         return held[0] if held and (not self.for_any or len(held) == len(self.needs)) else None
 
 
-def may_be_deadlocked(reports: Sequence[Report]) -> bool:
-    return bool(cycles(reports, reports))
-
-
 def cycles(earlier: Sequence[Report], later: Sequence[Report]) -> list[Cycle]:
     """Ranks report at different moments, so only waits that are in both surveys count."""
     lasting = {_identity(report, one) for report in earlier for one in report["operations"]}

@@ -4,7 +4,6 @@ import dataclasses
 import json
 import socket
 import sys
-from collections.abc import Callable
 from typing import Annotated, Any, NoReturn
 
 import typer
@@ -85,7 +84,8 @@ def _measure(comm: Communicator, plan: dict[str, Any]) -> dict[str, Any] | None:
     results = []
     if comm.rank in ends:
         with comm.group(ends) as pair:
-            link = Link(pair, plan["seconds"], _wrapper(plan["torch"]))
+            torch = importing.require("torch", "torch", "--torch") if plan["torch"] else None
+            link = Link(pair, plan["seconds"], torch.from_numpy if torch else lambda array: array)
             results = _sweep(link, plan["sizes"], shows_progress=comm.rank == 0)
     comm.barrier(timeout=None)
     if comm.rank != 0:
@@ -98,15 +98,6 @@ def _measure(comm: Communicator, plan: dict[str, Any]) -> dict[str, Any] | None:
         "verified": True,  # Wrong bytes raise.
         "results": [dataclasses.asdict(result) for result in results],
     }
-
-
-def _wrapper(use_torch: bool) -> Callable[[Any], Any]:
-    if not use_torch:
-        return lambda array: array
-    importing.require("torch", "torch", "--torch")
-    import torch
-
-    return torch.from_numpy
 
 
 def _sweep(link: Link, sizes: list[int], shows_progress: bool) -> list[Result]:

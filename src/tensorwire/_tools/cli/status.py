@@ -28,7 +28,7 @@ def status(
     try:
         ranks = survey(timeout)
         reports, cycles = [rank.report for rank in ranks if rank.report], []
-        if deadlock.may_be_deadlocked(reports):
+        if deadlock.cycles(reports, reports):  # It is a deadlock only if it lasts.
             time.sleep(_SECOND_LOOK_SECONDS)
             ranks = survey(timeout)
             cycles = deadlock.cycles(reports, [rank.report for rank in ranks if rank.report])

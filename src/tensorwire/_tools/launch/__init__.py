@@ -1,5 +1,1 @@
 """Starting the ranks of a job on this host: `tensorwire run` and `tw.spawn`."""
-
-from tensorwire._tools.launch.spawning import spawn
-
-__all__ = ["spawn"]

@@ -94,7 +94,7 @@ def _run(spec: SpawnSpec, outcome_file: int) -> int:
             outcome = _failure(error, failed_at)
             if comm is not None:
                 with contextlib.suppress(RuntimeWarning):  # Made an error, it would hide this one.
-                    comm._shut(after_exception=True)
+                    comm._close_after_failure()
     if os.getpid() == pid:  # Not a child that the function forked.
         pickling.put(outcome_file, outcome)
         if comm is not None and not comm.closed:

@@ -50,14 +50,7 @@ def gather(
             stack.callback(os.close, files[-1])
         spec_file, failures_file, *outcome_files = files
         spec = SpawnSpec(
-            os.getpid(),
-            pickled,
-            joins,
-            preload,
-            keep_going,
-            sys.argv,
-            outcome_files,
-            failures_file,
+            os.getpid(), pickled, joins, preload, keep_going, sys.argv, outcome_files, failures_file
         )
         pickling.put(spec_file, spec)
         status = _supervise(spec_file, files, job_environment(size, env), timeout)

@@ -37,14 +37,8 @@ def spawn(
     if not all(isinstance(text, str) for item in (env or {}).items() for text in item):
         raise TypeError("the names and values in env must be str")
     args = tuple(args)
-    return gather(
-        (fn, args),
-        n,
-        joins=_takes_communicator(fn, args),
-        timeout=timeout,
-        env=env or {},
-        keep_going=keep_going,
-    )
+    joins = _takes_communicator(fn, args)
+    return gather((fn, args), n, joins=joins, timeout=timeout, env=env or {}, keep_going=keep_going)
 
 
 def _takes_communicator(fn: Callable[..., Any], args: tuple[Any, ...]) -> bool:

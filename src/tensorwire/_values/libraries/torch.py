@@ -4,7 +4,7 @@ import importlib
 import sys
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -27,8 +27,7 @@ class Torch(Library):
 
     def checked(self, tensor: Any, for_writing: bool) -> Any:
         tensor = _awaited(tensor)
-        if refusal := _refusal(tensor):
-            raise TypeError(refusal)
+        _check_kind(tensor)
         if for_writing and (tensor.is_conj() or tensor.is_neg()):
             raise ValueError("the tensor is a lazily conjugated or negated view of other memory")
         if tensor.is_cuda and tensor.numel() > 0:
@@ -119,10 +118,9 @@ class TorchGpu(Gpu):
             array.copy_(source, non_blocking=True)
 
     def pin(self, nbytes: int) -> Bytes:
-        with self._torch.cuda.device(self.index):
-            pinned = self._torch.empty(
-                nbytes, dtype=self._torch.uint8, device="cpu", pin_memory=True
-            )
+        torch = self._torch
+        with torch.cuda.device(self.index):
+            pinned = torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
         memory: Bytes = pinned.numpy()
         return memory
 
@@ -185,35 +183,25 @@ class TorchCuda(GpuLibrary, Torch):
         return int(cuda.device_count()) if cuda.is_available() else 0
 
 
-class TorchApi(NamedTuple):
+class TorchApi:
     """What the native module needs of torch."""
 
-    tensor_type: type
-    parameter_type: type
-    storage_type: type
-    increment_version: object
-    untyped_storage: object
-    exchange: object  # The capsule of DLPack's C interface, or None in older versions.
-    int8: object
-    uint8: object
-    layout: torch_layout.Offsets | None
+    def __init__(self, torch: Any) -> None:
+        self.tensor_type: type = torch.Tensor
+        self.parameter_type: type = torch.nn.Parameter
+        self.storage_type: type = torch.UntypedStorage
+        self.increment_version: object = torch._C._increment_version
+        self.untyped_storage: object = torch.Tensor.untyped_storage
+        # The capsule of DLPack's C interface, or None in older versions.
+        self.exchange: object = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+        self.int8: object = torch.int8
+        self.uint8: object = torch.uint8
+        self.layout: torch_layout.Offsets | None = torch_layout.find(torch)
 
 
 def torch_api(import_it: bool) -> TorchApi | None:
     torch = installed("torch") if import_it else sys.modules.get("torch")
-    if torch is None or not hasattr(torch, "Tensor"):
-        return None
-    return TorchApi(
-        tensor_type=torch.Tensor,
-        parameter_type=torch.nn.Parameter,
-        storage_type=torch.UntypedStorage,
-        increment_version=torch._C._increment_version,
-        untyped_storage=torch.Tensor.untyped_storage,
-        exchange=getattr(torch.Tensor, "__dlpack_c_exchange_api__", None),
-        int8=torch.int8,
-        uint8=torch.uint8,
-        layout=torch_layout.find(torch),
-    )
+    return TorchApi(torch) if hasattr(torch, "Tensor") else None
 
 
 def _dtype_name(dtype: object) -> str:
@@ -258,19 +246,17 @@ def _storage_of(tensor: Any) -> tuple[Any, int]:
         return None, 0
 
 
-def _refusal(tensor: Any) -> str | None:
-    torch = sys.modules["torch"]
+def _check_kind(tensor: Any) -> None:
     if tensor.is_nested:
-        return "a nested tensor has no one shape; use its parts, from unbind()"
-    if tensor.layout != torch.strided:
-        return f"a sparse or opaque tensor ({tensor.layout}) is not an array; use to_dense()"
+        raise TypeError("a nested tensor has no one shape; use its parts, from unbind()")
+    if (layout := tensor.layout) != sys.modules["torch"].strided:
+        raise TypeError(f"a sparse or opaque tensor ({layout}) is not an array; use to_dense()")
     if tensor.is_quantized:
-        return "a quantized tensor would lose its scale; use dequantize() or int_repr()"
+        raise TypeError("a quantized tensor would lose its scale; use dequantize() or int_repr()")
     if tensor.is_meta:
-        return "a meta tensor has no data"
-    if tensor.device.type not in ("cpu", "cuda"):
-        return f"the tensor is on the device {tensor.device}, not on the CPU or a CUDA GPU"
-    return None
+        raise TypeError("a meta tensor has no data")
+    if (device := tensor.device).type not in ("cpu", "cuda"):
+        raise TypeError(f"the tensor is on the device {device}, not on the CPU or a CUDA GPU")
 
 
 def _carrier(tensor: Any) -> Array:

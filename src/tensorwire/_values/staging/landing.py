@@ -1,7 +1,7 @@
 """Putting a newly received array where it belongs."""
 
 import re
-from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from tensorwire._base import errors
@@ -9,7 +9,6 @@ from tensorwire._values.gpus import Gpu, GpuLibrary, Mirror
 from tensorwire._values.library import Bytes, Library, sized
 from tensorwire._values.staging import worker
 from tensorwire._values.staging.copying import Copier
-from tensorwire._values.staging.worker import Job
 from tensorwire._values.streams import stream_handle
 
 
@@ -78,9 +77,6 @@ def land(
     leaves = [copier.leaf(Mirror(gpu, array, raw), 0)]
     # The allocator may hand out memory that earlier work on the stream has still to use.
     copier.mark_earlier_work()
-
-    def job(is_off: Callable[[], bool]) -> Job:
-        return copier.upload(leaves, lambda: (raw.size, True), is_off)
-
+    job = partial(copier.upload, leaves, lambda: (raw.size, True))
     worker.run(job, None, copier.wind_down)
     return array

@@ -1,6 +1,7 @@
 """Sends, receives into buffers, and collectives that have arrays on a GPU."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 
 from tensorwire._base import errors
 from tensorwire._core import EVERYTHING, Stage, Staged
@@ -91,10 +92,7 @@ def download(sources: Captured, stream: object, seconds: float | None) -> None:
     copier = Copier(stream)
     leaves = _leaves(copier, sources)
     copier.mark_earlier_work()
-
-    def job(is_off: Callable[[], bool]) -> Job:
-        return copier.download(leaves, lambda _: None, is_off)
-
+    job = partial(copier.download, leaves, lambda _: None)
     if not worker.run(job, seconds, copier.wind_down):
         raise errors.TimeoutError(
             f"a send timed out after {seconds:g} s, waiting for earlier work on its GPU stream. "
