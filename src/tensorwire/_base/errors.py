@@ -10,25 +10,17 @@ if TYPE_CHECKING:
 class Error(RuntimeError):
     """The base of tensorwire's errors."""
 
-    __module__ = "tensorwire"
-
 
 class TimeoutError(Error, builtins.TimeoutError):
     """A call ran out of time. The text says who waited for whom, and what waits unmatched."""
-
-    __module__ = "tensorwire"
 
 
 class ClosedError(Error):
     """The communicator was closed, or the request was cancelled."""
 
-    __module__ = "tensorwire"
-
 
 class PeerLostError(Error):
     """The operation needs `rank`, which has exited, closed or stopped answering."""
-
-    __module__ = "tensorwire"
 
     def __init__(self, message: str, rank: int) -> None:
         super().__init__(message)
@@ -46,8 +38,6 @@ class MismatchError(Error):
     there, or are `None` for a side that lacks the last key. A collective's has none of these.
     """
 
-    __module__ = "tensorwire"
-
     def __init__(
         self,
         message: str,
@@ -58,3 +48,7 @@ class MismatchError(Error):
     ) -> None:
         super().__init__(message)
         self.status, self.path, self.sent, self.expected = status, path, sent, expected
+
+
+for _class in (Error, TimeoutError, ClosedError, PeerLostError, MismatchError):
+    _class.__module__ = "tensorwire"  # For tracebacks and pickles.

@@ -18,6 +18,7 @@ import warnings
 
 from tensorwire._base import locks
 from tensorwire._base.settings import RankSettings
+from tensorwire._base.threads import Bell
 from tensorwire._bootstrap.net import sockets
 from tensorwire._comm.observe.recording import Recording
 from tensorwire._comm.observe.report import Subject, report
@@ -78,8 +79,7 @@ class Observer:
         keep = self._sockets.enter_context
         listener = keep(sockets.listen(f"{prefix}-{place}-{os.urandom(6).hex()}"))
         writer, wakeup = map(keep, sockets.pair())
-        begun = locks.new_lock()
-        begun.acquire()
+        begun = Bell()
         # The thread inherits this mask, and so never takes a signal from the program's threads.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
@@ -89,14 +89,14 @@ class Observer:
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         # Its first steps need memory, which the program may be about to use up.
-        begun.acquire(timeout=_START_SECONDS)
+        begun.wait(_START_SECONDS)
 
-    def _run(self, listener: socket.socket, wakeup: socket.socket, begun: "locks.Lock") -> None:
+    def _run(self, listener: socket.socket, wakeup: socket.socket, begun: Bell) -> None:
         # Taken here, so that `stop` never waits for a thread that died before its first line.
         with self._running:
             _own_threads.add(threading.get_ident())
             try:
-                begun.release()
+                begun.ring()
                 if not self._stopping.locked():
                     self._serve(listener, wakeup)
             finally:

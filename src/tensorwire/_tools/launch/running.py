@@ -48,7 +48,7 @@ def run_job(
             os.environ.update(variables)
             relay = Relay.for_job(size, label)
             descriptors.require(len(relay.streams) * size + SPARE_DESCRIPTORS, "the launcher")
-            supervisor = Supervisor(launcher, size, keep_going=keep_going, grace=grace, relay=relay)
+            supervisor = Supervisor(launcher, size, relay, keep_going=keep_going, grace=grace)
             status = _supervise(supervisor, command, keep_going)
         except (OSError, RuntimeError) as error:  # Out of descriptors, processes or threads.
             _say(f"cannot start {size} ranks: {error}")

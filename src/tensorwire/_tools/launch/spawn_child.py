@@ -15,6 +15,7 @@ from tensorwire._base import lifetime
 from tensorwire._bootstrap import failure_cause
 from tensorwire._comm.communicator import init
 from tensorwire._tools.launch import pickling
+from tensorwire._tools.launch.relay import Relay
 from tensorwire._tools.launch.supervisor import Supervisor
 
 _GRACE_S = 3.0
@@ -48,12 +49,12 @@ def main(spec_file: int) -> None:
     sys.argv = spec.argv
     if isinstance(sys.stdout, io.TextIOWrapper):  # Whole lines, and none lost if a rank is killed.
         sys.stdout.reconfigure(line_buffering=True, write_through=False)
-    size = len(spec.outcome_files)
+    size, relay = len(spec.outcome_files), Relay([])  # The ranks write to our own streams.
     for name in spec.preload:
         with contextlib.suppress(Exception):  # The rank that needs it will say what is wrong.
             importlib.import_module(name)
     gc.freeze()  # The ranks then share these pages, and exit sooner.
-    supervisor = Supervisor(spec.launcher, size, keep_going=spec.keep_going, grace=_GRACE_S)
+    supervisor = Supervisor(spec.launcher, size, relay, keep_going=spec.keep_going, grace=_GRACE_S)
     rank = supervisor.start()
     if rank is None:
         supervisor.watch()

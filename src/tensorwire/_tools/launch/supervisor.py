@@ -51,13 +51,7 @@ class Supervisor:
     """Made in a new child of `launcher`, which then calls `start` and `watch`."""
 
     def __init__(
-        self,
-        launcher: int,
-        size: int,
-        *,
-        keep_going: bool,
-        grace: float,
-        relay: Relay | None = None,
+        self, launcher: int, size: int, relay: Relay, *, keep_going: bool, grace: float
     ) -> None:
         self.failures: list[Failure] = []
         self.ended_by: int | None = None
@@ -66,7 +60,7 @@ class Supervisor:
         job = settings.JOB.read()
         self._excuses = {excuse(job, str(rank)): rank for rank in range(size)}
         self._excused: set[int | None] = set()
-        self._relay = relay or Relay([])
+        self._relay = relay
         self._stopping = False
         self._kill_at = math.inf
         signal.pthread_sigmask(signal.SIG_BLOCK, HANDLED)
