@@ -28,6 +28,9 @@ class Deadline:
         self.end = math.inf if self.seconds is None else self._start + self.seconds
         """By `time.monotonic`."""
 
+    def __lt__(self, other: "Deadline") -> bool:
+        return self.end < other.end
+
     def left(self, grace: float = 0.0) -> float | None:
         """The `timeout` for the next wait."""
         return None if self.seconds is None else max(self.end + grace - time.monotonic(), 0.0)

@@ -1,8 +1,8 @@
 """`tw.Channel`: a one-way stream of values with back-pressure and a definite end.
 
-Each end says `(word, body)` to the other. Which end sends values is settled by their first calls.
-The receiver says `_RECEIVING`, and then `_TAKEN` for each value. So all progress follows from how
-much the stream has said and heard, and a call takes effect in its last step or not at all.
+Each end sends `(kind, body)` to the other. Which end sends values is settled by their first calls.
+The receiver sends `_RECEIVING`, and then `_TAKEN` for each value. So all progress follows from how
+much the stream has sent and received, and a call takes effect in its last step or not at all.
 """
 
 import contextlib
@@ -65,7 +65,7 @@ class Channel:
         self._feedback = ErrorFeedback()
         self._role: str | None = None
         self._finished = self._told_of_loss = False
-        self._turn = new_lock()
+        self._lock = new_lock()
         name, posted = f"tensorwire.channel {self._tag}", min(self._depth + 1, _MOST_POSTED)
         self._stream = open_stream(comm, self._peer, name, posted)
 
@@ -76,7 +76,7 @@ class Channel:
         `tw.ClosedError` if the receiver has closed, and `tw.PeerLostError` if it has failed.
         """
         deadline = Deadline(timeout, self._stream.group.timeout)
-        deadline.call_holding(self._turn, self, lambda: self._give(value, deadline))
+        deadline.call_holding(self._lock, self, lambda: self._give(value, deadline))
 
     def recv(self, *, timeout: Timeout = DEFAULT) -> Any:
         """The next value. After the last, it raises a `tw.ClosedError` that is also an `EOFError`.
@@ -85,7 +85,7 @@ class Channel:
         has been received. A timeout, an interrupt or a `MemoryError` loses nothing.
         """
         deadline = Deadline(timeout, self._stream.group.timeout)
-        return deadline.call_holding(self._turn, self, lambda: self._take(deadline))
+        return deadline.call_holding(self._lock, self, lambda: self._take(deadline))
 
     def __iter__(self) -> Iterator[Any]:
         return self
@@ -103,7 +103,7 @@ class Channel:
         `tw.PeerLostError` if the receiver is known to have failed without taking them all.
         After an interrupt the values are still on their way, and closing again waits for them.
         """
-        if self._finished or not self._stream.say_last((_CLOSED, None)):
+        if self._finished or not self._stream.send_last((_CLOSED, None)):
             return
         try:
             if self._role == "send":
@@ -123,7 +123,7 @@ class Channel:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is None or not is_failure(error):
             self.close()
-        elif not self._finished and self._stream.say_last((_FAILED, repr(error)[:1000])):
+        elif not self._finished and self._stream.send_last((_FAILED, repr(error)[:1000])):
             self._abandon()
 
     def __repr__(self) -> str:
@@ -132,18 +132,18 @@ class Channel:
     @property
     def _untaken(self) -> int:
         """How many of the values that this end has sent."""
-        values = self._stream.said - self._stream.ended
-        return values - max(self._stream.heard - 1, 0)
+        values = self._stream.sent - self._stream.ended
+        return values - max(self._stream.received - 1, 0)
 
     def _give(self, value: object, deadline: Deadline) -> None:
         self._act_as("send")
-        while self._untaken >= self._depth or self._stream.has_news():
-            self._hear_receiver(deadline)
-        word, remainders = _VALUE, None
+        while self._untaken >= self._depth or self._stream.has_message():
+            self._read_receiver(deadline)
+        kind, remainders = _VALUE, None
         if self._codecs:
-            word, (value, remainders) = _ENCODED, self._feedback.encode(value, self._codecs[0])
+            kind, (value, remainders) = _ENCODED, self._feedback.encode(value, self._codecs[0])
         try:
-            self._stream.say((word, copy_tree(value, self._stream.group)))
+            self._stream.send((kind, copy_tree(value, self._stream.group)))
         except tw.ClosedError:
             raise self._closed() from None
         if remainders:
@@ -152,17 +152,17 @@ class Channel:
     def _take(self, deadline: Deadline) -> Any:
         self._act_as("receive")
         stream = self._stream
-        if stream.said == 0:
-            stream.say((_RECEIVING, None))
-        word, body = self._peek(deadline, "for a value")
-        if word == _RECEIVING:
+        if stream.sent == 0:
+            stream.send((_RECEIVING, None))
+        kind, body = self._peek(deadline, "for a value")
+        if kind == _RECEIVING:
             raise self._same_role()
-        if word == _CLOSED:
+        if kind == _CLOSED:
             raise EndOfChannel(f"{self} has ended: rank {self._peer} closed it")
-        value = decode(body, *self._codecs, repeatable=True) if word == _ENCODED else body
+        value = decode(body, *self._codecs, repeatable=True) if kind == _ENCODED else body
         try:
-            if stream.said <= stream.heard + 1:  # An interrupted call may have said it.
-                stream.say((_TAKEN, None))
+            if stream.sent <= stream.received + 1:  # An interrupted call may have sent it.
+                stream.send((_TAKEN, None))
             stream.pop()
         except tw.ClosedError:
             raise self._closed() from None
@@ -176,9 +176,9 @@ class Channel:
         self._role = role
 
     def _peek(self, deadline: Deadline, aim: str) -> tuple[int, Any]:
-        """The peer's next word. A last word is never popped, so every call hears it."""
+        """The peer's next message. Its last is never popped, so every call sees it."""
         try:
-            word, body = self._stream.peek(deadline)
+            kind, body = self._stream.peek(deadline)
         except tw.TimeoutError:
             raise tw.TimeoutError(
                 f"rank {self._rank} timed out after {deadline.seconds:g} s on {self}, waiting {aim}"
@@ -187,38 +187,38 @@ class Channel:
             raise self._lost(self._how_it_left()) from None
         except tw.ClosedError:
             raise self._closed() from None
-        if word == _FAILED:
+        if kind == _FAILED:
             raise self._lost(f"failed with {body}")
-        return word, body
+        return kind, body
 
     def _how_it_left(self) -> str:
-        """When the peer's next word will never come."""
-        for word, body in self._stream.arrived():
-            if word == _FAILED:
+        """When the peer's next message will never come."""
+        for kind, body in self._stream.arrived():
+            if kind == _FAILED:
                 return f"failed with {body}, and gave up on values that had not arrived"
-            if word == _CLOSED:
+            if kind == _CLOSED:
                 return "gave up on values that had not arrived when it closed"
         return "was lost, or dropped its end without closing it"
 
-    def _hear_receiver(self, deadline: Deadline) -> None:
-        word, _ = self._peek(
+    def _read_receiver(self, deadline: Deadline) -> None:
+        kind, _ = self._peek(
             deadline, f"for rank {self._peer} to take one of {self._untaken} values"
         )
-        if word in (_VALUE, _ENCODED):
+        if kind in (_VALUE, _ENCODED):
             raise self._same_role()
-        if word == _CLOSED:
+        if kind == _CLOSED:
             raise tw.ClosedError(f"cannot send on {self}: rank {self._peer} has closed it")
         self._stream.pop()
 
     def _report_untaken(self) -> None:
-        def hear_all() -> None:
-            while self._untaken and not self._told_of_loss and self._stream.has_news():
-                self._hear_receiver(now)
+        def read_all() -> None:
+            while self._untaken and not self._told_of_loss and self._stream.has_message():
+                self._read_receiver(now)
 
-        now = Deadline(0, None)
-        # The time runs out if another thread has the turn, and that thread is told instead.
+        now = Deadline(0)
+        # The time runs out if another thread has the lock, and that thread is told instead.
         with contextlib.suppress(tw.ClosedError, tw.TimeoutError):
-            now.call_holding(self._turn, self, hear_all)
+            now.call_holding(self._lock, self, read_all)
 
     def _abandon(self) -> None:
         close_after_failure(self._stream.group)

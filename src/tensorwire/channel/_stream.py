@@ -25,57 +25,57 @@ _NO_DEADLINE = Deadline(None)
 
 
 class Stream:
-    """One end. Any thread may say something, and one at a time may listen.
+    """One end. Any thread may send, and one at a time may receive.
 
-    `say`, `say_last` and `pop` take effect in their last step, which the caller's may continue.
+    `send`, `send_last` and `pop` take effect in their last step, which the caller's may continue.
     """
 
     def __init__(self, group: tw.Communicator, posted: int) -> None:
         self.group = group
-        self.said = self.heard = 0
+        self.sent = self.received = 0
         self.ended = False
         self._other = 1 - group.rank
-        self._saying = new_rlock()  # A signal handler may close the stream.
+        self._sending = new_rlock()  # A signal handler may close the stream.
         self._outgoing: collections.deque[tw.Request[None]] = collections.deque()
         # The receive for message n is in place n modulo the length.
         self._incoming: list[Any] = [None] * posted
         # Posted receives would keep the group alive, and the peer would never learn of the drop.
         self._cancelling = when_dropped(map(tw.Request.cancel, filter(None, self._incoming)))
 
-    def listen(self) -> None:
+    def post_receives(self) -> None:
         for number, request in enumerate(self._incoming):
             if request is None:
                 self._incoming[number] = begin_step(self.group.irecv, self._other, number)
 
-    def say(self, message: object) -> None:
-        _NO_DEADLINE.call_holding(self._saying, self, lambda: self._post(message, last=False))
+    def send(self, message: object) -> None:
+        _NO_DEADLINE.call_holding(self._sending, self, lambda: self._post(message, last=False))
 
-    def say_last(self, message: object) -> bool:
+    def send_last(self, message: object) -> bool:
         """Whether the stream has been ended, now or earlier, before its communicator closed."""
         with contextlib.suppress(tw.ClosedError):
-            _NO_DEADLINE.call_holding(self._saying, self, lambda: self._post(message, last=True))
+            _NO_DEADLINE.call_holding(self._sending, self, lambda: self._post(message, last=True))
         return self.ended
 
-    def has_news(self) -> bool:
-        request: tw.Request[Any] = self._incoming[self.heard % len(self._incoming)]
+    def has_message(self) -> bool:
+        request: tw.Request[Any] = self._incoming[self.received % len(self._incoming)]
         return request.done()
 
     def peek(self, deadline: Deadline) -> Any:
         """The next message, which stays until `pop`."""
-        place = self.heard % len(self._incoming)
+        place = self.received % len(self._incoming)
         try:
             return self._incoming[place].wait(deadline.left())
         except MemoryError:
             if not has_failed(self._incoming[place]):  # It has its message, and can be asked again.
                 raise
-        self._incoming[place] = begin_step(self.group.irecv, self._other, self.heard)
+        self._incoming[place] = begin_step(self.group.irecv, self._other, self.received)
         return self._incoming[place].wait(deadline.left())
 
     def pop(self) -> None:
         posted = len(self._incoming)
-        request = begin_step(self.group.irecv, self._other, self.heard + posted)
-        self._incoming[self.heard % posted] = request
-        self.heard += 1
+        request = begin_step(self.group.irecv, self._other, self.received + posted)
+        self._incoming[self.received % posted] = request
+        self.received += 1
 
     def arrived(self) -> Iterator[Any]:
         """The messages that are here, even behind a gap, in no particular order."""
@@ -100,8 +100,8 @@ class Stream:
             raise tw.ClosedError("this end is closed")
         while self._outgoing and self._outgoing[0].done():
             self._outgoing.popleft()
-        request = begin_step(self.group.isend, message, self._other, self.said)
-        self.said += 1
+        request = begin_step(self.group.isend, message, self._other, self.sent)
+        self.sent += 1
         self.ended |= last
         self._outgoing += (request,)
 
@@ -129,7 +129,7 @@ class _Opening:
         if key not in self._streams:
             self._streams[key] = Stream(self._groups[key], posted)
         stream = self._streams[key]
-        stream.listen()
+        stream.post_receives()
         del self._groups[key], self._streams[key]
         return stream
 

@@ -48,29 +48,6 @@ class Codec(abc.ABC):
     def decode(self, payload: Any, shape: tuple[int, ...]) -> Array:
         """Make a new NumPy array of this shape. It is then cast to the sender's dtype."""
 
-    def _shrinks(self, dtype: np.dtype[Any]) -> bool:
-        return True
-
-    def _under_feedback(self) -> "Codec":
-        """What encodes in its place when remainders are fed back."""
-        return self
-
-    def _subtract_sent(self, array: Array, payload: Any, dtype: np.dtype[Any]) -> Array | None:
-        """Leave in `array` what the receiver of `payload` lacks of it.
-
-        Returns a mask of the places, if any, where that was not finite and is now zero.
-        """
-        array -= narrowed(np.asarray(self.decode(payload, array.shape)), dtype)
-        spoiled: Array = ~np.isfinite(array)
-        if not spoiled.any():
-            return None
-        array[spoiled] = 0  # Otherwise one NaN would spoil every later message.
-        return spoiled
-
-    def _settings(self) -> dict[str, Any]:
-        """The arguments with which another rank can make a built-in codec like this one."""
-        return {}
-
 
 def narrow_indices(indices: Array, size: int) -> Array:
     return indices.astype(np.min_scalar_type(size - 1))

@@ -37,12 +37,6 @@ class Cast(Codec):
     def decode(self, payload: Any, shape: tuple[int, ...]) -> Array:
         return np.asarray(payload, np.float32).reshape(shape)
 
-    def _shrinks(self, dtype: np.dtype[Any]) -> bool:
-        return dtype.itemsize > 2
-
-    def _settings(self) -> dict[str, Any]:
-        return {"dtype": self.dtype}
-
     def __repr__(self) -> str:
         return f"Cast({self.dtype!r})"
 

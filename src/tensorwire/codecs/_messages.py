@@ -35,6 +35,8 @@ Remainders: TypeAlias = dict[Any, Any]
 Description: TypeAlias = tuple[str, dict[str, Any] | None]
 
 _BUILT_IN: dict[str, Codec] = {codec.name: codec for codec in (Cast(), Quantize(), TopK(1))}
+# The arguments with which another rank makes a like codec. A subclass does not count as built in.
+_SETTINGS = {Cast: ["dtype"], Quantize: ["bits", "bucket", "stochastic"], TopK: ["fraction", "k"]}
 _WORKING_DTYPES = {"float16": "f4", "bfloat16": "f4", "float32": "f4", "float64": "f8"}
 _counting = new_lock()
 
@@ -65,7 +67,7 @@ def _encode(held_back: Remainders | None, value: object, codec: Codec) -> tuple[
     encoded, remainders = {}, {}
     for number, (path, leaf) in enumerate(leaves(value)):
         array = _compressible(path, leaf)
-        if array is None or not codec._shrinks(array.dtype):
+        if array is None or (array.itemsize == 2 and isinstance(codec, Cast)):
             continue
         working = np.ascontiguousarray(array, _WORKING_DTYPES[array.dtype.name])
         if held_back is not None and codec.error_feedback:
@@ -95,7 +97,7 @@ def _decode(message: Any, codecs: Iterable[Codec], repeatable: bool) -> Any:
             raise ValueError("this value was not made by an Encoder")
     decoded = {}
     for number, (kind, dtype, shape, payload) in encoded.items():
-        if repeatable and not _is_built_in(codec):
+        if repeatable and type(codec) not in _SETTINGS:
             payload = copy_tree(payload)
         array = np.asarray(codec.decode(payload, shape))
         if array.shape != shape:
@@ -109,17 +111,14 @@ def _decode(message: Any, codecs: Iterable[Codec], repeatable: bool) -> Any:
 
 def describe(codec: Codec) -> Description:
     """A value to send, with which another rank can encode as this codec does."""
-    return codec.name, codec._settings() if _is_built_in(codec) else None
+    names = _SETTINGS.get(type(codec))
+    return codec.name, {name: getattr(codec, name) for name in names} if names else None
 
 
 def from_description(description: Description, *codecs: Codec) -> Codec:
     """The codec that `describe` was given: a new built-in one, or one of `codecs`."""
     name, settings = description
     return _named(name, codecs) if settings is None else type(_BUILT_IN[name])(**settings)
-
-
-def _is_built_in(codec: Codec) -> bool:
-    return type(codec) in (Cast, Quantize, TopK)
 
 
 def _named(name: str, codecs: Iterable[Codec]) -> Codec:
@@ -146,15 +145,35 @@ def _feed_back(
     """The payload for `given` plus what was held back `earlier`, and what it leaves out."""
     if earlier is not None and earlier.shape != given.shape:
         earlier = None
-    codec = codec._under_feedback()
+    if type(codec) is Quantize and codec.bits == 1 and codec.stochastic:
+        # With two levels, a random error can be the whole range, which could then keep doubling.
+        codec = Quantize(1, codec.bucket)
     with np.errstate(all="ignore"):
         total = given.copy() if earlier is None else _finite_sum(given, earlier)
         # A codec of the user's may return views of what is about to be overwritten.
-        payload = _encode_leaf(codec, total if _is_built_in(codec) else total.copy())
-        spoiled = codec._subtract_sent(total, payload, dtype)
+        payload = _encode_leaf(codec, total if type(codec) in _SETTINGS else total.copy())
+        spoiled = _subtract_sent(codec, total, payload, dtype)
     if earlier is not None and spoiled is not None and np.isfinite(given[spoiled]).any():
         return _feed_back(codec, given, None, dtype)  # The sum was too much for the codec.
     return payload, total
+
+
+def _subtract_sent(codec: Codec, array: Array, payload: Any, dtype: np.dtype[Any]) -> Array | None:
+    """Leave in `array` what the receiver of `payload` lacks of it.
+
+    Returns a mask of the places, if any, where that was not finite and is now zero.
+    """
+    if type(codec) is TopK:  # Only a few places change. A subclass may have another payload.
+        places, values = payload
+        rounding = 0 if dtype == values.dtype else values - narrowed(values, dtype)
+        array.reshape(-1)[places.astype(np.intp)] = np.where(np.isfinite(rounding), rounding, 0)
+        return None
+    array -= narrowed(np.asarray(codec.decode(payload, array.shape)), dtype)
+    spoiled: Array = ~np.isfinite(array)
+    if not spoiled.any():
+        return None
+    array[spoiled] = 0  # Otherwise one NaN would spoil every later message.
+    return spoiled
 
 
 def _finite_sum(given: Array, earlier: Array) -> Array:

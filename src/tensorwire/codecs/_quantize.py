@@ -91,15 +91,6 @@ class Quantize(Codec):
             np.minimum(fixed, top, out=fixed)
         return fixed
 
-    def _under_feedback(self) -> Codec:
-        # With two levels, a random error can be the whole range, which could then keep doubling.
-        if self.bits == 1 and self.stochastic and type(self) is Quantize:
-            return Quantize(1, self.bucket)
-        return self
-
-    def _settings(self) -> dict[str, Any]:
-        return {"bits": self.bits, "bucket": self.bucket, "stochastic": self.stochastic}
-
     def __repr__(self) -> str:
         return f"Quantize({self.bits}, {self.bucket}, stochastic={self.stochastic})"
 

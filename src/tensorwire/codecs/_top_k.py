@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorwire.codecs._base import CHUNK, Codec, narrow_indices, narrowed
+from tensorwire.codecs._base import CHUNK, Codec, narrow_indices
 from tensorwire.lowlevel import Array, checked_integer
 
 _SAMPLES = 1 << 14
@@ -50,17 +50,6 @@ class TopK(Codec):
         flat = np.zeros(math.prod(shape), values.dtype)
         flat[places] = values
         return flat.reshape(shape)
-
-    def _subtract_sent(self, array: Array, payload: Any, dtype: np.dtype[Any]) -> Array | None:
-        if type(self) is not TopK:  # A subclass may have another payload.
-            return super()._subtract_sent(array, payload, dtype)
-        places, values = payload
-        rounding = 0 if dtype == values.dtype else values - narrowed(values, dtype)
-        array.reshape(-1)[places.astype(np.intp)] = np.where(np.isfinite(rounding), rounding, 0)
-        return None
-
-    def _settings(self) -> dict[str, Any]:
-        return {"fraction": self.fraction, "k": self.k}
 
     def __repr__(self) -> str:
         amount = self.fraction or f"k={self.k}"

@@ -31,14 +31,14 @@ class Calls:
     That is tried twice, since the interrupt may land in the abandoning of a call that had failed.
     """
 
-    def __init__(self, lines: protocol.Lines) -> None:
-        self._requests, self._replies = lines.requests, lines.replies
-        self._lead = lines.servers[0]
-        self.timeout = lines.requests.timeout
-        self.tickets = itertools.count(1, 2)
+    def __init__(self, groups: protocol.Groups) -> None:
+        self._requests, self._replies = groups.requests, groups.replies
+        self._lead = groups.servers[0]
+        self.timeout = groups.requests.timeout
+        self.ids = itertools.count(1, 2)
         self._waiting, self._writing = new_lock(), new_lock()
         self._abandoned: dict[int, deque[tuple[tw.Request[Any], int]]] = {}
-        """By server, the receipts and tickets of calls whose replies may lie around."""
+        """By server, the receipts and ids of calls whose replies may lie around."""
         self._listing = new_rlock()  # A signal's handler may use the client too.
         self.closed = False
 
@@ -47,13 +47,13 @@ class Calls:
         parts: Mapping[int, protocol.Request],
         timeout: Timeout | Deadline,
         outs: Mapping[int, Any] | None = None,
-        ticket: int = 0,
+        call_id: int = 0,
     ) -> list[Any]:
         """`ask` or `transact`, as the parts need."""
         rank, request = next(iter(parts.items()))
         if len(parts) > 1 or request[0] == protocol.PUSH:
-            return self.transact(parts, timeout, outs, ticket)
-        return [self.ask(rank, request, timeout, None if outs is None else outs[rank], ticket)]
+            return self.transact(parts, timeout, outs, call_id)
+        return [self.ask(rank, request, timeout, None if outs is None else outs[rank], call_id)]
 
     def ask(
         self,
@@ -61,21 +61,21 @@ class Calls:
         request: protocol.Request,
         timeout: Timeout | Deadline,
         out: Any = None,
-        ticket: int = 0,
+        call_id: int = 0,
     ) -> Any:
         """Have one server carry out a request. With `out`, the result is received into that."""
         if self._abandoned:
             self._tidy()
-        ticket = ticket or next(self.tickets)
+        call_id = call_id or next(self.ids)
         deadline = None if timeout is DEFAULT else self._deadline(timeout)
         try:
-            self._send(request, server, ticket, deadline.left() if deadline else self.timeout)
-            reply = self._receive(server, ticket, deadline.left() if deadline else DEFAULT, out)
+            self._send(request, server, call_id, deadline.left() if deadline else self.timeout)
+            reply = self._receive(server, call_id, deadline.left() if deadline else DEFAULT, out)
         except BaseException:
             try:
-                self._abandon([server], ticket, False)
+                self._abandon([server], call_id, False)
             except BaseException:
-                self._abandon([server], ticket, False)
+                self._abandon([server], call_id, False)
                 raise
             raise
         if len(reply) == 1:
@@ -87,7 +87,7 @@ class Calls:
         parts: Mapping[int, protocol.Request],
         timeout: Timeout | Deadline,
         outs: Mapping[int, Any] | None = None,
-        ticket: int = 0,
+        call_id: int = 0,
     ) -> list[Any]:
         """Have all these servers carry out their parts, or none. The lead must be the first."""
         if self._abandoned:
@@ -95,32 +95,32 @@ class Calls:
         deadline, operation = self._deadline(timeout), parts[self._lead][0]
         grace = 0.0
         turn: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
-        if operation in protocol.MAY_WAIT:  # A client has one place in the lobby.
+        if operation in protocol.MAY_WAIT:  # A client has one pending commit.
             grace, turn = _GRACE_SECONDS, deadline.holding(self._waiting, "the client")
         elif operation in protocol.WRITES:  # Or one thread's shapes would be refused for another's.
             turn = deadline.holding(self._writing, "the client")
         with turn:
-            ticket, committed = ticket or next(self.tickets), False
+            call_id, committed = call_id or next(self.ids), False
             try:
                 for server, part in parts.items():
-                    staging = protocol.request(protocol.STAGE, part)
-                    self._send(staging, server, ticket, deadline.left())
+                    preparing = protocol.request(protocol.PREPARE, part)
+                    self._send(preparing, server, call_id, deadline.left())
                 for server in parts:
-                    self._result(self._receive(server, ticket, deadline.left(grace)))
+                    self._result(self._receive(server, call_id, deadline.left(grace)))
                 terms = [*parts], deadline.seconds, deadline.left()
-                commit, committed = protocol.request(protocol.COMMIT, ticket, terms), True
-                self._send(commit, self._lead, ticket + 1, deadline.left(grace))
+                commit, committed = protocol.request(protocol.COMMIT, call_id, terms), True
+                self._send(commit, self._lead, call_id + 1, deadline.left(grace))
                 results = []
                 for server in parts:
                     out = None if outs is None else outs[server]
-                    reply = self._receive(server, ticket + 1, deadline.left(grace), out)
+                    reply = self._receive(server, call_id + 1, deadline.left(grace), out)
                     results.append(self._result(reply))
                 return results
             except BaseException:
                 try:
-                    self._abandon(parts, ticket, committed)
+                    self._abandon(parts, call_id, committed)
                 except BaseException:
-                    self._abandon(parts, ticket, committed)
+                    self._abandon(parts, call_id, committed)
                     raise
                 raise
 
@@ -185,17 +185,17 @@ class Calls:
             return reply
         return (out,)
 
-    def _abandon(self, servers: Iterable[int], ticket: int, committed: bool) -> None:
+    def _abandon(self, servers: Iterable[int], call_id: int, committed: bool) -> None:
         if self.closed:
             return
         with contextlib.suppress(tw.ClosedError):
             for server in servers:
-                tag = next(self.tickets)
-                request = protocol.request(protocol.ABANDON, ticket, (committed, tag))
+                tag = next(self.ids)
+                request = protocol.request(protocol.ABANDON, call_id, (committed, tag))
                 self._requests.isend(request, server)
                 receipt = self._replies.irecv(server, tag)
                 with self._listing:
-                    self._abandoned.setdefault(server, deque()).append((receipt, ticket))
+                    self._abandoned.setdefault(server, deque()).append((receipt, call_id))
 
     def _tidy(self) -> None:
         """Drop the replies to abandoned calls. Once the receipt is here, no more can come."""

@@ -58,13 +58,13 @@ class Client:
                 f"rank {comm.rank} is a server, and gets its client from server.client()"
             )
         checked(codec)
-        self._set_up(protocol.Lines.open(comm, ranks, name), codec)
+        self._set_up(protocol.Groups.open(comm, ranks, name), codec)
 
-    def _set_up(self, lines: protocol.Lines, codec: Codec | None) -> None:
-        self._lines, self._servers = lines, lines.servers
-        self._calls = Calls(lines)
+    def _set_up(self, groups: protocol.Groups, codec: Codec | None) -> None:
+        self._groups, self._servers = groups, groups.servers
+        self._calls = Calls(groups)
         self._updates = Updates(self._calls, codec)
-        self._leave = weakref.finalize(self, _say_goodbye, lines, self._calls)
+        self._leave = weakref.finalize(self, _disconnect, groups, self._calls)
         self._leave.atexit = False
 
     def get(
@@ -291,9 +291,9 @@ class Client:
         """Leave without waiting for the other clients. Closing again does nothing."""
         if self._leave.alive:
             try:
-                _say_goodbye(self._lines, self._calls)
+                _disconnect(self._groups, self._calls)
             except BaseException as error:  # The servers would wait for a client that is half gone.
-                _say_goodbye(self._lines, self._calls, error)
+                _disconnect(self._groups, self._calls, error)
                 raise
             self._leave.detach()
 
@@ -318,20 +318,27 @@ class Client:
 
     def _fill(self, value: Any, out: Any) -> Any:
         try:
-            copy_tree((value,), self._lines.requests, (out,))
+            copy_tree((value,), self._groups.requests, (out,))
         except tw.MismatchError as error:
             raise misfit(error) from None
         return out
 
 
-def _say_goodbye(lines: protocol.Lines, calls: Calls, error: BaseException | None = None) -> None:
+class ColocatedClient(Client):
+    """On the rank of a server, whose groups it shares."""
+
+    def __init__(self, groups: protocol.Groups, codec: Codec | None) -> None:
+        self._set_up(groups, codec)
+
+
+def _disconnect(groups: protocol.Groups, calls: Calls, error: BaseException | None = None) -> None:
     calls.closed = True
     with contextlib.suppress(tw.ClosedError):
-        if lines.requests.rank in lines.servers:  # The groups are this rank's server's too.
-            for server in lines.servers:
-                lines.requests.isend(protocol.request(protocol.LEAVE), server)
+        if groups.requests.rank in groups.servers:  # The groups are this rank's server's too.
+            for server in groups.servers:
+                groups.requests.isend(protocol.request(protocol.LEAVE), server)
         else:
-            lines.close(error)
+            groups.close(error)
 
 
 def _asking_for(codec: Codec | None) -> Any:

@@ -16,14 +16,14 @@ class Part:
     """What a request asks of this server."""
 
     client: int
-    ticket: int
+    call_id: int
     operation: int
     payload: Any
     option: Any
     encoding: int
     codec: Codec | None
     plan: Action | None = None
-    """Its plan when it was staged, which is kept only for the memory that it has set aside."""
+    """Its plan when it was prepared, which is kept only for the memory that it has set aside."""
     abandoned: bool = False
 
     def keys(self) -> Collection[str] | None:
@@ -41,27 +41,27 @@ class Part:
         return keys
 
 
-class Holds:
+class HeldParts:
     def __init__(self) -> None:
         self.parts: dict[int, dict[int, Part]] = {}
-        """By client and ticket."""
+        """By client and call."""
         self._readers: dict[str | None, int] = {}
         self._writers: dict[str | None, int] = {}
         self._shapers: dict[str, dict[Part, None]] = {}
 
-    def get(self, client: int, ticket: int) -> Part | None:
-        return self.parts.get(client, {}).get(ticket)
+    def get(self, client: int, call_id: int) -> Part | None:
+        return self.parts.get(client, {}).get(call_id)
 
     def add(self, part: Part) -> None:
-        self.parts.setdefault(part.client, {})[part.ticket] = part
+        self.parts.setdefault(part.client, {})[part.call_id] = part
         self._count(part, 1)
         for key in part.payload if part.operation in protocol.WRITES else ():
             self._shapers.setdefault(key, {})[part] = None
 
-    def pop(self, client: int, ticket: int) -> Part | None:
-        part = self.get(client, ticket)
+    def pop(self, client: int, call_id: int) -> Part | None:
+        part = self.get(client, call_id)
         if part is not None:
-            _remove(self.parts, client, ticket)
+            _remove(self.parts, client, call_id)
             self._count(part, -1)
             for key in part.payload if part.operation in protocol.WRITES else ():
                 _remove(self._shapers, key, part)
@@ -76,7 +76,7 @@ class Holds:
         return any(None in count or not count.keys().isdisjoint(keys) for count in counts)
 
     def check_shapes(self, values: Mapping[str, Any]) -> None:
-        """What was staged has been promised to succeed, so its keys must keep their shapes."""
+        """What was prepared has been promised to succeed, so its keys must keep their shapes."""
         for key, value in values.items():
             if key in self._shapers:
                 part = next(iter(self._shapers[key]))  # They all agree.

@@ -4,44 +4,44 @@ import time
 from typing import Any
 
 import tensorwire as tw
-from tensorwire.lowlevel import abandon
+from tensorwire.lowlevel import Deadline, abandon
 from tensorwire.params import _protocol as protocol
-from tensorwire.params._memory import RETRY_SECONDS, Spare
+from tensorwire.params._memory import RETRY_SECONDS, Reserve
 
 _NOTHING = 0, 0, protocol.request(protocol.WAKE)
 
 
 class Listener:
-    def __init__(self, requests: tw.Communicator, spare: Spare) -> None:
-        self._requests, self._spare = requests, spare
+    def __init__(self, requests: tw.Communicator, reserve: Reserve) -> None:
+        self._requests, self._reserve = requests, reserve
         # A receive for each rank, because one from ANY would not report a death.
         self._listening: dict[tw.Request[Any], int] = {}
         self._unheard = [*range(requests.size)]
         self._resting: list[int] = []
         """Ranks whose next message there was no memory for, until `_rest_ends`."""
-        self._rest_ends = 0.0
+        self._rest_ends = Deadline(0)
         self._stuck: dict[int, int] = {}
         """The tag of each rank's latest such message."""
         self.refused: set[tuple[int, int]] = set()
         """The ranks and tags of those that must be dropped, should memory be found after all."""
 
-    def take(self, patience: float | None) -> tuple[int, int, protocol.Request]:
+    def take(self, timeout: float | None) -> tuple[int, int, protocol.Request]:
         """The next rank, tag and request. That may be a WAKE, LOST or REFUSED that is made here."""
         listening, unheard = self._listening, self._unheard
         try:
             if self._resting:
-                patience = self._rest(patience)
+                timeout = self._rest(timeout)
             while unheard:
                 listening[self._requests.irecv(unheard[-1], tw.ANY)] = unheard[-1]
                 unheard.pop()
             if not listening:
                 time.sleep(RETRY_SECONDS)
                 return _NOTHING
-            arrived = tw.wait_any(listening, patience)
+            arrived = tw.wait_any(listening, timeout)
         except tw.TimeoutError:
             return _NOTHING
         except MemoryError:
-            self._spare.give_up()
+            self._reserve.give_up()
             time.sleep(RETRY_SECONDS)
             return _NOTHING
         rank = listening.pop(arrived)
@@ -51,12 +51,12 @@ class Listener:
             return rank, 0, protocol.request(protocol.LOST)
         except (MemoryError, TypeError, ValueError) as error:  # It cannot be built here.
             if isinstance(error, MemoryError):
-                self._spare.give_up()
+                self._reserve.give_up()
             if arrived.status is None:
                 return self._starve(rank)
             if arrived.status.tag != 0:
                 return self._discard(arrived, rank, arrived.status.tag, error)
-            message = self._spare.insist(arrived.wait)
+            message = self._reserve.retry(arrived.wait)
         unheard.append(rank)
         tag = arrived.status.tag  # type: ignore[union-attr]
         if self.refused and (rank, tag) in self.refused:
@@ -70,29 +70,28 @@ class Listener:
             if request.cancel():
                 self._unheard.append(self._listening.pop(request))
 
-    def _rest(self, patience: float | None) -> float | None:
-        left = self._rest_ends - time.monotonic()
-        if left > 0:
-            return left if patience is None else min(left, patience)
+    def _rest(self, timeout: float | None) -> float | None:
+        if left := self._rest_ends.left():
+            return left if timeout is None else min(left, timeout)
         self._unheard += self._resting
         self._resting = []
-        return patience
+        return timeout
 
     def _discard(
         self, arrived: tw.Request[Any], rank: int, tag: int, error: Exception
     ) -> tuple[int, int, protocol.Request]:
         """A message that could not be built may wait again. A receive that nobody reads ends it."""
         abandon(arrived)
-        self._spare.insist(self._requests.irecv, rank, tag).cancel()
+        self._reserve.retry(self._requests.irecv, rank, tag).cancel()
         self._unheard.append(rank)
         return rank, tag, protocol.request(protocol.REFUSED, protocol.failure_of(error))
 
     def _starve(self, rank: int) -> tuple[int, int, protocol.Request]:
         """The message stays until its sender withdraws it, which a refusal prompts."""
         if not self._resting:
-            self._rest_ends = time.monotonic() + RETRY_SECONDS
+            self._rest_ends = Deadline(RETRY_SECONDS)
         self._resting.append(rank)
-        status = self._spare.insist(self._requests.probe, rank, tw.ANY)
+        status = self._reserve.retry(self._requests.probe, rank, tw.ANY)
         if status is None:
             return _NOTHING
         # It is only certain that this is the message that failed if it was first before as well.

@@ -5,18 +5,18 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from tensorwire.lowlevel import leaves
+from tensorwire.lowlevel import Deadline, leaves
 from tensorwire.params import _protocol as protocol
 
 T = TypeVar("T")
 
 RETRY_SECONDS = 0.02
-_INSIST_SECONDS = 5.0
-_SPARE_BYTES = 8 << 20
+_LONGEST_SHORTAGE_SECONDS = 5.0
+_RESERVE_BYTES = 8 << 20
 _SMALL_BYTES = 4 << 10
 
 
-class Spare:
+class Reserve:
     """Address space that is given up in a shortage, so that a full server can still be emptied."""
 
     def __init__(self) -> None:
@@ -28,21 +28,22 @@ class Spare:
 
     def regain(self) -> bool:
         try:
-            self.mapping = mmap.mmap(-1, _SPARE_BYTES, mmap.MAP_PRIVATE)
+            self.mapping = mmap.mmap(-1, _RESERVE_BYTES, mmap.MAP_PRIVATE)
         except (OSError, MemoryError):
             return False
         return True
 
-    def insist(self, call: Callable[..., T], *arguments: Any) -> T:
+    def retry(self, call: Callable[..., T], *arguments: Any) -> T:
         """For what it is too late to refuse. A shortage that does not pass ends the server."""
-        end = time.monotonic() + _INSIST_SECONDS
+        deadline = None
         while True:
             try:
                 return call(*arguments)
             except Exception as error:
-                if not protocol.is_shortage(error) or time.monotonic() > end:
+                if not protocol.is_shortage(error) or (deadline and deadline.has_passed()):
                     raise
                 self.give_up()
+            deadline = deadline or Deadline(_LONGEST_SHORTAGE_SECONDS)
             time.sleep(RETRY_SECONDS)
 
 

@@ -3,10 +3,10 @@
 A request is `(operation, payload, option, encoding, reply_codec)`, and its tag is the tag of its
 reply. A reply is `(result,)` or a failure, `(kind, text)`. Tag 0 is for what must never be refused.
 
-A request for one server is simply carried out. One for several takes two rounds. First each of
-them checks its part and holds it (STAGE), under a tag that is the call's ticket. Then one message
+A request for one server is simply carried out. One for several is a two-phase commit. First each
+of them checks its part and holds it (PREPARE), under a tag that is the call's id. Then one message
 to the first server, the lead, commits it (COMMIT), and the lead tells the others (RUN). Results
-come under the ticket plus one. A client that dies at any point has therefore changed everything or
+come under the id plus one. A client that dies at any point has therefore changed everything or
 nothing. Whatever waits for other clients goes this way too, and waits at the lead.
 
 Such a call takes effect at the moment when the lead carries it out, and the others hear of that a
@@ -31,7 +31,7 @@ GET, STORE, SWAP, ADD, DELETE, KEYS, PULL_ROWS, PUSH_ROWS, PUSH, CONFIGURE, SAVE
 # Operations that only wait.
 BARRIER, JOIN = range(20, 22)
 # From a client, about requests.
-STAGE, COMMIT, ABANDON, LEAVE, OUTCOME = range(30, 35)
+PREPARE, COMMIT, ABANDON, LEAVE, OUTCOME = range(30, 35)
 # From the lead to the other servers.
 RUN, FORGET, RETIRE, SYNCED = range(40, 44)
 # From the other servers to the lead.
@@ -115,7 +115,7 @@ def checked_ranks(
 
 
 @dataclass
-class Lines:
+class Groups:
     """The groups of one service. Two, so that one rank can be both a server and a client."""
 
     servers: list[int]
@@ -123,7 +123,7 @@ class Lines:
     replies: tw.Communicator
 
     @classmethod
-    def open(cls, comm: tw.Communicator, servers: list[int], name: str) -> "Lines":
+    def open(cls, comm: tw.Communicator, servers: list[int], name: str) -> "Groups":
         if not servers:
             raise ValueError("there must be at least one server")
         if not isinstance(name, str):

@@ -13,7 +13,7 @@ from tensorwire.codecs import Codec, checked
 from tensorwire.lowlevel import Deadline, copy_tree, new_lock
 from tensorwire.params import _checkpoint
 from tensorwire.params import _protocol as protocol
-from tensorwire.params._client import Client
+from tensorwire.params._client import Client, ColocatedClient
 from tensorwire.params._interrupts import without_interrupts
 from tensorwire.params._serving import Serving
 from tensorwire.params._shard import Shard
@@ -64,8 +64,8 @@ class Server:
         codecs = checked(known=known_codecs)
         self._shard = _first_shard(comm, ranks, values or {}, optimizer, bool(sync))
         # Last, so that a constructor that fails does not use up the groups that clients wait on.
-        self._lines = protocol.Lines.open(comm, ranks, name)
-        self._serving = Serving(self._lines, self._shard, self._clients, bool(sync), codecs)
+        self._groups = protocol.Groups.open(comm, ranks, name)
+        self._serving = Serving(self._groups, self._shard, self._clients, bool(sync), codecs)
         self._busy = new_lock()
         self._served = self._has_client = False
 
@@ -90,8 +90,8 @@ class Server:
             self._serving.pausing = False
             without_interrupts(self._serve, self._serving.pause)
             # A client on this rank may still be reading its last replies from the same groups.
-            if self._lines.requests.rank not in self._clients:
-                self._lines.close()
+            if self._groups.requests.rank not in self._clients:
+                self._groups.close()
             self._served = True
 
     def _serve(self) -> None:
@@ -100,25 +100,24 @@ class Server:
                 self._serving.run()
         except BaseException as error:
             self._served = True
-            self._lines.close(error)
+            self._groups.close(error)
             raise
 
     def client(self, *, codec: Codec | None = None) -> Client:
         """The client on this server's own rank, for use while another thread runs `serve`."""
-        rank = self._lines.requests.rank
+        rank = self._groups.requests.rank
         if rank not in self._clients:
             raise ValueError(f"rank {rank} must be among the clients, as in clients=range(size)")
         if self._has_client:
             raise ValueError("a rank has one client, which its threads may share")
         checked(codec)
-        client = Client.__new__(Client)
-        client._set_up(self._lines, codec)
+        client = ColocatedClient(self._groups, codec)
         self._has_client = True
         return client
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """`Client.save`, for the only server, before or after `serve`."""
-        if len(self._lines.servers) > 1:
+        if len(self._groups.servers) > 1:
             raise ValueError("this server has only a share of the keys; use Client.save")
         with self._idle("save()"):
             if self._shard.torn:
@@ -130,8 +129,8 @@ class Server:
         with self._idle("load()"):
             if self._serving.holds_parts():
                 raise tw.Error("load() cannot be called while clients' calls are under way")
-            shares = _checkpoint.shares_of(_checkpoint.read(path), self._lines.servers)
-            share = shares[self._lines.requests.rank]
+            shares = _checkpoint.shares_of(_checkpoint.read(path), self._groups.servers)
+            share = shares[self._groups.requests.rank]
 
             def load() -> None:
                 action = self._shard.plan_load(share["values"], (optimizer, share["optimizer"]))
@@ -145,7 +144,7 @@ class Server:
         if self._busy.locked():
             raise tw.Error(f"{call} cannot be called while the server runs; use a client")
         self._shard.table.follow_parameters()
-        return Deadline(0, None).holding(self._busy, "the server")
+        return Deadline(0).holding(self._busy, "the server")
 
 
 def _first_shard(

@@ -1,18 +1,18 @@
 """A server's loop. It never waits for any one rank, so a stalled client holds up nobody."""
 
 import contextlib
-import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar
 
 import tensorwire as tw
 from tensorwire.codecs import Codec, decode, encode, from_description
+from tensorwire.lowlevel import Deadline
 from tensorwire.params import _protocol as protocol
-from tensorwire.params._holds import Holds, Part
+from tensorwire.params._holds import HeldParts, Part
 from tensorwire.params._listener import Listener
-from tensorwire.params._lobby import Commit, Lobby, timeout_text
-from tensorwire.params._memory import Spare, is_small
+from tensorwire.params._memory import Reserve, is_small
+from tensorwire.params._pending import Commit, PendingCommits, timeout_text
 from tensorwire.params._shard import Shard
 from tensorwire.params._table import Action
 
@@ -23,25 +23,25 @@ _ABANDONED = "Error", "it was abandoned"
 class Serving:
     def __init__(
         self,
-        lines: protocol.Lines,
+        groups: protocol.Groups,
         shard: Shard,
         clients: list[int],
         sync: bool,
         codecs: list[Codec],
     ) -> None:
-        self._lines, self._shard, self._sync, self._codecs = lines, shard, sync, codecs
-        self._rank, self._lead = lines.requests.rank, lines.servers[0]
-        self._spare = Spare()
-        self._listener = Listener(lines.requests, self._spare)
-        self._lobby = Lobby(clients)
-        self._staged, self._deferred = Holds(), Holds()
+        self._groups, self._shard, self._sync, self._codecs = groups, shard, sync, codecs
+        self._rank, self._lead = groups.requests.rank, groups.servers[0]
+        self._reserve = Reserve()
+        self._listener = Listener(groups.requests, self._reserve)
+        self._pending = PendingCommits(clients)
+        self._prepared, self._deferred = HeldParts(), HeldParts()
         self._syncing: deque[tuple[int, int, int, bool]] = deque()
-        """For each deferred request: its SYNC's number, client, ticket, and if it is a STAGE."""
+        """For each deferred request: its SYNC's number, client, id, and if it is a PREPARE."""
         self._syncs = 0
         self._answering: dict[int, dict[int, tw.Request[None]]] = {}
         """By client and tag, the answers that may still be on their way."""
         self._fed_back: dict[int, int] = {}
-        """The ticket of each client's latest request with error feedback that was applied."""
+        """The id of each client's latest request with error feedback that was applied."""
         self._forgotten: set[int] = set()
         self._follows = self._rank != self._lead
         self._leads = not self._follows
@@ -49,40 +49,40 @@ class Serving:
 
     def run(self) -> None:
         """Until nobody is left to serve, or `pause`."""
-        lobby, take, handlers = self._lobby, self._listener.take, self._HANDLERS
+        pending, take, handlers = self._pending, self._listener.take, self._HANDLERS
         try:
-            while (lobby.clients or self._follows) and not self.pausing:
-                rank, tag, message = take(lobby.patience() if lobby.waiting else None)
+            while (pending.clients or self._follows) and not self.pausing:
+                rank, tag, message = take(pending.soonest.left() if pending.waiting else None)
                 handler = handlers.get(message[0])
                 if handler is None:
                     self._on_request(rank, tag, message)
                 else:
                     handler(self, rank, tag, message[1], message[2])
                 del message  # Its memory may be needed for the next.
-                if self._syncing and not self._staged.parts:
+                if self._syncing and not self._prepared.parts:
                     self._resume(self._syncs)
-                if lobby.waiting:
+                if pending.waiting:
                     self._release()
         finally:
             self._listener.stop()
-        if self._leads and not lobby.clients:
+        if self._leads and not pending.clients:
             self._leads = False
-            self._tell(self._lines.servers, protocol.RETIRE)
+            self._tell(self._groups.servers, protocol.RETIRE)
 
     def holds_parts(self) -> bool:
-        return bool(self._staged.parts)
+        return bool(self._prepared.parts)
 
     def pause(self) -> None:
         """For a signal's handler, at any point of `run`."""
         self.pausing = True
         with contextlib.suppress(tw.ClosedError):
-            self._lines.requests.isend(protocol.request(protocol.WAKE), self._rank)
+            self._groups.requests.isend(protocol.request(protocol.WAKE), self._rank)
 
     def _on_request(self, client: int, tag: int, request: protocol.Request) -> None:
-        staging = request[0] == protocol.STAGE
-        operation, payload, option, encoding, reply_codec = request[1] if staging else request
+        preparing = request[0] == protocol.PREPARE
+        operation, payload, option, encoding, reply_codec = request[1] if preparing else request
         try:
-            if client not in self._lobby.clients:
+            if client not in self._pending.clients:
                 raise ValueError(
                     f"rank {client} is not a client of the server at rank {self._rank}"
                 )
@@ -92,12 +92,12 @@ class Serving:
         except Exception as error:
             self._refuse(client, tag, error)
             return
-        if staging or self._staged.parts:
+        if preparing or self._prepared.parts:
             part = Part(client, tag, operation, payload, option, encoding, codec)
-            if staging:
-                return self._stage(part, may_defer=True)
+            if preparing:
+                return self._prepare(part, may_defer=True)
             if self._may_be_stale(part):
-                return self._defer(part, staging=False)
+                return self._defer(part, preparing=False)
         self._carry_out(client, tag, operation, payload, option, encoding, codec)
 
     def _carry_out(
@@ -126,68 +126,68 @@ class Serving:
             self._fed_back[client] = tag
         self._answer(client, tag, operation, result, codec)
 
-    def _stage(self, part: Part, may_defer: bool) -> None:
+    def _prepare(self, part: Part, may_defer: bool) -> None:
         try:
             if part.operation in protocol.WRITES:
                 self._check_write(part.payload)
             plan = self._shard.planners[part.operation](part.payload, part.option)
         except Exception as error:
             if may_defer and self._may_be_stale(part):
-                self._defer(part, staging=True)
+                self._defer(part, preparing=True)
             else:
-                self._refuse(part.client, part.ticket, error)
+                self._refuse(part.client, part.call_id, error)
             return
         if part.client not in self._forgotten:
             part.plan = plan if part.operation in protocol.WRITES else None
-            self._staged.add(part)
-        self._reply(part.client, part.ticket, (None,))
+            self._prepared.add(part)
+        self._reply(part.client, part.call_id, (None,))
 
     def _check_write(self, values: Mapping[str, Any]) -> None:
         held = self._shard.table.values
         for key in values:
             if key not in held and not self._shard.owns(key):
                 raise ValueError(
-                    f"{key!r} belongs to another of the servers {self._lines.servers}: "
+                    f"{key!r} belongs to another of the servers {self._groups.servers}: "
                     "every client and server must be given the same servers"
                 )
-        if self._staged.parts:
-            self._staged.check_shapes(values)
-        is_full = self._spare.mapping is None and not self._spare.regain()
+        if self._prepared.parts:
+            self._prepared.check_shapes(values)
+        is_full = self._reserve.mapping is None and not self._reserve.regain()
         if is_full and not (values.keys() <= held.keys() and is_small(values)):
             raise MemoryError
 
     def _may_be_stale(self, part: Part) -> bool:
         """Whether the lead may already have carried out something that this must come after."""
         return self._follows and (
-            self._staged.conflict_with(part) or self._deferred.conflict_with(part)
+            self._prepared.conflict_with(part) or self._deferred.conflict_with(part)
         )
 
-    def _defer(self, part: Part, staging: bool) -> None:
+    def _defer(self, part: Part, preparing: bool) -> None:
         self._syncs += 1
         self._deferred.add(part)
-        self._syncing.append((self._syncs, part.client, part.ticket, staging))
+        self._syncing.append((self._syncs, part.client, part.call_id, preparing))
         self._tell([self._lead], protocol.SYNC, self._syncs)
 
     def _resume(self, synced: int) -> None:
         while self._syncing and self._syncing[0][0] <= synced:
-            _, client, ticket, staging = self._syncing.popleft()
-            part = self._deferred.pop(client, ticket)
-            if part is not None and staging:
-                self._stage(part, may_defer=False)
+            _, client, call_id, preparing = self._syncing.popleft()
+            part = self._deferred.pop(client, call_id)
+            if part is not None and preparing:
+                self._prepare(part, may_defer=False)
             elif part is not None:
                 what = part.operation, part.payload, part.option, part.encoding, part.codec
-                self._carry_out(client, ticket, *what)
+                self._carry_out(client, call_id, *what)
 
     def _answer(
         self, client: int, tag: int, operation: int, result: Any, codec: Codec | None
     ) -> None:
         try:
             body = result if codec is None else encode(result, codec)
-            reply = self._lines.replies.isend((body,), client, tag)
+            reply = self._groups.replies.isend((body,), client, tag)
         except Exception as error:
             if operation in protocol.READS or not protocol.is_shortage(error):
                 return self._refuse(client, tag, error)
-            reply = self._spare.insist(self._lines.replies.isend, (result,), client, tag)
+            reply = self._reserve.retry(self._groups.replies.isend, (result,), client, tag)
         if not reply.done():
             earlier = self._answering.get(client, {}).items()
             self._answering[client] = {its: one for its, one in earlier if not one.done()}
@@ -199,11 +199,11 @@ class Serving:
 
     def _refuse(self, client: int, tag: int, error: Exception) -> None:
         if protocol.is_shortage(error):
-            self._spare.give_up()
+            self._reserve.give_up()
         self._reply(client, tag, protocol.failure_of(error))
 
     def _reply(self, client: int, tag: int, reply: object) -> None:
-        self._spare.insist(self._lines.replies.isend, reply, client, tag)
+        self._reserve.retry(self._groups.replies.isend, reply, client, tag)
 
     def _tell(
         self, servers: Iterable[int], operation: int, payload: Any = None, option: Any = None
@@ -211,65 +211,64 @@ class Serving:
         request = protocol.request(operation, payload, option)
         for server in servers:
             if server != self._rank:
-                self._spare.insist(self._lines.requests.isend, request, server)
+                self._reserve.retry(self._groups.requests.isend, request, server)
 
-    def _on_commit(self, client: int, tag: int, ticket: int, option: Any) -> None:
-        part = self._staged.get(client, ticket)
+    def _on_commit(self, client: int, tag: int, call_id: int, option: Any) -> None:
+        part = self._prepared.get(client, call_id)
         if part is None:  # Another of its threads has closed the client.
             self._reply(client, tag, _CLOSED)
             return
         servers, timeout, left = option
-        end = None if left is None else time.monotonic() + left
-        commit = Commit(client, part.operation, ticket, servers, timeout, end)
+        commit = Commit(client, part.operation, call_id, servers, timeout, Deadline(left))
         in_step = self._sync and part.operation == protocol.PUSH
         if in_step or part.operation in (protocol.BARRIER, protocol.JOIN):
-            self._lobby.enter(commit)
+            self._pending.add(commit)
         else:
             self._order([commit])
 
-    def _on_abandon(self, client: int, tag: int, ticket: int, option: tuple[bool, int]) -> None:
+    def _on_abandon(self, client: int, tag: int, call_id: int, option: tuple[bool, int]) -> None:
         committed, receipt = option
-        self._withdraw(client, ticket, committed)
+        self._withdraw(client, call_id, committed)
         self._reply(client, receipt, (None,))
 
-    def _on_outcome(self, client: int, tag: int, ticket: int, _: None) -> None:
-        self._withdraw(client, ticket, committed=True)
-        self._reply(client, tag, (self._fed_back.get(client) == ticket,))
+    def _on_outcome(self, client: int, tag: int, call_id: int, _: None) -> None:
+        self._withdraw(client, call_id, committed=True)
+        self._reply(client, tag, (self._fed_back.get(client) == call_id,))
 
-    def _withdraw(self, client: int, ticket: int, committed: bool) -> None:
-        for tag in (ticket, ticket + 1):
+    def _withdraw(self, client: int, call_id: int, committed: bool) -> None:
+        for tag in (call_id, call_id + 1):
             self._listener.refused.discard((client, tag))
             if answer := self._answering.get(client, {}).pop(tag, None):
                 answer.cancel()
-        self._deferred.pop(client, ticket)
-        part = self._staged.get(client, ticket)
+        self._deferred.pop(client, call_id)
+        part = self._prepared.get(client, call_id)
         if part is None:
             return
         part.abandoned = True
         if self._rank == self._lead:
-            self._discard(client, ticket)
+            self._discard(client, call_id)
         elif committed:  # This goes ahead of the SYNC for any later request of that client.
-            self._tell([self._lead], protocol.DISCARD, client, ticket)
+            self._tell([self._lead], protocol.DISCARD, client, call_id)
         else:
-            self._staged.pop(client, ticket)
+            self._prepared.pop(client, call_id)
 
-    def _discard(self, client: int, ticket: int) -> None:
-        commit = self._lobby.waiting.get(client)
-        if commit is not None and commit.ticket == ticket:
-            del self._lobby.waiting[client]
-        if self._staged.get(client, ticket):
-            self._tell(self._lines.servers, protocol.RUN, [(client, ticket)], _ABANDONED)
-            self._run([(client, ticket)], _ABANDONED)
+    def _discard(self, client: int, call_id: int) -> None:
+        commit = self._pending.waiting.get(client)
+        if commit is not None and commit.call_id == call_id:
+            del self._pending.waiting[client]
+        if self._prepared.get(client, call_id):
+            self._tell(self._groups.servers, protocol.RUN, [(client, call_id)], _ABANDONED)
+            self._run([(client, call_id)], _ABANDONED)
 
     def _release(self) -> None:
-        if ready := self._lobby.take_ready():
+        if ready := self._pending.take_ready():
             self._order(ready)
-        for commit, absent in self._lobby.take_expired():
+        for commit, absent in self._pending.take_expired():
             self._order([commit], ("TimeoutError", timeout_text(commit, absent)))
 
     def _order(self, commits: list[Commit], failure: protocol.Failure | None = None) -> None:
-        entries = [(commit.client, commit.ticket) for commit in commits]
-        parts, action = self._unstage(entries), None
+        entries = [(commit.client, commit.call_id) for commit in commits]
+        parts, action = self._take_prepared(entries), None
         try:
             action = None if failure else self._plan(parts)
         except Exception as error:  # Nobody has been told yet, so it can still be called off.
@@ -278,8 +277,8 @@ class Serving:
         self._finish(parts, failure or action)
 
     def _run(self, entries: list[Any], failure: protocol.Failure | None) -> None:
-        """Do as the lead has done: carry out staged parts, or with a `failure` discard them."""
-        parts, action = self._unstage(entries), None
+        """Do as the lead has done: carry out prepared parts, or with a `failure` discard them."""
+        parts, action = self._take_prepared(entries), None
         if not parts:
             return
         if failure is None and parts[0].operation in protocol.READS:
@@ -288,11 +287,11 @@ class Serving:
             except Exception as error:
                 failure = protocol.failure_of(error)
         elif failure is None:
-            action = self._spare.insist(self._plan, parts)
+            action = self._reserve.retry(self._plan, parts)
         self._finish(parts, failure or action)
 
-    def _unstage(self, entries: list[Any]) -> list[Part]:
-        return [part for entry in entries if (part := self._staged.pop(*entry))]
+    def _take_prepared(self, entries: list[Any]) -> list[Part]:
+        return [part for entry in entries if (part := self._prepared.pop(*entry))]
 
     def _plan(self, parts: list[Part]) -> Action:
         """Several are the pushes of one step, or only wait."""
@@ -313,17 +312,17 @@ class Serving:
             # If this raises, as an optimizer may, the server ends and nobody sees half an update.
             self._shard.torn = True
             may_repeat = parts[0].operation in protocol.WRITES
-            result = self._spare.insist(verdict) if may_repeat else verdict()
+            result = self._reserve.retry(verdict) if may_repeat else verdict()
             self._shard.torn = False
         for part in parts:
             if callable(verdict) and part.encoding == protocol.FED_BACK:
-                self._fed_back[part.client] = part.ticket
+                self._fed_back[part.client] = part.call_id
             if part.abandoned:
                 continue
             if callable(verdict):
-                self._answer(part.client, part.ticket + 1, part.operation, result, part.codec)
+                self._answer(part.client, part.call_id + 1, part.operation, result, part.codec)
             else:
-                self._reply(part.client, part.ticket + 1, verdict)
+                self._reply(part.client, part.call_id + 1, verdict)
 
     def _on_lost(self, rank: int, *_: Any) -> None:
         self._drop(rank)
@@ -331,18 +330,18 @@ class Serving:
             self._lose_lead()
 
     def _drop(self, client: int) -> None:
-        if client in self._lobby.clients:
-            self._lobby.clients.remove(client)
+        if client in self._pending.clients:
+            self._pending.clients.remove(client)
             # Its commit may still be on the way from the lead, so only the lead can decide this.
             if self._rank == self._lead:
-                self._lobby.waiting.pop(client, None)
-                self._tell(self._lines.servers, protocol.FORGET, client)
+                self._pending.waiting.pop(client, None)
+                self._tell(self._groups.servers, protocol.FORGET, client)
                 self._forget(client, _CLOSED)
 
     def _forget(self, client: int, failure: protocol.Failure) -> None:
         self._forgotten.add(client)
-        for ticket in [*self._staged.parts.get(client, ())]:
-            self._run([(client, ticket)], failure)
+        for call_id in [*self._prepared.parts.get(client, ())]:
+            self._run([(client, call_id)], failure)
 
     def _lose_lead(self) -> None:
         self._follows = False
@@ -350,7 +349,7 @@ class Serving:
             "PeerLostError",
             f"the parameter server at rank {self._lead} has ended or was lost",
         )
-        for client in range(self._lines.requests.size):
+        for client in range(self._groups.requests.size):
             self._forget(client, failure)
 
     # Not bound methods, whose cycle would keep the groups of a dropped server open.
@@ -364,7 +363,7 @@ class Serving:
         protocol.RETIRE: lambda self, *_: self._lose_lead(),
         protocol.SYNC: lambda self, rank, tag, count, _: self._tell([rank], protocol.SYNCED, count),
         protocol.SYNCED: lambda self, rank, tag, count, _: self._resume(count),
-        protocol.DISCARD: lambda self, rank, tag, client, ticket: self._discard(client, ticket),
+        protocol.DISCARD: lambda self, rank, tag, client, call_id: self._discard(client, call_id),
         protocol.WAKE: lambda *_: None,
         protocol.LOST: _on_lost,
         protocol.REFUSED: lambda self, rank, tag, failure, _: self._reply(rank, tag, failure),

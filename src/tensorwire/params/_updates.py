@@ -12,7 +12,7 @@ from tensorwire.params._calls import Calls
 
 
 class _Update(NamedTuple):
-    ticket: int
+    call_id: int
     servers: set[int]
     feedback: ErrorFeedback
     remainders: dict[Any, Any]
@@ -55,7 +55,7 @@ class Updates:
         with deadline.holding(self._lock, "the client"):
             self._settle(shares, deadline)
             feedback = self._feedback.setdefault(stream, ErrorFeedback())
-            update, parts = _Update(next(self._calls.tickets), set(shares), feedback, {}), {}
+            update, parts = _Update(next(self._calls.ids), set(shares), feedback, {}), {}
             for rank, share in shares.items():
                 if rows is None:
                     message, remainders = feedback.encode(share, codec)
@@ -65,14 +65,14 @@ class Updates:
                 update.remainders.update(remainders)
             decider = next(iter(parts))
             self._in_doubt[decider] = update
-            results = self._calls.run(parts, deadline, ticket=update.ticket)
+            results = self._calls.run(parts, deadline, call_id=update.call_id)
             self._conclude(decider, applied=True)
             return results
 
     def _settle(self, servers: Iterable[int], deadline: Deadline) -> None:
         for decider, update in [*self._in_doubt.items()]:
             if not update.servers.isdisjoint(servers):
-                question, applied = protocol.request(protocol.OUTCOME, update.ticket), False
+                question, applied = protocol.request(protocol.OUTCOME, update.call_id), False
                 with contextlib.suppress(tw.PeerLostError):
                     applied = self._calls.ask(decider, question, deadline)
                 self._conclude(decider, applied)

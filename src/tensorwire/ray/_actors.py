@@ -16,7 +16,7 @@ _GRACE_SECONDS = 5.0
 
 
 class _Membership(NamedTuple):
-    ticket: str
+    group_id: str
     comm: tw.Communicator
 
 
@@ -30,11 +30,11 @@ class Group:
 
     def __init__(self, actors: list[Any], name: str) -> None:
         self.actors, self.name = actors, name
-        self._ticket = uuid.uuid4().hex
+        self.id = uuid.uuid4().hex
 
     def close(self) -> None:
         """Close the communicator in each actor that is alive, after its earlier tasks."""
-        for closing in self._start_leaving():
+        for closing in _start_leaving(self):
             with contextlib.suppress(ray.exceptions.RayActorError):
                 ray.get(closing)
 
@@ -43,15 +43,12 @@ class Group:
 
     def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
         if failure:  # An actor may be stuck, and the error must not wait for it.
-            self._start_leaving()
+            _start_leaving(self)
         else:
             self.close()
 
     def __repr__(self) -> str:
         return f"<tensorwire.ray.Group {self.name!r} of {len(self.actors)} actors>"
-
-    def _start_leaving(self) -> list[Any]:
-        return [actor.__ray_call__.remote(_leave, self.name, self._ticket) for actor in self.actors]
 
 
 def connect(
@@ -66,17 +63,17 @@ def connect(
         raise TypeError(f"name must be a str, not {type(name).__name__}")
     timeout = Deadline(timeout).seconds
     group = Group(_checked(list(actors)), name)
-    store = _joining.RayStore(group._ticket)
+    store = _joining.RayStore(group.id)
     store.invite()
     try:
-        arguments = len(group.actors), name, timeout, group._ticket
+        arguments = len(group.actors), name, timeout, group.id
         # Without retries, a task for an actor that Ray is restarting fails at once.
         calls = [actor.__ray_call__.options(max_task_retries=-1) for actor in group.actors]
         _wait_for(
             [call.remote(_join, rank, *arguments) for rank, call in enumerate(calls)], timeout
         )
     except BaseException:
-        group._start_leaving()
+        _start_leaving(group)
         raise
     finally:
         store.clear()
@@ -128,25 +125,29 @@ def _wait_for(joins: list[Any], timeout: float | None) -> None:
 
 
 def _join(
-    actor: object, rank: int, size: int, name: str, timeout: float | None, ticket: str
+    actor: object, rank: int, size: int, name: str, timeout: float | None, group_id: str
 ) -> Exception | None:
     """Return any failure. Once one actor has failed, Ray would log what the others raise."""
     if name in _memberships and not _memberships[name].comm.closed:
-        if _memberships[name].ticket == ticket:  # Ray has repeated this task.
+        if _memberships[name].group_id == group_id:  # Ray has repeated this task.
             return None
         return ValueError(
             f"the actor of rank {rank} already has a communicator named {name!r}: "
             "close that group, or choose another name"
         )
-    store = _joining.RayStore(ticket, needs_invitation=True)
+    store = _joining.RayStore(group_id, needs_invitation=True)
     try:
-        _memberships[name] = _Membership(ticket, _joining.join(store, rank, size, name, timeout))
+        _memberships[name] = _Membership(group_id, _joining.join(store, rank, size, name, timeout))
     except Exception as failure:
         failure.add_note(f"This happened in the actor of rank {rank}.")
         return failure
     return None
 
 
-def _leave(actor: object, name: str, ticket: str) -> None:
-    if name in _memberships and _memberships[name].ticket == ticket:
+def _start_leaving(group: Group) -> list[Any]:
+    return [actor.__ray_call__.remote(_leave, group.name, group.id) for actor in group.actors]
+
+
+def _leave(actor: object, name: str, group_id: str) -> None:
+    if name in _memberships and _memberships[name].group_id == group_id:
         _memberships.pop(name).comm.close()

@@ -21,7 +21,7 @@ def register() -> None:
 def _create_group(options: Any, backend_options: Any) -> Group:
     # torch drops every other backend of a group once one is written in Python, and tells that one
     # nothing of them. They can only be found among its caller's variables.
-    caller = sys._getframe(1).f_locals
+    caller = sys._getframe(1).f_locals  # noqa: SLF001
     config = caller.get("backend_config")
     backends = config.get_device_backend_map() if config else {"cpu": NAME}
     ours = [device for device, backend in backends.items() if backend == NAME]
@@ -37,7 +37,7 @@ def _join(options: Any) -> tw.Communicator:
     world = dist.group.WORLD
     name = f"torch-{options.group_id}"
     if isinstance(world, Group) and options.global_ranks_in_group:
-        return world._comm.group(options.global_ranks_in_group, name)
+        return world.comm.group(options.global_ranks_in_group, name)
     return tw.init(
         options.group_rank,
         options.group_size,

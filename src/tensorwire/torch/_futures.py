@@ -1,9 +1,7 @@
 """Torch futures for requests, which is how DDP and its hooks wait."""
 
-import math
 import os
 import threading
-import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -103,12 +101,12 @@ class _Watchdog:
     def _reset(self) -> None:
         self._lock = new_rlock()
         self._bell = Bell()
-        self._deadlines: dict[Callable[[], None], float] = {}
-        self._next_look = math.inf
+        self._deadlines: dict[Callable[[], None], Deadline] = {}
+        self._next_look = Deadline(None)
         self._started = False
 
     def watch(self, expire: Callable[[], None], timeout: float) -> None:
-        deadline = Deadline(timeout).end
+        deadline = Deadline(timeout)
         with self._lock:
             if not self._started:
                 Daemon("tensorwire-timeouts", self._run).start()
@@ -130,14 +128,15 @@ class _Watchdog:
             expire()
             self.forget(expire)
         else:
-            self._bell.wait(self._next_look - time.monotonic())
+            self._bell.wait(self._next_look.left())
 
     def _overdue(self) -> Callable[[], None] | None:
         """Apart from the wait, during which its copy would keep finished works' tensors alive."""
         with self._lock:
-            deadlines, now = self._deadlines.copy(), time.monotonic()
-            self._next_look = soonest = min([*deadlines.values(), now + 3600])
-        return None if soonest > now else min(deadlines, key=deadlines.__getitem__)
+            deadlines = self._deadlines.copy()
+            self._next_look = min([*deadlines.values(), Deadline(3600)])
+        first = min(deadlines, key=deadlines.__getitem__, default=None)
+        return first if first and deadlines[first].has_passed() else None
 
 
 _watchdog = _Watchdog()

@@ -1,8 +1,7 @@
 """Groups such as "cpu:tensorwire,cuda:nccl", in which another backend serves some devices."""
 
 from collections.abc import Callable, Iterable
-from datetime import timedelta
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -61,7 +60,7 @@ def _create_backend(name: str, device: str, options: Any, backend_options: Any) 
         backend: Any = c10d.ProcessGroupGloo(*place, options.timeout)
     else:
         settings = backend_options or c10d.ProcessGroupNCCL.Options()
-        settings._timeout, settings.group_name = options.timeout, options.group_id
+        settings._timeout, settings.group_name = options.timeout, options.group_id  # noqa: SLF001
         settings.global_ranks_in_group = options.global_ranks_in_group
         backend = c10d.ProcessGroupNCCL(*place, settings)
     backend._set_sequence_number_for_group()
@@ -82,47 +81,19 @@ class MixedGroup(Group):
         others: dict[str, dist.ProcessGroup],
     ) -> None:
         super().__init__(comm, options, devices)
-        self._others = others
+        self.others = others
         for device, group in others.items():
             if type(group) is dist.ProcessGroup:
                 # For torch's C++ code, which looks up the backend for a device here.
                 backend = group._get_backend(torch.device(device))
                 self._register_backend(torch.device(device), _backend_type(backend.name()), backend)
 
-    def _each_other(self) -> set[dist.ProcessGroup]:
-        return set(self._others.values())
-
-    def _set_group_name(self, name: str) -> None:
-        super()._set_group_name(name)
-        for group in self._each_other():
-            group._set_group_name(cast("c10d.GroupName", name))  # Torch 2.9 has no such type.
-
-    def _set_group_desc(self, desc: str) -> None:
-        super()._set_group_desc(desc)
-        for group in self._each_other():
-            group._set_group_desc(desc)
-
-    def set_timeout(self, timeout: timedelta) -> None:
-        super().set_timeout(timeout)
-        for group in self._each_other():
-            group.set_timeout(timeout)
-
-    def shutdown(self) -> None:
-        for group in self._each_other():
-            group.shutdown()
-        super().shutdown()
-
-    def abort(self) -> None:
-        for group in self._each_other():
-            group.abort()
-        super().abort()
-
     @property
     def _device_types(self) -> list[torch.device]:
-        return [torch.device(device) for device in (*self._devices, *self._others)]
+        return [torch.device(device) for device in (*self._devices, *self.others)]
 
     def _get_backend(self, device: torch.device) -> Any:
-        other = self._others.get(device.type)
+        other = self.others.get(device.type)
         return super()._get_backend(device) if other is None else other._get_backend(device)
 
 
@@ -142,10 +113,21 @@ def _routed(name: str) -> Callable[..., Any]:
     ours = getattr(Group, name)
 
     def method(self: MixedGroup, *args: Any, **kwargs: Any) -> Any:
-        other = self._others.get(_device_type((*args, *kwargs.values())) or "")
+        other = self.others.get(_device_type((*args, *kwargs.values())) or "")
         return (
             ours(self, *args, **kwargs) if other is None else getattr(other, name)(*args, **kwargs)
         )
+
+    return method
+
+
+def _sent_to_all(name: str) -> Callable[..., None]:
+    ours = getattr(Group, name)
+
+    def method(self: MixedGroup, *args: Any, **kwargs: Any) -> None:
+        for group in set(self.others.values()):
+            getattr(group, name)(*args, **kwargs)
+        ours(self, *args, **kwargs)
 
     return method
 
@@ -156,4 +138,6 @@ _COLLECTIVES = [
 _OTHER_CALLS = ["send", "recv", "recv_anysource", "_start_coalescing", "_end_coalescing"]
 for _name in _COLLECTIVES + _OTHER_CALLS:
     setattr(MixedGroup, _name, _routed(_name))
+for _name in ["_set_group_name", "_set_group_desc", "set_timeout", "shutdown", "abort"]:
+    setattr(MixedGroup, _name, _sent_to_all(_name))
 opaque(MixedGroup)

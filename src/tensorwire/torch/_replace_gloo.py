@@ -25,8 +25,9 @@ def _create_group_without_gloo(
         return _create_group(size, rank, members, backend, *args, **kwargs)
     pairs = [f"{device}:{NAME if name == 'gloo' else name}" for device, name in named.items()]
     group, store = _create_group(size, rank, members, ",".join(pairs), *args, **kwargs)
-    if group in c10d._world.pg_map:
+    world = c10d._world  # noqa: SLF001
+    if group in world.pg_map:
         # Scripts branch on `get_backend()`, so it goes on saying what they asked for.
-        c10d._world.pg_map[group] = backend, store
-        c10d._world.pg_backend_config[group] = str(config)
+        world.pg_map[group] = backend, store
+        world.pg_backend_config[group] = str(config)
     return group, store

@@ -320,13 +320,13 @@ def test_an_error_in_closing_one_communicator_does_not_skip_the_next(start):
 def test_dropping_an_adapter_neither_waits_nor_loses_a_send(start, threads):
     script, comm = start(f"""
         import _thread
-        from tensorwire.compat._ownership import close_when_dropped
+        from tensorwire.lowlevel import close_when_dropped
         class Owner: pass
         def refuse(*_): raise RuntimeError("can't start new thread")
         owner, comm = Owner(), join()
         if not {threads}:
             _thread.start_new_thread = refuse
-        close_when_dropped(owner, comm)
+        close_when_dropped(comm, owner)
         comm.isend(large, 1)
         del owner, comm
         print("dropped", flush=True)

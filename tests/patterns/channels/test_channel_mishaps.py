@@ -248,7 +248,7 @@ def test_a_shortage_that_is_over_before_recv_goes_unnoticed(comm):
         else:
             with short_of_memory():
                 comm.side.tell(0)
-                wait_until(channel._stream.has_news)
+                wait_until(channel._stream.has_message)
             assert [value.size for value in channel] == [TOO_LARGE]
 
 

@@ -140,7 +140,7 @@ def test_a_bad_request_raises_and_changes_nothing_on_any_server(comm, client):
             call()
     values = client.get_many()
     assert not (values[a].any() or values[b]["x"].any()) and out.tolist() == [7] * 3
-    assert client.store_many({a: np.ones(9), b: 1, c: 2}) == 3  # Nothing stayed staged.
+    assert client.store_many({a: np.ones(9), b: 1, c: 2}) == 3  # Nothing stayed prepared.
     assert comm._unmatched()[1] == 0
 
 

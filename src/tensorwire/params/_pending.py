@@ -1,12 +1,12 @@
 """Which clients wait for which, at the lead server."""
 
-import math
-import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from tensorwire.lowlevel import Deadline
 from tensorwire.params import _protocol as protocol
 
+_NEVER = Deadline(None)
 _AIMS = {
     protocol.PUSH: "a synchronous step",
     protocol.BARRIER: "barrier()",
@@ -17,26 +17,25 @@ _AIMS = {
 class Commit(NamedTuple):
     client: int
     operation: int
-    ticket: int
-    """The tag of its STAGE requests."""
+    call_id: int
+    """The tag of its PREPARE requests."""
     servers: list[int]
     timeout: float | None
-    end: float | None
-    """When the timeout runs out, on this server's clock."""
+    deadline: Deadline
+    """What was left of that timeout when the commit came."""
 
 
-class Lobby:
+class PendingCommits:
     def __init__(self, clients: Iterable[int]) -> None:
         self.clients = set(clients)
         """Those that have not left or died."""
         self.waiting: dict[int, Commit] = {}
-        self._soonest = math.inf
+        self.soonest = _NEVER
         """No timeout runs out before this."""
 
-    def enter(self, commit: Commit) -> None:
+    def add(self, commit: Commit) -> None:
         self.waiting[commit.client] = commit
-        if commit.end is not None:
-            self._soonest = min(self._soonest, commit.end)
+        self.soonest = min(self.soonest, commit.deadline)
 
     def take_ready(self) -> list[Commit]:
         """Those that wait for nobody any more, in rank order. They all wait for the same thing.
@@ -51,19 +50,15 @@ class Lobby:
                     return [self.waiting.pop(rank) for rank in sorted(ranks)]
         return []
 
-    def patience(self) -> float | None:
-        """Seconds within which no timeout runs out."""
-        return None if self._soonest == math.inf else max(self._soonest - time.monotonic(), 0)
-
     def take_expired(self) -> list[tuple[Commit, list[int]]]:
         """Those whose time has run out, each with the ranks that it still waited for."""
-        now = time.monotonic()
-        if now < self._soonest:
+        if not self.soonest.has_passed():
             return []
         absent = sorted(self.clients - self.waiting.keys())
-        ends = {rank: one.end for rank, one in self.waiting.items() if one.end is not None}
-        self._soonest = min((end for end in ends.values() if end > now), default=math.inf)
-        return [(self.waiting.pop(rank), absent) for rank, end in ends.items() if end <= now]
+        late = [rank for rank, one in self.waiting.items() if one.deadline.has_passed()]
+        expired = [(self.waiting.pop(rank), absent) for rank in late]
+        self.soonest = min((one.deadline for one in self.waiting.values()), default=_NEVER)
+        return expired
 
 
 def timeout_text(commit: Commit, absent: list[int]) -> str:
