@@ -170,6 +170,7 @@ class Communicator(Collectives):
         """Returns what the user should be warned of."""
         if self._world.engine.forked:
             return []
+        self._copier = None
         try:
             if self._context == 0:
                 lifetime.close_dependents(self._world, after_exception)

@@ -22,21 +22,17 @@ def copy_tree(value: object, comm: Communicator | None = None, out: Any = None) 
     alone, comm._copier = comm._copier, None
     if alone is None:
         alone = comm.group([comm.rank], "tensorwire copy")
-    if out is None:
-        out = alone.sendrecv(value, 0, 0, timeout=None)
-    else:
-        _fill(alone, out, value)
-    comm._copier = alone
-    return out
-
-
-def _fill(alone: Communicator, out: object, value: object) -> None:
     try:
-        # Receives first, because closing cancels those, and would wait for a send.
-        filling, otherwise = alone.irecv_into(out, 0), alone.irecv(0)
-        alone.send(value, 0, timeout=None)
-        otherwise.cancel()
-        filling.wait(None)
+        if out is None:
+            out = alone.sendrecv(value, 0, 0, timeout=None)
+        else:
+            # The second receive takes a message that does not fit, so that the send can end.
+            filling, otherwise = alone.irecv_into(out, 0), alone.irecv(0)
+            alone.send(value, 0, timeout=None)
+            otherwise.cancel()
+            filling.wait(None)
     except BaseException:
         alone.abort()
         raise
+    comm._copier = alone
+    return out

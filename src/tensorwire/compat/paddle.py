@@ -119,7 +119,7 @@ class ProcessGroup:
 
     def all_gather(self, out_list: Any, tensor: Any, sync_op: bool | None = None) -> Task:
         """Paddle's older form, `all_gather(tensor, out)` with one tensor as `out`, works too."""
-        if sync_op is None and not _is_list(out_list):
+        if sync_op is None and not isinstance(out_list, Sequence):
             out_list, tensor = tensor, out_list
         call = prepare.all_gather_into(self._comm, out_list, tensor)
         return self._launch(call, sync_op)
@@ -129,7 +129,7 @@ class ProcessGroup:
 
     def scatter(self, out: Any, in_list: Any, src: int, sync_op: bool | None = None) -> Task:
         """Paddle's older form, `scatter(tensor, out, src)` with one tensor to cut, works too."""
-        if sync_op is None and in_list is not None and not _is_list(in_list):
+        if sync_op is None and in_list is not None and not isinstance(in_list, Sequence):
             out, in_list = in_list, out
         return self._launch(prepare.scatter_into(self._comm, out, in_list, src), sync_op)
 
@@ -166,10 +166,6 @@ def _op_name(op: Any) -> Op:
     if not 0 <= int(op) < len(_OPS):
         raise ValueError(f"{op!r} is not one of Paddle's ReduceOp")
     return _OPS[int(op)]
-
-
-def _is_list(value: object) -> bool:
-    return isinstance(value, Sequence)
 
 
 class _PaddleStore(stores.Store):

@@ -143,7 +143,8 @@ class NcclCommunicator:
         """Put rank r's `x` in every rank's `out[r]`: a list, or one array of equal parts."""
         source = self._operand(x, stream, False)
         if isinstance(out, list | tuple):
-            return self._exchange(self._parts(out, stream, True), dict.fromkeys(self._all, source))
+            sources = dict.fromkeys(range(self.size), source)
+            return self._exchange(self._parts(out, stream, True), sources)
         target = self._operand(out, stream, True)
         _check_fit(target, source, self.size)
         arguments = source.address, target.address, source.nbytes, _BYTE, source.handle
@@ -202,10 +203,6 @@ class NcclCommunicator:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._session.close(is_failure(error))
-
-    @property
-    def _all(self) -> range:
-        return range(self.size)
 
     def _seconds(self, timeout: Timeout) -> float | None:
         return Deadline(timeout, self._comm.timeout).seconds

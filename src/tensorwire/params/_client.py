@@ -86,10 +86,9 @@ class Client:
         try:
             if codec is not None or shared:
                 return self.get_many([key], outs, shared=shared, codec=codec, timeout=timeout)[key]
+            request = protocol.request(protocol.GET, [key])
             server = protocol.owner_of(key, self._servers)
-            return self._calls.ask(server, protocol.request(protocol.GET, [key]), timeout, outs)[
-                key
-            ]
+            return self._calls.ask(server, request, timeout, outs)[key]
         except KeyError:
             if default is _RAISE:
                 raise

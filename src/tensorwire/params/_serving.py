@@ -98,18 +98,10 @@ class Serving:
                 return self._prepare(part, may_defer=True)
             if self._may_be_stale(part):
                 return self._defer(part, preparing=False)
-        self._carry_out(client, tag, operation, payload, option, encoding, codec)
+        self._carry_out(client, tag, (operation, payload, option, encoding, codec))
 
-    def _carry_out(
-        self,
-        client: int,
-        tag: int,
-        operation: int,
-        payload: Any,
-        option: Any,
-        encoding: int,
-        codec: Codec | None,
-    ) -> None:
+    def _carry_out(self, client: int, tag: int, decoded: protocol.Request) -> None:
+        operation, payload, option, encoding, codec = decoded
         shard = self._shard
         try:
             if operation in protocol.WRITES:
@@ -175,8 +167,8 @@ class Serving:
             if part is not None and preparing:
                 self._prepare(part, may_defer=False)
             elif part is not None:
-                what = part.operation, part.payload, part.option, part.encoding, part.codec
-                self._carry_out(client, call_id, *what)
+                decoded = part.operation, part.payload, part.option, part.encoding, part.codec
+                self._carry_out(client, call_id, decoded)
 
     def _answer(
         self, client: int, tag: int, operation: int, result: Any, codec: Codec | None
@@ -268,27 +260,19 @@ class Serving:
 
     def _order(self, commits: list[Commit], failure: protocol.Failure | None = None) -> None:
         entries = [(commit.client, commit.call_id) for commit in commits]
-        parts, action = self._take_prepared(entries), None
-        try:
-            action = None if failure else self._plan(parts)
-        except Exception as error:  # Nobody has been told yet, so it can still be called off.
-            failure = protocol.failure_of(error)
+        parts = self._take_prepared(entries)
+        # Nobody has been told yet, so it can still be called off.
+        verdict = failure or _attempt(self._plan, parts)
+        failure = None if callable(verdict) else verdict
         self._tell(commits[0].servers, protocol.RUN, entries, failure)
-        self._finish(parts, failure or action)
+        self._finish(parts, verdict)
 
     def _run(self, entries: list[Any], failure: protocol.Failure | None) -> None:
         """Do as the lead has done: carry out prepared parts, or with a `failure` discard them."""
-        parts, action = self._take_prepared(entries), None
-        if not parts:
-            return
-        if failure is None and parts[0].operation in protocol.READS:
-            try:
-                action = self._plan(parts)
-            except Exception as error:
-                failure = protocol.failure_of(error)
-        elif failure is None:
-            action = self._reserve.retry(self._plan, parts)
-        self._finish(parts, failure or action)
+        if parts := self._take_prepared(entries):
+            # A read can still fail by itself. The other servers may have written already.
+            attempt = _attempt if parts[0].operation in protocol.READS else self._reserve.retry
+            self._finish(parts, failure or attempt(self._plan, parts))
 
     def _take_prepared(self, entries: list[Any]) -> list[Part]:
         return [part for entry in entries if (part := self._prepared.pop(*entry))]
@@ -301,7 +285,7 @@ class Serving:
             return self._shard.trained().plan_step([part.payload for part in parts])
         return self._shard.planners[first.operation](first.payload, first.option)
 
-    def _finish(self, parts: list[Part], verdict: Action | protocol.Failure | None) -> None:
+    def _finish(self, parts: list[Part], verdict: Action | protocol.Failure) -> None:
         result = None
         if callable(verdict) and parts[0].operation in protocol.READS:
             try:
@@ -368,3 +352,10 @@ class Serving:
         protocol.LOST: _on_lost,
         protocol.REFUSED: lambda self, rank, tag, failure, _: self._reply(rank, tag, failure),
     }
+
+
+def _attempt(plan: Callable[[list[Part]], Action], parts: list[Part]) -> Action | protocol.Failure:
+    try:
+        return plan(parts)
+    except Exception as error:
+        return protocol.failure_of(error)

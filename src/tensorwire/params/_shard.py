@@ -26,7 +26,7 @@ class Shard:
             protocol.DELETE: lambda key, _: self.table.plan_delete(key),
             protocol.KEYS: lambda *_: lambda: [*self.table.values],
             protocol.PULL_ROWS: lambda key, rows: lambda: self.table.pull_rows(key, rows),
-            protocol.PUSH_ROWS: self._push_rows,
+            protocol.PUSH_ROWS: lambda new, option: self.table.plan_push_rows(new, *option),
             protocol.PUSH: self._push,
             protocol.CONFIGURE: lambda *given: self.trained().plan_configure(*given),
             protocol.SAVE: lambda *_: self.snapshot,
@@ -85,10 +85,6 @@ class Shard:
         (key,) = values
         add = self.table.plan_store(values, "accumulate")
         return _then(add, lambda: {key: self.table.values[key]})
-
-    def _push_rows(self, values: Any, option: tuple[str, Any, str]) -> Action:
-        key, rows, mode = option
-        return self.table.plan_push_rows(key, rows, values, mode)
 
     def _push(self, gradients: Mapping[str, Any], _: None) -> Action:
         training = self.trained()

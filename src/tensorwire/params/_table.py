@@ -118,7 +118,7 @@ class Table:
         table = self._rows_of(key, rows)
         return from_numpy(table.take(rows, axis=0), Library.of(self.values[key]))
 
-    def plan_push_rows(self, key: str, rows: Array, values: Any, mode: str) -> Action:
+    def plan_push_rows(self, values: Any, key: str, rows: Array, mode: str) -> Action:
         table = self._rows_of(key, rows)
         wanted = _array_text(table.dtype, rows.shape + table.shape[1:])
         if _leaf_text(values) != wanted:

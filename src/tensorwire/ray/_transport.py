@@ -66,11 +66,6 @@ class FetchService:
             server.start()
             self._server = server
 
-    def release_sent(self) -> None:
-        """The engine lets go of finished sends' tensors in its next call, which may never come."""
-        with contextlib.suppress(tw.Error):
-            self.comm.probe(self.comm.rank, _ASKING_TAG)
-
     def _serve(self) -> None:
         with contextlib.suppress(tw.ClosedError, tw.PeerLostError):
             while True:
@@ -169,7 +164,7 @@ class Transport(TensorTransportManager):  # type: ignore[misc]
     ) -> FetchRequest:
         if not location.tensor_meta:
             return FetchRequest(object_id, [])
-        service, source = self._way_to(location)
+        service, source = self._route_to(location)
         return _Fetch(object_id, service, source, target_buffers)
 
     def wait_fetch_complete(self, fetch: FetchRequest, timeout: float = -1) -> list[Any]:
@@ -189,15 +184,13 @@ class Transport(TensorTransportManager):  # type: ignore[misc]
 
     def garbage_collect(self, object_id: str, *description: object) -> None:
         self._offered.pop(object_id, None)
-        for service in self._services.values():
-            service.release_sent()
 
     def abort_transport(self, object_id: str, metadata: object) -> None:
         for request, wanted in self._awaited.copy().items():
             if wanted == object_id:
                 request.cancel()
 
-    def _way_to(self, location: _Location) -> tuple[FetchService, int]:
+    def _route_to(self, location: _Location) -> tuple[FetchService, int]:
         with self._lock:
             services = self._current_services()
         for job, rank in reversed(location.ranks.items()):

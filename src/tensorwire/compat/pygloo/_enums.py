@@ -5,6 +5,8 @@ from typing import TypeVar
 
 from tensorwire.lowlevel import Op
 
+_OPS: tuple[Op, ...] = "sum", "prod", "min", "max", "and", "or", "xor"
+
 
 class _Constant(enum.IntEnum):
     def __str__(self) -> str:
@@ -58,6 +60,3 @@ def op_name(op: object) -> Op:
 
 def dtype_name(datatype: object) -> str:
     return member(datatype, glooDataType_t).name.removeprefix("gloo").lower()
-
-
-_OPS: tuple[Op, ...] = "sum", "prod", "min", "max", "and", "or", "xor"
