@@ -11,18 +11,10 @@ from collections.abc import Iterator
 from typing import Any, Self, SupportsIndex
 
 import tensorwire as tw
+from tensorwire import lowlevel
 from tensorwire.channel._stream import open_stream
 from tensorwire.codecs import Codec, ErrorFeedback, checked, decode
-from tensorwire.lowlevel import (
-    DEFAULT,
-    Deadline,
-    Timeout,
-    checked_integer,
-    close_after_failure,
-    copy_tree,
-    is_failure,
-    new_lock,
-)
+from tensorwire.lowlevel import DEFAULT, Deadline, Timeout
 
 _VALUE, _ENCODED, _RECEIVING, _TAKEN, _CLOSED, _FAILED = range(6)
 _MOST_POSTED = 64
@@ -56,16 +48,16 @@ class Channel:
         codec: Codec | None = None,
     ) -> None:
         self._rank = comm.rank
-        self._peer = checked_integer("peer", peer, 0, comm.size - 1)
+        self._peer = lowlevel.checked_integer("peer", peer, 0, comm.size - 1)
         if self._peer == comm.rank:
             raise ValueError(f"a channel joins two ranks, but {peer} is this rank")
-        self._tag = checked_integer("tag", tag, 0, 2**63 - 1)
-        self._depth = checked_integer("depth", depth, 1, 2**63 - 1)
+        self._tag = lowlevel.checked_integer("tag", tag, 0, 2**63 - 1)
+        self._depth = lowlevel.checked_integer("depth", depth, 1, 2**63 - 1)
         self._codecs = checked(codec)
         self._feedback = ErrorFeedback()
         self._role: str | None = None
         self._finished = self._told_of_loss = False
-        self._lock = new_lock()
+        self._lock = lowlevel.new_lock()
         name, posted = f"tensorwire.channel {self._tag}", min(self._depth + 1, _MOST_POSTED)
         self._stream = open_stream(comm, self._peer, name, posted)
 
@@ -121,7 +113,7 @@ class Channel:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error is None or not is_failure(error):
+        if error is None or not lowlevel.is_failure(error):
             self.close()
         elif not self._finished and self._stream.send_last((_FAILED, repr(error)[:1000])):
             self._abandon()
@@ -143,7 +135,7 @@ class Channel:
         if self._codecs:
             kind, (value, remainders) = _ENCODED, self._feedback.encode(value, self._codecs[0])
         try:
-            self._stream.send((kind, copy_tree(value, self._stream.group)))
+            self._stream.send((kind, lowlevel.copy_tree(value, self._stream.group)))
         except tw.ClosedError:
             raise self._closed() from None
         if remainders:
@@ -221,7 +213,7 @@ class Channel:
             now.call_holding(self._lock, self, read_all)
 
     def _abandon(self) -> None:
-        close_after_failure(self._stream.group)
+        lowlevel.close_after_failure(self._stream.group)
         self._finished = True
 
     def _closed(self) -> Exception:

@@ -11,15 +11,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import tensorwire as tw
-from tensorwire.lowlevel import (
-    Deadline,
-    begin_step,
-    has_failed,
-    new_lock,
-    new_rlock,
-    stop_receiving,
-    when_dropped,
-)
+from tensorwire import lowlevel
+from tensorwire.lowlevel import Deadline, begin_step, has_failed, when_dropped
 
 _NO_DEADLINE = Deadline(None)
 
@@ -35,7 +28,7 @@ class Stream:
         self.sent = self.received = 0
         self.ended = False
         self._other = 1 - group.rank
-        self._sending = new_rlock()  # A signal handler may close the stream.
+        self._sending = lowlevel.new_rlock()  # A signal handler may close the stream.
         self._outgoing: collections.deque[tw.Request[None]] = collections.deque()
         # The receive for message n is in place n modulo the length.
         self._incoming: list[Any] = [None] * posted
@@ -90,7 +83,7 @@ class Stream:
         """
         deadline, late = Deadline(self.group.timeout), []
         with contextlib.suppress(tw.ClosedError):  # In a forked child.
-            stop_receiving(self.group)
+            lowlevel.stop_receiving(self.group)
             late = [request for request in [*self._outgoing] if _outlasts(request, deadline)]
             self.group.abort()
         return sum(map(has_failed, late))
@@ -118,7 +111,7 @@ class _Opening:
     """The streams of one communicator whose making was cut short. The peer has counted them."""
 
     def __init__(self) -> None:
-        self.lock = new_lock()
+        self.lock = lowlevel.new_lock()
         self._groups: dict[tuple[int, str], tw.Communicator] = {}
         self._streams: dict[tuple[int, str], Stream] = {}
 

@@ -9,20 +9,10 @@ from datetime import timedelta
 from typing import Any, Self
 
 import tensorwire as tw
-from tensorwire import stores
-from tensorwire.lowlevel import (
-    DEFAULT,
-    Fit,
-    Op,
-    close_when_dropped,
-    prepare,
-    require,
-    run_collective,
-    set_fit,
-    start_collective,
-)
+from tensorwire import lowlevel, stores
+from tensorwire.lowlevel import DEFAULT, Fit, Op, prepare
 
-require("paddle", "paddle", __name__)
+lowlevel.require("paddle", "paddle", __name__)
 
 __all__ = ["ProcessGroup", "Task"]
 
@@ -58,8 +48,8 @@ class ProcessGroup:
 
     def __init__(self, comm: tw.Communicator) -> None:
         self._comm = comm
-        set_fit(comm, Fit.SAME_COUNT, False)
-        close_when_dropped(comm, self)
+        lowlevel.set_fit(comm, Fit.SAME_COUNT, False)
+        lowlevel.close_when_dropped(comm, self)
 
     @classmethod
     def create(
@@ -154,8 +144,8 @@ class ProcessGroup:
 
     def _launch(self, call: prepare.Call[Any], sync_op: bool | None) -> Task:
         if sync_op is not None and not sync_op:
-            return Task(self, start_collective(self._comm, call))
-        run_collective(self._comm, call)
+            return Task(self, lowlevel.start_collective(self._comm, call))
+        lowlevel.run_collective(self._comm, call)
         return Task(self, None)
 
 

@@ -7,19 +7,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Self, SupportsIndex
 
 import tensorwire as tw
+from tensorwire import lowlevel
 from tensorwire.cuda._session import CUPY, Call, Session, load_nccl
-from tensorwire.lowlevel import (
-    DEFAULT,
-    Deadline,
-    Gpu,
-    Library,
-    Timeout,
-    checked_integer,
-    checked_rank,
-    is_capturing,
-    is_failure,
-    stream_handle,
-)
+from tensorwire.lowlevel import DEFAULT, Deadline, Gpu, Library, Timeout, checked_rank
 
 # NCCL's own numbers.
 _DTYPES = {
@@ -71,7 +61,7 @@ class NcclCommunicator:
     def __init__(self, comm: tw.Communicator, device: int | None = None) -> None:
         if not isinstance(comm, tw.Communicator):
             raise TypeError(f"comm must come from tw.init() or comm.group(), not {comm!r}")
-        device = None if device is None else checked_integer("device", device, -math.inf)
+        device = None if device is None else lowlevel.checked_integer("device", device, -math.inf)
         nccl, count = load_nccl(), CUPY.gpu_count()
         self.device = CUPY.current_gpu().index if device is None else device
         if not 0 <= self.device < count:
@@ -202,7 +192,7 @@ class NcclCommunicator:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._session.close(is_failure(error))
+        self._session.close(lowlevel.is_failure(error))
 
     def _seconds(self, timeout: Timeout) -> float | None:
         return Deadline(timeout, self._comm.timeout).seconds
@@ -229,7 +219,7 @@ class NcclCommunicator:
         dense = gpu.dense(array, stream)
         if is_written and dense is not array and gpu.is_expanded(array):
             raise ValueError("the array is broadcast or expanded, so it cannot be written")
-        place = gpu.address(dense), dense.nbytes, stream_handle(stream)
+        place = gpu.address(dense), dense.nbytes, lowlevel.stream_handle(stream)
         return _Operand(gpu, array, dense, stream, given is not None, is_written, *place)
 
     def _parts(self, arrays: object, stream: object, is_written: bool) -> dict[int, _Operand]:
@@ -262,7 +252,7 @@ class NcclCommunicator:
             else:
                 self._session.note_stream(one.handle, one.gpu, one.stream)
         for one in foreign.values():
-            if is_capturing(one.handle):
+            if lowlevel.is_capturing(one.handle):
                 self._session.keep_for_a_graph(operands)
             else:
                 self._session.keep(one.gpu.mark(one.stream), operands)

@@ -12,21 +12,8 @@ from functools import partial
 from typing import Any
 
 import tensorwire as tw
-from tensorwire.lowlevel import (
-    Daemon,
-    Deadline,
-    Gpu,
-    GpuLibrary,
-    allocating,
-    close_after_failure,
-    close_before,
-    despite_shortage,
-    is_capturing,
-    loss_reasons,
-    new_lock,
-    relax_capture_for_good,
-    relaxed_capture,
-)
+from tensorwire import lowlevel
+from tensorwire.lowlevel import Daemon, Deadline, Gpu, GpuLibrary, allocating, despite_shortage
 
 # A method of CuPy's communicator, and its arguments, of which the last is the stream.
 Call = tuple[str, tuple[int, ...]]
@@ -71,8 +58,8 @@ class Session:
         self._nccl, self._device = nccl, device
         self._failure: Callable[[], tw.Error] | None = None
         self._first_lost: tuple[int, str] | None = None
-        self._calling, self._ending = new_lock(), new_lock()
-        self._letting_go = new_lock()
+        self._calling, self._ending = lowlevel.new_lock(), lowlevel.new_lock()
+        self._letting_go = lowlevel.new_lock()
         self._unwatched = allocating(threading.Event)
         self._streams: dict[int, tuple[Gpu, Any]] = {}
         self._kept: deque[tuple[Callable[[], bool], object]] = deque()
@@ -91,7 +78,7 @@ class Session:
         except (MemoryError, RuntimeError) as error:
             self._end(self._error(error), self._handle.abort)
             raise
-        self._unregister = close_before(comm, self.close)
+        self._unregister = lowlevel.close_before(comm, self.close)
 
     def _use_device(self) -> None:
         importlib.import_module("cupy.cuda").Device(self._device).use()
@@ -141,7 +128,7 @@ class Session:
         return made.result()
 
     def _loss(self) -> Callable[[], tw.Error] | None:
-        for rank, why in loss_reasons(self._members).items():
+        for rank, why in lowlevel.loss_reasons(self._members).items():
             try:  # It may have left only because of another, which it then named.
                 self._first_lost = self._first_lost or self._members.recv(rank, timeout=0)
             except tw.Error:
@@ -158,7 +145,7 @@ class Session:
         for peer in range(members.size) if self._first_lost else ():
             with contextlib.suppress(tw.Error, MemoryError):
                 members.send(self._first_lost, peer, timeout=0)
-        close_after_failure(members)
+        lowlevel.close_after_failure(members)
 
     def _error(self, error: BaseException) -> Callable[[], tw.Error]:
         # CuPy raises a KeyError for a result that is newer than its table of names.
@@ -179,7 +166,7 @@ class Session:
         while not allocating(self._unwatched.wait, _WATCH_SECONDS):
             try:
                 self._handle.check_async_error()
-                if relax_capture_for_good():
+                if lowlevel.relax_capture_for_good():
                     self._let_go()
                 if failure := self._loss():
                     return failure
@@ -285,7 +272,7 @@ class Session:
     def keep(self, is_done: Callable[[], bool], arrays: object) -> None:
         """Hold arrays until a stream that their allocator knows nothing of is through with them."""
         if self._kept:
-            with relaxed_capture():
+            with lowlevel.relaxed_capture():
                 self._let_go()
         self._kept.append((is_done, arrays))
 
@@ -296,9 +283,9 @@ class Session:
 
     def synchronize(self, seconds: float | None) -> None:
         self.check()
-        if any(map(is_capturing, [*self._streams])):
+        if any(map(lowlevel.is_capturing, [*self._streams])):
             raise tw.Error("cannot wait for a stream while it is capturing a CUDA graph")
-        with relaxed_capture():
+        with lowlevel.relaxed_capture():
             self._wait_for_streams(seconds)
         self.check()  # An abort also ends the work.
 

@@ -7,16 +7,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import tensorwire as tw
-from tensorwire.lowlevel import (
-    DEFAULT,
-    Deadline,
-    Path,
-    Timeout,
-    has_failed,
-    new_lock,
-    new_rlock,
-    path_text,
-)
+from tensorwire import lowlevel
+from tensorwire.lowlevel import DEFAULT, Deadline, Path, Timeout, path_text
 from tensorwire.params import _protocol as protocol
 
 # The lead ends a wait for other clients, since only it knows whom to name and whether it is too
@@ -36,10 +28,10 @@ class Calls:
         self._lead = groups.servers[0]
         self.timeout = groups.requests.timeout
         self.ids = itertools.count(1, 2)
-        self._waiting, self._writing = new_lock(), new_lock()
+        self._waiting, self._writing = lowlevel.new_lock(), lowlevel.new_lock()
         self._abandoned: dict[int, deque[tuple[tw.Request[Any], int]]] = {}
         """By server, the receipts and ids of calls whose replies may lie around."""
-        self._listing = new_rlock()  # A signal's handler may use the client too.
+        self._listing = lowlevel.new_rlock()  # A signal's handler may use the client too.
         self.closed = False
 
     def run(
@@ -204,7 +196,7 @@ class Calls:
                 while calls and calls[0][0].done():
                     for tag in (calls[0][1], calls[0][1] + 1):
                         while self._replies.probe(server, tag):
-                            if has_failed(self._replies.irecv(server, tag)):
+                            if lowlevel.has_failed(self._replies.irecv(server, tag)):
                                 break
                     calls.popleft()
                 if not calls:

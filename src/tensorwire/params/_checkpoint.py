@@ -14,17 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from tensorwire.lowlevel import (
-    Array,
-    Library,
-    allocating,
-    dtype_name,
-    from_numpy,
-    is_array,
-    numpy_dtype,
-    require,
-    to_numpy,
-)
+from tensorwire import lowlevel
+from tensorwire.lowlevel import Array, Library, allocating, numpy_dtype, to_numpy
 from tensorwire.params import _checksum, _drafts
 from tensorwire.params._protocol import owner_of
 
@@ -37,10 +28,10 @@ _MALFORMED = ValueError, TypeError, LookupError, AttributeError, OverflowError
 
 
 def write(path: str | os.PathLike[str], snapshot: Mapping[str, Any]) -> None:
-    require("safetensors", "params", "save()")
+    lowlevel.require("safetensors", "params", "save()")
     from safetensors import SafetensorError
 
-    save_file = require("safetensors.numpy", "params", "save()").save_file
+    save_file = lowlevel.require("safetensors.numpy", "params", "save()").save_file
     writer = _Writer(snapshot["values"])
     contents = {
         "values": {key: writer.node(value, key, key) for key, value in snapshot["values"].items()},
@@ -74,7 +65,7 @@ def write(path: str | os.PathLike[str], snapshot: Mapping[str, Any]) -> None:
 
 
 def read(path: str | os.PathLike[str]) -> dict[str, Any]:
-    require("safetensors", "params", "load()")
+    lowlevel.require("safetensors", "params", "load()")
     from safetensors import SafetensorError, safe_open
 
     numpy_dtype("bfloat16")  # This teaches NumPy the name, which safetensors relies on.
@@ -145,7 +136,7 @@ class _Writer:
 
     def node(self, value: Any, name: str, key: str | None = None) -> Any:
         """`key` is given for a whole value, which has the first claim to its key as a name."""
-        if is_array(value):
+        if lowlevel.is_array(value):
             return {"array": self._array(value, name, key)}
         if isinstance(value, dict):
             pairs = [[self.node(k, name), self.node(v, f"{name}/{k}")] for k, v in value.items()]
@@ -163,7 +154,7 @@ class _Writer:
 
     def _array(self, value: Any, name: str, key: str | None) -> dict[str, Any]:
         array = np.require(to_numpy(value), requirements="C")
-        dtype = dtype_name(array.dtype)
+        dtype = lowlevel.dtype_name(array.dtype)
         name = name.encode(errors="backslashreplace").decode()
         while name in self._taken or (name != key and name in self._keys):
             name += "_"
@@ -195,6 +186,6 @@ def _value(node: Any, file: Any) -> Any:
             itemsize = numpy_dtype(dtype).itemsize if dtype in _NATIVE else 1
             np.empty(math.prod(file.get_slice(name).get_shape()) * itemsize + (1 << 20), np.uint8)
             # A copy, so that nothing depends on the file staying as it is.
-            stored = np.array(file.get_tensor(name)).reshape(-1)
-            return from_numpy(stored.view(numpy_dtype(dtype)).reshape(shape), Library.named(kind))
+            stored = np.array(file.get_tensor(name)).reshape(-1).view(numpy_dtype(dtype))
+            return lowlevel.from_numpy(stored.reshape(shape), Library.named(kind))
     raise ValueError(f"unknown entry {str(node)[:80]}")

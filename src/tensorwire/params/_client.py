@@ -9,19 +9,9 @@ from typing import Any, Literal, Self, SupportsIndex, TypeAlias
 import numpy as np
 
 import tensorwire as tw
+from tensorwire import lowlevel
 from tensorwire.codecs import Codec, checked, decode, describe
-from tensorwire.lowlevel import (
-    DEFAULT,
-    Array,
-    Library,
-    Path,
-    Timeout,
-    checked_integer,
-    copy_tree,
-    is_array,
-    map_leaves,
-    to_numpy,
-)
+from tensorwire.lowlevel import DEFAULT, Array, Library, Path, Timeout, map_leaves, to_numpy
 from tensorwire.params import _checkpoint
 from tensorwire.params import _protocol as protocol
 from tensorwire.params._calls import Calls, misfit
@@ -250,7 +240,7 @@ class Client:
 
         It returns the options of every parameter group, so `configure()` only reads them.
         """
-        number = None if group is None else checked_integer("group", group, 0, 2**31)
+        number = None if group is None else lowlevel.checked_integer("group", group, 0, 2**31)
         plain = map_leaves(lambda _, x: x.item() if isinstance(x, np.generic) else x, options)
         return list(self._everywhere(protocol.CONFIGURE, timeout, plain, number)[0])
 
@@ -317,7 +307,7 @@ class Client:
 
     def _fill(self, value: Any, out: Any) -> Any:
         try:
-            copy_tree((value,), self._groups.requests, (out,))
+            lowlevel.copy_tree((value,), self._groups.requests, (out,))
         except tw.MismatchError as error:
             raise misfit(error) from None
         return out
@@ -345,7 +335,7 @@ def _asking_for(codec: Codec | None) -> Any:
 
 
 def _row_numbers(rows: Any) -> Array:
-    numbers = to_numpy(rows) if is_array(rows) else np.asarray(rows)
+    numbers = to_numpy(rows) if lowlevel.is_array(rows) else np.asarray(rows)
     if numbers.size == 0:
         return numbers.astype(np.int64)
     if numbers.dtype.kind not in "iu":

@@ -20,15 +20,8 @@ from ray.experimental import (
 from ray.experimental.rdt.tensor_transport_manager import FetchRequest
 
 import tensorwire as tw
-from tensorwire.lowlevel import (
-    DEFAULT,
-    Daemon,
-    Timeout,
-    despite_shortage,
-    job_id,
-    new_lock,
-    wait_or_withdraw,
-)
+from tensorwire import lowlevel
+from tensorwire.lowlevel import DEFAULT, Daemon, Timeout, despite_shortage
 from tensorwire.ray import _joining
 from tensorwire.ray._backend import NAME
 
@@ -102,7 +95,7 @@ class _Fetch(FetchRequest):  # type: ignore[misc]
 
     def finish(self, timeout: Timeout) -> list[Any]:
         try:
-            answer: Any = wait_or_withdraw(self.request, timeout)
+            answer: Any = lowlevel.wait_or_withdraw(self.request, timeout)
         except tw.MismatchError:
             if not isinstance(answer := self._comm.recv(*self._origin), str):
                 raise
@@ -123,7 +116,7 @@ class Transport(TensorTransportManager):  # type: ignore[misc]
         self._offered: dict[str, list[Any]] = {}
         self._awaited: dict[tw.Request[Any], str] = {}
         self._services: dict[str, FetchService] = {}
-        self._lock = new_lock()
+        self._lock = lowlevel.new_lock()
 
     def tensor_transport_backend(self) -> str:
         return NAME
@@ -203,7 +196,7 @@ class Transport(TensorTransportManager):  # type: ignore[misc]
         )
 
     def _current_services(self) -> dict[str, FetchService]:
-        jobs = {job_id(comm): comm for comm in _joining.joined()}
+        jobs = {lowlevel.job_id(comm): comm for comm in _joining.joined()}
         for job, comm in jobs.items():
             if job not in self._services:  # Each is kept at once, in case the next one fails.
                 self._services = self._services | {job: FetchService(comm, self._offered)}

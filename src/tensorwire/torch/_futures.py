@@ -9,22 +9,14 @@ from torch import Tensor
 from torch.futures import Future
 
 import tensorwire as tw
-from tensorwire.lowlevel import (
-    Bell,
-    Daemon,
-    Deadline,
-    after_closing_at_exit,
-    call_when_done,
-    despite_shortage,
-    new_lock,
-    new_rlock,
-)
+from tensorwire import lowlevel
+from tensorwire.lowlevel import Bell, Daemon, Deadline, despite_shortage
 
 T = TypeVar("T")
 _EXIT_SECONDS = 10
 
 _thread = threading.local()
-_completing = new_lock()
+_completing = lowlevel.new_lock()
 _exiting = threading.Event()
 
 
@@ -52,7 +44,7 @@ def _pull_after(pending: list[tw.Request[Any]], held: list[Future[Any]]) -> None
         rest = [request for request in pending[:-1] if not request.done()]
         _pull_after(rest, held) if rest else _pull(held)
 
-    call_when_done(pending[-1], lambda: despite_shortage(go_on))
+    lowlevel.call_when_done(pending[-1], lambda: despite_shortage(go_on))
 
 
 def _pull(held: list[Future[Any]]) -> None:
@@ -64,7 +56,7 @@ def _pull(held: list[Future[Any]]) -> None:
             held.clear()
 
 
-@after_closing_at_exit
+@lowlevel.after_closing_at_exit
 def _stop_completing() -> None:
     """A daemon thread that is inside torch's C++ when Python ends aborts the process."""
     _exiting.set()
@@ -99,7 +91,7 @@ class _Watchdog:
         os.register_at_fork(after_in_child=self._reset)
 
     def _reset(self) -> None:
-        self._lock = new_rlock()
+        self._lock = lowlevel.new_rlock()
         self._bell = Bell()
         self._deadlines: dict[Callable[[], None], Deadline] = {}
         self._next_look = Deadline(None)
