@@ -30,7 +30,7 @@ class Group:
 
     def __init__(self, actors: list[Any], name: str) -> None:
         self.actors, self.name = actors, name
-        self.id = uuid.uuid4().hex
+        self._id = uuid.uuid4().hex
 
     def close(self) -> None:
         """Close the communicator in each actor that is alive, after its earlier tasks."""
@@ -63,10 +63,10 @@ def connect(
         raise TypeError(f"name must be a str, not {type(name).__name__}")
     timeout = Deadline(timeout).seconds
     group = Group(_checked(list(actors)), name)
-    store = _joining.RayStore(group.id)
+    store = _joining.RayStore(group._id)
     store.invite()
     try:
-        arguments = len(group.actors), name, timeout, group.id
+        arguments = len(group.actors), name, timeout, group._id
         # Without retries, a task for an actor that Ray is restarting fails at once.
         calls = [actor.__ray_call__.options(max_task_retries=-1) for actor in group.actors]
         _wait_for(
@@ -145,7 +145,7 @@ def _join(
 
 
 def _start_leaving(group: Group) -> list[Any]:
-    return [actor.__ray_call__.remote(_leave, group.name, group.id) for actor in group.actors]
+    return [actor.__ray_call__.remote(_leave, group.name, group._id) for actor in group.actors]
 
 
 def _leave(actor: object, name: str, group_id: str) -> None:

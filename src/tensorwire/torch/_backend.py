@@ -37,7 +37,7 @@ def _join(options: Any) -> tw.Communicator:
     world = dist.group.WORLD
     name = f"torch-{options.group_id}"
     if isinstance(world, Group) and options.global_ranks_in_group:
-        return world.comm.group(options.global_ranks_in_group, name)
+        return world._comm.group(options.global_ranks_in_group, name)  # noqa: SLF001
     return tw.init(
         options.group_rank,
         options.group_size,

@@ -36,7 +36,7 @@ _REPEATABLE_OPS = frozenset(["min", "max", "and", "or"])
 
 @opaque
 class CollectiveMethods(dist.ProcessGroup):
-    comm: tw.Communicator
+    _comm: tw.Communicator
     _timeout: float
     _sparse_sums: WeakValueDictionary[int, dist.Work]  # By the id of the tensor, which each holds.
     _broken_by: str | None = None
@@ -52,10 +52,10 @@ class CollectiveMethods(dist.ProcessGroup):
                 if batch and not options.blocking:
                     requests: list[Any] = [None] * len(batch)
                     for index, call in enumerate(batch):
-                        requests[index], has_begun = start_collective(self.comm, call), True
+                        requests[index], has_begun = start_collective(self._comm, call), True
                     return Collective(requests, results, timeout)
                 for call in batch:
-                    run_collective(self.comm, call, timeout)
+                    run_collective(self._comm, call, timeout)
                     has_begun = True
                 return Finished(results)
         except BaseException as error:
@@ -70,26 +70,26 @@ class CollectiveMethods(dist.ProcessGroup):
         the step that the others are in. If this fails too, the next call does it first.
         """
         self._broken_by = name
-        fail_collectives(self.comm, f"the rest of a {name} call that broke off")
+        fail_collectives(self._comm, f"the rest of a {name} call that broke off")
         self._broken_by = None
 
     def barrier(self, *args: Any, **kwargs: Any) -> dist.Work:
         options = read_options(*args, **kwargs)
-        return self._launch("barrier", [prepare.barrier(self.comm)], [], options)
+        return self._launch("barrier", [prepare.barrier(self._comm)], [], options)
 
     def broadcast(self, tensors: Tensors, *args: Any, **kwargs: Any) -> dist.Work:
         x, options = only(tensors), read_options(*args, **kwargs)
-        call = prepare.broadcast_into(self.comm, x, options.root)
+        call = prepare.broadcast_into(self._comm, x, options.root)
         return self._launch("broadcast", [call], [x], options)
 
     def allreduce(self, tensors: Tensors, *args: Any, **kwargs: Any) -> dist.Work:
         x, options = only(tensors), read_options(*args, **kwargs)
         if not x.is_sparse:
-            call = prepare.all_reduce(self.comm, x, options.op)
+            call = prepare.all_reduce(self._comm, x, options.op)
             return self._launch("all_reduce", [call], [x], options)
         if earlier := self._sparse_sums.get(id(x)):
             earlier.wait()  # The entries are read here and now, not when the call's turn comes.
-        call = _sparse.all_reduce(self.comm, x, options.op)
+        call = _sparse.all_reduce(self._comm, x, options.op)
         try:
             work = self._launch("sparse_all_reduce", [call], [x], options)
             self._sparse_sums[id(x)] = work
@@ -103,31 +103,31 @@ class CollectiveMethods(dist.ProcessGroup):
 
     def allreduce_coalesced(self, tensors: list[Tensor], *args: Any, **kwargs: Any) -> dist.Work:
         xs, options = [plain(x) for x in tensors], read_options(*args, **kwargs)
-        batch = [prepare.all_reduce(self.comm, x, options.op) for x in xs]
+        batch = [prepare.all_reduce(self._comm, x, options.op) for x in xs]
         if options.op not in _REPEATABLE_OPS:
             check_independent([[x] for x in xs], [])
         return self._launch("all_reduce", batch, xs, options)
 
     def reduce(self, tensors: Tensors, *args: Any, **kwargs: Any) -> dist.Work:
         x, options = only(tensors), read_options(*args, **kwargs)
-        call = prepare.reduce(self.comm, x, options.root, options.op)
+        call = prepare.reduce(self._comm, x, options.root, options.op)
         return self._launch("reduce", [call], [x], options)
 
     def gather(self, outputs: list[Any], inputs: Tensors, *args: Any, **kwargs: Any) -> dist.Work:
         outs, options = one_for_each(outputs), read_options(*args, **kwargs)
-        call = prepare.gather_into(self.comm, outs, only(inputs), options.root)
+        call = prepare.gather_into(self._comm, outs, only(inputs), options.root)
         return self._launch("gather", [call], outs, options)
 
     def scatter(self, outputs: Tensors, inputs: list[Any], *args: Any, **kwargs: Any) -> dist.Work:
         out, options = only(outputs), read_options(*args, **kwargs)
-        call = prepare.scatter_into(self.comm, out, one_for_each(inputs), options.root)
+        call = prepare.scatter_into(self._comm, out, one_for_each(inputs), options.root)
         return self._launch("scatter", [call], [out], options)
 
     def allgather(
         self, outputs: list[Any], inputs: Tensors, *args: Any, **kwargs: Any
     ) -> dist.Work:
         outs = one_for_each(outputs)
-        call = prepare.all_gather_into(self.comm, outs, only(inputs))
+        call = prepare.all_gather_into(self._comm, outs, only(inputs))
         return self._launch("all_gather", [call], outs, read_options(*args, **kwargs))
 
     def allgather_coalesced(
@@ -140,7 +140,7 @@ class CollectiveMethods(dist.ProcessGroup):
             )
         outs = [[plain(out) for out in of_rank] for of_rank in outputs]
         batch = [
-            prepare.all_gather_into(self.comm, [of_rank[i] for of_rank in outs], plain(x))
+            prepare.all_gather_into(self._comm, [of_rank[i] for of_rank in outs], plain(x))
             for i, x in enumerate(inputs)
         ]
         check_independent([*zip(*outs, strict=True)], inputs)
@@ -157,7 +157,7 @@ class CollectiveMethods(dist.ProcessGroup):
     ) -> dist.Work:
         outs = [plain(out) for out in outputs]
         batch = [
-            prepare.all_gather_into(self.comm, out, plain(x))
+            prepare.all_gather_into(self._comm, out, plain(x))
             for out, x in zip(outs, inputs, strict=True)
         ]
         check_independent([[out] for out in outs], inputs)
@@ -167,7 +167,7 @@ class CollectiveMethods(dist.ProcessGroup):
         self, outputs: Tensors, inputs: list[Any], *args: Any, **kwargs: Any
     ) -> dist.Work:
         out, options = only(outputs), read_options(*args, **kwargs)
-        call = prepare.reduce_scatter_into(self.comm, out, one_for_each(inputs), options.op)
+        call = prepare.reduce_scatter_into(self._comm, out, one_for_each(inputs), options.op)
         return self._launch("reduce_scatter", [call], [out], options)
 
     def reduce_scatter_single(
@@ -180,7 +180,7 @@ class CollectiveMethods(dist.ProcessGroup):
     ) -> dist.Work:
         outs, options = [plain(out) for out in outputs], read_options(*args, **kwargs)
         batch = [
-            prepare.reduce_scatter_into(self.comm, out, plain(x), options.op)
+            prepare.reduce_scatter_into(self._comm, out, plain(x), options.op)
             for out, x in zip(outs, inputs, strict=True)
         ]
         check_independent([[out] for out in outs], inputs)
@@ -190,7 +190,7 @@ class CollectiveMethods(dist.ProcessGroup):
         self, outputs: list[Tensor], inputs: list[Tensor], *args: Any, **kwargs: Any
     ) -> dist.Work:
         outs = one_for_each(outputs)
-        call = prepare.all_to_all_into(self.comm, outs, one_for_each(inputs))
+        call = prepare.all_to_all_into(self._comm, outs, one_for_each(inputs))
         return self._launch("all_to_all", [call], outs, read_options(*args, **kwargs))
 
     def all_to_all_single(
@@ -202,9 +202,9 @@ class CollectiveMethods(dist.ProcessGroup):
         *args: Any,
         **kwargs: Any,
     ) -> dist.Work:
-        out, x, size = plain(output), plain(input), self.comm.size
+        out, x, size = plain(output), plain(input), self._comm.size
         call = prepare.all_to_all_into(
-            self.comm,
+            self._comm,
             Split(out, split_counts(out, output_split_sizes, size)),
             Split(x, split_counts(x, input_split_sizes, size)),
         )

@@ -34,7 +34,7 @@ class Group(CollectiveMethods):
     def __init__(self, comm: tw.Communicator, options: Any, devices: list[str]) -> None:
         super().__init__(comm.rank, comm.size)  # type: ignore[call-arg]
         set_fit(comm, Fit.AT_MOST if TORCH_LENIENT.read() else Fit.SAME_COUNT, True)
-        self.comm = comm
+        self._comm = comm
         self._rank, self._size = comm.rank, comm.size
         self._timeout = options.timeout.total_seconds()
         self._store: Store = options.store
@@ -48,7 +48,7 @@ class Group(CollectiveMethods):
 
     def send(self, tensors: list[Tensor], dstRank: int, tag: int) -> dist.Work:
         if len(tensors) == 1 and type(tensors[0]) is Tensor and not profiler._is_profiler_enabled:
-            request = self.comm.isend(tensors[0], dstRank, tag)
+            request = self._comm.isend(tensors[0], dstRank, tag)
             try:
                 return Transfer(request, [], self._timeout) if request.status is None else _SENT
             except MemoryError:
@@ -58,17 +58,17 @@ class Group(CollectiveMethods):
             return _SENT
         with profiled("send"):
             work = Transfer(_NOT_YET, [], self._timeout)
-            work.request = self.comm.isend(only(tensors), dstRank, tag)
+            work._request = self._comm.isend(only(tensors), dstRank, tag)
             return work
 
     def recv(self, tensors: list[Tensor], srcRank: Any, tag: int) -> dist.Work:
         # First, so that a `MemoryError` leaves no receive behind to swallow a message.
         work = Transfer(_NOT_YET, tensors, self._timeout)
         if len(tensors) == 1 and type(tensors[0]) is Tensor and not profiler._is_profiler_enabled:
-            work.request = self.comm.irecv_into(tensors[0], srcRank, tag)
+            work._request = self._comm.irecv_into(tensors[0], srcRank, tag)
             return work
         with profiled("recv"):
-            work.request = self.comm.irecv_into(only(tensors), srcRank, tag)
+            work._request = self._comm.irecv_into(only(tensors), srcRank, tag)
             return work
 
     def recv_anysource(self, tensors: list[Tensor], tag: int) -> dist.Work:
@@ -86,10 +86,10 @@ class Group(CollectiveMethods):
 
     def shutdown(self) -> None:
         self._monitor.close()
-        self.comm.close()
+        self._comm.close()
 
     def abort(self) -> None:
-        self.comm.abort()
+        self._comm.abort()
         self.shutdown()
 
     # The base class would look for what follows in a C++ backend, and there is none.

@@ -81,7 +81,7 @@ class MixedGroup(Group):
         others: dict[str, dist.ProcessGroup],
     ) -> None:
         super().__init__(comm, options, devices)
-        self.others = others
+        self._others = others
         for device, group in others.items():
             if type(group) is dist.ProcessGroup:
                 # For torch's C++ code, which looks up the backend for a device here.
@@ -90,10 +90,10 @@ class MixedGroup(Group):
 
     @property
     def _device_types(self) -> list[torch.device]:
-        return [torch.device(device) for device in (*self._devices, *self.others)]
+        return [torch.device(device) for device in (*self._devices, *self._others)]
 
     def _get_backend(self, device: torch.device) -> Any:
-        other = self.others.get(device.type)
+        other = self._others.get(device.type)
         return super()._get_backend(device) if other is None else other._get_backend(device)
 
 
@@ -113,7 +113,7 @@ def _routed(name: str) -> Callable[..., Any]:
     ours = getattr(Group, name)
 
     def method(self: MixedGroup, *args: Any, **kwargs: Any) -> Any:
-        other = self.others.get(_device_type((*args, *kwargs.values())) or "")
+        other = self._others.get(_device_type((*args, *kwargs.values())) or "")
         return (
             ours(self, *args, **kwargs) if other is None else getattr(other, name)(*args, **kwargs)
         )
@@ -125,7 +125,7 @@ def _sent_to_all(name: str) -> Callable[..., None]:
     ours = getattr(Group, name)
 
     def method(self: MixedGroup, *args: Any, **kwargs: Any) -> None:
-        for group in set(self.others.values()):
+        for group in set(self._others.values()):
             getattr(group, name)(*args, **kwargs)
         ours(self, *args, **kwargs)
 

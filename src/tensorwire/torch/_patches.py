@@ -39,7 +39,7 @@ def _batch_isend_irecv(p2p_op_list: list[dist.P2POp]) -> Any:
     first = p2p_op_list[0] if isinstance(p2p_op_list, list) and p2p_op_list else None
     if isinstance(first, dist.P2POp) and isinstance(first.group, MixedGroup):
         device = first.tensor.device
-        backend = first.group._get_backend(device) if device.type in first.group.others else None
+        backend = first.group._get_backend(device) if device.type in first.group._others else None
         if getattr(backend, "supports_coalescing", False):
             with c10d._coalescing_manager(first.group, device, async_ops=True) as coalesced:
                 c10d.batch_isend_irecv(p2p_op_list)

@@ -29,7 +29,7 @@ class Transfer(dist.Work):
 
     def __init__(self, request: tw.Request[Any], tensors: list[Tensor], timeout: float) -> None:
         _init_work(self)
-        self.request = request
+        self._request = request
         self._tensors = tensors
         self._timeout = timeout
 
@@ -41,7 +41,7 @@ class Transfer(dist.Work):
         """
         try:
             if timeout is None and not profiler._is_profiler_enabled:
-                wait_or_withdraw(self.request, self._timeout)
+                wait_or_withdraw(self._request, self._timeout)
             else:
                 self._wait_in_full(seconds(timeout))
         except tw.MismatchError as error:
@@ -51,12 +51,12 @@ class Transfer(dist.Work):
     def _wait_in_full(self, timeout: float | None) -> None:
         with profiled("wait"):
             if timeout is None:
-                wait_or_withdraw(self.request, self._timeout)
+                wait_or_withdraw(self._request, self._timeout)
             else:
-                self.request.wait(timeout)
+                self._request.wait(timeout)
 
     def is_completed(self) -> bool:
-        return self.request.done()
+        return self._request.done()
 
     _is_done = is_completed
 
@@ -77,7 +77,7 @@ class Transfer(dist.Work):
 
     def _source_rank(self) -> int:
         self.wait()
-        status = self.request.status
+        status = self._request.status
         if status is None:
             raise RuntimeError("a collective has no source rank")
         return status.source
@@ -92,7 +92,7 @@ class Transfer(dist.Work):
         return future
 
     def _new_future(self) -> Future[list[Tensor]]:
-        return _futures.after([self.request], self.result, self._tensors)
+        return _futures.after([self._request], self.result, self._tensors)
 
 
 def _with_advice(error: tw.MismatchError) -> tw.MismatchError:
@@ -113,7 +113,7 @@ class Collective(Transfer):
         self, requests: list[tw.Request[Any]], tensors: list[Tensor], timeout: float
     ) -> None:
         _init_work(self)
-        self._requests, self.request = requests, requests[-1]
+        self._requests, self._request = requests, requests[-1]
         self._tensors = tensors
         self._timeout = timeout
 

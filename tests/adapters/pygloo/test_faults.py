@@ -112,7 +112,7 @@ def test_a_shorter_message_fills_the_start_of_the_buffer(pair, count):
 def test_a_blocked_call_releases_the_gil(pair):
     out = np.zeros(8, np.int32)
     receiving = in_thread(pygloo.recv, pair[1], out.ctypes.data, 8, INT32, 0)
-    until_pending(pair[1].comm, 1)
+    until_pending(pair[1]._comm, 1)
     pygloo.send(pair[0], AT, 8, INT32, 1)
     receiving.result()
     assert np.array_equal(out, DATA)

@@ -21,7 +21,7 @@ def join(place):
 def test_random_programs(pygloo_forker, size, transport):
     def program(place):
         context = join(place)
-        way = context.comm.transport((place.rank + 1) % size)
+        way = context._comm.transport((place.rank + 1) % size)
         return way, pygloo_programs.run(pygloo, context, seed=size)
 
     for way, record in pygloo_forker.run(size, program, env={"TENSORWIRE_TRANSPORT": transport}):

@@ -73,26 +73,26 @@ def break_off(place, is_ctrl_c, blocking, twice):
         assert xs[1].tolist() == [1] * 4
         return
     name = "_run" if blocking else "_start"
-    step = getattr(group.comm, name)
+    step = getattr(group._comm, name)
 
     def fail(*_):
         raise kind
 
     def fail_once(*_):
-        delattr(group.comm, name)
+        delattr(group._comm, name)
         raise kind
 
     def first(*args):
-        setattr(group.comm, name, fail_once)
+        setattr(group._comm, name, fail_once)
         result = step(*args)
         if twice:  # Telling the others fails as well.
-            group.comm._run = fail
+            group._comm._run = fail
         return result
 
-    setattr(group.comm, name, first)
+    setattr(group._comm, name, first)
     with pytest.raises(kind):
         group.allreduce_coalesced(xs, options)
-    vars(group.comm).pop("_run", None)
+    vars(group._comm).pop("_run", None)
     with pytest.raises(tw.Error, match="all_reduce call that broke off"):
         dist.all_reduce(torch.full([4], 100.0))
 

@@ -38,11 +38,11 @@ def send(
     context: Context, sendbuf: int, size: int, datatype: glooDataType_t, peer: int, tag: int = 0
 ) -> None:
     """Send to `peer`, and return once the buffer may be changed."""
-    comm = context.comm or context.connected()
+    comm = context._comm or context._connected()  # noqa: SLF001
     if peer == context.rank:
         raise tw.Error(f"send: the peer is this very rank, {peer}")
     try:
-        comm.send(view(sendbuf, size, datatype), peer, tag, timeout=context.seconds)
+        comm.send(view(sendbuf, size, datatype), peer, tag, timeout=context._seconds)
     except ValueError as error:
         raise tw.Error(f"send: {error}") from None
 
@@ -51,18 +51,18 @@ def recv(
     context: Context, recvbuf: int, size: int, datatype: glooDataType_t, peer: int, tag: int = 0
 ) -> None:
     """Receive a message of at most as many bytes. A longer one raises, and stays waiting."""
-    comm = context.comm or context.connected()
+    comm = context._comm or context._connected()  # noqa: SLF001
     if peer == context.rank:
         raise tw.Error(f"recv: the peer is this very rank, {peer}")
     try:
-        comm.recv_into(view(recvbuf, size, datatype), peer, tag, timeout=context.seconds)
+        comm.recv_into(view(recvbuf, size, datatype), peer, tag, timeout=context._seconds)
     except ValueError as error:
         raise tw.Error(f"recv: {error}") from None
 
 
 @_raising_runtime_errors
 def barrier(context: Context, tag: int = 0) -> None:
-    context.group(tag).barrier(timeout=context.seconds)
+    context._group(tag).barrier(timeout=context._seconds)
 
 
 @_raising_runtime_errors
@@ -77,9 +77,9 @@ def allreduce(
     tag: int = 0,
 ) -> None:
     """Combine every `sendbuf` in every `recvbuf`. The size chooses the algorithm."""
-    comm, op = context.group(tag), op_name(reduceop)
+    comm, op = context._group(tag), op_name(reduceop)
     member(algorithm, allreduceAlgorithm)
-    comm.all_reduce(filled(recvbuf, sendbuf, size, datatype), op, timeout=context.seconds)
+    comm.all_reduce(filled(recvbuf, sendbuf, size, datatype), op, timeout=context._seconds)
 
 
 @_raising_runtime_errors
@@ -94,9 +94,9 @@ def reduce(
     tag: int = 0,
 ) -> None:
     """Combine every `sendbuf` in the root's `recvbuf`. The others' is ignored."""
-    comm, op = context.group(tag), op_name(reduceop)
+    comm, op = context._group(tag), op_name(reduceop)
     target = recvbuf if _is_root(context, root) else sendbuf
-    comm.reduce(filled(target, sendbuf, size, datatype), root, op, timeout=context.seconds)
+    comm.reduce(filled(target, sendbuf, size, datatype), root, op, timeout=context._seconds)
 
 
 @_raising_runtime_errors
@@ -110,9 +110,9 @@ def broadcast(
     tag: int = 0,
 ) -> None:
     """Put the root's `sendbuf` in every `recvbuf`. The others' is ignored."""
-    comm = context.group(tag)
+    comm = context._group(tag)
     source = sendbuf if _is_root(context, root) else recvbuf
-    comm.broadcast_into(filled(recvbuf, source, size, datatype), root, timeout=context.seconds)
+    comm.broadcast_into(filled(recvbuf, source, size, datatype), root, timeout=context._seconds)
 
 
 @_raising_runtime_errors
@@ -120,10 +120,10 @@ def allgather(
     context: Context, sendbuf: int, recvbuf: int, size: int, datatype: glooDataType_t, tag: int = 0
 ) -> None:
     """Put every `sendbuf`, of `size` elements, in every `recvbuf` in rank order."""
-    comm = context.group(tag)
+    comm = context._group(tag)
     out = view(recvbuf, size * context.size, datatype)
     own = view(sendbuf, size, datatype)
-    comm.all_gather_into(out, own, timeout=context.seconds)
+    comm.all_gather_into(out, own, timeout=context._seconds)
 
 
 allgatherv = allgather
@@ -140,10 +140,10 @@ def gather(
     tag: int = 0,
 ) -> None:
     """Put every `sendbuf`, of `size` elements, in the root's `recvbuf` in rank order."""
-    comm = context.group(tag)
+    comm = context._group(tag)
     own = view(sendbuf, size, datatype)
     out = view(recvbuf, size * context.size, datatype) if _is_root(context, root) else None
-    comm.gather_into(out, own, root, timeout=context.seconds)
+    comm.gather_into(out, own, root, timeout=context._seconds)
 
 
 @_raising_runtime_errors
@@ -157,11 +157,11 @@ def scatter(
     tag: int = 0,
 ) -> None:
     """Put the root's `sendbuf[r]` in rank r's `recvbuf`. The others' list is ignored."""
-    comm = context.group(tag)
+    comm = context._group(tag)
     out = view(recvbuf, size, datatype)
     addresses = sendbuf if _is_root(context, root) else ()
     parts = [view(address, size, datatype) for address in addresses]
-    comm.scatter_into(out, parts, root, timeout=context.seconds)
+    comm.scatter_into(out, parts, root, timeout=context._seconds)
 
 
 @_raising_runtime_errors
@@ -175,12 +175,12 @@ def reduce_scatter(
     reduceop: ReduceOp = ReduceOp.SUM,
 ) -> None:
     """Combine every `sendbuf`, of `size` elements, and give rank r the next `recvElems[r]`."""
-    comm, op = context.group(0), op_name(reduceop)
+    comm, op = context._group(0), op_name(reduceop)
     if len(recvElems) != context.size:
         raise ValueError(f"recvElems has {len(recvElems)} entries for {context.size} ranks")
     out = view(recvbuf, recvElems[context.rank], datatype)
     parts = Split(view(sendbuf, size, datatype), recvElems)
-    comm.reduce_scatter_into(out, parts, op, timeout=context.seconds)
+    comm.reduce_scatter_into(out, parts, op, timeout=context._seconds)
 
 
 def _is_root(context: Context, root: int) -> bool:

@@ -20,8 +20,8 @@ class Context:
         self.rank, self.size, self.base = map(operator.index, (rank, size, base))
         if not 0 <= rank < size:
             raise tw.Error(f"a context's rank must be from 0 to size - 1, not {rank} of {size}")
-        self.seconds: float | None = 30.0
-        self.comm: tw.Communicator | None = None
+        self._seconds: float | None = 30.0
+        self._comm: tw.Communicator | None = None
         self._device: Device | None = None
         self._groups: list[tw.Communicator | None] = []
         self._slot = 0
@@ -34,21 +34,21 @@ class Context:
                 "connectFullMesh takes a pygloo.rendezvous store and a pygloo.transport device, "
                 f"not {type(store).__name__} and {type(device).__name__}"
             )
-        if self.comm is not None and not self.comm.closed:
+        if self._comm is not None and not self._comm.closed:
             raise tw.Error("this context is already connected")
         comm = init_on(
-            device.addresses,
+            device._addresses,
             self.rank,
             self.size,
             JoinStore(store, self.rank),
             name="pygloo",
-            timeout=self.seconds,
+            timeout=self._seconds,
         )
         set_fit(comm, Fit.AT_MOST, False)
         close_when_dropped(comm, self)
         # Every place is there already, so that storing a group cannot fail and lose it.
         self._groups = [None] * _COLLECTIVE_GROUPS
-        self.comm, self._device = comm, device
+        self._comm, self._device = comm, device
 
     def getDevice(self) -> Device:
         if self._device is None:
@@ -64,33 +64,33 @@ class Context:
             return self._slot - count
 
     def closeConnections(self) -> None:
-        if self.comm is not None:
-            self.comm.close()
+        if self._comm is not None:
+            self._comm.close()
 
     def setTimeout(self, timeout: float | timedelta) -> None:
         """Limit each later call, in milliseconds. Zero means no limit."""
         seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout / 1000
         if not seconds >= 0:
             raise tw.Error(f"a timeout must be zero or more, not {timeout!r}")
-        self.seconds = seconds or None
+        self._seconds = seconds or None
 
     def getTimeout(self) -> int:
         """The timeout in milliseconds."""
-        return round((self.seconds or 0) * 1000)
+        return round((self._seconds or 0) * 1000)
 
-    def connected(self) -> tw.Communicator:
-        if self.comm is None:
+    def _connected(self) -> tw.Communicator:
+        if self._comm is None:
             raise tw.Error(
                 "this context is not connected: call connectFullMesh(store, device) first"
             )
-        return self.comm
+        return self._comm
 
-    def group(self, tag: int) -> tw.Communicator:
+    def _group(self, tag: int) -> tw.Communicator:
         """The communicator for collectives with this tag."""
         if operator.index(tag) < 0:
             raise ValueError(f"a tag cannot be negative, but is {tag}")
         lane = tag % _COLLECTIVE_GROUPS
-        comm = self.connected()
+        comm = self._connected()
         if (group := self._groups[lane]) is None:
             with self._lock:
                 if (group := self._groups[lane]) is None:

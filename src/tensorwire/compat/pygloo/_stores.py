@@ -17,26 +17,26 @@ class Store:
     """The base of the stores. As in pygloo, a key is set once and `get` waits for it."""
 
     def __init__(self, backing: stores.Store) -> None:
-        self.backing = backing
+        self._backing = backing
         self._lock = new_lock()
 
     def set(self, key: str, data: Iterable[str] | bytes) -> None:
         value = data if isinstance(data, bytes) else "".join(data).encode("latin-1")
-        if not self.set_if_missing(key, value):
+        if not self._add(key, value):
             raise tw.Error(f"the key {key!r} is already set")
 
     def get(self, key: str) -> list[str]:
         deadline = Deadline(_GET_SECONDS)
-        while (value := self.backing.get(key)) is None:
+        while (value := self._backing.get(key)) is None:
             if deadline.has_passed():
                 raise tw.TimeoutError(f"nobody set the key {key!r} within {_GET_SECONDS:g} s")
             deadline.pause(0.2)
         return list(value.decode("latin-1"))
 
-    def set_if_missing(self, key: str, value: bytes) -> bool:
+    def _add(self, key: str, value: bytes) -> bool:
         with self._lock:
-            if is_new := self.backing.get(key) is None:
-                self.backing.set(key, value)
+            if is_new := self._backing.get(key) is None:
+                self._backing.set(key, value)
             return is_new
 
 
@@ -58,11 +58,11 @@ class PrefixStore(Store):
     def __init__(self, prefix: str, store: Store) -> None:
         if not isinstance(store, Store):
             raise TypeError(f"expected a pygloo.rendezvous store, not {type(store).__name__}")
-        super().__init__(stores.PrefixStore(prefix, store.backing))
+        super().__init__(stores.PrefixStore(prefix, store._backing))
         self._prefix, self._inner = prefix, store
 
-    def set_if_missing(self, key: str, value: bytes) -> bool:
-        return self._inner.set_if_missing(f"{self._prefix}/{key}", value)
+    def _add(self, key: str, value: bytes) -> bool:
+        return self._inner._add(f"{self._prefix}/{key}", value)
 
 
 class _Redis(stores.Store):
@@ -101,7 +101,7 @@ class RedisStore(Store):
         for key in _listed(keys):
             self.delKey(key)
 
-    def set_if_missing(self, key: str, value: bytes) -> bool:
+    def _add(self, key: str, value: bytes) -> bool:
         return self._redis.store.set_if_missing(key, value)
 
 
@@ -125,8 +125,8 @@ class CustomStore(Store):
     def delKeys(self, keys: Iterable[str]) -> None:
         self._object.del_keys(_listed(keys))
 
-    def set_if_missing(self, key: str, value: bytes) -> bool:
-        self.backing.set(key, value)
+    def _add(self, key: str, value: bytes) -> bool:
+        self._backing.set(key, value)
         return True
 
 
@@ -140,7 +140,7 @@ class JoinStore(stores.Store):
     """Makes a join write exactly pygloo's keys, `rank_{i}` and `{i}`, which users then delete."""
 
     def __init__(self, store: Store, rank: int) -> None:
-        self._store, self.host = store.backing, store.backing.host
+        self._store, self.host = store._backing, store._backing.host
         self._store.set(f"rank_{rank}", socket.gethostname().encode())
         self._store.set(str(rank), b"-")
 

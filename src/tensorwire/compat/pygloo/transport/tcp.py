@@ -25,12 +25,12 @@ class Device:
             raise TypeError(f"expected a pygloo.transport attr, not {type(attributes).__name__}")
         try:
             found = own_addresses(attributes.iface, attributes.hostname, attributes.ai_family)
-            self.addresses = ",".join(found)
+            self._addresses = ",".join(found)
         except (OSError, ValueError) as error:
             raise tw.Error(f"cannot make a device for {attributes}: {error}") from None
 
     def str(self) -> builtins.str:
-        return f"tensorwire, addr=[{self.addresses or 'auto'}]"
+        return f"tensorwire, addr=[{self._addresses or 'auto'}]"
 
 
 def CreateDevice(attributes: attr) -> Device:
