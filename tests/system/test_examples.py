@@ -10,7 +10,7 @@ import pytest
 from support.children import clean_environment
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-pytestmark = pytest.mark.timeout(600)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 
 def run(size, name, options, *launcher_options, status=0):

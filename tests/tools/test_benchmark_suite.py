@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+pytestmark = pytest.mark.slow
 REPOSITORY = Path(__file__).parents[2]
 # A `sitecustomize` for the suite and its ranks. It adds the calls that only the benchmark makes.
 ONE_SIMULATED_GPU = """
@@ -80,7 +81,6 @@ def test_cases_that_need_no_peer_give_a_table_and_samples(tmp_path):
         assert f"| `{row['case']}` | 1,200 " in done.stdout
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "patterns",
     [
@@ -98,7 +98,6 @@ def test_codecs_are_measured_one_by_one(run_briefly):
     assert rows["codec-size", "Cast('float16')"] == {"tensorwire": [0.5]}
 
 
-@pytest.mark.slow
 def test_codecs_are_measured_between_test_hosts(load, run_briefly):
     if missing := load("needs").hosts():
         pytest.skip(f"needs {missing}")
@@ -112,7 +111,6 @@ def test_the_pygloo_program_runs_with_ours_on_both_sides(run_briefly, tmp_path):
     run_briefly("pygloo", PYGLOO_PYTHON=sys.executable, PYTHONPATH=str(tmp_path))
 
 
-@pytest.mark.slow
 def test_the_gpu_cases_run_on_a_simulated_gpu(run_briefly, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(ONE_SIMULATED_GPU)
     run_briefly("gpu-*", PYTHONPATH=f"{tmp_path}:{REPOSITORY / 'tests'}")

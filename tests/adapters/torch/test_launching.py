@@ -40,6 +40,7 @@ def output(tmp_path, launcher, script, **env):
     return done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "launcher",
     [

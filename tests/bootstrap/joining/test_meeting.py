@@ -67,6 +67,7 @@ def test_repeated_joins_leak_nothing(store, tmp_path):
     assert tw.spawn(cycle, 3, timeout=DEADLINE) == [(100, 1)] * 3
 
 
+@pytest.mark.slow
 def test_64_ranks():
     meshes = tw.spawn(lambda: join_and_greet(None, None, None), 64, timeout=DEADLINE)
     assert [len(mesh["unix"]) for mesh in meshes] == [63] * 64

@@ -66,6 +66,7 @@ def attempt(side, store, name, telling=DEADLINE / 4):
     return None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "short"), [("file", [0]), ("tcp", [2]), ("tcp", [0]), ("local", range(SIZE))]
 )

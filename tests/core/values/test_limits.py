@@ -80,6 +80,7 @@ def test_a_message_that_finds_no_memory_stays(comm):
     assert comm.recv().min() == 1
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(psutil.virtual_memory().total < 7 << 30, reason="needs 7 GiB of memory")
 @ranks(2)
 def test_an_array_above_four_gibibytes_arrives_whole(comm):

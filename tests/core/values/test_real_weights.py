@@ -14,7 +14,10 @@ from support.ranks import PATHS, ranks
 EXAMPLE = Path(__file__).parents[3] / "examples" / "send_weights.py"
 FILE = try_to_load_from_cache("distilbert/distilgpt2", "model.safetensors")
 
-pytestmark = pytest.mark.skipif(not FILE, reason="needs `hf download distilbert/distilgpt2`")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not FILE, reason="needs `hf download distilbert/distilgpt2`"),
+]
 
 
 @pytest.fixture(scope="module")

@@ -10,6 +10,7 @@ from support.exchange import exchange
 
 import tensorwire as tw
 
+pytestmark = pytest.mark.slow
 LIMIT = 3
 IMPATIENT = {"TENSORWIRE_HOST_TIMEOUT": LIMIT}
 

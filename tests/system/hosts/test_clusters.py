@@ -15,6 +15,7 @@ from support.hosts import SECRET
 import tensorwire as tw
 from tensorwire._bootstrap.interfaces import Interfaces
 
+pytestmark = pytest.mark.slow
 NOBODY = 65534
 PR_SET_DUMPABLE = 4
 

@@ -11,6 +11,7 @@ from support import exchange
 from support.children import DEADLINE, wait_until
 from support.hosts import SECRET
 
+pytestmark = pytest.mark.slow
 PROGRAM = [sys.executable, exchange.__file__]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
 TWO_BY_TWO = ["host0", "host0", "host1", "host1"]

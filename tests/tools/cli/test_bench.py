@@ -47,6 +47,7 @@ def test_under_a_launcher_rank_0_reports_on_the_last_rank(tensorwire):
         assert row["bandwidth_gb_per_s"] * 1e9 == pytest.approx(bytes_per_s)
 
 
+@pytest.mark.slow
 def test_it_sends_tensors(tensorwire):
     result = tensorwire("bench", "--torch", "--json", "--sizes", "64", *BRIEF)
     assert (json.loads(result.stdout)["arrays"], result.stderr) == ("torch", "")
@@ -100,6 +101,7 @@ def test_a_bad_setting_is_named_without_a_traceback(tensorwire):
     assert "TENSORWIRE_BUDGET='lots'" in result.stderr
 
 
+@pytest.mark.slow
 def test_it_measures_the_link_between_two_hosts():
     with Network(2) as network:
         first = network.hosts[0]

@@ -157,6 +157,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_a_cycle_is_named_only_when_no_rank_can_end_it(tensorwire, case):
     size, blocked, code, expected = CASES[case]
