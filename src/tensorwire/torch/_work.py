@@ -102,6 +102,9 @@ def _with_advice(error: tw.MismatchError) -> tw.MismatchError:
         f"{error} To accept a shorter or retyped message as gloo does, "
         f"set {TORCH_LENIENT.variable}=1.",
         error.status,
+        error.path,
+        error.sent,
+        error.expected,
     )
 
 

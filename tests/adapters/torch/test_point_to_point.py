@@ -160,6 +160,7 @@ def test_a_mismatch_consumes_the_message_and_nothing_else(run_dist, sent, wanted
             dist.recv(x, 0)
         for count, dtype in (sent, wanted):
             assert f" {dtype} of shape ({count},)" in str(caught.value)
+        assert sent[1] in caught.value.sent and wanted[1] in caught.value.expected
         assert (x == 1).all() and received(1, src=0) == 5
 
     run_dist(2, check)
