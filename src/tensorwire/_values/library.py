@@ -17,7 +17,9 @@ Array: TypeAlias = np.ndarray[Any, Any]
 """A NumPy array of any dtype."""
 Bytes = NDArray[np.uint8]
 
-_NO_ARRAYS = frozenset([bool, bytes, dict, float, int, list, str, tuple, type(None)])
+_Capsule = type(np.empty(0).__array_struct__)  # The base of a large array that was received.
+# No library is asked about these. By identity, since not every class can be hashed.
+_NO_ARRAYS = {*map(id, [bool, bytes, dict, float, int, list, str, tuple, type(None), _Capsule])}
 _libraries: list["Library"] = []  # In the order in which they are asked.
 _by_number: dict[int, "Library"] = {}
 
@@ -70,7 +72,7 @@ class Library:
     @staticmethod
     def find(value: object) -> "Library | None":
         """None if `value` is no array."""
-        for library in () if type(value) in _NO_ARRAYS else _libraries:
+        for library in () if id(type(value)) in _NO_ARRAYS else _libraries:
             if library.owns(value):
                 return library
         return None

@@ -105,6 +105,18 @@ def test_any_dlpack_producer_is_sent_and_filled(comm, count):
         assert exactly(out) == exactly(array)
 
 
+@ranks(1, **shm)
+def test_a_producer_whose_class_cannot_be_hashed_is_sent(comm):
+    class Unhashable(type):
+        __hash__ = None
+
+    class OddProducer(Producer, metaclass=Unhashable):
+        pass
+
+    array = np.arange(3.0)
+    assert exactly(comm.sendrecv(OddProducer(array), 0, 0)) == exactly(array)
+
+
 @ranks(2, torch=True, **shm)
 def test_every_torch_dtype_keeps_its_name(comm):
     tensors = [noise(shape, dtype) for dtype in torch_dtypes() for shape in [(2, 3), (), (0, 2)]]
