@@ -42,7 +42,7 @@ def comm():
 
 
 @pytest.mark.parametrize("make", [jax_arrays, paddle_tensors])
-def test_arrays_round_trip_as_their_own_kind(forker, make):
+def test_arrays_round_trip_as_their_own_kind(interop_forker, make):
     def program(place, make):
         with tw.init(place.rank, 2, f"file://{place.folder}") as comm:
             for sent in list(make()):
@@ -55,10 +55,10 @@ def test_arrays_round_trip_as_their_own_kind(forker, make):
                 assert (type(got), got.dtype, got.shape) == (type(sent), sent.dtype, sent.shape)
                 assert np.asarray(got).tobytes() == np.asarray(sent).tobytes(), sent.dtype
 
-    forker.run(2, program, make)
+    interop_forker.run(2, program, make)
 
 
-def test_collectives_keep_the_kind(forker):
+def test_collectives_keep_the_kind(interop_forker):
     def program(place):
         with tw.init(place.rank, 2, f"file://{place.folder}") as comm:
             for kind, make in ((jax.Array, jnp.asarray), (paddle.Tensor, paddle.to_tensor)):
@@ -68,10 +68,10 @@ def test_collectives_keep_the_kind(forker):
                 part = [[1, 3], [5, 7]][place.rank]
                 assert [r.tolist() for r in results] == [[0, 1, 2, 3], *[[1, 2, 3, 4]] * 2, part]
 
-    forker.run(2, program)
+    interop_forker.run(2, program)
 
 
-def test_a_sharded_jax_array_arrives_whole(forker):
+def test_a_sharded_jax_array_arrives_whole(interop_forker):
     def program(place):
         jax.config.update("jax_num_cpu_devices", 2)
         mesh = jax.sharding.Mesh(jax.devices("cpu"), "rows")
@@ -79,7 +79,7 @@ def test_a_sharded_jax_array_arrives_whole(forker):
         with tw.init() as comm:
             return len(x.devices()), comm.sendrecv(x, 0, 0).tolist()
 
-    assert forker.run(1, program) == [(2, numbers((4, 3), "f4").tolist())]
+    assert interop_forker.run(1, program) == [(2, numbers((4, 3), "f4").tolist())]
 
 
 def test_receiving_into_a_jax_array_is_refused(comm):
