@@ -1,7 +1,5 @@
 #include "binding/abandon.hpp"
 
-#include <set>
-
 namespace tw {
 namespace {
 
@@ -49,10 +47,10 @@ void abandon(Request& request) {
   Request::State& state = request.state;
   Operation& operation = request.operation();
   // The other members count on a collective.
-  if (operation.kind == Operation::Kind::kCollective) return;
+  if (operation.kind == Kind::kCollective) return;
   if (state.claims > 0 || state.result || state.given_back != 0) return;
   state.was_abandoned = true;
-  const bool gives_back = operation.kind == Operation::Kind::kReceive && operation.allocates() &&
+  const bool gives_back = operation.kind == Kind::kReceive && operation.allocates() &&
                           state.attempt != Request::Attempt::kUnbuildable;
   state.given_back = request.endpoint().engine().with_protocol([&](Protocol& protocol) {
     protocol.withdraw(operation, Outcome::kCancelled);
@@ -61,11 +59,8 @@ void abandon(Request& request) {
     return gives_back && open ? give_back(protocol, operation) : 0;
   });
   if (state.given_back == 0) return;
-  try {
-    givers.emplace(&request.endpoint(), &request);
-  } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch)
-    // It can still take the message back, though not after a close.
-  }
+  // Without memory it can still take the message back, though not after a close.
+  try_allocating([&] { givers.emplace(&request.endpoint(), &request); });
 }
 
 bool can_reclaim(Request& request) {
@@ -95,16 +90,13 @@ void reclaim_all(Endpoint& endpoint) {
   // Reclaiming may run Python code, which may change the set.
   auto giver = all_groups ? givers.begin() : givers.lower_bound({&endpoint, nullptr});
   while (giver != givers.end() && (all_groups || giver->first == &endpoint)) {
-    const auto [owner, request] = *giver;
-    if (&owner->engine() == &endpoint.engine()) {
-      const nb::object alive = nb::borrow(&request->base);
-      try {
-        reclaim(*request);
-      } catch (const std::bad_alloc&) {
-        return;  // the close must go on
-      }
+    const Givers::value_type current = *giver;
+    Request& request = *current.second;
+    if (&request.endpoint().engine() == &endpoint.engine()) {
+      const nb::object alive = nb::borrow(&request.base);
+      if (!try_allocating([&] { reclaim(request); })) return;  // the close must go on
     }
-    giver = givers.upper_bound({owner, request});
+    giver = givers.upper_bound(current);
   }
 }
 
@@ -112,7 +104,7 @@ void forget(Request& request) {
   Request::State& state = request.state;
   if (state.given_back != 0) givers.erase({&request.endpoint(), &request});
   const Operation& transfer = state.transfer;
-  if (state.was_abandoned && !state.was_reported && transfer.kind == Operation::Kind::kReceive &&
+  if (state.was_abandoned && !state.was_reported && transfer.kind == Kind::kReceive &&
       !transfer.allocates() && transfer.outcome == Outcome::kDone) {
     warn_of_unseen_message(transfer);
   }

@@ -6,8 +6,7 @@
 
 namespace tw {
 
-// Withdraws the request, or gives back its message, unless a call waits for it or has had its
-// value.
+// Withdraws it, or gives back its message, unless a call waits for it or has had its value.
 void abandon(Request& request);
 
 // Whether the message that it gave back is there to be taken.

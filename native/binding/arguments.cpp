@@ -3,7 +3,6 @@
 #include <cmath>
 
 #include "binding/hooks.hpp"
-#include "protocol/matching/queue_table.hpp"
 
 namespace tw {
 

@@ -1,11 +1,9 @@
 // Reading the arguments of the calls that run for every message.
 #pragma once
 
-#include <array>
-#include <span>
-
 #include "binding/python.hpp"
 #include "os/clock.hpp"
+#include "protocol/address.hpp"
 #include "protocol/peer_table.hpp"
 
 namespace tw {
@@ -39,6 +37,8 @@ std::array<PyObject*, kCount> bind(const Call& call, const Signature& signature,
   }
   return values;
 }
+
+inline nb::handle or_none(PyObject* argument) { return argument != nullptr ? argument : Py_None; }
 
 // These return ranks in the world. A source may be kAny, and is so when it is left out.
 int destination_of(PyObject* rank, const Group& group);

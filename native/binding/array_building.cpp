@@ -47,7 +47,7 @@ nb::object build_bytes(size_t nbytes, std::shared_ptr<Memory> memory, char* data
 struct TensorMemory {
   static constexpr std::align_val_t kAlignment{64};
 
-  dlpack::Managed managed{};
+  dlpack::Managed managed{.version = {1, 0}, .context = this, .deleter = destroy};
   SmallVector<int64_t, 6> shape;
   SmallVector<int64_t, 6> strides;
   std::shared_ptr<Memory> large;
@@ -79,14 +79,13 @@ nb::object build_torch(const dlpack::ExchangeApi& torch, const Node& node,
     held->strides[axis] = static_cast<int64_t>(stride);
     stride *= std::max<uint64_t>(node.shape[axis], 1);
   }
-  held->managed = {.version = {1, 0},
-                   .context = held.get(),
-                   .deleter = TensorMemory::destroy,
-                   .flags = 0,
-                   .tensor = {data, dlpack::kCpu, 0, static_cast<int32_t>(node.shape.size()),
-                              kDtypes[node.dtype.code].dlpack_code,
-                              static_cast<uint8_t>(node.dtype.itemsize * 8), 1, held->shape.data(),
-                              held->strides.data(), 0}};
+  held->managed.tensor = {.data = data,
+                          .device = {nb::device::cpu::value, 0},
+                          .ndim = static_cast<int32_t>(node.shape.size()),
+                          .dtype = {kDtypes[node.dtype.code].dlpack_code,
+                                    static_cast<uint8_t>(node.dtype.itemsize * 8), 1},
+                          .shape = held->shape.data(),
+                          .strides = held->strides.data()};
   void* tensor = nullptr;
   // When it fails, torch calls the deleter or not, depending on how far it got.
   held->keeper = &held;

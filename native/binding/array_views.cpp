@@ -27,9 +27,9 @@ uint8_t code_of(const PyArray_Descr* dtype) {
 }
 
 uint8_t code_of(const dlpack::Tensor& tensor) {
-  for (size_t code = 1; code < kDtypes.size() && tensor.dtype_lanes == 1; ++code) {
+  for (size_t code = 1; code < kDtypes.size() && tensor.dtype.lanes == 1; ++code) {
     const KnownDtype& known = kDtypes[code];
-    if (known.dlpack_code == tensor.dtype_code && known.itemsize * 8 == tensor.dtype_bits) {
+    if (known.dlpack_code == tensor.dtype.code && known.itemsize * 8 == tensor.dtype.bits) {
       return static_cast<uint8_t>(code);
     }
   }
@@ -60,9 +60,9 @@ bool view_dlpack(const dlpack::Tensor& tensor, ArrayView& view) {
   const uint8_t code = code_of(tensor);
   view.shape = {tensor.shape, static_cast<size_t>(tensor.ndim)};
   const bool has_memory = tensor.data != nullptr || std::ranges::count(view.shape, 0) > 0;
-  const bool on_host = tensor.device_type == dlpack::kCpu ||
-                       tensor.device_type == dlpack::kCudaHost ||
-                       tensor.device_type == dlpack::kRocmHost;
+  const int device = tensor.device.device_type;
+  const bool on_host = device == nb::device::cpu::value || device == nb::device::cuda_host::value ||
+                       device == nb::device::rocm_host::value;
   if (code == 0 || !on_host || !has_memory) return false;
   view.data = static_cast<char*>(tensor.data) + tensor.byte_offset;
   view.dtype = Dtype::known(code);
@@ -74,8 +74,8 @@ bool view_dlpack(const dlpack::Tensor& tensor, ArrayView& view) {
 // DLPack calls torch's integers of 1 to 7 bits int8 and uint8.
 bool is_narrow_integer(PyObject* object, const dlpack::Tensor& tensor) {
   constexpr uint8_t kUnsigned = 1;
-  if (tensor.dtype_bits != 8 || tensor.dtype_code > kUnsigned) return false;
-  const nb::object dtype = checked(PyObject_GetAttr(object, loaded_torch->dtype_attribute));
+  if (tensor.dtype.bits != 8 || tensor.dtype.code > kUnsigned) return false;
+  const nb::object dtype = checked(PyObject_GetAttr(object, loaded_torch->dtype_attribute.ptr()));
   return !dtype.is(loaded_torch->uint8) && !dtype.is(loaded_torch->int8);
 }
 
@@ -95,7 +95,7 @@ bool fits_its_storage(const TorchLayout& layout, PyObject* object, const dlpack:
 bool view_torch(PyObject* object, ArrayView& view) {
   const std::optional<TorchLayout>& layout = loaded_torch->layout;
   if (!layout || layout->is_lazy(object)) return false;
-  dlpack::Tensor tensor{};
+  dlpack::Tensor tensor;
   if (loaded_torch->exchange->borrow(object, &tensor) != 0) {
     PyErr_Clear();  // Python says why, in our words
     return false;
@@ -138,26 +138,6 @@ bool exports_copies(PyObject* producer, const ArrayView& view) {
   return second.data != view.data;
 }
 
-std::optional<TorchLayout> layout_from(nb::handle offsets) {
-  if (offsets.is_none()) return std::nullopt;
-  const auto get = [&](const char* name) { return nb::cast<size_t>(offsets.attr(name)); };
-  return TorchLayout{.tensor_impl = get("tensor_impl"),
-                     .tensor_storage = get("tensor_storage"),
-                     .tensor_keys = get("tensor_keys"),
-                     .storage_impl = get("storage_impl"),
-                     .data = get("data"),
-                     .nbytes = get("nbytes"),
-                     .resizable = get("resizable"),
-                     .lazy_keys = get("lazy_keys")};
-}
-
-const dlpack::ExchangeApi* exchange_from(PyObject* capsule) {
-  if (PyCapsule_IsValid(capsule, "dlpack_exchange_api") == 0) return nullptr;
-  auto* api =
-      static_cast<dlpack::ExchangeApi*>(PyCapsule_GetPointer(capsule, "dlpack_exchange_api"));
-  return api->version.major == 1 && api->borrow != nullptr ? api : nullptr;
-}
-
 }  // namespace
 
 void load_numpy() {
@@ -175,20 +155,7 @@ PyArray_Descr* numpy_dtype(uint8_t code) {
 const TorchApi* torch_api(bool import_it) {
   if (loaded_torch != nullptr) return loaded_torch;
   nb::object parts = hooks.torch_api(import_it);
-  if (parts.is_none()) return nullptr;
-  const auto get = [&](const char* name) { return nb::getattr(parts, name).ptr(); };  // borrowed
-  loaded_torch =
-      new TorchApi{.tensor_type = get("tensor_type"),
-                   .parameter_type = get("parameter_type"),
-                   .storage_type = get("storage_type"),
-                   .increment_version = get("increment_version"),
-                   .untyped_storage = get("untyped_storage"),
-                   .exchange = exchange_from(get("exchange")),
-                   .int8 = get("int8"),
-                   .uint8 = get("uint8"),
-                   .dtype_attribute = checked(PyUnicode_InternFromString("dtype")).release().ptr(),
-                   .layout = layout_from(get("layout"))};
-  parts.release();
+  if (!parts.is_none()) loaded_torch = new TorchApi{{parts.release()}};
   return loaded_torch;
 }
 
@@ -202,9 +169,9 @@ bool view_quickly(PyObject* object, ArrayView& view) {
     view_numpy(object, view);
     return true;
   }
-  const PyObject* type = as_object(Py_TYPE(object));
+  const nb::handle type = as_object(Py_TYPE(object));
   return loaded_torch != nullptr && loaded_torch->exchange != nullptr &&
-         (type == loaded_torch->tensor_type || type == loaded_torch->parameter_type) &&
+         (type.is(loaded_torch->tensor_type) || type.is(loaded_torch->parameter_type)) &&
          view_torch(object, view);
 }
 
@@ -254,17 +221,18 @@ nb::object numpy_anchor(PyObject* owner) {
 Anchor anchor_of(const ArrayView& view) {
   if (view.library != Library::kTorch || !view.versioned) return {};
   PyObject* tensor = view.versioned.ptr();
-  Anchor anchor{checked(PyObject_Vectorcall(loaded_torch->untyped_storage, &tensor, 1, nullptr))};
+  PyObject* storage = PyObject_Vectorcall(loaded_torch->untyped_storage.ptr(), &tensor, 1, nullptr);
+  Anchor anchor{checked(storage)};
   const std::optional<TorchLayout>& layout = loaded_torch->layout;
   if (layout && anchor.object.type().is(loaded_torch->storage_type)) {
-    anchor.resizable = layout->resizable_flag(anchor.object.ptr());
+    anchor.resizable = layout->resizable_flag(storage);
   }
   return anchor;
 }
 
 void bump_version(PyObject* tensor) {
   const nb::object tensors = checked(PyTuple_Pack(1, tensor));
-  checked(PyObject_CallOneArg(loaded_torch->increment_version, tensors.ptr()));
+  checked(PyObject_CallOneArg(loaded_torch->increment_version.ptr(), tensors.ptr()));
 }
 
 nb::object shape_of(std::span<const int64_t> shape) {

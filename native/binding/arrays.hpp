@@ -2,8 +2,6 @@
 // go through the hooks.
 #pragma once
 
-#include <memory>
-
 #include "binding/python.hpp"
 #include "data/description.hpp"
 #include "data/memory.hpp"

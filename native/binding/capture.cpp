@@ -25,6 +25,11 @@ class Capture {
     if (out_.size() > kMaxDescriptionBytes) {
       refuse(PyExc_ValueError, {root}, "its keys and numbers exceed 256 MiB");
     }
+    // Only now, since the tree's leaves may alias each other.
+    for (const std::shared_ptr<Gift>& gift : gifts_) {
+      hold_.gifts_.push_back(gift);  // first, so that whatever was given can be taken back
+      Gift::give(gift);
+    }
   }
 
  private:
@@ -70,15 +75,13 @@ class Capture {
   [[noreturn]] void refuse(PyObject* type, const Place& place, const std::string& reason) const {
     constexpr size_t kStepsShown = 16;
     std::string path;
+    nb::list keys = new_list();
     for (const Place* step = &place; step->parent != nullptr; step = step->parent) {
       if (step->depth > kStepsShown) {
         path = "...";
       } else {
         path.insert(0, "[" + (step->key ? repr_of(step->key) : std::to_string(step->index)) + "]");
       }
-    }
-    nb::list keys = new_list();
-    for (const Place* step = &place; step->parent != nullptr; step = step->parent) {
       // From the description, since a key of the user's own class might not survive pickling.
       if (step->key == nullptr) {
         keys.append(to_python(step->index));
@@ -289,7 +292,7 @@ class Capture {
       refuse(PyExc_ValueError, place, "this memory was given away by a send with copy=False");
     }
     if (access_ != Access::kGiveAway) return;
-    gifts.push_back(std::make_shared<Gift>(place.object, std::move(footprint)));
+    gifts_.push_back(std::make_shared<Gift>(place.object, std::move(footprint)));
   }
 
   void note_shared() {
@@ -300,16 +303,12 @@ class Capture {
     if (pages && pages->fd() >= 0) value_.shared.push_back({.region = index, .pages = pages});
   }
 
- public:
-  // Given only once the whole tree is captured, since its leaves may alias each other.
-  std::vector<std::shared_ptr<Gift>> gifts;
-
- private:
   Hold& hold_;
   Access access_;
   Value& value_;
   Bytes& out_;
   size_t nodes_ = 0;
+  std::vector<std::shared_ptr<Gift>> gifts_;
 };
 
 [[gnu::hot]] bool capture_plain_array(PyObject* object, Value& value) {
@@ -326,12 +325,7 @@ class Capture {
 }
 
 void Hold::capture(PyObject* object, Access access, Value& value) {
-  Capture capture(*this, access, value);
-  capture.tree(object);
-  for (const std::shared_ptr<Gift>& gift : capture.gifts) {
-    gifts_.push_back(gift);  // first, so that whatever was given can be taken back
-    Gift::give(gift);
-  }
+  Capture(*this, access, value).tree(object);
 }
 
 void Hold::anchor_numpy_arrays() {

@@ -26,9 +26,6 @@ class Hold {
     std::shared_ptr<Staging> staging;
   };
 
-  Hold() = default;
-  Hold(const Hold&) = delete;
-  Hold& operator=(const Hold&) = delete;
   ~Hold() { release(); }
 
   // Raises TypeError or ValueError, naming the path to what cannot travel. May be called again,

@@ -168,7 +168,7 @@ nb::object run(Endpoint& self, const Call& arguments) {
 nb::object start(Endpoint& self, const Call& arguments) {
   const auto [plan, buffers, finish, stream] =
       bind(arguments, {"_start", 3, 4}, {"plan", "buffers", "finish", "stream"});
-  nb::object request = Request::create(self, Operation::Kind::kCollective);
+  nb::object request = Request::create(self, Kind::kCollective);
   Request::State& state = Request::from(request.ptr())->state;
   state.call = std::make_unique<CollectiveCall>();
   state.call->finish = nb::borrow(finish);

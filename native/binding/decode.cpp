@@ -67,10 +67,8 @@ class Decoder {
   }
 
   nb::object sequence(const Node& node) {
-    nb::object list = checked(PyList_New(0));
-    for (size_t index = 0; index < node.count; ++index) {
-      if (PyList_Append(list.ptr(), value().ptr()) != 0) throw nb::python_error();
-    }
+    nb::list list = new_list();
+    for (size_t index = 0; index < node.count; ++index) list.append(value());
     return node.type == NodeType::kList ? list : checked(PyList_AsTuple(list.ptr()));
   }
 

@@ -13,8 +13,6 @@ bool is_unbuildable(const nb::python_error& error, const Message& message, nb::h
 class Delivery {
  public:
   explicit Delivery(Endpoint& endpoint) : endpoint_(endpoint) {}
-  Delivery(const Delivery&) = delete;
-  Delivery& operator=(const Delivery&) = delete;
   ~Delivery() {
     if (message_) put_back();
   }

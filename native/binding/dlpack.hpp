@@ -1,38 +1,23 @@
 // The part of the DLPack 1.x ABI that we use, so that torch need not be linked.
 #pragma once
 
-#include <cstdint>
+#include <nanobind/ndarray.h>
 
 namespace tw::dlpack {
 
-inline constexpr int32_t kCpu = 1;
-inline constexpr int32_t kCudaHost = 3;  // these two are pinned host memory
-inline constexpr int32_t kRocmHost = 11;
+using Tensor = nanobind::dlpack::dltensor;  // its strides are in elements; null means C order
 
 struct Version {
   uint32_t major;
   uint32_t minor;
 };
 
-struct Tensor {
-  void* data;
-  int32_t device_type;
-  int32_t device_id;
-  int32_t ndim;
-  uint8_t dtype_code;
-  uint8_t dtype_bits;
-  uint16_t dtype_lanes;
-  int64_t* shape;
-  int64_t* strides;  // in elements; null means C order
-  uint64_t byte_offset;
-};
-
 struct Managed {
   Version version;
   void* context;
   void (*deleter)(Managed*);
-  uint64_t flags;
-  Tensor tensor;
+  uint64_t flags = 0;
+  Tensor tensor{};
 };
 
 inline constexpr uint64_t kReadOnly = 1;
@@ -53,5 +38,12 @@ struct ExchangeApi {
   int (*import_managed)(Managed* managed, void** object);
   int (*borrow)(void* object, Tensor* tensor);
 };
+
+// Null unless the object is a capsule with a version that we can use.
+inline const ExchangeApi* exchange_in(PyObject* capsule) {
+  if (PyCapsule_IsValid(capsule, "dlpack_exchange_api") == 0) return nullptr;
+  auto* api = static_cast<ExchangeApi*>(PyCapsule_GetPointer(capsule, "dlpack_exchange_api"));
+  return api->version.major == 1 && api->borrow != nullptr ? api : nullptr;
+}
 
 }  // namespace tw::dlpack

@@ -1,9 +1,5 @@
 #include "binding/gifts.hpp"
 
-#include <bit>
-#include <map>
-#include <vector>
-
 #include "binding/hooks.hpp"
 
 namespace tw {
@@ -23,18 +19,10 @@ struct Shelf {
 // By shelf, and then by phase: where in the period a gift's teeth start.
 using Shelves = std::multimap<std::pair<Shelf, size_t>, std::shared_ptr<Gift>>;
 
-// The GIL guards it.
-struct Registry {
-  Shelves shelves;
-  size_t uses_since_sweep = 0;
-  size_t left_by_sweep = 0;
-};
-
-Registry& registry() {
-  // Never destroyed: it holds Python objects.
-  static auto* const kRegistry = new Registry;
-  return *kRegistry;
-}
+// The GIL guards these.
+Shelves& shelves = *new Shelves;  // never destroyed: it holds Python objects
+size_t uses_since_sweep = 0;
+size_t left_by_sweep = 0;
 
 Shelves::key_type place_of(const Footprint& footprint) {
   const auto bits = static_cast<int>(std::bit_width(footprint.highest - footprint.lowest - 1));
@@ -44,7 +32,7 @@ Shelves::key_type place_of(const Footprint& footprint) {
 
 // Calls visit(shelf) for each one whose gifts may reach into the footprint's bounds.
 template <class Visit>
-void for_shelves_near(const Shelves& shelves, const Footprint& footprint, Visit visit) {
+void for_shelves_near(const Footprint& footprint, Visit visit) {
   for (auto entry = shelves.begin(); entry != shelves.end();) {
     const Shelf shelf = entry->first.first;
     const uintptr_t first_tile = std::max<uintptr_t>(footprint.lowest >> shelf.length_bits, 1) - 1;
@@ -95,26 +83,24 @@ void Gift::take_back() {
 
 void Gift::give(std::shared_ptr<Gift> gift) {
   const Shelves::key_type place = place_of(gift->footprint_);
-  registry().shelves.emplace(place, std::move(gift));
+  shelves.emplace(place, std::move(gift));
   any_ = true;
 }
 
 // Seldom enough that each use pays for a constant share of it.
 void Gift::forget_lapsed() {
-  Registry& all = registry();
-  if (++all.uses_since_sweep <= all.left_by_sweep) return;
-  std::erase_if(all.shelves, [](const auto& entry) { return !entry.second->stands(); });
-  all.uses_since_sweep = 0;
-  all.left_by_sweep = all.shelves.size();
-  any_ = !all.shelves.empty();
+  if (++uses_since_sweep <= left_by_sweep) return;
+  std::erase_if(shelves, [](const auto& entry) { return !entry.second->stands(); });
+  uses_since_sweep = 0;
+  left_by_sweep = shelves.size();
+  any_ = !shelves.empty();
 }
 
 bool Gift::overlaps_any(const Footprint& footprint) {
   forget_lapsed();
-  Shelves& shelves = registry().shelves;
-  // Copied out, since Python may let another thread in to change the registry.
+  // Copied out, since Python may let another thread in to change the shelves.
   std::vector<std::shared_ptr<Gift>> near;
-  for_shelves_near(shelves, footprint, [&](const Shelf& shelf) {
+  for_shelves_near(footprint, [&](const Shelf& shelf) {
     for_phases_near(shelf, footprint, [&](size_t first, size_t end) {
       const auto last = shelves.lower_bound({shelf, end});
       for (auto entry = shelves.lower_bound({shelf, first}); entry != last;) {

@@ -1,7 +1,9 @@
 // What a rank is doing, for error messages, statistics and traces. Ranks are ranks in the world.
 // Each method copies what it needs under the lock, and makes Python objects afterwards.
+#include <nanobind/stl/vector.h>
+
 #include "binding/request.hpp"
-#include "binding/waiter.hpp"
+#include "binding/waiting.hpp"
 #include "data/description.hpp"
 
 namespace tw {
@@ -15,8 +17,8 @@ Record unmatched_record;
 Record event_record;
 
 // A collective has the context of its messages, and neither peer nor tag.
-nb::object route_of(Operation::Kind kind, const Address& address) {
-  const bool transfers = kind != Operation::Kind::kCollective;
+nb::object route_of(Kind kind, const Address& address) {
+  const bool transfers = kind != Kind::kCollective;
   const bool of_collective = transfers && address.context % 2 == 1;
   const auto named = [&](int64_t number) {
     return transfers && number != kAny ? to_python(number) : nb::none();
@@ -25,15 +27,8 @@ nb::object route_of(Operation::Kind kind, const Address& address) {
                       named(address.tag));
 }
 
-struct UnmatchedRow {
-  Address address;
-  size_t nbytes;
-  std::string what;
-  bool is_stored;
-};
-
 struct PendingRow {
-  Operation::Kind kind;
+  Kind kind;
   Address address;
   size_t nbytes;
   std::string what;
@@ -46,8 +41,8 @@ struct PendingRow {
 
 // Whether it has met its counterpart, so that only the copying is left.
 bool is_under_way(Protocol& protocol, const Operation& operation) {
-  if (operation.kind == Operation::Kind::kSend) return protocol.outbox.has_committed(operation);
-  return operation.kind == Operation::Kind::kReceive && !Matcher::is_posted(operation);
+  if (operation.kind == Kind::kSend) return protocol.outbox.has_committed(operation);
+  return operation.kind == Kind::kReceive && !Matcher::is_posted(operation);
 }
 
 nb::object pending(Endpoint& self, const Call& /*call*/) {
@@ -58,7 +53,7 @@ nb::object pending(Endpoint& self, const Call& /*call*/) {
         all, [](const Operation* one) { return one->waiter != nullptr || !one->detached; });
     for (const Operation* one : std::span(all).first(std::min(all.size(), kMostListed))) {
       std::string text;
-      if (one->kind == Operation::Kind::kCollective) {
+      if (one->kind == Kind::kCollective) {
         text = *static_cast<const Collective*>(one)->plan->call;
       } else if (!one->allocates()) {
         text = summarize(view(one->value.description));
@@ -84,7 +79,7 @@ nb::object pending(Endpoint& self, const Call& /*call*/) {
 nb::object unmatched(Endpoint& self, const Call& call) {
   const auto [limit] = bind(call, {"_unmatched", 0, 1}, {"most"});
   const size_t most = limit == nullptr ? kMostListed : nb::cast<size_t>(nb::handle(limit));
-  std::vector<UnmatchedRow> rows;
+  std::vector<std::tuple<Address, size_t, std::string, bool>> rows;
   const size_t total = self.engine().with_protocol([&](Protocol& protocol) {
     // Another group's flood must not push this one's messages off the list.
     const uint64_t context = self.group().context;
@@ -93,15 +88,14 @@ nb::object unmatched(Endpoint& self, const Call& call) {
       return std::pair(one->address.context != context, one->sequence);
     });
     for (const Message* one : listed) {
-      rows.push_back({one->address, one->nbytes, summarize(view(one->description)),
-                      one->stage == Message::Stage::kStored});
+      rows.emplace_back(one->address, one->nbytes, summarize(view(one->description)),
+                        one->stage == Message::Stage::kStored);
     }
     return protocol.inbox.matcher().unexpected_count();
   });
   nb::list list = new_list();
-  for (const UnmatchedRow& row : rows) {
-    list.append(unmatched_record(route_of(Operation::Kind::kSend, row.address), row.nbytes,
-                                 row.what, row.is_stored));
+  for (const auto& [address, nbytes, what, is_stored] : rows) {
+    list.append(unmatched_record(route_of(Kind::kSend, address), nbytes, what, is_stored));
   }
   return new_tuple(list, total);
 }
@@ -160,11 +154,7 @@ nb::object groups(Endpoint& self, const Call& /*call*/) {
     }
   });
   nb::dict by_context = new_dict();
-  for (const auto& [context, members] : known) {
-    nb::list ranks = new_list();
-    for (const int member : members) ranks.append(to_python(member));
-    by_context[to_python(context)] = ranks;
-  }
+  for (const auto& [context, members] : known) by_context[to_python(context)] = to_python(members);
   return by_context;
 }
 
@@ -211,7 +201,7 @@ nb::list unpack_events(const nb::bytes& packed, const nb::list& calls) {
   nb::list events = new_list();
   for (Reader reader({packed.c_str(), packed.size()}); !reader.rest().empty();) {
     const auto one = reader.get<PackedEvent>();
-    const auto kind = static_cast<Operation::Kind>(one.kind);
+    const auto kind = static_cast<Kind>(one.kind);
     events.append(event_record(
         kind, static_cast<Outcome>(one.outcome),
         route_of(kind,

@@ -8,8 +8,6 @@
 namespace tw {
 namespace {
 
-using Kind = Operation::Kind;
-
 // Inlined, because a copy of a returned address waits for its narrow store.
 [[gnu::always_inline]] inline Address destination(const Endpoint& self, PyObject* dst,
                                                   PyObject* tag) {

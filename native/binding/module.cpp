@@ -29,8 +29,7 @@ void attach_tcp(Engine& engine, int peer, int socket, double host_timeout) {
 void add_engine(nb::module_& module) {
   nb::class_<Engine>(module, "Engine")
       .def(nb::new_([](int rank, int size, size_t budget_bytes, size_t recycle_limit_bytes) {
-        return std::make_shared<Engine>(rank, size,
-                                        Engine::Options{budget_bytes, recycle_limit_bytes});
+        return std::make_shared<Engine>(rank, size, budget_bytes, recycle_limit_bytes);
       }))
       .def_prop_ro("doorbell", &Engine::doorbell_fd)
       .def_prop_ro("forked", &Engine::is_forked)

@@ -32,11 +32,13 @@ bool any_meet(const SortedBounds& all) {
   return std::ranges::adjacent_find(all, meet) != all.end();
 }
 
-void refuse_overlapping(const Plan& plan, const std::vector<nb::object>& outputs) {
+void refuse_overlapping(const Plan& plan, PyObject* arrays) {
   std::vector<Footprint> footprints;
-  for (const nb::object& output : outputs) {
+  for (Py_ssize_t taken = 0; const char role : plan.roles) {
+    if (role == Role::kNew) continue;
+    PyObject* array = PyTuple_GET_ITEM(arrays, taken++);
     ArrayView view;
-    if (view_array(output.ptr(), false, view) && !view.on_device &&
+    if (role == Role::kWritten && view_array(array, false, view) && !view.on_device &&
         std::ranges::count(view.shape, 0) == 0) {
       footprints.emplace_back(view);
     }
@@ -49,16 +51,6 @@ void refuse_overlapping(const Plan& plan, const std::vector<nb::object>& outputs
                                   " overlap in memory; each rank's part needs an array of its own");
     }
   }
-}
-
-std::vector<nb::object> outputs_among(const Plan& plan, PyObject* arrays) {
-  std::vector<nb::object> outputs;
-  Py_ssize_t taken = 0;
-  for (const char role : plan.roles) {
-    if (role == Role::kWritten) outputs.push_back(nb::borrow(PyTuple_GET_ITEM(arrays, taken)));
-    if (role != Role::kNew) ++taken;
-  }
-  return outputs;
 }
 
 // Whether all that the two buffers share is this rank's own part, byte for byte.
@@ -110,7 +102,7 @@ void separate_buffers(Collective& collective, const InPlace& in_place, PyObject*
   const Plan& plan = *collective.plan;
   const SortedBounds outputs = bounds_of(collective, Role::kWritten);
   if (outputs.empty()) return;
-  if (any_meet(outputs)) refuse_overlapping(plan, outputs_among(plan, arrays));
+  if (any_meet(outputs)) refuse_overlapping(plan, arrays);
   // Bounds suffice here, since a needless copy does no harm.
   SmallVector<int, 16> endangered;
   const Bounds* first = outputs.begin();

@@ -14,8 +14,7 @@ struct InPlace {
 
 // Raises ValueError if two outputs overlap. Inputs that overlap an output are first copied aside,
 // by a plan that takes the place of the collective's. `arrays` is the tuple that was captured.
-// Arrays on a GPU are seen through mirrors, which are copies already: the staging hooks check
-// those.
+// The staging hooks check arrays on a GPU, which are seen here only through copies, their mirrors.
 void separate_buffers(Collective& collective, const InPlace& in_place, PyObject* arrays);
 
 }  // namespace tw

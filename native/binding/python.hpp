@@ -42,20 +42,15 @@ PyObject* guarded(Body body) {
   }
 }
 
-// A thread that returns while the interpreter is exiting never gets the GIL back: see
-// thread_exit.cpp.
+// A thread that returns at exit never gets the GIL back: see thread_exit.cpp.
 template <class Body>
 auto without_gil(Body body) {
-  struct Released {
-    PyThreadState* state = PyEval_SaveThread();
-    ~Released() { PyEval_RestoreThread(state); }
-  } released;
+  const nb::gil_scoped_release released;
   return body();
 }
 
 inline nb::object to_str(std::string_view text) {
-  return checked(
-      PyUnicode_DecodeUTF8(text.data(), static_cast<Py_ssize_t>(text.size()), "replace"));
+  return checked(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace"));
 }
 
 inline nb::object to_bytes(std::string_view data) {

@@ -4,12 +4,9 @@
 #include "os/thread.hpp"
 
 namespace tw {
-namespace {
 
 // A program that calls within this time does its own reaping, and is never asked for the GIL.
 constexpr std::chrono::milliseconds kPatience{10};
-
-}  // namespace
 
 // What the thread shares with its owner and with the progress thread. The mutex guards the flags,
 // and is never held while waiting for another lock or for the GIL.
@@ -22,16 +19,11 @@ class Reaper::State {
   // With the GIL. If so, the thread is inside some object's finalizer.
   bool is_reaping() const { return reaping_; }
 
-  void wait_until_ready() {
-    std::unique_lock lock(mutex_);
-    changed_.wait(lock, [&] { return ready_; });
-  }
-
-  void run() {
+  void run(std::promise<void> ready) {
     // At once, because CPython aborts if it has no memory for a thread's state.
     const PyGILState_STATE before = PyGILState_Ensure();
     prepare_thread_to_throw();
-    set(ready_);
+    ready.set_value();
     while (without_gil([&] { return wait_until_due(); }) && !ended_) {
       reaping_ = true;
       if (const std::shared_ptr<Engine> engine = engine_.lock(); engine && !reap_slowly(*engine)) {
@@ -71,7 +63,6 @@ class Reaper::State {
   std::weak_ptr<Engine> engine_;
   std::mutex mutex_;
   std::condition_variable changed_;
-  bool ready_ = false;
   bool reminded_ = false;
   std::atomic<bool> ended_ = false;
   bool reaping_ = false;  // the GIL guards this one
@@ -79,8 +70,8 @@ class Reaper::State {
 
 Reaper::Reaper(const std::shared_ptr<Engine>& engine) : state_(std::make_shared<State>(engine)) {
   engine->call_when_unreaped([state = state_] { state->remind(); });
-  thread_ = start_thread("tensorwire-reap", [state = state_] { state->run(); });
-  without_gil([&] { state_->wait_until_ready(); });
+  const auto run = std::bind_front(&State::run, state_);
+  thread_ = without_gil([&] { return start_thread("tensorwire-reap", run); });
 }
 
 Reaper::~Reaper() {

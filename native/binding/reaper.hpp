@@ -2,7 +2,6 @@
 // the GIL, for which the engine's progress thread must never wait, so it has a thread of its own.
 #pragma once
 
-#include <memory>
 #include <thread>
 
 #include "engine/engine.hpp"
@@ -12,8 +11,6 @@ namespace tw {
 class Reaper {
  public:
   explicit Reaper(const std::shared_ptr<Engine>& engine);
-  Reaper(const Reaper&) = delete;
-  Reaper& operator=(const Reaper&) = delete;
   // Tells the thread to end. A forked child must not destroy its copy.
   ~Reaper();
 

@@ -1,19 +1,15 @@
 #include "binding/request.hpp"
 
-#include <nanobind/stl/shared_ptr.h>
 #include <structmember.h>
 
 #include "binding/abandon.hpp"
 #include "binding/decode.hpp"
 #include "binding/delivery.hpp"
 #include "binding/status.hpp"
-#include "binding/waiter.hpp"
 #include "binding/waiting.hpp"
 
 namespace tw {
 namespace {
-
-using Kind = Operation::Kind;
 
 PyTypeObject* request_type = nullptr;
 
@@ -227,8 +223,7 @@ PyObject* repr(PyObject* self) {
   });
 }
 
-// No C++ exception carries what the hook raises, since
-// StopIteration is the usual case.
+// No C++ exception carries what the hook raises, since StopIteration is the usual case.
 PyObject* forward(nb::handle AwaitingHooks::* hook, PyObject* self, PyObject* arguments = nullptr) {
   const nb::object function =
       nb::steal(guarded([&] { return nb::borrow(awaiting_hooks().*hook); }));
@@ -241,9 +236,7 @@ PyObject* send(PyObject* self, PyObject* /*value*/) { return forward(&AwaitingHo
 PyObject* throw_in(PyObject* self, PyObject* error) {
   return forward(&AwaitingHooks::throw_in, self, error);
 }
-PyObject* close(PyObject* self, PyObject* /*nothing*/) {
-  return forward(&AwaitingHooks::close, self);
-}
+PyObject* close(PyObject* self, PyObject* /*none*/) { return forward(&AwaitingHooks::close, self); }
 
 constexpr const char* kForAsyncio = "For asyncio, which runs a request as a coroutine.";
 
@@ -333,12 +326,7 @@ nb::object Request::result() {
 
 bool reap_slowly(Engine& engine) noexcept {
   SmallVector<Operation*, 64> finished;
-  bool took_all = true;
-  try {
-    engine.take_finished(finished);
-  } catch (const std::bad_alloc&) {
-    took_all = false;
-  }
+  const bool took_all = try_allocating([&] { engine.take_finished(finished); });
   for (const Operation* operation : finished) {
     auto& request = *static_cast<Request*>(operation->owner);
     let_go(request);

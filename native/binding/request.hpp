@@ -22,7 +22,7 @@ struct Request {
   enum class Attempt : uint8_t { kNone, kFailed, kUnbuildable };
 
   struct State {
-    explicit State(Operation::Kind kind) : transfer(kind) {}
+    explicit State(Kind kind) : transfer(kind) {}
 
     Operation transfer;
     std::unique_ptr<CollectiveCall> call;
@@ -45,7 +45,7 @@ struct Request {
   PyObject* weak_references;
   State state;
 
-  static nb::object create(Endpoint& endpoint, Operation::Kind kind);
+  static nb::object create(Endpoint& endpoint, Kind kind);
   // Null if the object is no request.
   static Request* from(PyObject* object);
 

@@ -5,8 +5,6 @@
 namespace tw {
 namespace {
 
-using Kind = Operation::Kind;
-
 constexpr size_t kDownloadedAtOnceBytes = size_t{64} << 10;
 
 // The copying thread's end of a staged operation. `_core.pyi` documents it.
@@ -25,8 +23,6 @@ struct Staged {
   }
   void fail(const std::string& reason) const { engine->fail(*staging, reason); }
 };
-
-nb::handle or_none(PyObject* argument) { return argument != nullptr ? argument : Py_None; }
 
 }  // namespace
 

@@ -21,11 +21,10 @@ void stage_or_download(Endpoint& self, Operation& send, Hold& hold, PyObject* st
 
 // Where the arrays of a new value go, for `decode`. Null if the call left that open.
 inline nb::object placement_of(PyObject* device, PyObject* stream) {
-  const auto given = [](PyObject* argument) { return argument != nullptr ? argument : Py_None; };
-  if (given(device) == Py_None && given(stream) == Py_None) [[likely]] {
+  if (or_none(device).is_none() && or_none(stream).is_none()) [[likely]] {
     return {};
   }
-  return staging_hooks().placement(nb::handle(given(device)), nb::handle(given(stream)));
+  return staging_hooks().placement(or_none(device), or_none(stream));
 }
 
 void add_staging_type(nb::module_& module);

@@ -7,20 +7,13 @@ namespace {
 
 using Counts = std::unordered_map<bool*, size_t>;
 
-struct Forbidden {
-  Counts counts;
-  Counts::node_type spare;  // so that one call after another allocates nothing
-};
-
-Forbidden& forbidden() {
-  static auto* const kForbidden = new Forbidden;  // requests may outlive static objects
-  return *kForbidden;
-}
+// Never destroyed: requests may outlive static objects.
+Counts& counts = *new Counts;
+auto& spare = *new Counts::node_type;  // so that one call after another allocates nothing
 
 }  // namespace
 
 bool forbid_resizing(bool* resizable) {
-  auto& [counts, spare] = forbidden();
   if (!*resizable) {
     const auto found = counts.find(resizable);
     if (found != counts.end()) ++found->second;
@@ -37,7 +30,6 @@ bool forbid_resizing(bool* resizable) {
 }
 
 void allow_resizing(bool* resizable) {
-  auto& [counts, spare] = forbidden();
   const auto found = counts.find(resizable);
   if (--found->second > 0) return;
   *resizable = true;

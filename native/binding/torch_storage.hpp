@@ -3,20 +3,26 @@
 // The GIL guards all of this.
 #pragma once
 
-#include "binding/python.hpp"
+#include <optional>
+
+#include "binding/hooks.hpp"
 
 namespace tw {
 
-// Read from a `torch_layout.Offsets`. All but the last are byte offsets.
-struct TorchLayout {
-  size_t tensor_impl;     // in a tensor's Python object
-  size_t tensor_storage;  // in a TensorImpl
-  size_t tensor_keys;     // likewise: its dispatch keys
-  size_t storage_impl;    // in a storage's Python object
-  size_t data;            // these three are in a StorageImpl
-  size_t nbytes;
-  size_t resizable;
-  uint64_t lazy_keys;
+// A `torch_layout.Offsets`. All but the last are byte offsets.
+struct TorchLayout : HookTable {
+  size_t tensor_impl = number("tensor_impl");        // in a tensor's Python object
+  size_t tensor_storage = number("tensor_storage");  // in a TensorImpl
+  size_t tensor_keys = number("tensor_keys");        // likewise: its dispatch keys
+  size_t storage_impl = number("storage_impl");      // in a storage's Python object
+  size_t data = number("data");                      // these three are in a StorageImpl
+  size_t nbytes = number("nbytes");
+  size_t resizable = number("resizable");
+  uint64_t lazy_keys = number("lazy_keys");
+
+  static std::optional<TorchLayout> from(nb::handle offsets) {
+    return offsets.is_none() ? std::nullopt : std::optional(TorchLayout{{offsets}});
+  }
 
   // Whether it is a lazily conjugated or negated view, which DLPack ignores.
   bool is_lazy(PyObject* tensor) const {
@@ -39,6 +45,7 @@ struct TorchLayout {
   }
 
  private:
+  size_t number(const char* name) const { return nb::cast<size_t>(take(name)); }
   template <class T>
   static T field(const void* object, size_t offset) {
     return *reinterpret_cast<const T*>(static_cast<const char*>(object) + offset);

@@ -1,7 +1,6 @@
 // `tw.wait_all` and `tw.wait_any`.
 #include "binding/abandon.hpp"
 #include "binding/request.hpp"
-#include "binding/waiter.hpp"
 #include "binding/waiting.hpp"
 
 namespace tw {
@@ -81,11 +80,12 @@ class Batch {
  private:
   bool wait_in_engine(bool any, Condition all_done) {
     Engine& engine = requests_[0]->endpoint().engine();
+    const OperationTable& operations = engine.locked_protocol().operations;
     // Search the requests only when something has happened that could end the wait.
     uint64_t seen = UINT64_MAX;
     bool found = false;
     const auto is_over = [&] {
-      const uint64_t count = any ? engine.operations().finishes() : engine.operations().failures();
+      const uint64_t count = any ? operations.finishes() : operations.failures();
       if (std::exchange(seen, count) != count) found = earliest(!any) != nullptr;
       return found || (!any && all_done());
     };

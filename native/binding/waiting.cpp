@@ -3,7 +3,6 @@
 #include "binding/decode.hpp"
 #include "binding/request.hpp"
 #include "binding/status.hpp"
-#include "binding/waiter.hpp"
 
 namespace tw {
 namespace {
@@ -24,7 +23,7 @@ nb::object misfit_of(const Operation& receive) {
 nb::object explain(Endpoint& endpoint, const Operation& operation, Outcome outcome,
                    int64_t timeout_ns, size_t others) {
   const bool ended = outcome != Outcome::kPending;
-  const bool transfers = operation.kind != Operation::Kind::kCollective;
+  const bool transfers = operation.kind != Kind::kCollective;
   const bool misfits = transfers && outcome == Outcome::kMismatch;
   const bool met = misfits || (transfers && outcome == Outcome::kNoMemory &&
                                !operation.matched_description.empty());
@@ -96,7 +95,7 @@ void Blocked::until_finished(std::span<Operation* const> operations) {
 }
 
 void settle(const Operation& operation, Hold& hold) {
-  const bool wrote = operation.kind == Operation::Kind::kCollective || operation.wrote_partly;
+  const bool wrote = operation.kind == Kind::kCollective || operation.wrote_partly;
   try {
     if (operation.outcome == Outcome::kDone || wrote) hold.confirm();
   } catch (const std::exception&) {
@@ -151,7 +150,7 @@ void run_blocking(Endpoint& self, Operation& operation, Hold& hold, int64_t time
 }
 
 std::string aim_of(const Operation& operation) {
-  if (operation.kind == Operation::Kind::kCollective) {
+  if (operation.kind == Kind::kCollective) {
     return "finish " + *static_cast<const Collective&>(operation).plan->call;
   }
   const Address& address = operation.address;
@@ -159,7 +158,7 @@ std::string aim_of(const Operation& operation) {
   if (address.peer != kAny) {
     peer = "rank " + std::to_string(operation.group->rank_of[static_cast<size_t>(address.peer)]);
   }
-  return (operation.kind == Operation::Kind::kSend ? "send to " : "receive from ") + peer +
+  return (operation.kind == Kind::kSend ? "send to " : "receive from ") + peer +
          (address.tag == kAny ? " on any tag" : " on tag " + std::to_string(address.tag));
 }
 
@@ -173,10 +172,10 @@ void raise_still_pending(Endpoint& endpoint, const Operation& operation, int64_t
 }
 
 void add_failure_types(nb::module_& module) {
-  nb::enum_<Operation::Kind>(module, "Kind")
-      .value("SEND", Operation::Kind::kSend)
-      .value("RECEIVE", Operation::Kind::kReceive)
-      .value("COLLECTIVE", Operation::Kind::kCollective);
+  nb::enum_<Kind>(module, "Kind")
+      .value("SEND", Kind::kSend)
+      .value("RECEIVE", Kind::kReceive)
+      .value("COLLECTIVE", Kind::kCollective);
   nb::enum_<Outcome>(module, "Outcome")
       .value("PENDING", Outcome::kPending)
       .value("DONE", Outcome::kDone)

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <bit>
-#include <cstdint>
 #include <exception>
 #include <string_view>
 
@@ -16,13 +15,11 @@ using Bytes = SmallVector<char, 40>;
 using ByteView = std::string_view;
 
 // A peer sent something that no correct peer sends.
-class Malformed : public std::exception {
- public:
-  explicit Malformed(const char* fault) : fault_(fault) {}
-  const char* what() const noexcept override { return fault_; }
+struct Malformed : std::exception {
+  explicit Malformed(const char* fault) : fault(fault) {}
+  const char* what() const noexcept override { return fault; }
 
- private:
-  const char* fault_;  // a literal, so that throwing needs no memory
+  const char* fault;  // a literal, so that throwing needs no memory
 };
 
 [[noreturn, gnu::noinline]] inline void throw_malformed(const char* fault) {

@@ -90,16 +90,14 @@ void read_subtree(Reader& reader, const std::function<void(size_t)>& on_leaf) {
 
 void check_description(ByteView description, size_t nbytes) {
   Reader reader(description);
-  struct {
-    size_t leaves = 0;
-    size_t nbytes = 0;
-  } found;
-  read_subtree(reader, [&found](size_t leaf_bytes) {
-    require(++found.leaves <= kMaxLeaves, "a tree has too many leaves");
-    found.nbytes += leaf_bytes;
+  size_t leaves = 0;
+  size_t found_bytes = 0;
+  read_subtree(reader, [&](size_t leaf_bytes) {
+    require(++leaves <= kMaxLeaves, "a tree has too many leaves");
+    found_bytes += leaf_bytes;
   });
   require(reader.rest().empty(), "a description goes on past its tree");
-  require(found.nbytes == nbytes && nbytes <= kMaxPayloadBytes, "a payload has the wrong size");
+  require(found_bytes == nbytes && nbytes <= kMaxPayloadBytes, "a payload has the wrong size");
 }
 
 std::string summarize(const Node& node) {

@@ -4,7 +4,6 @@
 #pragma once
 
 #include <functional>
-#include <span>
 #include <string>
 
 #include "data/bytes.hpp"
@@ -81,7 +80,7 @@ void read_subtree(Reader& reader, const std::function<void(size_t)>& on_leaf);
 // Throws Malformed unless this is one tree, within the limits, whose leaves add up to `nbytes`.
 void check_description(ByteView description, size_t nbytes);
 
-// "float32[2, 3]", "a dict of 4 entries" and the like.
+// "float32 of shape (2, 3)", "a dict of 4 entries" and the like.
 std::string summarize(const Node& node);
 std::string summarize(ByteView description);
 

@@ -1,9 +1,5 @@
 #include "data/fit.hpp"
 
-#include <algorithm>
-#include <unordered_map>
-#include <vector>
-
 #include "data/description.hpp"
 
 namespace tw {

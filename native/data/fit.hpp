@@ -1,9 +1,6 @@
 // Whether a message may be written into a buffer. Nothing is written until all of it is checked.
 #pragma once
 
-#include <memory>
-#include <string>
-
 #include "data/value.hpp"
 
 namespace tw {

@@ -1,6 +1,5 @@
 #include "data/layout.hpp"
 
-#include <algorithm>
 #include <array>
 #include <vector>
 

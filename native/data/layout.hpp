@@ -5,7 +5,6 @@
 #include <sys/uio.h>
 
 #include <forward_list>
-#include <span>
 
 #include "data/small_vector.hpp"
 #include "data/strides.hpp"
@@ -33,7 +32,6 @@ class Layout {
   Layout() = default;
   Layout(const Layout&) = delete;
   Layout& operator=(const Layout&) = delete;
-  ~Layout() = default;
 
   void add(char* data, size_t nbytes) {
     *regions_.extend(1) = {data, nbytes_, nbytes, nullptr, 0};

@@ -7,8 +7,6 @@ namespace tw {
 
 class Memory {
  public:
-  Memory(const Memory&) = delete;
-  Memory& operator=(const Memory&) = delete;
   virtual ~Memory() = default;
 
   char* data() const { return mapping_.data(); }

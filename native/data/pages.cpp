@@ -4,7 +4,6 @@
 #include <sys/sysinfo.h>
 
 #include <algorithm>
-#include <map>
 
 #include "data/recycler.hpp"
 
@@ -18,11 +17,7 @@ struct Registry {
   uint64_t last_id = 0;
 };
 
-Registry& registry() {
-  // Never destroyed: arrays may outlive static destructors.
-  static auto* const kRegistry = new Registry;
-  return *kRegistry;
-}
+Registry& registry = *new Registry;  // never destroyed: arrays may outlive static destructors
 
 // Arrays get a quarter of the process's descriptors, so that holding many starves nothing else.
 size_t descriptor_allowance() {
@@ -38,8 +33,6 @@ bool exceeds_machine(size_t nbytes) {
 }
 
 }  // namespace
-
-Pages::Pages(Mapping mapping) : Memory(std::move(mapping)) {}
 
 std::shared_ptr<Pages> Pages::create(size_t nbytes) {
   nbytes = std::max<size_t>(nbytes, 1);
@@ -65,28 +58,28 @@ std::shared_ptr<Pages> Pages::enlist(Mapping mapping, Descriptor memory) {
   const size_t allowance = descriptor_allowance();
   std::shared_ptr<Pages> pages(new Pages(std::move(mapping)));
   const std::scoped_lock lock(mutex());
-  if (registry().descriptors < allowance) pages->memory_ = std::move(memory);
-  if (pages->memory_) ++registry().descriptors;
-  pages->id_ = ++registry().last_id;
-  registry().by_address[pages->data()] = pages;
-  count_ = registry().by_address.size();
+  if (registry.descriptors < allowance) pages->memory_ = std::move(memory);
+  if (pages->memory_) ++registry.descriptors;
+  pages->id_ = ++registry.last_id;
+  registry.by_address[pages->data()] = pages;
+  count_ = registry.by_address.size();
   return pages;
 }
 
 Pages::~Pages() {
   const std::scoped_lock lock(mutex());
-  if (memory_) --registry().descriptors;
-  registry().by_address.erase(data());
-  count_ = registry().by_address.size();
+  if (memory_) --registry.descriptors;
+  registry.by_address.erase(data());
+  count_ = registry.by_address.size();
 }
 
-std::mutex& Pages::mutex() { return registry().mutex; }
+std::mutex& Pages::mutex() { return registry.mutex; }
 
 std::shared_ptr<Pages> Pages::containing(const char* address) {
   std::shared_ptr<Pages> below;  // dropped after the unlock, since the destructor locks too
   const std::scoped_lock lock(mutex());
-  const auto after = registry().by_address.upper_bound(address);
-  if (after != registry().by_address.begin()) below = std::prev(after)->second.lock();
+  const auto after = registry.by_address.upper_bound(address);
+  if (after != registry.by_address.begin()) below = std::prev(after)->second.lock();
   return below && address < below->data() + below->size() ? below : nullptr;
 }
 

@@ -3,10 +3,7 @@
 // One process-wide mutex guards the list of all pages.
 #pragma once
 
-#include <atomic>
 #include <cstdint>
-#include <memory>
-#include <mutex>
 
 #include "data/memory.hpp"
 
@@ -32,7 +29,7 @@ class Pages final : public Memory {
   int fd() const { return memory_.get(); }
 
  private:
-  explicit Pages(Mapping mapping);
+  explicit Pages(Mapping mapping) : Memory(std::move(mapping)) {}
   static std::shared_ptr<Pages> enlist(Mapping mapping, Descriptor memory);
 
   static inline std::atomic<size_t> count_ = 0;

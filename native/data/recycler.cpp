@@ -61,12 +61,8 @@ void Recycler::keep(Mapping mapping) noexcept {
   const std::scoped_lock lock(mutex_);
   const size_t size = mapping.size();
   if (engines_ == 0 || kept_bytes_ + size > std::min(limit_bytes_, share_bytes_)) return;
-  try {
-    spares_.emplace(size, Spare{.mapping = std::move(mapping), .kept_in_period = period_});
-  } catch (const std::bad_alloc&) {
-    return;  // it is better freed
-  }
-  kept_bytes_ += size;
+  const auto list = [&] { spares_.emplace(size, Spare{std::move(mapping), period_}); };
+  if (try_allocating(list)) kept_bytes_ += size;  // or else it is better freed
 }
 
 bool Recycler::free_all() {

@@ -23,9 +23,8 @@ namespace {
 using formats::SmallFloat;
 using formats::SmallInteger;
 using formats::Specials;
-using std::size_t;
 
-enum class Op : std::uint8_t { sum, prod, min, max, mean, bit_and, bit_or, bit_xor };
+enum class Op : uint8_t { sum, prod, min, max, mean, bit_and, bit_or, bit_xor };
 constexpr std::array<std::string_view, 8> op_names = {"sum",  "prod", "min", "max",
                                                       "mean", "and",  "or",  "xor"};
 
@@ -34,17 +33,8 @@ struct Complex {
   Part real, imag;
 };
 
-// The type of a complex number's parts; any other number is its own only part.
 template <class T>
-struct PartOf {
-  using Type = T;
-};
-template <class Part>
-struct PartOf<Complex<Part>> {
-  using Type = Part;
-};
-template <class T>
-constexpr bool is_complex = !std::is_same_v<T, typename PartOf<T>::Type>;
+constexpr bool is_complex = requires(T value) { value.imag; };
 
 template <class T>
 T load(const char* data, size_t index) {
@@ -101,9 +91,10 @@ void combine_loop(char* out, const char* left, const char* right, size_t count) 
 
 template <class T>
 void divide_loop(char* data, size_t count, int divisor) {
-  using Part = PartOf<T>::Type;
-  for (size_t i = 0; i < count * (is_complex<T> ? 2 : 1); ++i) {
-    store(data, i, load<Part>(data, i) / static_cast<Part>(divisor));
+  if constexpr (is_complex<T>) {
+    divide_loop<decltype(T::real)>(data, 2 * count, divisor);
+  } else {
+    for (size_t i = 0; i < count; ++i) store(data, i, load<T>(data, i) / static_cast<T>(divisor));
   }
 }
 
@@ -137,7 +128,7 @@ template <>
     const __m256 wide = _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
     _mm256_storeu_ps(reinterpret_cast<float*>(to), wide);
   }
-  for (size_t i = 0; i < count; ++i) store(to, i, _cvtsh_ss(load<std::uint16_t>(from, i)));
+  for (size_t i = 0; i < count; ++i) store(to, i, _cvtsh_ss(load<uint16_t>(from, i)));
 }
 
 template <>
@@ -150,7 +141,7 @@ template <>
                      _mm256_cvtps_ph(wide, _MM_FROUND_TO_NEAREST_INT));
   }
   for (size_t i = 0; i < count; ++i) {
-    store<std::uint16_t>(to, i, _cvtss_sh(load<float>(from, i), _MM_FROUND_TO_NEAREST_INT));
+    store<uint16_t>(to, i, _cvtss_sh(load<float>(from, i), _MM_FROUND_TO_NEAREST_INT));
   }
 }
 #endif
@@ -158,10 +149,7 @@ template <>
 template <auto Loop, class... Args>
 [[gnu::noinline]] void fastest(Args... args) {
 #ifdef __x86_64__
-  if (has_avx2()) {
-    with_avx2<Loop>(args...);
-    return;
-  }
+  if (has_avx2()) return with_avx2<Loop>(args...);
 #endif
   Loop(args...);
 }
@@ -214,6 +202,7 @@ struct Widened {
     }
   }
 
+  // The source is const here and in `divide`, or the F16C loops would not be chosen.
   static void narrow(char* to, const Block& from, size_t count) {
     fastest<narrow_loop<Format>>(to, from.data(), count * parts);
   }
@@ -254,14 +243,14 @@ constexpr auto dtypes = std::to_array<Dtype>({
     {"float16", choose<Widened<formats::Float16>>},
     {"bfloat16", choose<Widened<formats::BFloat16>>},
     {"bool", choose<Widened<formats::Bool>>},
-    {"int8", choose<Native<std::int8_t>>},
-    {"int16", choose<Native<std::int16_t>>},
-    {"int32", choose<Native<std::int32_t>>},
-    {"int64", choose<Native<std::int64_t>>},
-    {"uint8", choose<Native<std::uint8_t>>},
-    {"uint16", choose<Native<std::uint16_t>>},
-    {"uint32", choose<Native<std::uint32_t>>},
-    {"uint64", choose<Native<std::uint64_t>>},
+    {"int8", choose<Native<int8_t>>},
+    {"int16", choose<Native<int16_t>>},
+    {"int32", choose<Native<int32_t>>},
+    {"int64", choose<Native<int64_t>>},
+    {"uint8", choose<Native<uint8_t>>},
+    {"uint16", choose<Native<uint16_t>>},
+    {"uint32", choose<Native<uint32_t>>},
+    {"uint64", choose<Native<uint64_t>>},
     {"complex64", choose<Native<Complex<float>>>},
     {"complex128", choose<Native<Complex<double>>>},
     {"complex256", choose<Native<Complex<long double>>>},

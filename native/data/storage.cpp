@@ -8,7 +8,6 @@ namespace tw {
 void Storage::allocate_packed(size_t nbytes) {
   release();
   layout_.add(packed_.extend(nbytes), nbytes);
-  allocated_ = true;
 }
 
 void Storage::allocate(ByteView description, size_t nbytes) {
@@ -52,7 +51,6 @@ void Storage::allocate_blocks(ByteView description) {
       layout_.add(owners_.back()->data(), part.nbytes);
     }
   }
-  allocated_ = true;
 }
 
 void Storage::release() {
@@ -60,7 +58,6 @@ void Storage::release() {
   owners_.clear();
   packed_.clear();
   packed_block_.reset();
-  allocated_ = false;
 }
 
 std::shared_ptr<Memory> Storage::owner_of(size_t offset, size_t nbytes) const {

@@ -2,9 +2,6 @@
 // itself, which its array will take over; small leaves are packed together and copied out.
 #pragma once
 
-#include <memory>
-#include <vector>
-
 #include "data/bytes.hpp"
 #include "data/layout.hpp"
 #include "data/memory.hpp"
@@ -15,7 +12,7 @@ class Storage {
  public:
   static constexpr size_t kLargeLeafBytes = size_t{32} << 10;
 
-  bool allocated() const { return allocated_; }
+  bool allocated() const { return !layout_.regions().empty(); }
   // `description` must have passed `check_description`. Throws std::bad_alloc.
   void allocate(ByteView description, size_t nbytes);
   // All in one run, which a shortage can borrow from the reserve. Throws std::bad_alloc.
@@ -35,7 +32,6 @@ class Storage {
   std::vector<std::shared_ptr<Memory>> owners_;  // by region; empty if all is packed
   Bytes packed_;
   std::shared_ptr<Memory> packed_block_;
-  bool allocated_ = false;
 };
 
 }  // namespace tw

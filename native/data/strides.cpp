@@ -1,9 +1,7 @@
 #include "data/strides.hpp"
 
-#include <algorithm>
 #include <array>
 #include <bit>
-#include <cstring>
 #include <tuple>
 
 #include "os/copy.hpp"

@@ -2,10 +2,6 @@
 // the innermost bytes that lie side by side form a run.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
-#include <span>
-
 #include "data/small_vector.hpp"
 
 namespace tw {

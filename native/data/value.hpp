@@ -1,9 +1,6 @@
 // Something to send, or to receive into. It points into the caller's memory.
 #pragma once
 
-#include <memory>
-#include <vector>
-
 #include "data/bytes.hpp"
 #include "data/layout.hpp"
 #include "data/pages.hpp"

@@ -6,7 +6,6 @@
 #include "link/shm/shm_link.hpp"
 
 namespace tw {
-namespace {
 
 // A waiter polls holding the GIL, then without it, then yields its core between polls, then sleeps.
 constexpr int64_t kSpinWithGil = 2 * kMicrosecond;
@@ -15,10 +14,8 @@ constexpr int64_t kBlockedBeforeTakeIn = kMillisecond;
 constexpr size_t kSelfRingBytes = size_t{128} << 10;
 constexpr int kTurnsToEmptyARing = 1 << 15;
 
-}  // namespace
-
-Engine::Engine(int rank, int size, Options options)
-    : protocol_(rank, size, options.budget_bytes), links_(protocol_) {
+Engine::Engine(int rank, int size, size_t budget_bytes, size_t recycle_limit_bytes)
+    : protocol_(rank, size, budget_bytes), links_(protocol_) {
   protocol_.operations.on_watched = [this](Operation& operation) { notify_watchers(operation); };
   links_.attach(rank, std::make_unique<ShmLink>(ShmLink::Setup{
                           .rank = rank,
@@ -27,7 +24,7 @@ Engine::Engine(int rank, int size, Options options)
                           .memory = ShmLink::create_memory(kSelfRingBytes),
                           .doorbell = {fcntl(doorbell_fd(), F_DUPFD_CLOEXEC, 0), "dup"},
                           .pid = 0}));
-  Recycler::instance().attach(options.recycle_limit_bytes);
+  Recycler::instance().attach(recycle_limit_bytes);
   guard_against_fork();
 }
 
@@ -64,7 +61,7 @@ bool Engine::try_eager(Group& group, const Address& to, const Value& value) {
 
 void Engine::begin(Operation& operation) {
   const int peer = operation.address.peer;
-  const bool sends = operation.kind == Operation::Kind::kSend;
+  const bool sends = operation.kind == Kind::kSend;
   // The credit may be back already, unread.
   if (sends && protocol_.peers[peer].link != nullptr &&
       protocol_.outbox.lacks_credit(peer, operation.value)) {
@@ -176,7 +173,8 @@ void Engine::idle(Wait& wait, int64_t now, int64_t wake_at) {
 void Engine::sleep(Sleeper who, int64_t duration_ns) {
   if (links_.is_starved()) [[unlikely]] {
     lock_.unlock();
-    sleep_for(std::min(duration_ns, kMillisecond));  // its link would wake us at once
+    // Not on the links, since that one would wake us at once.
+    std::this_thread::sleep_for(std::chrono::nanoseconds(std::min(duration_ns, kMillisecond)));
     lock_.lock();
     return links_.check_sockets();
   }
@@ -291,14 +289,14 @@ void Engine::fail(Staging& staging, std::string_view reason) {
   protocol_.release(staging);
   if (staging.operation != nullptr) protocol_.withdraw(*staging.operation, Outcome::kInterrupted);
   // The receiver counts on a payload that will never be whole. Only a loss can tell it so.
-  if (staging.operation != nullptr && staging.operation->kind == Operation::Kind::kSend) {
+  if (staging.operation != nullptr && staging.operation->kind == Kind::kSend) {
     links_.end(staging.operation->address.peer, text_of("a send to it broke off: ", reason), false);
   }
 }
 
 bool Engine::is_drained(Group* group) {
   return protocol_.try_leave(group) && protocol_.is_settled(group) &&
-         (group != nullptr || links_.finish_writing());
+         (group != nullptr || links_.unflushed().empty());
 }
 
 Engine::Undelivered Engine::end_close(Group* group) {

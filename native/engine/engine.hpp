@@ -9,7 +9,6 @@
 
 #include <condition_variable>
 #include <thread>
-#include <unordered_map>
 
 #include "engine/backoff.hpp"
 #include "engine/fair_lock.hpp"
@@ -41,16 +40,12 @@ class Condition {
 
 class Engine : public std::enable_shared_from_this<Engine> {
  public:
-  struct Options {
-    size_t budget_bytes;
-    size_t recycle_limit_bytes;
-  };
   struct Undelivered {
     SureVector<Address> sends;
     SureVector<int> unflushed_peers;
   };
 
-  Engine(int rank, int size, Options options);
+  Engine(int rank, int size, size_t budget_bytes, size_t recycle_limit_bytes);
   ~Engine();
 
   // Setting up: attach a link for every other rank, then start.
@@ -85,7 +80,6 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void catch_up();
 
   // For a Condition, which runs under the lock.
-  const OperationTable& operations() const { return protocol_.operations; }
   Protocol& locked_protocol() { return protocol_; }
 
   bool has_finished() const { return protocol_.operations.has_finished(); }
@@ -120,19 +114,13 @@ class Engine : public std::enable_shared_from_this<Engine> {
   };
 
   // Holds the lock for one call from outside.
-  class Guard {
-   public:
-    explicit Guard(Engine& engine) : engine_(engine) { engine_.lock_.lock(); }
-    Guard(const Guard&) = delete;
-    Guard& operator=(const Guard&) = delete;
-    ~Guard() {
-      engine_.leave();
-      engine_.lock_.unlock();
-    }
-
-   private:
-    Engine& engine_;
-  };
+  using Guard = std::lock_guard<Engine>;
+  friend Guard;
+  void lock() { lock_.lock(); }
+  void unlock() {
+    leave();
+    lock_.unlock();
+  }
 
   // engine.cpp
   bool progress();

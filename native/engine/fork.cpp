@@ -15,10 +15,7 @@ struct Engines {
   std::vector<std::shared_ptr<Engine>> inherited;  // their threads and mappings are not here
 };
 
-Engines& engines() {
-  static auto* const kEngines = new Engines;
-  return *kEngines;
-}
+Engines& engines = *new Engines;  // never destroyed: an engine may outlive static destructors
 
 }  // namespace
 
@@ -26,20 +23,20 @@ void Engine::guard_against_fork() {
   static std::once_flag registered;
   std::call_once(registered,
                  [] { pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child); });
-  const std::scoped_lock lock(engines().mutex);
+  const std::scoped_lock lock(engines.mutex);
   // A forked child must not need memory to inherit it.
-  engines().inherited.reserve(engines().inherited.size() + engines().live.size() + 1);
-  engines().live.push_back(this);
+  engines.inherited.reserve(engines.inherited.size() + engines.live.size() + 1);
+  engines.live.push_back(this);
 }
 
 void Engine::end_fork_guard() {
-  const std::scoped_lock lock(engines().mutex);
-  std::erase(engines().live, this);
+  const std::scoped_lock lock(engines.mutex);
+  std::erase(engines.live, this);
 }
 
 void Engine::before_fork() {
-  engines().mutex.lock();
-  for (Engine* engine : engines().live) engine->lock_.lock();
+  engines.mutex.lock();
+  for (Engine* engine : engines.live) engine->lock_.lock();
   Pages::mutex().lock();
   Recycler::instance().mutex().lock();
   Reserve::mutex().lock();
@@ -49,23 +46,23 @@ void Engine::after_fork_in_parent() {
   Reserve::mutex().unlock();
   Recycler::instance().mutex().unlock();
   Pages::mutex().unlock();
-  for (Engine* engine : engines().live) engine->lock_.unlock();
-  engines().mutex.unlock();
+  for (Engine* engine : engines.live) engine->lock_.unlock();
+  engines.mutex.unlock();
 }
 
 void Engine::after_fork_in_child() {
   Reserve::mutex().unlock();
   Recycler::instance().mutex().unlock();
   Pages::mutex().unlock();
-  for (Engine* engine : std::exchange(engines().live, {})) {
+  for (Engine* engine : std::exchange(engines.live, {})) {
     engine->forked_ = true;
     engine->links_.close_descriptors();
     engine->nap_.close();
     if (!engine->stopped_) Recycler::instance().detach();
     engine->lock_.unlock_after_fork();
-    engines().inherited.push_back(engine->weak_from_this().lock());
+    engines.inherited.push_back(engine->weak_from_this().lock());
   }
-  engines().mutex.unlock();
+  engines.mutex.unlock();
 }
 
 }  // namespace tw

@@ -1,12 +1,9 @@
 #include "engine/link_set.hpp"
 
 namespace tw {
-namespace {
 
 constexpr int kDoorbellKey = -1;
 constexpr int64_t kPatienceWithShortage = kSecond;
-
-}  // namespace
 
 LinkSet::LinkSet(Protocol& protocol) : protocol_(protocol), entries_(protocol.peers.size()) {
   poller_.add(doorbell_.fd(), EPOLLIN, kDoorbellKey);
@@ -153,8 +150,6 @@ void LinkSet::prepare_to_block() {
       poller_.change(one.link->socket(), wanted, peer);
   }
 }
-
-bool LinkSet::finish_writing() { return unflushed().empty(); }
 
 SureVector<int> LinkSet::unflushed() {
   SureVector<int> peers;

@@ -2,9 +2,6 @@
 // The engine's lock guards all but `block`.
 #pragma once
 
-#include <memory>
-#include <vector>
-
 #include "link/socket_link.hpp"
 #include "os/poller.hpp"
 #include "protocol/protocol.hpp"
@@ -44,9 +41,7 @@ class LinkSet {
   }
   void handle(std::span<epoll_event> events, bool was_blocked);
 
-  // True once everything written has reached its peer.
-  bool finish_writing();
-  // The peers for which that is not so.
+  // Call when nothing more will be written. The peers that have not yet got all that was.
   SureVector<int> unflushed();
   void destroy_links();
   void close_descriptors();

@@ -2,11 +2,6 @@
 // tokens to take. Its own mutex guards it, and may be taken under an engine's lock.
 #pragma once
 
-#include <cstdint>
-#include <memory>
-#include <mutex>
-#include <vector>
-
 #include "os/containers.hpp"
 #include "os/poller.hpp"
 
@@ -21,12 +16,10 @@ class Notifier : public std::enable_shared_from_this<Notifier> {
     if (tokens_.empty()) doorbell_.ring();
     tokens_.push_back(token);
   }
-  std::vector<uint64_t> take() {
+  SureVector<uint64_t> take() {
     const std::scoped_lock lock(mutex_);
-    std::vector<uint64_t> taken(tokens_.begin(), tokens_.end());
-    tokens_ = SureVector<uint64_t>();
     doorbell_.clear();
-    return taken;
+    return std::exchange(tokens_, SureVector<uint64_t>());
   }
 
  private:

@@ -2,33 +2,25 @@
 //
 // Waking it costs a system call, so a program that keeps calling must not have to. While calls keep
 // waiting it naps, and it takes over once a whole nap has passed without one.
-#include <future>
-
 #include "data/recycler.hpp"
 #include "engine/engine.hpp"
 #include "os/thread.hpp"
 
 namespace tw {
-namespace {
 
 constexpr int64_t kShortNap = kMillisecond;  // while calls return with work pending
 constexpr int64_t kLongNap = 40 * kMillisecond;
 constexpr int64_t kHouseKeepingPeriod = 250 * kMillisecond;
 constexpr int64_t kSpin = 20 * kMicrosecond;
 
-}  // namespace
-
 void Engine::start_progress_thread(bool crowded) {
   const Guard guard(*this);
   backoff_.set_crowded(crowded);
-  std::promise<void> prepared;
-  const std::future<void> is_prepared = prepared.get_future();
-  progress_thread_ = start_thread("tensorwire", [this, prepared = std::move(prepared)]() mutable {
+  progress_thread_ = start_thread("tensorwire", [this](std::promise<void> ready) {
     prepare_thread_to_throw();
-    prepared.set_value();
+    ready.set_value();
     run_progress_thread();
   });
-  is_prepared.wait();  // the program may use up its memory at once
 }
 
 void Engine::stop_progress_thread() {

@@ -3,8 +3,6 @@
 // The engine's lock guards every link.
 #pragma once
 
-#include <exception>
-
 #include "data/bytes.hpp"
 #include "data/layout.hpp"
 #include "link/local_peer.hpp"

@@ -2,10 +2,7 @@
 // the two sides share only the atomics of the slots.
 #pragma once
 
-#include <atomic>
-#include <cstdint>
 #include <optional>
-#include <span>
 
 #include "data/layout.hpp"
 #include "os/descriptor.hpp"

@@ -1,8 +1,6 @@
 // A link as the engine sees it: something to sleep on, to judge and to shut down.
 #pragma once
 
-#include <cstdint>
-
 #include "link/link.hpp"
 
 namespace tw {

@@ -18,15 +18,6 @@ inline int64_t now_ns() {
   return time.tv_sec * kSecond + time.tv_nsec;
 }
 
-inline timespec to_timespec(int64_t duration_ns) {
-  return {.tv_sec = duration_ns / kSecond, .tv_nsec = duration_ns % kSecond};
-}
-
-inline void sleep_for(int64_t duration_ns) {
-  const timespec duration = to_timespec(duration_ns);
-  nanosleep(&duration, nullptr);
-}
-
 // Tells the core that this thread is polling.
 inline void cpu_relax() {
 #ifdef __x86_64__

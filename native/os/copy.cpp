@@ -1,7 +1,6 @@
 #include "os/copy.hpp"
 
 #include <algorithm>
-#include <cstdint>
 
 #ifdef __x86_64__
 #include <immintrin.h>
@@ -49,8 +48,7 @@ __attribute__((target("avx2"))) void copy_with_prefetch(char* to, const char* fr
   }
 }
 
-// `to` starts on a cache line. These stores are several times slower if they alternate between
-// runs.
+// `to` starts on a cache line. Alternating between runs makes these stores several times slower.
 __attribute__((target("avx2"))) void copy_around_cache(char* to, const char* from, size_t nbytes) {
   for (size_t step = 0; step < nbytes; step += kStep) {
     if (step + kAhead < nbytes) {

@@ -1,11 +1,9 @@
 #include "os/huge_pages.hpp"
 
 #include <fcntl.h>
-#include <sys/mman.h>
 
 #include <algorithm>
 #include <cstdint>
-#include <string_view>
 
 #include "os/mapping.hpp"
 

@@ -1,11 +1,9 @@
 #include "os/mapping.hpp"
 
 #include <fcntl.h>
-#include <sys/mman.h>
 #include <sys/stat.h>
 
 #include <cstdint>
-#include <new>
 
 namespace tw {
 namespace {
@@ -27,10 +25,6 @@ Descriptor create_shared_memory(const char* label, size_t nbytes) {
   if (ftruncate(memory.get(), static_cast<off_t>(nbytes)) != 0) throw_errno("ftruncate");
   if (fcntl(memory.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW) != 0) throw_errno("fcntl");
   return memory;
-}
-
-Mapping::~Mapping() {
-  if (data_ != nullptr) munmap(data_, size_);
 }
 
 Mapping Mapping::anonymous(size_t nbytes) {

@@ -1,9 +1,7 @@
-// Mapped memory. Each range has one owner, which unmaps it. Pages cost nothing until they are
-// touched.
+// Mapped memory. Each range has one owner, which unmaps it. Pages cost nothing until touched.
 #pragma once
 
-#include <cstddef>
-#include <utility>
+#include <sys/mman.h>
 
 #include "os/descriptor.hpp"
 
@@ -17,14 +15,6 @@ Descriptor create_shared_memory(const char* label, size_t nbytes);
 class Mapping {
  public:
   Mapping() = default;
-  Mapping(Mapping&& other) noexcept
-      : data_(std::exchange(other.data_, nullptr)), size_(std::exchange(other.size_, 0)) {}
-  Mapping& operator=(Mapping&& other) noexcept {
-    std::swap(data_, other.data_);
-    std::swap(size_, other.size_);
-    return *this;
-  }
-  ~Mapping();
 
   // Private memory, on huge pages where it is large enough. Throws std::bad_alloc.
   static Mapping anonymous(size_t nbytes);
@@ -33,14 +23,18 @@ class Mapping {
   // The whole of what `create_shared_memory` made.
   static Mapping shared(const Descriptor& memory);
 
-  char* data() const { return data_; }
-  size_t size() const { return size_; }
+  char* data() const { return data_.get(); }
+  size_t size() const { return data_.get_deleter().size; }
 
  private:
-  Mapping(char* data, size_t size) : data_(data), size_(size) {}
+  struct Unmap {
+    size_t size;
+    void operator()(char* data) const { munmap(data, size); }
+  };
 
-  char* data_ = nullptr;
-  size_t size_ = 0;
+  Mapping(char* data, size_t size) : data_(data, Unmap{size}) {}
+
+  std::unique_ptr<char, Unmap> data_;
 };
 
 }  // namespace tw

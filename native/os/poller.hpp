@@ -6,9 +6,6 @@
 #include <sys/eventfd.h>
 
 #include <algorithm>
-#include <array>
-#include <cstdint>
-#include <span>
 
 #include "os/clock.hpp"
 #include "os/descriptor.hpp"
@@ -30,7 +27,7 @@ class Doorbell {
   // Sleeps until it rings or the time is up.
   void wait(int64_t duration_ns) const {
     pollfd wanted{.fd = fd(), .events = POLLIN, .revents = 0};
-    const timespec limit = to_timespec(duration_ns);
+    const timespec limit{.tv_sec = duration_ns / kSecond, .tv_nsec = duration_ns % kSecond};
     if (ppoll(&wanted, 1, &limit, nullptr) > 0) clear();
   }
   void close() { event_.close(); }
@@ -64,9 +61,7 @@ class Poller {
 
  private:
   int control(int action, int fd, uint32_t events, int key) {
-    epoll_event event{};
-    event.events = events;
-    event.data.fd = key;
+    epoll_event event{.events = events, .data = {.fd = key}};
     return epoll_ctl(epoll_.get(), action, fd, &event);
   }
 

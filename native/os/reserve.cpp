@@ -1,11 +1,10 @@
 #include "os/reserve.hpp"
 
 #include <algorithm>
-#include <array>
 #include <bit>
 #include <exception>
+#include <thread>
 
-#include "os/clock.hpp"
 #include "os/mapping.hpp"
 
 namespace tw {
@@ -122,7 +121,7 @@ void* Reserve::spend(size_t nbytes) noexcept {
       if (void* block = state().take(nbytes, 0)) return block;
     }
     // Only a reservation that was too small leads here. Waiting is then all that loses nothing.
-    sleep_for(kMillisecond);
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
     if (void* block = operator new(nbytes, std::nothrow)) return block;
   }
 }
@@ -138,24 +137,16 @@ bool Reserve::make_whole() noexcept {
 }
 
 void Reservation::resize(size_t nbytes) {
-  if (nbytes <= nbytes_) return shrink(nbytes);
+  if (nbytes == nbytes_) return;
   Reserve::State& state = Reserve::state();
   const std::scoped_lock lock(state.mutex);
   state.reserved_bytes += nbytes - nbytes_;
-  if (!state.adjust()) {
+  if (!state.adjust() && nbytes > nbytes_) {
     state.reserved_bytes -= nbytes - nbytes_;
     state.adjust();
     throw std::bad_alloc();
   }
   nbytes_ = nbytes;
-}
-
-void Reservation::shrink(size_t nbytes) noexcept {
-  if (nbytes == nbytes_) return;
-  Reserve::State& state = Reserve::state();
-  const std::scoped_lock lock(state.mutex);
-  state.reserved_bytes -= std::exchange(nbytes_, nbytes) - nbytes;
-  state.adjust();
 }
 
 void prepare_thread_to_throw() {

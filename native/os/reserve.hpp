@@ -50,19 +50,28 @@ class Reservation {
   void resize(size_t nbytes);
   Reservation(const Reservation&) = delete;
   Reservation& operator=(const Reservation&) = delete;
-  ~Reservation() {
-    if (nbytes_ > 0) shrink(0);
+  ~Reservation() {  // NOLINT(bugprone-exception-escape)
+    if (nbytes_ > 0) resize(0);
   }
 
  private:
-  void shrink(size_t nbytes) noexcept;
-
   size_t nbytes_ = 0;
 };
 
 // Throwing needs thread-local storage, which glibc allocates at its first use, and aborts the
 // process if it cannot. Call this in each thread while there is still memory.
 void prepare_thread_to_throw();
+
+// Runs `step`, and returns false if that found no memory.
+template <class Step>
+bool try_allocating(Step step) {
+  try {
+    step();
+    return true;
+  } catch (const std::bad_alloc&) {
+    return false;
+  }
+}
 
 // How an allocation ends that the heap refuses.
 enum class Need : bool { kMayFail, kSure };

@@ -13,7 +13,6 @@ struct Address {
   int64_t tag = 0;
   int peer = 0;  // a rank in the world
 
-  bool operator==(const Address&) const = default;
   auto operator<=>(const Address&) const = default;
 };
 

@@ -2,9 +2,6 @@
 // owns it, under the engine's lock, until a receive that allocates takes it over.
 #pragma once
 
-#include <array>
-#include <memory>
-
 #include "data/storage.hpp"
 #include "protocol/address.hpp"
 #include "protocol/frames.hpp"

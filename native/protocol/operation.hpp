@@ -2,10 +2,6 @@
 // points to alive, until `outcome` is set. Until then the engine's lock guards it.
 #pragma once
 
-#include <array>
-#include <atomic>
-#include <memory>
-
 #include "data/fit.hpp"
 #include "data/value.hpp"
 #include "protocol/message.hpp"
@@ -29,8 +25,9 @@ enum class Outcome : uint8_t {
   kDeviceFailed,
 };
 
+enum class Kind : uint8_t { kSend, kReceive, kCollective };
+
 struct Operation {
-  enum class Kind : uint8_t { kSend, kReceive, kCollective };
   enum HookIndex : int { kPostedHook, kPendingHook, kGroupHook, kPairedHook };
 
   explicit Operation(Kind kind) : kind(kind) {}

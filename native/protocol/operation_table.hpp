@@ -3,7 +3,6 @@
 #pragma once
 
 #include <functional>
-#include <vector>
 
 #include "protocol/headroom.hpp"
 #include "protocol/peer_table.hpp"
@@ -14,7 +13,7 @@ namespace tw {
 
 // One finished operation, for a trace.
 struct Event {
-  Operation::Kind kind;
+  Kind kind;
   Outcome outcome;
   Address address;
   size_t nbytes;
@@ -52,7 +51,7 @@ class OperationTable {
     operation.finish_order = ++finishes_;
     if (outcome != Outcome::kDone) ++failures_;
     if (trace_clock != nullptr) {
-      const bool met = operation.kind == Operation::Kind::kReceive && outcome == Outcome::kDone;
+      const bool met = operation.kind == Kind::kReceive && outcome == Outcome::kDone;
       record(operation.kind, outcome, met ? operation.matched : operation.address,
              met ? operation.matched_bytes : operation.value.layout.nbytes(), operation.started_ns,
              call_of(operation));
@@ -94,16 +93,13 @@ class OperationTable {
     has_finished_.store(false, std::memory_order_relaxed);
   }
 
-  void record(Operation::Kind kind, Outcome outcome, const Address& address, size_t nbytes,
-              int64_t started_ns, std::shared_ptr<const std::string> call = nullptr) {
+  void record(Kind kind, Outcome outcome, const Address& address, size_t nbytes, int64_t started_ns,
+              std::shared_ptr<const std::string> call = nullptr) {
     const int64_t now = trace_clock();
-    try {
-      if (events.size() == kMaxEvents) return void(++dropped_events);
-      events.push_back({kind, outcome, address, nbytes, started_ns != 0 ? started_ns : now, now,
-                        std::move(call)});
-    } catch (const std::bad_alloc&) {
-      ++dropped_events;
-    }
+    Event event{kind, outcome,        address, nbytes, started_ns != 0 ? started_ns : now,
+                now,  std::move(call)};
+    const auto keep = [&] { events.push_back(std::move(event)); };
+    if (events.size() == kMaxEvents || !try_allocating(keep)) ++dropped_events;
   }
 
   Headroom headroom;
@@ -116,7 +112,7 @@ class OperationTable {
 
  private:
   static std::shared_ptr<const std::string> call_of(const Operation& operation) {
-    if (operation.kind != Operation::Kind::kCollective) return nullptr;
+    if (operation.kind != Kind::kCollective) return nullptr;
     return static_cast<const Collective&>(operation).plan->call;
   }
 

@@ -2,11 +2,6 @@
 // that has gone never returns. Guarded by the engine's lock.
 #pragma once
 
-#include <algorithm>
-#include <array>
-#include <memory>
-#include <vector>
-
 #include "link/link.hpp"
 #include "protocol/frames.hpp"
 #include "protocol/intrusive_list.hpp"
@@ -27,6 +22,15 @@ struct Traffic {
   uint64_t copied_directly = 0;
   uint64_t copied_from_view = 0;
   uint64_t handed_off = 0;
+
+  void count_sent(size_t nbytes) {
+    ++messages_sent;
+    bytes_sent += nbytes;
+  }
+  void count_received(size_t nbytes) {
+    ++messages_received;
+    bytes_received += nbytes;
+  }
 };
 
 struct Peer {

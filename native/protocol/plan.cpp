@@ -1,6 +1,5 @@
 #include "protocol/plan.hpp"
 
-#include <algorithm>
 #include <stdexcept>
 
 namespace tw {

@@ -2,11 +2,6 @@
 // never changes once it is made, so it needs no lock.
 #pragma once
 
-#include <array>
-#include <memory>
-#include <string>
-#include <vector>
-
 #include "data/reduce.hpp"
 #include "protocol/operation.hpp"
 

@@ -1,11 +1,6 @@
 #include "protocol/protocol.hpp"
 
 namespace tw {
-namespace {
-
-using Kind = Operation::Kind;
-
-}  // namespace
 
 std::shared_ptr<Group> Protocol::join(uint64_t context, std::vector<int> members) {
   std::vector<int> rank_of(peers.size(), -1);

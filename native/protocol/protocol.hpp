@@ -22,7 +22,7 @@ class Protocol final : public LinkSink, public PointToPoint {
     operations.headroom.admit_call();
     if (!outbox.try_eager(to, value)) return false;
     if (operations.trace_clock != nullptr) {
-      operations.record(Operation::Kind::kSend, Outcome::kDone, to, value.layout.nbytes(), 0);
+      operations.record(Kind::kSend, Outcome::kDone, to, value.layout.nbytes(), 0);
     }
     return true;
   }

@@ -1,33 +1,26 @@
 #include "protocol/staging.hpp"
 
 namespace tw {
-namespace {
 
 // Waking the copying thread for less would cost more than the copy.
 constexpr size_t kWorthWaking = size_t{256} << 10;
 
-bool is_collective(const Operation& operation) {
-  return operation.kind == Operation::Kind::kCollective;
-}
-
-}  // namespace
-
 void Staging::enter(Stage next) {
-  if (next == Stage::kRunning && is_collective(*operation)) group = operation->group;
+  if (next == Stage::kRunning && operation->kind == Kind::kCollective) group = operation->group;
   stage = next;
   wake();
 }
 
 bool Staging::holds_back(Outcome& outcome) {
   const bool done = outcome == Outcome::kDone;
-  const bool copier_has_work = is_collective(*operation) ? done : uploads && (done || arrived > 0);
+  const Kind kind = operation->kind;
+  const bool copier_has_work = kind == Kind::kCollective ? done : uploads && (done || arrived > 0);
   if (!failure.empty()) {
     outcome = Outcome::kDeviceFailed;
     operation->detail = failure;
   } else if (copier_has_work && !is_held_back()) {
     reached = outcome;
-    const bool receives = operation->kind == Operation::Kind::kReceive;
-    if (done) arrived = receives ? operation->matched_bytes : kEverything;
+    if (done) arrived = kind == Kind::kReceive ? operation->matched_bytes : kEverything;
     enter(done ? Stage::kArrived : Stage::kBroken);
     return true;
   }

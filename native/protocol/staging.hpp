@@ -6,7 +6,6 @@
 // every collective, until the copying thread has seen those before it in its group finish.
 #pragma once
 
-#include <atomic>
 #include <functional>
 
 #include "protocol/operation.hpp"

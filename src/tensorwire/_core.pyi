@@ -5,6 +5,7 @@ import enum
 from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import (
     Any,
+    Final,
     Generic,
     NamedTuple,
     Protocol,
@@ -82,16 +83,11 @@ def set_hooks(hooks: _Hooks, /) -> None: ...
 
 @final
 class Status:
-    @property
-    def source(self) -> int: ...
-    @property
-    def tag(self) -> int: ...
-    @property
-    def nbytes(self) -> int: ...
-    @property
-    def shape(self) -> tuple[int, ...] | None: ...
-    @property
-    def dtype(self) -> Any: ...
+    source: Final[int]
+    tag: Final[int]
+    nbytes: Final[int]
+    shape: Final[tuple[int, ...] | None]
+    dtype: Final[Any]
 
 class Kind(enum.Enum):
     SEND = 0
@@ -195,6 +191,9 @@ def wait_any(requests: Iterable[Request[_T]], timeout: Timeout = ...) -> Request
 
 @disjoint_base
 class Endpoint:
+    rank: Final[int]
+    size: Final[int]
+    timeout: float | None
     def __init__(
         self,
         engine: Engine,
@@ -204,14 +203,6 @@ class Endpoint:
         is_world: bool,
         /,
     ) -> None: ...
-    @property
-    def rank(self) -> int: ...
-    @property
-    def size(self) -> int: ...
-    @property
-    def timeout(self) -> float | None: ...
-    @timeout.setter
-    def timeout(self, seconds: float | None) -> None: ...
     def send(
         self,
         value: object,

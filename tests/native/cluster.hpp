@@ -60,7 +60,7 @@ class Cluster {
   Wire& wire(int from, int to) { return wires_[{from, to}]; }
 
   // An operation that is not started yet.
-  Parcel& prepare(int rank, Operation::Kind kind, int peer, int64_t tag, size_t group = 0) {
+  Parcel& prepare(int rank, Kind kind, int peer, int64_t tag, size_t group = 0) {
     return (*this)[rank].parcels.emplace_back(kind, *(*this)[rank].groups[group], peer, tag);
   }
   // Runs `action(protocol)` with as much memory as the rank has.

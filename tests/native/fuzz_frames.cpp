@@ -8,8 +8,6 @@
 namespace tw::test {
 namespace {
 
-using Kind = Operation::Kind;
-
 class Sabotage {
  public:
   explicit Sabotage(Dice& dice)

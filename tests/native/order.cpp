@@ -4,8 +4,6 @@
 namespace tw::test {
 namespace {
 
-using Kind = Operation::Kind;
-
 constexpr size_t kSmall = 8;
 constexpr size_t kOffered = size_t{200} << 10;
 constexpr Wiring kNetwork{};

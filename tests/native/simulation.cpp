@@ -9,8 +9,6 @@
 namespace tw::test {
 namespace {
 
-using Kind = Operation::Kind;
-
 constexpr size_t kKiB = 1024;
 constexpr int64_t kFloodTag = 9;
 

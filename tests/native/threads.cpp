@@ -11,8 +11,6 @@
 namespace tw::test {
 namespace {
 
-using Kind = Operation::Kind;
-
 constexpr int64_t kDeadline = 50 * kSecond;  // less than the longest that an engine sleeps
 constexpr size_t kLarge = size_t{4200} << 10;
 
@@ -50,7 +48,7 @@ struct Member {
     engine->watch(parcel, notifier, 7);
     pollfd wanted{.fd = notifier->fd(), .events = POLLIN, .revents = 0};
     if (poll(&wanted, 1, kDeadline / kMillisecond) != 1) std::abort();
-    REQUIRE(notifier->take() == std::vector<uint64_t>{7});
+    REQUIRE(notifier->take() == SureVector<uint64_t>{7});
     engine->with_protocol([](Protocol&) {});  // as reaping does
   }
   Engine::Undelivered close() {
@@ -82,7 +80,7 @@ std::vector<Member> make_job(int size, size_t budget_bytes, Dice& dice) {
   std::iota(ranks.begin(), ranks.end(), 0);
   std::vector<Member> job;
   for (const int rank : ranks) {
-    auto engine = std::make_shared<Engine>(rank, size, Engine::Options{budget_bytes, 64 << 20});
+    auto engine = std::make_shared<Engine>(rank, size, budget_bytes, 64 << 20);
     for (Member& lower : job) {
       link(*lower.engine, *engine, dice);
     }

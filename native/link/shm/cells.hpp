@@ -2,14 +2,8 @@
 //
 // A store to a line that another core has just read must first win the line back, and that costs
 // more than the copy. So whoever reads a cell keeps it, and fills it for its own next message while
-// the lines are still in its cache. What a side holds beyond its share goes back through a bit
-// mask.
+// the lines are still in its cache. What a side holds beyond its share goes back by a bit mask.
 #pragma once
-
-#include <array>
-#include <atomic>
-#include <bit>
-#include <cstdint>
 
 #include "data/bytes.hpp"
 #include "os/containers.hpp"

@@ -3,9 +3,7 @@
 // may move a process at any moment, so both kinds are timed as they are used.
 #pragma once
 
-#include <algorithm>
 #include <array>
-#include <cstdint>
 
 #include "data/layout.hpp"
 #include "os/clock.hpp"
@@ -13,11 +11,17 @@
 
 namespace tw {
 
-inline void gather_for_peer(const Layout& data, size_t offset, char* to, size_t nbytes) {
-  if (const char* run = data.run_at(offset, nbytes)) {
-    return copy_bytes(to, run, nbytes, Reuse::kSoonByPeer);
+// `reuse` is kSoonByPeer, or kLate to store around the cache.
+inline void gather_for_peer(const Layout& data, size_t offset, char* to, size_t nbytes,
+                            Reuse reuse) {
+  if (const char* run = data.run_at(offset, nbytes)) return copy_bytes(to, run, nbytes, reuse);
+  if (reuse != Reuse::kLate) return data.gather(offset, to, nbytes);
+  std::array<char, 16384> relay;
+  for (size_t done = 0; done < nbytes; done += relay.size()) {
+    const size_t part = std::min(relay.size(), nbytes - done);
+    data.gather(offset + done, relay.data(), part);
+    copy_bytes(to + done, relay.data(), part, reuse);
   }
-  data.gather(offset, to, nbytes);
 }
 
 class CopyTuner {
@@ -28,11 +32,7 @@ class CopyTuner {
     bool around = 2 * cached_cost_ > 3 * around_cost_;
     if (++fills_ % kFillsPerTrial == 0) around = !around;
     const int64_t began = now_ns();
-    if (around) {
-      gather_around_cache(data, offset, to, nbytes);
-    } else {
-      gather_for_peer(data, offset, to, nbytes);
-    }
+    gather_for_peer(data, offset, to, nbytes, around ? Reuse::kLate : Reuse::kSoonByPeer);
     const int64_t cost = (now_ns() - began) * kCostBytes / static_cast<int64_t>(nbytes);
     int64_t& estimate = around ? around_cost_ : cached_cost_;
     estimate = (estimate + std::min(cost, 2 * estimate) + 1) / 2;  // an interruption counts little
@@ -42,18 +42,6 @@ class CopyTuner {
   static constexpr size_t kWorthTiming = 4096;
   static constexpr unsigned kFillsPerTrial = 61;
   static constexpr int64_t kCostBytes = 16384;
-
-  static void gather_around_cache(const Layout& data, size_t offset, char* to, size_t nbytes) {
-    if (const char* run = data.run_at(offset, nbytes)) {
-      return copy_bytes(to, run, nbytes, Reuse::kLate);
-    }
-    std::array<char, 16384> relay;
-    for (size_t done = 0; done < nbytes; done += relay.size()) {
-      const size_t part = std::min(relay.size(), nbytes - done);
-      data.gather(offset + done, relay.data(), part);
-      copy_bytes(to + done, relay.data(), part, Reuse::kLate);
-    }
-  }
 
   int64_t cached_cost_ = kMicrosecond;  // for `kCostBytes`
   int64_t around_cost_ = kMicrosecond;

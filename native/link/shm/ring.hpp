@@ -5,9 +5,6 @@
 // where the next header will go is always zero by the time the record before it is published.
 #pragma once
 
-#include <atomic>
-#include <cstdint>
-
 #include "data/bytes.hpp"
 #include "os/copy.hpp"
 

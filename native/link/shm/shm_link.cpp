@@ -1,15 +1,9 @@
 #include "link/shm/shm_link.hpp"
 
-#include <sys/mman.h>
-#include <sys/uio.h>
-
-#include <array>
-
 namespace tw {
 namespace {
 
 constexpr size_t kSlots = 4072;  // with the words before them, a whole number of pages
-constexpr size_t kEagerLimit = size_t{32} << 10;
 constexpr size_t kEagerLimitInCells = size_t{512} << 10;
 constexpr size_t kBatchBytes = size_t{128} << 10;  // of a stream, between looks at anything else
 
@@ -112,8 +106,6 @@ char* ShmLink::records(bool first) const {
 std::span<OfferSlot> ShmLink::our_slots() { return ours_.slots; }
 std::span<OfferSlot> ShmLink::their_slots() { return theirs_.slots; }
 
-size_t ShmLink::eager_limit() const { return kEagerLimit; }
-
 bool ShmLink::has_room_for(size_t nbytes) {
   return nbytes <= kEagerLimitInCells && backlog_.empty() && cells_.can_hold(nbytes);
 }
@@ -121,9 +113,9 @@ bool ShmLink::has_room_for(size_t nbytes) {
 bool ShmLink::streams_faster(size_t nbytes) const { return nbytes <= cells_.most_held_bytes(); }
 
 // Small pieces let the reader start early; large ones cost less per byte.
-size_t ShmLink::piece_bytes(const Layout& data) const {
+size_t ShmLink::piece_bytes(const Layout& data, size_t offset) const {
   const size_t wanted = std::bit_floor(std::max<size_t>(data.nbytes() / 8, 8192));
-  return std::min(wanted, writer_.max_record_bytes());
+  return std::min({wanted, writer_.max_record_bytes(), data.nbytes() - offset});
 }
 
 template <class Fill>
@@ -169,11 +161,11 @@ void ShmLink::write(const Frame& frame) {
 
 void ShmLink::write_with_data(const Frame& frame, uint32_t stream, const Layout& data) {
   put_frame(frame);
-  if (data.nbytes() > kEagerLimit) wake_if(kForFrames);
+  if (data.nbytes() > eager_limit()) wake_if(kForFrames);
   for (size_t offset = 0, piece = 0; offset < data.nbytes(); offset += piece) {
     piece = put_in_cell(stream, data, offset);
     if (piece > 0) continue;
-    piece = std::min(piece_bytes(data), data.nbytes() - offset);
+    piece = piece_bytes(data, offset);
     put(record(RecordHeader::kData, piece, stream),
         [&](char* body) { data.gather(offset, body, piece); });
   }
@@ -202,7 +194,7 @@ size_t ShmLink::put_in_cell(uint32_t stream, const Layout& data, size_t offset) 
   const Cells::Taken cell = cells_.take();
   const size_t piece = std::min(bytes_per_cell(data.nbytes()), data.nbytes() - offset);
   if (cell.read_here) {
-    gather_for_peer(data, offset, cells_.data(cell.index), piece);
+    gather_for_peer(data, offset, cells_.data(cell.index), piece, Reuse::kSoonByPeer);
   } else {
     copy_tuner_.gather(data, offset, cells_.data(cell.index), piece);
   }
@@ -213,7 +205,7 @@ size_t ShmLink::put_in_cell(uint32_t stream, const Layout& data, size_t offset) 
 }
 
 size_t ShmLink::put_in_ring(uint32_t stream, const Layout& data, size_t offset) {
-  const size_t piece = std::min(piece_bytes(data), data.nbytes() - offset);
+  const size_t piece = piece_bytes(data, offset);
   const RecordHeader header = record(RecordHeader::kData, piece, stream);
   char* body = backlog_.empty() ? writer_.reserve(header) : nullptr;
   if (body == nullptr) return 0;

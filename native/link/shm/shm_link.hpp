@@ -6,8 +6,6 @@
 // changes a ring, fences and looks at the word. Guarded by the engine's lock.
 #pragma once
 
-#include <sys/types.h>
-
 #include "link/shm/cells.hpp"
 #include "link/shm/copy_tuner.hpp"
 #include "link/shm/ring.hpp"
@@ -34,7 +32,7 @@ class ShmLink final : public SocketLink, public LocalPeer {
 
   explicit ShmLink(Setup setup);
 
-  size_t eager_limit() const override;
+  size_t eager_limit() const override { return size_t{32} << 10; }
   bool has_room_for(size_t nbytes) override;
   LocalPeer* local_peer() override { return this; }
   void write(const Frame& frame) override;
@@ -70,7 +68,7 @@ class ShmLink final : public SocketLink, public LocalPeer {
   Side& side(bool first) const;
   char* records(bool first) const;
   size_t checked_ring_bytes() const;
-  size_t piece_bytes(const Layout& data) const;
+  size_t piece_bytes(const Layout& data, size_t offset) const;
   template <class Fill>
   void put(RecordHeader header, Fill fill);
   void put_frame(const Frame& frame);

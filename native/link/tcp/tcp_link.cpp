@@ -7,15 +7,11 @@
 #include <sys/ioctl.h>
 #include <sys/socket.h>
 
-#include <array>
-#include <cstring>
-
 #include "os/clock.hpp"
 
 namespace tw {
 namespace {
 
-constexpr size_t kEagerLimit = size_t{128} << 10;
 constexpr size_t kEagerLimitWhenIdle = size_t{512} << 10;
 // A frame waits for at most one piece and what the kernel holds unsent, however large a message is.
 constexpr size_t kMinPieceBytes = size_t{128} << 10;
@@ -77,11 +73,9 @@ TcpLink::TcpLink(int peer, Descriptor socket, int64_t host_timeout_ns)
              static_cast<int>(std::clamp<int64_t>(pause_ms, 3000, 120000)));
 }
 
-size_t TcpLink::eager_limit() const { return kEagerLimit; }
-
 // A smaller payload is better off inside its frame.
 bool TcpLink::has_room_for(size_t nbytes) {
-  return nbytes > kEagerLimit && nbytes <= kEagerLimitWhenIdle && !has_backlog();
+  return nbytes > eager_limit() && nbytes <= kEagerLimitWhenIdle && !has_backlog();
 }
 
 uint32_t TcpLink::wanted_events() const {

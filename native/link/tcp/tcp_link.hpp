@@ -11,7 +11,7 @@ class TcpLink final : public SocketLink {
  public:
   TcpLink(int peer, Descriptor socket, int64_t host_timeout_ns);
 
-  size_t eager_limit() const override;
+  size_t eager_limit() const override { return size_t{128} << 10; }
   bool has_room_for(size_t nbytes) override;
   void write(const Frame& frame) override;
   void write_with_data(const Frame& frame, uint32_t stream, const Layout& data) override;

@@ -84,19 +84,23 @@ void Collectives::resume(Group& group) {
   if (has_collective_pending(group)) p2p_.operations.ready_groups.add(group);
 }
 
-void Collectives::abandon(Collective& collective, Outcome outcome) {
-  Group& group = *collective.group;
+// What this rank says when it ends a collective for a reason of its own.
+Collectives::Failure Collectives::own_failure(const Collective& collective, Outcome outcome) const {
   const int rank = p2p_.peers.rank;
   const char* event = " was interrupted in ";
   if (outcome == Outcome::kTimedOut) event = " timed out in ";
   if (outcome == Outcome::kClosed) event = " closed in ";
   if (outcome == Outcome::kNoMemory) event = " ran out of memory in ";
-  Failure failure{collective.number, outcome, rank,
-                  text_of(group.name_of(rank), event, *collective.plan->call)};
+  return {collective.number, outcome, rank,
+          text_of(collective.group->name_of(rank), event, *collective.plan->call)};
+}
+
+void Collectives::abandon(Collective& collective, Outcome outcome) {
+  Group& group = *collective.group;
   if (outcome == Outcome::kTimedOut && !is_doomed(*group.collectives, collective)) {
-    call_the_roll(group, std::move(failure));
+    call_the_roll(group, own_failure(collective, outcome));
   } else {
-    fail(group, std::move(failure), true);
+    fail(group, own_failure(collective, outcome));
   }
   advance();
 }
@@ -106,8 +110,7 @@ void Collectives::fail_after(const Collective& collective) {
   const int rank = p2p_.peers.rank;
   fail(group,
        {collective.number + 1, Outcome::kInterrupted, rank,
-        text_of(group.name_of(rank), " could not take the result of ", *collective.plan->call)},
-       true);
+        text_of(group.name_of(rank), " could not take the result of ", *collective.plan->call)});
 }
 
 // About the first in the queue, which is what holds up any other.
@@ -177,7 +180,7 @@ void Collectives::end_inquiry(Group& group) {
     failure.reason += roll_call->finding(queue.run ? queue.run->awaited() : SureVector<int>());
   }
   queue.inquiry.reset();
-  fail(group, std::move(failure), true);
+  fail(group, std::move(failure));
 }
 
 void Collectives::tell(const Group& group, int peer, FrameType type, const CollectiveHead& about,
@@ -260,11 +263,9 @@ void Collectives::on_check(int peer, Group& group, const CollectiveHead& about, 
 void Collectives::compare(Group& group, const Call& theirs, ByteView ours) {
   if (ByteView(theirs.text) == ours.substr(0, kLongestText)) return;
   const int rank = p2p_.peers.rank;
-  fail(group,
-       {theirs.number, Outcome::kMismatch, rank,
-        text_of(group.name_of(theirs.rank), " called ", theirs.text, ", but ", group.name_of(rank),
-                " called ", ours)},
-       true);
+  fail(group, {theirs.number, Outcome::kMismatch, rank,
+               text_of(group.name_of(theirs.rank), " called ", theirs.text, ", but ",
+                       group.name_of(rank), " called ", ours)});
 }
 
 // A rank that died without a word is the likelier cause than one that left because of it.
@@ -296,7 +297,7 @@ void Collectives::fail_from_transfer(Group& group, const Operation& transfer) {
     const bool starved = failure.outcome == Outcome::kNoMemory;
     failure.reason = text_of(us, starved ? " ran out of memory in " : " closed in ", call);
   }
-  fail(group, std::move(failure), true);
+  fail(group, std::move(failure));
 }
 
 void Collectives::finish_failed(CollectiveQueue& queue, Collective& collective) {
@@ -329,11 +330,7 @@ bool Collectives::advance(Group& group) {
         return true;
       }
     } catch (const std::bad_alloc&) {
-      const int rank = p2p_.peers.rank;
-      fail(group,
-           {collective.number, Outcome::kNoMemory, rank,
-            text_of(group.name_of(rank), " ran out of memory in ", *collective.plan->call)},
-           true);
+      fail(group, own_failure(collective, Outcome::kNoMemory));
     }
   }
   const bool doomed = is_doomed(queue, collective);

@@ -103,10 +103,11 @@ class Collectives {
   std::optional<Stray> find_stray(const Group& group, uint64_t last_over);
   bool inquires_into_stray(Group& group);
   void end_inquiry(Group& group);
+  Failure own_failure(const Collective& collective, Outcome outcome) const;
   void fail_from_transfer(Group& group, const Operation& transfer);
   int first_lost(const Group& group, int needed) const;
   void compare(Group& group, const Call& theirs, ByteView ours);
-  void fail(Group& group, Failure failure, bool tell_others);
+  void fail(Group& group, Failure failure, bool tell_others = true);
   void tell(const Group& group, int peer, FrameType type, const CollectiveHead& about,
             ByteView text = {});
   void fail_the_queued(CollectiveQueue& queue);

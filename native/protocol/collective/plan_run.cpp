@@ -68,8 +68,7 @@ void PlanRun::describe(const PlanStep& step, Value& value) const {
 void PlanRun::transfer(const PlanStep& step) {
   const bool sends = step.action == Action::kSend || step.action == Action::kSendValue;
   Group& group = *collective_.group;
-  Transfer& transfer =
-      transfers_.emplace_back(sends ? Operation::Kind::kSend : Operation::Kind::kReceive);
+  Transfer& transfer = transfers_.emplace_back(sends ? Kind::kSend : Kind::kReceive);
   transfer.group = &group;
   transfer.address = {.context = group.context + 1,
                       .tag = tag_,

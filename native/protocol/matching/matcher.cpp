@@ -1,7 +1,5 @@
 #include "protocol/matching/matcher.hpp"
 
-#include <algorithm>
-
 namespace tw {
 
 void Matcher::index(int form) {

@@ -3,8 +3,6 @@
 // apart, in a search tree. Guarded by the engine's lock.
 #pragma once
 
-#include <array>
-
 #include "protocol/matching/receive_index.hpp"
 
 namespace tw {

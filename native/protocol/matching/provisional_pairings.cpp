@@ -1,7 +1,5 @@
 #include "protocol/matching/provisional_pairings.hpp"
 
-#include <algorithm>
-
 namespace tw {
 namespace {
 

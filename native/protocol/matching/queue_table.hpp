@@ -2,7 +2,6 @@
 // message, and a node-based map would allocate each time.
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
 #include <utility>
 

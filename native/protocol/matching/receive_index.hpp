@@ -2,8 +2,6 @@
 // queue of its own address, in the order posted.
 #pragma once
 
-#include <array>
-
 #include "protocol/matching/queue_table.hpp"
 #include "protocol/operation.hpp"
 

@@ -1,7 +1,5 @@
 #include "protocol/transfer/fetcher.hpp"
 
-#include <algorithm>
-
 #include "protocol/transfer/spans.hpp"
 
 namespace tw {
@@ -93,12 +91,16 @@ void Fetcher::start_copying(Message& message) {
   copying_.push_back(&message);
 }
 
-void Fetcher::start(Message& message, const Layout& target) {
-  Fetch& fetch = *message.fetch;
+Fetch& Fetcher::aim_at(Message& message, const Layout& target) {
   message.stage = Message::Stage::kMoving;
   ++under_way_;
-  fetch.target = &target;
-  fetch.expected = message.nbytes;
+  message.fetch->target = &target;
+  message.fetch->expected = message.nbytes;
+  return *message.fetch;
+}
+
+void Fetcher::start(Message& message, const Layout& target) {
+  Fetch& fetch = aim_at(message, target);
   if (message.nbytes == 0) {
     fetch.route = fetch.slot == kNoSlot ? Route::kLocal : Route::kView;
     // Its send is done, so the end of the link must not take it away.
@@ -134,19 +136,13 @@ bool Fetcher::take_target_away(Message& message) {
 }
 
 bool Fetcher::copy_stored(Message& message, const Layout& target) {
-  try {
+  const auto make_fetch = [&] {
     auto fetch = std::make_unique<Fetch>();
     fetch->local.add_slice(message.storage.layout(), 0, message.nbytes);
     message.fetch = std::move(fetch);
-  } catch (const std::bad_alloc&) {
-    return false;
-  }
-  message.stage = Message::Stage::kMoving;
-  ++under_way_;
-  Fetch& fetch = *message.fetch;
-  fetch.route = Route::kLocal;
-  fetch.target = &target;
-  fetch.expected = message.nbytes;
+  };
+  if (!try_allocating(make_fetch)) return false;
+  aim_at(message, target).route = Route::kLocal;
   start_copying(message);
   return true;
 }
@@ -161,12 +157,6 @@ void Fetcher::start_direct(Message& message) {
   }
   if (!fetch.moves_pages) deal_pieces(message);
   start_copying(message);
-}
-
-bool Fetcher::move_a_page(const Message& message) {
-  return std::ranges::any_of(message.fetch->target->regions(), [&](const Region& region) {
-    return huge_pages_.move_a_page(region.data, region.nbytes);
-  });
 }
 
 void Fetcher::deal_pieces(Message& message) {
@@ -279,7 +269,9 @@ void Fetcher::on_pushed(int peer, uint32_t id, bool worked) {
 bool Fetcher::pull_piece(Message& message) {
   Fetch& fetch = *message.fetch;
   if (fetch.moves_pages) {
-    fetch.moves_pages = move_a_page(message);
+    fetch.moves_pages = std::ranges::any_of(fetch.target->regions(), [&](const Region& region) {
+      return huge_pages_.move_a_page(region.data, region.nbytes);
+    });
     if (!fetch.moves_pages) or_fall_back(message, [&] { deal_pieces(message); });
     return fetch.route == Route::kDirect;
   }

@@ -57,12 +57,12 @@ class Fetcher {
   static Message& moving(Message* message);
   void ask(Message& message, Route route, ByteView body = {});
   void fall_back(Message& message);
+  Fetch& aim_at(Message& message, const Layout& target);
   void start_copying(Message& message);
   template <class Step>
   void or_fall_back(Message& message, Step step);
   void choose_route(Message& message);
   void start_direct(Message& message);
-  bool move_a_page(const Message& message);
   void deal_pieces(Message& message);
   void take_pages(Message& message, SureVector<Descriptor> fds);
   bool start_from_views(Message& message);

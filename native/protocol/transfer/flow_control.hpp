@@ -4,8 +4,6 @@
 // Guarded by the engine's lock.
 #pragma once
 
-#include <vector>
-
 #include "protocol/message.hpp"
 #include "protocol/peer_table.hpp"
 

@@ -27,34 +27,15 @@ void note_match(Operation& receive, const Address& from, ByteView description, s
 }
 
 bool try_allocate(Message& message) {
-  try {
-    if (!message.storage.allocated()) {
-      message.storage.allocate(view(message.description), message.nbytes);
-    }
-    return true;
-  } catch (const std::bad_alloc&) {
-    return false;
-  }
+  if (message.storage.allocated()) return true;
+  return try_allocating(
+      [&] { message.storage.allocate(view(message.description), message.nbytes); });
 }
 
 // A payload that is in the link already holds up all that is behind it.
 bool try_borrow(Message& message) {
   if (!message.fetch->is_stream_coming() || message.nbytes > kCreditBytes) return false;
-  try {
-    message.storage.allocate_packed(message.nbytes);
-    return true;
-  } catch (const std::bad_alloc&) {
-    return false;
-  }
-}
-
-bool try_fit(const Operation& receive, const Message& message, Fitting& fitting) {
-  try {
-    if (!receive.allocates()) fitting = fit(receive.fit, view(message.description), receive.value);
-    return true;
-  } catch (const std::bad_alloc&) {
-    return false;
-  }
+  return try_allocating([&] { message.storage.allocate_packed(message.nbytes); });
 }
 
 // A receive that discards a misfit takes it as one that allocates would.
@@ -141,11 +122,6 @@ void Inbox::reclaim(Operation& receive, Message& message) {
   pair(receive, message);
 }
 
-void Inbox::count_received(int peer, size_t nbytes) {
-  ++peers_[peer].traffic.messages_received;
-  peers_[peer].traffic.bytes_received += nbytes;
-}
-
 // The usual case: a small message, and a buffer of just its description waiting for it.
 bool Inbox::deliver_inline(const Address& from, ByteView description, ByteView payload) {
   Operation* receive = matcher_.first_receive(from);
@@ -157,7 +133,7 @@ bool Inbox::deliver_inline(const Address& from, ByteView description, ByteView p
   receive->value.layout.scatter(0, payload.data(), payload.size());
   matcher_.remove(*receive);
   note_match(*receive, from, description, payload.size());
-  count_received(from.peer, payload.size());
+  peers_[from.peer].traffic.count_received(payload.size());
   operations_.finish(*receive, Outcome::kDone);
   flow_control_.refund(from.peer, holding_cost(description.size(), payload.size()));
   return true;
@@ -262,7 +238,10 @@ bool Inbox::commit(Message& message) {
 
 Inbox::Pairing Inbox::pair(Operation& receive, Message& message) {
   Fitting fitting;
-  const bool compared = try_fit(receive, message, fitting);
+  const auto compare = [&] {
+    fitting = fit(receive.fit, view(message.description), receive.value);
+  };
+  const bool compared = receive.allocates() || try_allocating(compare);
   const bool refused = !fitting.misfit.empty() && !receive.discards_misfit;
   const bool needs_storage = receive.allocates() || !fitting.misfit.empty();
   const bool fails = !compared || refused || (needs_storage && !try_allocate(message));
@@ -351,7 +330,7 @@ void Inbox::complete(Message& message) {
   Operation& receive = *std::exchange(message.receive, nullptr);
   final_.remove(receive);
   final_.overtake_with(receive);
-  count_received(message.address.peer, message.nbytes);
+  peers_[message.address.peer].traffic.count_received(message.nbytes);
   flow_control_.release(message);
   operations_.headroom.remove();
   if (receive.allocates()) receive.message = std::move(owned);

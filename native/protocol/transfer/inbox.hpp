@@ -83,7 +83,6 @@ class Inbox {
   void keep_moving(Message& message);
   void on_landed(Message& message);
   void complete(Message& message);
-  void count_received(int peer, size_t nbytes);
   void unlist(Message& message);
   void drop(Message& message);
 

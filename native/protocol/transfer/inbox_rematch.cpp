@@ -163,7 +163,7 @@ void Inbox::note_overtaking(const Messages& broken) {
   SureSet<const Operation*> bereft;
   for (const Message* message : broken) bereft.insert(message->receive);
   for (const Operation* one : operations_.pending()) {
-    if (one->kind == Operation::Kind::kReceive && !Matcher::is_posted(*one) &&
+    if (one->kind == Kind::kReceive && !Matcher::is_posted(*one) &&
         provisional_.message_of(*one) == nullptr && !bereft.contains(one)) {
       final_.overtake_with(*one);
     }

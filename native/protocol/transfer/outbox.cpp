@@ -1,13 +1,11 @@
 #include "protocol/transfer/outbox.hpp"
 
-#include "protocol/transfer/flow_control.hpp"
 #include "protocol/transfer/spans.hpp"
 
 namespace tw {
 namespace {
 
-// Up to here the payload travels inside its envelope's frame: always, and if no better room is
-// free.
+// Up to here the payload travels in its envelope's frame: always, and if no better room is free.
 constexpr size_t kAlwaysInlineBytes = size_t{2} << 10;
 constexpr size_t kInlineBytes = size_t{8} << 10;
 
@@ -30,21 +28,11 @@ bool should_stream(const Operation& send, const LocalPeer& local_peer) {
 
 }  // namespace
 
-Outbox::Outbox(PeerTable& peers, OperationTable& operations)
-    : peers_(peers), operations_(operations), destinations_(peers.size()) {
-  for (Destination& destination : destinations_) destination.credit = kCreditBytes;
-}
-
 uint32_t Outbox::next_id() {
   do {
     ++last_id_;
   } while (last_id_ == 0 || outgoing_.contains(last_id_));
   return last_id_;
-}
-
-void Outbox::count_sent(int peer, size_t nbytes) {
-  ++peers_[peer].traffic.messages_sent;
-  peers_[peer].traffic.bytes_sent += nbytes;
 }
 
 bool Outbox::lacks_credit(int peer, const Value& value) const {
@@ -73,7 +61,7 @@ bool Outbox::try_eager(const Address& to, const Value& value) {
     return false;
   }
   credit -= cost_of(value);
-  count_sent(to.peer, nbytes);
+  peers_[to.peer].traffic.count_sent(nbytes);
   return true;
 }
 
@@ -256,15 +244,6 @@ void Outbox::on_credit(int peer, uint64_t nbytes) {
   credit += nbytes;
 }
 
-bool Outbox::add_what_is_ready(Outgoing& outgoing, size_t ready) {
-  try {
-    outgoing.other.add_slice(outgoing.send->value.layout, outgoing.sent, ready - outgoing.sent);
-    return true;
-  } catch (const std::bad_alloc&) {
-    return false;  // the next turn goes on from whatever was added
-  }
-}
-
 Outbox::Step Outbox::stream(Outgoing& outgoing) {
   const Operation& send = *outgoing.send;
   const bool staged = send.staging != nullptr;
@@ -275,7 +254,11 @@ Outbox::Step Outbox::stream(Outgoing& outgoing) {
     if (link.borrows(data)) return Step::kBlocked;
     const size_t ready = std::min(send.staging->ready, whole.nbytes());
     if (ready == outgoing.sent) return Step::kRests;
-    if (!add_what_is_ready(outgoing, ready)) return Step::kBlocked;
+    const auto add_ready = [&] {
+      outgoing.other.add_slice(whole, outgoing.sent, ready - outgoing.sent);
+    };
+    if (!try_allocating(add_ready))
+      return Step::kBlocked;  // the next turn goes on from what it added
   }
   size_t taken = 0;
   if (outgoing.sent < data.nbytes())
@@ -346,7 +329,7 @@ void Outbox::finish(Outgoing& outgoing, Outcome outcome) {
   Operation& send = *outgoing.send;
   const int peer = send.address.peer;
   forget(outgoing);
-  if (outcome == Outcome::kDone) count_sent(peer, send.value.layout.nbytes());
+  if (outcome == Outcome::kDone) peers_[peer].traffic.count_sent(send.value.layout.nbytes());
   send.matched.peer = peer;
   operations_.finish(send, outcome);
 }

@@ -4,12 +4,14 @@
 #pragma once
 
 #include "protocol/operation_table.hpp"
+#include "protocol/transfer/flow_control.hpp"
 
 namespace tw {
 
 class Outbox {
  public:
-  Outbox(PeerTable& peers, OperationTable& operations);
+  Outbox(PeerTable& peers, OperationTable& operations)
+      : peers_(peers), operations_(operations), destinations_(peers.size()) {}
 
   // True if the message is on its way and `value` is free again. The peer must not be gone.
   bool try_eager(const Address& to, const Value& value);
@@ -51,7 +53,7 @@ class Outbox {
     bool receiver_done = false;
   };
   struct Destination {
-    size_t credit = 0;
+    size_t credit = kCreditBytes;
     SureDeque<Outgoing*> moving;
     SureVector<uint32_t> free_slots;
     uint32_t fresh_slot = 0;
@@ -74,10 +76,8 @@ class Outbox {
   Outgoing* find(int peer, uint32_t id);
   void move(Outgoing& outgoing, Route route);
   void pass_pages(Outgoing& outgoing, Route route);
-  bool add_what_is_ready(Outgoing& outgoing, size_t ready);
   Step stream(Outgoing& outgoing);
   Step push(Outgoing& outgoing);
-  void count_sent(int peer, size_t nbytes);
   void forget(const Outgoing& outgoing);
   void finish(Outgoing& outgoing, Outcome outcome);
 

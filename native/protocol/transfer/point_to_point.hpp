@@ -12,9 +12,13 @@ struct PointToPoint {
 
   // Starts a send or a receive, which may finish at once. If it throws std::bad_alloc, it has not.
   void start(Operation& operation) {
-    admit(operation);
+    const bool receives = operation.kind == Kind::kReceive;
+    if (!try_allocating([&] { operations.headroom.admit_call(); })) {
+      // Receiving what waits is how a rank that is full gets room again.
+      if (!receives || inbox.first_for(operation.address) == nullptr) throw std::bad_alloc();
+    }
     const int peer = operation.address.peer;
-    if (operation.kind == Operation::Kind::kReceive) {
+    if (receives) {
       operations.begin(operation);
       inbox.post(operation);
     } else if (peers.is_gone(*operation.group, peer)) {
@@ -29,25 +33,14 @@ struct PointToPoint {
 
   // Finishes a pending send or receive with `outcome`, unless it has committed.
   bool withdraw(Operation& operation, Outcome outcome) {
-    return operation.kind == Operation::Kind::kReceive ? inbox.withdraw(operation, outcome)
-                                                       : outbox.withdraw(operation, outcome);
+    return operation.kind == Kind::kReceive ? inbox.withdraw(operation, outcome)
+                                            : outbox.withdraw(operation, outcome);
   }
 
   PeerTable peers;
   OperationTable operations;
   Outbox outbox;
   Inbox inbox;
-
- private:
-  void admit(const Operation& operation) {
-    try {
-      operations.headroom.admit_call();
-    } catch (const std::bad_alloc&) {
-      // Receiving what waits is how a rank that is full gets room again.
-      const bool receives = operation.kind == Operation::Kind::kReceive;
-      if (!receives || inbox.first_for(operation.address) == nullptr) throw;
-    }
-  }
 };
 
 }  // namespace tw
