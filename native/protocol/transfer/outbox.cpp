@@ -257,8 +257,8 @@ Outbox::Step Outbox::stream(Outgoing& outgoing) {
     const auto add_ready = [&] {
       outgoing.other.add_slice(whole, outgoing.sent, ready - outgoing.sent);
     };
-    if (!try_allocating(add_ready))
-      return Step::kBlocked;  // the next turn goes on from what it added
+    // Without memory, the next turn goes on from what was added.
+    if (!try_allocating(add_ready)) return Step::kBlocked;
   }
   size_t taken = 0;
   if (outgoing.sent < data.nbytes())

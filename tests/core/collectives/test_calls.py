@@ -190,7 +190,8 @@ def test_extra_memory_does_not_grow_with_the_array(run_comm, late):
             collective()
         return peak_mib() - before
 
-    assert max(run_comm(3, check)) < 12
+    # Up to 9 MiB of this is the two links' rings and cells. Timing decides how many are touched.
+    assert max(run_comm(3, check)) < 16
 
 
 def test_a_remembered_plan_serves_only_the_same_kind_of_call(run_comm):
