@@ -52,6 +52,7 @@ class Communicator(Collectives):
         self._grouping = locks.new_rlock()
         self._observer: Observer | None = None
         self._copier: Communicator | None = None  # An idle group, for `copy_tree`.
+        self._has_closed = False
         # Last, so that one which has a size is whole.
         super().__init__(world.engine, context, members, timeout, context == 0)
 
@@ -125,6 +126,7 @@ class Communicator(Collectives):
         """Close without waiting, and without a warning. Sends that are still here are given up.
 
         Calls that wait on other threads raise `ClosedError`, and the peers see this rank as lost.
+        On a group, a transfer that is under way goes on, and so does a call that waits for it.
         """
         self._close_within(0, after_exception=True)
 
@@ -168,7 +170,7 @@ class Communicator(Collectives):
 
     def _close_within(self, seconds: float, after_exception: bool) -> list[str]:
         """Returns what the user should be warned of."""
-        if self._world.engine.forked:
+        if self._world.engine.forked or self._has_closed:
             return []
         self._copier = None
         try:
@@ -182,6 +184,7 @@ class Communicator(Collectives):
                 if self._observer is not None:
                     self._observer.stop()
                 lifetime.forget(self)
+        self._has_closed = True
         texts = []
         if dispute := self._untold_disagreement():
             texts.append(f"the members of a collective disagreed, though it returned: {dispute}")

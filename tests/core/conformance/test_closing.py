@@ -120,6 +120,23 @@ def test_aborting_a_group_leaves_its_parent_open(comm):
 
 
 @ranks(2)
+def test_closing_an_aborted_group_does_not_wait_for_a_transfer_that_is_under_way(comm):
+    group = comm.group([0, 1])
+    large = np.broadcast_to(np.ones(KIB * KIB, np.uint8), (128, KIB * KIB))
+    out = np.ndarray(large.shape, np.uint8, comm.side.shared_memory(large.nbytes))
+    if comm.rank == 1:
+        group.recv_into(out)
+        return
+    request = group.isend(large, 1)
+    while not out[0, 0]:
+        pass
+    with comm.side.stopped(1):
+        group.abort()
+        in_thread(group.close).result(timeout=5)
+    request.wait()  # It goes on over the parent's link.
+
+
+@ranks(2)
 def test_every_call_on_a_closed_communicator_raises(comm):
     group = comm.group([0, 1])
     comm.send("kept", comm.rank)
