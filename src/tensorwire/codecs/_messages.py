@@ -134,7 +134,9 @@ def _compressible(path: Path, leaf: object) -> Array | None:
     try:
         array = to_numpy(leaf)
     except TypeError as error:
-        raise TypeError(f"cannot send value{path_text(path)}: {error}") from None
+        refusal = TypeError(f"cannot send value{path_text(path)}: {error}")
+        vars(refusal).update(path=path, reason=str(error))
+        raise refusal from None
     is_float = array.dtype.isnative and array.dtype.name in _WORKING_DTYPES
     return array if is_float and array.ndim > 0 and array.size > 0 else None
 

@@ -145,7 +145,7 @@ class Calls:
                 if not timed_out or seconds == left:
                     raise self._explained(error, server, "The request had no effect.") from None
             except (TypeError, ValueError) as error:
-                raise _without_envelope(error, (1, 1), (1,)) from None
+                raise _without_envelope(error, _path_to_value(request)) from None
             left = None if left is None else left - seconds
             seconds *= 2
 
@@ -173,7 +173,7 @@ class Calls:
         except tw.MismatchError as error:
             reply = self._replies.recv(server, tag, timeout=timeout)
             if len(reply) == 1:
-                raise misfit(error) from None
+                raise misfit(error, error.path[1:]) from None
             return reply
         return (out,)
 
@@ -212,20 +212,24 @@ class Calls:
         return tw.ClosedError("the client is closed, or the server on its own rank has failed")
 
 
-def _without_envelope(error: Exception, *envelopes: Path) -> Exception:
+def _path_to_value(request: protocol.Request) -> Path:
+    if request[0] == protocol.PREPARE:
+        return 1, *_path_to_value(request[1])
+    return (1,) if request[3] == protocol.PLAIN else (1, 0)
+
+
+def _without_envelope(error: Exception, envelope: Path) -> Exception:
     """The path to a bad leaf should start at the caller's own value."""
     path = getattr(error, "path", ())
-    for envelope in envelopes:
-        if path[: len(envelope)] == envelope:
-            error.args = (str(error).replace(path_text(envelope), "", 1),)
-            vars(error)["path"] = path[len(envelope) :]
-            break
+    if path[: len(envelope)] == envelope:
+        error.args = (str(error).replace(path_text(envelope), "", 1),)
+        vars(error)["path"] = path[len(envelope) :]
     return error
 
 
-def misfit(error: tw.MismatchError) -> tw.MismatchError:
+def misfit(error: tw.MismatchError, path: Path) -> tw.MismatchError:
     """Both sides of a mismatch, without the words about a message that is no longer waiting."""
-    path, sent, expected = error.path[1:], error.sent, error.expected
+    sent, expected = error.sent, error.expected
     if sent and expected:
         text = f"{path_text(path)} the value is {sent}, but the buffer is {expected}"
     else:

@@ -307,10 +307,9 @@ class Client:
 
     def _fill(self, value: Any, out: Any) -> Any:
         try:
-            lowlevel.copy_tree((value,), self._groups.requests, (out,))
+            return lowlevel.copy_tree(value, self._groups.requests, out)
         except tw.MismatchError as error:
-            raise misfit(error) from None
-        return out
+            raise misfit(error, error.path) from None
 
 
 class ColocatedClient(Client):

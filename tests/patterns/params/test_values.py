@@ -1,5 +1,6 @@
 """Storing, reading and adding, with NumPy alone."""
 
+import re
 import sys
 
 import ml_dtypes
@@ -9,7 +10,7 @@ from support.ranks import LARGE, PATHS, counter, in_thread, is_pattern, pattern,
 from support.services import clients, key_on
 
 import tensorwire as tw
-from tensorwire import codecs, params
+from tensorwire import codecs, lowlevel, params
 
 
 @clients(1, paths=PATHS)
@@ -142,6 +143,28 @@ def test_a_bad_request_raises_and_changes_nothing_on_any_server(comm, client):
     assert not (values[a].any() or values[b]["x"].any()) and out.tolist() == [7] * 3
     assert client.store_many({a: np.ones(9), b: 1, c: 2}) == 3  # Nothing stayed prepared.
     assert comm._unmatched()[1] == 0
+
+
+@clients(1, servers=2)
+def test_an_errors_path_starts_at_the_callers_value_with_any_codec(comm, client):
+    a, b = key_on(0, 2, "[0]'"), key_on(1, 2, "[1]")
+    client.store(a, np.zeros((2, 2)))
+    for codec in None, codecs.Cast("float16"), codecs.TopK(0.5):
+        for path, call, *arguments in [
+            ((a, 1), client.store, a, [0, object()]),
+            ((a, 0), client.store, a, [np.ma.zeros(2)]),
+            ((b, 1), client.store_many, {a: 0, b: [0, object()]}),
+            ((1,), client.push_rows, a, [0], [0, object()]),
+            ((a, 0), client.get, a, [3]),
+            ((a,), client.get, a, np.zeros(3)),
+            ((0,), client.pull_rows, a, [0], [3]),
+            ((), client.pull_rows, a, [0], np.zeros(3)),
+        ]:
+            with pytest.raises((TypeError, tw.MismatchError)) as caught:
+                call(*arguments, codec=codec)
+            assert caught.value.path == path
+            where = re.escape(lowlevel.path_text(path))
+            assert re.search(rf"(value|out){where}:|fit: {where}", str(caught.value))
 
 
 @ranks(4, paths=["shm"])
