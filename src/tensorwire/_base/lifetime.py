@@ -27,7 +27,7 @@ class Closable(Protocol):
 
 _open: dict[Closable, None] = {}
 # What must close before a world does, and that world. Each is told whether there was an exception.
-_dependents: dict[Callable[[bool], None], object] = {}
+_dependents: dict[object, tuple[Callable[[bool], None], object]] = {}
 _last: list[Callable[[], None]] = []
 _closing_aside: set[_thread.LockType] = set()  # Each is held until its thread has closed one.
 _failed = False
@@ -46,15 +46,16 @@ def forget(comm: Closable) -> None:
 
 
 def close_before(world: object, close: Callable[[bool], None]) -> Callable[[], object]:
-    _dependents[close] = world
-    return lambda: _dependents.pop(close, None)
+    _dependents[key := object()] = close, world
+    return lambda: _dependents.pop(key, None)
 
 
 def close_dependents(world: object, after_exception: bool) -> None:
     """Those of `world`, or with None all."""
-    for close, owner in [*_dependents.items()]:
+    for key, (close, owner) in [*_dependents.items()]:
         if world is None or owner is world:
             close(after_exception)
+            _dependents.pop(key, None)
 
 
 def after_closing_at_exit(callback: Callable[[], None]) -> None:

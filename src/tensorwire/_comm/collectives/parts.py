@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from operator import index
 from typing import Any, NamedTuple
 
 from tensorwire._comm.collectives.steps import Span, consecutive
@@ -53,7 +54,7 @@ def cut(parts: Any, size: int, writable: bool) -> tuple[Cut, tuple[Any, ...]]:
     if isinstance(parts, Split):
         dtype, shape, itemsize = describe(parts.array, writable)
         total = math.prod(shape)
-        counts = (total // size,) * size if parts.counts is None else tuple(parts.counts)
+        counts = (total // size,) * size if parts.counts is None else (*map(index, parts.counts),)
         if len(counts) != size or sum(counts) != total or min(counts) < 0:
             wanted = "equal parts" if parts.counts is None else f"parts of {list(counts)}"
             raise ValueError(f"{total} elements cannot be cut into {wanted} for {size} ranks")
