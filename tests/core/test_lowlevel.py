@@ -48,3 +48,10 @@ def test_a_splits_counts_are_integers_of_any_type(comm):
     assert out.all()
     with pytest.raises(TypeError, match="integer"):
         comm.all_to_all_into(out, lowlevel.Split(x, [200.0, 200.0]))
+
+
+@ranks(1, paths=["shm"])
+def test_set_fit_refuses_arguments_of_other_types(comm):
+    for arguments in ("exact", False), (lowlevel.Fit.EXACT, "no"):
+        with pytest.raises(TypeError, match="wrong type"):
+            lowlevel.set_fit(comm, *arguments)

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorwire.codecs import _messages
 from tensorwire.codecs._base import Codec
 from tensorwire.codecs._messages import Remainders, checked, encode, encode_after
 from tensorwire.lowlevel import Array, is_array
@@ -56,6 +57,8 @@ class ErrorFeedback:
 class Encoder:
     """Compresses one stream of values for plain `send`, and keeps its error feedback."""
 
+    __module__ = "tensorwire.codecs"
+
     def __init__(self, codec: Codec) -> None:
         (self._codec,) = checked(known=[codec])
         self._feedback = ErrorFeedback()
@@ -65,6 +68,17 @@ class Encoder:
         message, remainders = self._feedback.encode(value, self._codec)
         self._feedback.held_back |= remainders
         return message
+
+    # A training checkpoint may hold an encoder. Its state, and the name below, are version 0.1's.
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_codec": self._codec, "_remainders": self._feedback.held_back}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._codec, self._feedback = state["_codec"], ErrorFeedback()
+        self._feedback.held_back |= state["_remainders"]
+
+
+vars(_messages)["Encoder"] = Encoder
 
 
 def _saturating_sum(one: Array, other: Array) -> Array:

@@ -1,5 +1,8 @@
 """Error feedback at the ends of each dtype's range, and when it is interrupted."""
 
+import pickle
+from pathlib import Path
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -112,3 +115,11 @@ def test_flushed_denormals_cost_no_more_than_the_denormals():
                 torch.set_flush_denormal(False)
             assert np.isfinite(flushed).all()
             assert abs(flushed[0].astype(float) - usual[0].astype(float)).max() <= 2 * tiny
+
+
+def test_a_pickled_encoder_keeps_what_it_held_back():
+    """Version 0.1 wrote the file, from `Encoder(TopK(k=1))` after `{"w": [4, 3, 2]}`."""
+    encoder = pickle.loads(Path(__file__).with_name("encoder-0.1.pickle").read_bytes())
+    for expected in [0, 3, 0], [0, 0, 2]:
+        assert codecs.decode(encoder.encode({"w": np.zeros(3, "f4")}))["w"].tolist() == expected
+        encoder = pickle.loads(pickle.dumps(encoder))
