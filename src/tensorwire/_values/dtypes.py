@@ -23,7 +23,12 @@ def dtype_name(dtype: np.dtype[Any]) -> str:
         raise TypeError(
             f"an array of dtype {dtype} holds Python objects, and nothing is ever pickled"
         )
-    return _checked_name(dtype)
+    try:
+        return _checked_name(dtype)
+    except SystemError as error:  # NumPy returns a dtype's hash even if it ran out of memory.
+        if isinstance(error.__cause__, MemoryError):
+            raise MemoryError from None
+        raise
 
 
 @lru_cache(maxsize=256)

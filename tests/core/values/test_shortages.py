@@ -5,6 +5,8 @@ import sys
 import numpy as np
 from support.ranks import ranks
 
+from tensorwire import lowlevel
+
 ALLOCATIONS = 120
 
 
@@ -49,3 +51,16 @@ def test_a_shortage_gives_nothing_away_holds_nothing_and_loses_nothing(comm):
     assert attempt(10**6) == (False, False)  # This one does the imports.
     sends, receives = zip(*map(attempt, range(ALLOCATIONS)), strict=True)
     assert any(sends) and any(receives) and not sends[-1] and not receives[-1]
+
+
+@ranks(1, paths=["shm"])
+def test_a_shortage_while_numpy_hashes_a_dtype_is_a_memory_error(comm):
+    def fails(number):
+        dtype = np.dtype(">f4")  # A new one, which has not been hashed.
+        failed = runs_short(number, lambda: lowlevel.dtype_name(dtype))
+        assert lowlevel.dtype_name(dtype) == ">f4"
+        return failed
+
+    # Again, since it takes a wrong hash that is already in the cache.
+    for _ in range(3):
+        assert any([*map(fails, range(10))])
