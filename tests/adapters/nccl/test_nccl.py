@@ -32,6 +32,7 @@ def connect(nccl, gpu):
     nccl.barrier()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("major", [13, 14])
 @both_libraries
 @gpu_ranks(2, torch=True)

@@ -63,6 +63,7 @@ def test_replace_gloo_runs_a_script_unchanged(tmp_path):
     assert output(tmp_path, launcher, script).count("gloo is tensorwire") == 2
 
 
+@pytest.mark.slow
 def test_replace_gloo_covers_every_way_to_ask_for_it_and_disturbs_nothing_else(tmp_path):
     (tmp_path / "site").mkdir()
     (tmp_path / "site/sitecustomize.py").write_text("THEIRS = True")
@@ -102,6 +103,7 @@ def test_nothing_is_registered_until_it_is_asked_for(tmp_path):
     assert output(tmp_path, [], script).split() == ["False", "True"]
 
 
+@pytest.mark.slow
 def test_an_exit_handler_can_wait_for_a_future(tmp_path):
     script = """
         import atexit, sys

@@ -129,6 +129,7 @@ PROGRAMS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [2, 3])
 @pytest.mark.parametrize("program", PROGRAMS, ids=lambda p: "-".join([p[0].__name__, *p[1:]]))
 def test_results_equal_gloos(run_dist, program, size):

@@ -24,6 +24,7 @@ def rank_0_waits_for_latecomers(monkeypatch):
     monkeypatch.setattr(leader, "_LINGER_S", DEADLINE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("impatient", [0, 1])
 def test_missing_ranks_are_named_whoever_times_out_first(impatient):
     store = MemoryStore()

@@ -53,6 +53,7 @@ def test_joining_inside_a_running_event_loop():
     assert asyncio.run(main())["job"] == other.result(DEADLINE)["job"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("store", ["launcher", "file", "tcp"])
 def test_repeated_joins_leak_nothing(store, tmp_path):
     url = {"file": f"file://{tmp_path}", "tcp": f"tcp://127.0.0.1:{free_port()}"}.get(store)

@@ -21,6 +21,7 @@ def send_or_receive(comm, package):
     return str(comm.recv(0).dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("package", "dtype"), [("ml_dtypes", "bfloat16"), ("torch", "torch.bfloat16")]
 )

@@ -55,6 +55,7 @@ def start_through_a_stall():
     return calls
 
 
+@pytest.mark.slow
 def test_a_stall_during_a_start_is_not_taken_for_a_shortage():
     assert in_child(start_through_a_stall) == ["ran"]
 

@@ -213,6 +213,7 @@ CHECKS = [all_reduce, reduce, scan, exclusive_scan, reduce_scatter, broadcast]
 CHECKS += [exchange_values, exchange_into]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 2, 3, 5, 8])
 @pytest.mark.parametrize("check", CHECKS)
 def test_agrees_with_numpy(run_comm, check, size):

@@ -37,6 +37,7 @@ def listed(parts):
     return np.split(parts.array, SIZE) if isinstance(parts, Split) else parts
 
 
+@pytest.mark.slow
 @both_counts
 @ranks(SIZE)
 def test_an_input_may_overlap_an_output(comm, count):

@@ -188,6 +188,7 @@ def test_close_stops_waiting_when_the_peer_dies(comm):
         comm.side.meet()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("why", ["timeout", "exception", "ctrl-c"])
 @ranks(2, env=NO_BUDGET)
 def test_a_send_that_close_gives_up_is_named_and_never_arrives(comm, why):

@@ -16,6 +16,7 @@ from support.ranks import LARGE, PATHS
 
 import tensorwire as tw
 
+pytestmark = pytest.mark.slow
 PRELUDE = f"""
 import os, sys, threading, time
 import numpy as np

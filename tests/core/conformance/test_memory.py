@@ -97,6 +97,7 @@ def test_a_gift_that_is_never_received_goes_with_its_group(comm):
     wait_until(lambda: shared_arrays() == 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("copy", [False, True])
 @ranks(2)
 def test_a_long_stream_leaks_no_memory_or_descriptors(comm, copy):
@@ -145,6 +146,7 @@ def test_with_no_descriptor_to_spare_a_gift_is_copied(comm, who):
             assert (comm.recv() == fill).all() and counter(comm, "handed_off", 0) == 0
 
 
+@pytest.mark.slow
 @ranks(2, env={"TENSORWIRE_RECYCLE_LIMIT": "8MiB"})
 def test_recycled_memory_is_reused_bounded_and_given_back_when_idle(comm):
     if comm.rank == 0:

@@ -80,6 +80,7 @@ def test_a_flood_of_sends_ends_in_memory_error_and_all_before_it_arrive(comm, sp
     comm.send("end", 1)
 
 
+@pytest.mark.slow
 @ranks(2, env=NO_BUDGET)
 def test_a_flood_of_offers_waits_for_memory_and_a_call_behind_it_says_so(comm):
     count, taken, one = 20_000, 0, np.zeros(1, int)

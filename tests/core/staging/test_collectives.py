@@ -9,6 +9,7 @@ from support.staging import FEW, MANY, TWO_PATHS, both_libraries, gpu_ranks, num
 import tensorwire as tw
 
 
+@pytest.mark.slow
 @both_libraries
 @gpu_ranks(3, paths=TWO_PATHS, torch=True)
 def test_every_collective(comm, library):

@@ -15,6 +15,7 @@ from support.staging import FEW, MANY, both_libraries, gpu_ranks, numbers, same,
 
 import tensorwire as tw
 
+pytestmark = pytest.mark.slow
 VALUES = numbers(MANY)
 
 

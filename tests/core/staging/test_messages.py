@@ -22,6 +22,7 @@ from support.staging import (
 import tensorwire as tw
 
 
+@pytest.mark.slow
 @both_libraries
 @gpu_ranks(2, paths=tuple(PATHS), torch=True)
 def test_every_pairing_of_gpu_and_host(comm, library):

@@ -40,6 +40,7 @@ def start_some(comm, arrays, view, seed):
     return requests
 
 
+@pytest.mark.slow
 @both_libraries
 @gpu_ranks(2, paths=TWO_PATHS, torch=True)
 def test_chains_of_collectives_on_overlapping_views(comm, library):

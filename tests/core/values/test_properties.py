@@ -63,6 +63,7 @@ def test_numpy(comm, what):
     CHECKS[what](comm, samples.numpy_dtypes())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("what", CHECKS)
 @ranks(2, torch=True)
 def test_torch(comm, what):

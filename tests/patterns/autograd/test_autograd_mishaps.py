@@ -110,6 +110,7 @@ def test_error_feedback_counts_exactly_the_values_that_were_sent(comm, ballast):
         assert len(alike) > 50 and all(alike)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", [0, 1])
 @pair
 def test_an_interrupted_pass_can_be_repeated_and_counts_once(comm, victim):

@@ -1,7 +1,9 @@
+import pytest
 from system.chaos.conductor import run_chaos
 from system.chaos.cycles import check_cycles
 
 
+@pytest.mark.slow
 def test_survivors_lose_nothing_through_faults_of_every_kind(tmp_path):
     run_chaos(tmp_path, seed=1, faults=50, messages=500_000)
 
