@@ -195,11 +195,11 @@ def _leaf_text(leaf: Any) -> str:
 
 
 def _array_text(dtype: np.dtype[Any], shape: tuple[int, ...]) -> str:
-    return f"{_DTYPE_TEXTS.get(dtype) or dtype}{list(shape)}"
+    return f"{_DTYPE_TEXTS.get(dtype.str) or dtype}{list(shape)}"
 
 
 # NumPy takes microseconds to name a dtype.
-_DTYPE_TEXTS = {np.dtype(code): str(np.dtype(code)) for code in "?bBhHiIlLefdFD"}
+_DTYPE_TEXTS = {np.dtype(code).str: str(np.dtype(code)) for code in "?bBhHiIlLefdFD"}
 
 
 def _check_numbers(key: str, value: Any) -> None:
