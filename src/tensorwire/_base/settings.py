@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Generic, Literal, TypeVar
 
 T = TypeVar("T")
 
@@ -77,6 +77,17 @@ def port_range(text: str) -> range:
     return range(int(found[1]), int(found[2] or found[1]) + 1)
 
 
+def ptracer(text: str) -> int | Literal["parent", "off"] | None:
+    if text.lower() == "parent":
+        return "parent"
+    if text.lower() in ("0", "off", "false", "no"):
+        return "off"
+    # Whoever writes 1 may mean "on", and would admit every process.
+    if not re.fullmatch("[0-9]{1,9}", text) or int(text) < 2:
+        raise ValueError("expected parent, off, or a process id above 1")
+    return int(text)
+
+
 def one_of(*choices: str) -> Callable[[str], str]:
     def parse(text: str) -> str:
         if text.lower() not in choices:
@@ -88,6 +99,7 @@ def one_of(*choices: str) -> Callable[[str], str]:
 
 TRANSPORT = Setting("TENSORWIRE_TRANSPORT", "auto", one_of("auto", "tcp"))
 CROSS_MEMORY = Setting("TENSORWIRE_CROSS_MEMORY", True, switch)
+PTRACER = Setting("TENSORWIRE_PTRACER", None, ptracer)
 BUDGET = Setting("TENSORWIRE_BUDGET", 256 << 20, byte_count)
 RECYCLE_LIMIT = Setting("TENSORWIRE_RECYCLE_LIMIT", 1 << 30, byte_count)
 PINNED_LIMIT = Setting("TENSORWIRE_PINNED_LIMIT", 32 << 20, byte_count)
@@ -109,6 +121,7 @@ class RankSettings:
         self.budget = BUDGET.read()
         self.recycle_limit = RECYCLE_LIMIT.read()
         self.cross_memory = CROSS_MEMORY.read()
+        self.ptracer = PTRACER.read()
         self.host_timeout = HOST_TIMEOUT.read()
         self.status = STATUS.read()
         self.trace_sink = TRACE_SINK.read()

@@ -19,6 +19,7 @@ from tensorwire import _core
 from tensorwire._base import errors
 from tensorwire._base.deadline import Deadline
 from tensorwire._base.settings import RankSettings
+from tensorwire._bootstrap import yama
 from tensorwire._bootstrap.joining import Mesh
 from tensorwire._bootstrap.needs import no_thread
 from tensorwire._bootstrap.net import descriptors
@@ -103,6 +104,7 @@ def _connect(
     ranks_here = 1 + sum(map(_is_on_this_host, mesh.sockets.values()))
     cpus = _own_cpus()
     links = Links(engine, transports, {peer: new_probe() for peer in unspoken}, set())
+    yama.admit_peers(settings, len(unspoken))
     # Every rank takes its peers in ascending order, so these exchanges cannot deadlock.
     for peer, sock in sorted(mesh.sockets.items()):
         if sock.family != socket.AF_UNIX:

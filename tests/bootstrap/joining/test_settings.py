@@ -16,6 +16,9 @@ from tensorwire._base import settings
         (settings.TRANSPORT, "  ", "auto"),
         (settings.CROSS_MEMORY, " Off ", False),
         (settings.CROSS_MEMORY, "YES", True),
+        (settings.PTRACER, " Parent", "parent"),
+        (settings.PTRACER, "0", "off"),
+        (settings.PTRACER, "4321 ", 4321),
         (settings.BUDGET, "4096", 4096),
         (settings.BUDGET, " 64 kiB ", 64 << 10),
         (settings.RECYCLE_LIMIT, "1.5G", 3 << 29),
@@ -43,6 +46,8 @@ def test_settings_take_effect_in_a_job(monkeypatch, tmp_path):
     [
         ("TRANSPORT", "rdma"),
         ("CROSS_MEMORY", "maybe"),
+        ("PTRACER", "any"),
+        ("PTRACER", "1"),
         ("BUDGET", "-1"),
         ("BUDGET", "9" * 400),
         ("RECYCLE_LIMIT", "1 parsec"),

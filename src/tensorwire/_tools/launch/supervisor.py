@@ -16,6 +16,7 @@ from dataclasses import dataclass
 
 from tensorwire._base import settings
 from tensorwire._base.deadline import Deadline
+from tensorwire._bootstrap import yama
 from tensorwire._bootstrap.failure_cause import excuse, mailbox
 from tensorwire._tools.launch import processes
 from tensorwire._tools.launch.environment import rank_environment
@@ -97,6 +98,7 @@ class Supervisor:
         processes.signal_when_orphaned(supervisor, signal.SIGKILL)
         self._mailbox.close()
         os.environ.update(rank_environment(rank))
+        yama.name_supervisor(supervisor)  # Not the launcher, which may have other children.
         if rank:
             with open(os.devnull) as nothing:
                 os.dup2(nothing.fileno(), 0)
