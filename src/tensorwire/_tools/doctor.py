@@ -34,11 +34,19 @@ class Finding:
     detail: str
 
 
+_SINGLE_COPY = Finding(
+    "single copy", "yes", "cross-memory attach copies large messages between processes"
+)
+
+
 def examine() -> Iterator[Finding]:
     validity = _check_settings()
     yield validity
     if validity.verdict != "broken":
-        yield from _in_two_ranks("shared memory", _try_shared_memory, {})
+        local = _in_two_ranks("shared memory", _try_shared_memory, {})
+        yield from local
+        if _SINGLE_COPY in local and _yama_scope() == "1":
+            yield from _in_two_ranks("Yama", _try_unadmitted, {settings.PTRACER.variable: "off"})
         yield from _in_two_ranks("TCP", _try_tcp, {settings.TRANSPORT.variable: "tcp"})
     yield _huge_pages()
     yield _vector_copy()
@@ -117,7 +125,15 @@ def _try_cross_memory(comm: Communicator) -> Finding:
         refusal = _why_refused(pid, address)
     if refusals := [text for text in comm.all_gather(refusal) if text]:
         return Finding(subject, "no", f"{refusals[0]}, {fallback}")
-    return Finding(subject, "yes", "cross-memory attach copies large messages between processes")
+    return _SINGLE_COPY
+
+
+def _try_unadmitted(comm: Communicator) -> list[Finding]:
+    """As under another launcher. Ranks with CAP_SYS_PTRACE, such as root's, need no admitting."""
+    if all(comm.all_gather(bool(comm._world.links.reached))):
+        return []
+    detail = "under torchrun, mpirun or srun it blocks single copy unless TENSORWIRE_PTRACER=parent"
+    return [Finding("Yama", "note", detail)]
 
 
 def _read_memory(pid: int, address: int) -> int:
@@ -137,10 +153,20 @@ def _why_refused(pid: int, address: int) -> str:
             return "a seccomp filter forbids process_vm_readv (in Docker: --cap-add SYS_PTRACE)"
         return f"the kernel does not offer process_vm_readv ({os.strerror(code)})"
     code = _read_memory(pid, address)
-    scope = _text_of("/proc/sys/kernel/yama/ptrace_scope")
-    if code == errno.EPERM and scope not in ("", "0"):
-        return f"Yama forbids it (kernel.yama.ptrace_scope is {scope}, and 0 allows it)"
-    return f"one rank may not read another's memory ({os.strerror(code)})"
+    scope = _yama_scope()
+    if code == errno.EPERM and scope == "1" and settings.PTRACER.read() == "off":
+        return "Yama forbids it (kernel.yama.ptrace_scope is 1, and TENSORWIRE_PTRACER is off)"
+    if code == errno.EPERM and scope not in ("", "0", "1"):
+        remedy = "0 allows it, and so does 1 with TENSORWIRE_PTRACER"
+        return f"Yama forbids it (kernel.yama.ptrace_scope is {scope}; {remedy})"
+    refusal = f"one rank may not read another's memory ({os.strerror(code)})"
+    if code == errno.EPERM and scope == "1":  # Another rule, or else prctl is filtered.
+        return f"{refusal}, although TENSORWIRE_PTRACER asks Yama to allow it"
+    return refusal
+
+
+def _yama_scope() -> str:
+    return _text_of("/proc/sys/kernel/yama/ptrace_scope")
 
 
 def _huge_pages() -> Finding:
