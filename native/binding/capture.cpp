@@ -259,7 +259,7 @@ class Capture {
     } else if ((Gift::any() || access_ == Access::kGiveAway) && nbytes > 0) {
       check_gifts(place, view);
     }
-    if (Pages::any() && !writes && nbytes >= Storage::kLargeLeafBytes) note_shared();
+    if (Pages::any() && nbytes >= Storage::kLargeLeafBytes) note_shared();
     keep(view.owner);
     if (writes && view.versioned) hold_.written_.push_back(view.versioned.ptr());
   }

@@ -30,7 +30,7 @@ nb::object set_timeout(Endpoint::State& state, PyObject* seconds) {
 }
 
 nb::object join(Endpoint::State& state, nb::handle arguments) {
-  if (state.engine || nb::len(arguments) != 5 || !nb::isinstance<Engine>(arguments[0])) {
+  if (state.engine || nb::len(arguments) != 6 || !nb::isinstance<Engine>(arguments[0])) {
     raise(PyExc_TypeError, "a communicator comes from tw.init() or comm.group()");
   }
   std::shared_ptr<Engine> engine = nb::cast<Engine&>(arguments[0]).shared_from_this();
@@ -45,6 +45,7 @@ nb::object join(Endpoint::State& state, nb::handle arguments) {
   state.rank = static_cast<int>(own - members.begin());
   set_timeout(state, nb::object(arguments[3]).ptr());
   state.is_world = nb::cast<bool>(arguments[4]);
+  state.placement = arguments[5];
   // At exit no new thread can get the GIL.
   if (state.is_world && Py_IsInitialized() != 0) state.reaper = std::make_unique<Reaper>(engine);
   state.group =
@@ -127,6 +128,10 @@ PyObject* size(PyObject* self, void* /*closure*/) {
   return PyLong_FromSize_t(state_of(self).group ? state_of(self).group->members.size() : 0);
 }
 
+PyObject* placement(PyObject* self, void* /*closure*/) {
+  return Py_NewRef(or_none(state_of(self).placement.ptr()).ptr());
+}
+
 PyObject* timeout(PyObject* self, void* /*closure*/) {
   const double seconds = state_of(self).timeout_seconds;
   return std::isinf(seconds) ? Py_NewRef(Py_None) : PyFloat_FromDouble(seconds);
@@ -139,6 +144,7 @@ int assign_timeout(PyObject* self, PyObject* seconds, void* /*closure*/) {
 PyGetSetDef attributes[] = {
     {"rank", rank, nullptr, "This member's number, from 0.", nullptr},
     {"size", size, nullptr, "The number of members, lost ones included.", nullptr},
+    {"_placement", placement, nullptr, nullptr, nullptr},
     {"timeout", timeout, assign_timeout,
      "Seconds that a blocking call waits unless it is given its own, or None for no limit.\n\n"
      "Setting it changes neither the calls that are waiting nor the groups made earlier.",
@@ -161,7 +167,8 @@ void add_endpoint_type(nb::module_& module) {
   module.def("context_from",
              [](uint64_t hash) { return std::max<uint64_t>(hash & ~uint64_t{1}, 2); });
   add_type(module, "Endpoint", sizeof(Endpoint), Py_TPFLAGS_BASETYPE,
-           {slot(Py_tp_doc, "Endpoint(engine, context, members, timeout, is_world, /)\n--\n\n"),
+           {slot(Py_tp_doc,
+                 "Endpoint(engine, context, members, timeout, is_world, placement, /)\n--\n\n"),
             slot(Py_tp_new, create), slot(Py_tp_init, init), slot(Py_tp_dealloc, dealloc),
             slot(Py_tp_methods, methods.data()), slot(Py_tp_getset, attributes)});
 }

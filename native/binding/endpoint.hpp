@@ -13,6 +13,7 @@ struct Endpoint {
     std::shared_ptr<Engine> engine;
     std::shared_ptr<Group> group;
     std::unique_ptr<Reaper> reaper;  // of the world, until it closes
+    nb::object placement;            // the same object for groups whose plans are the same
     int rank = 0;                    // in the group
     bool is_world = false;
     int64_t timeout_ns = kNever;

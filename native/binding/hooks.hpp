@@ -26,6 +26,7 @@ struct Hooks : HookTable {
   nb::handle torch_api = take("torch_api");
   nb::handle extent_of = take("extent_of");
 
+  nb::handle prepare = take("prepare");
   nb::handle error_of = take("error_of");
   nb::handle forked = take("forked");
   nb::handle taken = take("taken");

@@ -45,10 +45,23 @@ bool is_under_way(Protocol& protocol, const Operation& operation) {
   return operation.kind == Kind::kReceive && !Matcher::is_posted(operation);
 }
 
+// A collective's waits for posts are listed as the receives that they stand for.
+size_t add_waits_for_posts(const Operation& operation, std::vector<PendingRow>& rows) {
+  const CollectiveQueue* queue = operation.group->collectives.get();
+  if (queue == nullptr || queue->first() != &operation || !queue->run) return 0;
+  const SureVector<int> peers = queue->run->awaited(false);
+  for (const int peer : peers) {
+    const Address from{operation.address.context, queue->run->tag(), peer};
+    rows.push_back({Kind::kReceive, from, 0, {}, false, operation.sequence});
+  }
+  return peers.size();
+}
+
 nb::object pending(Endpoint& self, const Call& /*call*/) {
   std::vector<PendingRow> rows;
   const size_t total = self.engine().with_protocol([&](Protocol& protocol) {
     Operations all = protocol.operations.pending();
+    size_t waits = 0;
     std::ranges::stable_partition(
         all, [](const Operation* one) { return one->waiter != nullptr || !one->detached; });
     for (const Operation* one : std::span(all).first(std::min(all.size(), kMostListed))) {
@@ -60,12 +73,14 @@ nb::object pending(Endpoint& self, const Call& /*call*/) {
       }
       rows.push_back({one->kind, one->address, one->value.layout.nbytes(), text,
                       is_under_way(protocol, *one), one->sequence});
-      if (one->waiter == nullptr) continue;
-      rows.back().thread = one->waiter->thread;
-      rows.back().blocked_since_ns = one->waiter->since_ns;
-      rows.back().for_any = one->waiter->for_any;
+      if (one->waiter != nullptr) {
+        rows.back().thread = one->waiter->thread;
+        rows.back().blocked_since_ns = one->waiter->since_ns;
+        rows.back().for_any = one->waiter->for_any;
+      }
+      waits += add_waits_for_posts(*one, rows);
     }
-    return all.size();
+    return all.size() + waits;
   });
   nb::list list = new_list();
   for (const PendingRow& row : rows) {

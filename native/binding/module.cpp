@@ -21,6 +21,15 @@ void attach_shm(Engine& engine, int peer, int socket, int memory, int doorbell, 
                                          Descriptor(memory), Descriptor(doorbell), pid}));
 }
 
+void attach_area(Engine& engine, int peer, int memory) {
+  Descriptor borrowed(memory);
+  const std::unique_ptr<Descriptor, void (*)(Descriptor*)> give_back(
+      &borrowed, [](Descriptor* one) { one->release(); });
+  Mapping area = Mapping::shared(borrowed);
+  engine.with_protocol(
+      [&](Protocol& protocol) { protocol.collectives.posts().attach_area(peer, std::move(area)); });
+}
+
 void attach_tcp(Engine& engine, int peer, int socket, double host_timeout) {
   engine.attach(peer, std::make_unique<TcpLink>(peer, Descriptor(socket),
                                                 timeout_ns_of(nb::float_(host_timeout).ptr(), 0)));
@@ -34,6 +43,7 @@ void add_engine(nb::module_& module) {
       .def_prop_ro("doorbell", &Engine::doorbell_fd)
       .def_prop_ro("forked", &Engine::is_forked)
       .def("attach_shm", attach_shm)
+      .def("attach_area", attach_area)
       .def("attach_tcp", attach_tcp)
       .def("start", &Engine::start_progress_thread);
   nb::class_<Notifier>(module, "Notifier")
@@ -48,6 +58,9 @@ void add_engine(nb::module_& module) {
 
   module.def("create_link_memory", [](size_t ring_bytes, size_t cells) {
     return ShmLink::create_memory(ring_bytes, cells).release();
+  });
+  module.def("create_area", [](size_t nbytes) {
+    return create_shared_memory("tensorwire-area", nbytes).release();
   });
   module.def("can_reach", [](int pid, uintptr_t address, const nb::bytes& expected) {
     return ShmLink::can_reach(pid, address, {expected.c_str(), expected.size()});

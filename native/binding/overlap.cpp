@@ -32,11 +32,20 @@ bool any_meet(const SortedBounds& all) {
   return std::ranges::adjacent_find(all, meet) != all.end();
 }
 
-void refuse_overlapping(const Plan& plan, PyObject* arrays) {
+// The usual case, without sorting.
+bool are_two_apart(const Collective& collective) {
+  if (collective.buffers.size() != 2) return false;
+  const std::span<const Region> one = collective.buffers[0]->layout.regions();
+  const std::span<const Region> other = collective.buffers[1]->layout.regions();
+  return one.size() == 1 && other.size() == 1 &&
+         (one[0].highest() <= other[0].lowest() || other[0].highest() <= one[0].lowest());
+}
+
+void refuse_overlapping(const Plan& plan, std::span<PyObject* const> arrays) {
   std::vector<Footprint> footprints;
-  for (Py_ssize_t taken = 0; const char role : plan.roles) {
+  for (size_t taken = 0; const char role : plan.roles) {
     if (role == Role::kNew) continue;
-    PyObject* array = PyTuple_GET_ITEM(arrays, taken++);
+    PyObject* array = arrays[taken++];
     ArrayView view;
     if (role == Role::kWritten && view_array(array, false, view) && !view.on_device &&
         std::ranges::count(view.shape, 0) == 0) {
@@ -98,7 +107,9 @@ std::shared_ptr<const Plan> with_copies_of(const Plan& plan, std::span<const int
 
 }  // namespace
 
-void separate_buffers(Collective& collective, const InPlace& in_place, PyObject* arrays) {
+void separate_buffers(Collective& collective, const InPlace& in_place,
+                      std::span<PyObject* const> arrays) {
+  if (are_two_apart(collective)) return;
   const Plan& plan = *collective.plan;
   const SortedBounds outputs = bounds_of(collective, Role::kWritten);
   if (outputs.empty()) return;

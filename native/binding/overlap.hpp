@@ -15,6 +15,7 @@ struct InPlace {
 // Raises ValueError if two outputs overlap. Inputs that overlap an output are first copied aside,
 // by a plan that takes the place of the collective's. `arrays` is the tuple that was captured.
 // The staging hooks check arrays on a GPU, which are seen here only through copies, their mirrors.
-void separate_buffers(Collective& collective, const InPlace& in_place, PyObject* arrays);
+void separate_buffers(Collective& collective, const InPlace& in_place,
+                      std::span<PyObject* const> arrays);
 
 }  // namespace tw

@@ -68,7 +68,7 @@ void report(Request& request) {
 
 nb::object build_value(Request& request) {
   Request::State& state = request.state;
-  if (state.call) return state.call->finish(state.call->new_values(state.placement));
+  if (state.call) return state.call->result(state.call->new_values(state.placement));
   const Message& message = *state.transfer.message;
   state.attempt = Request::Attempt::kFailed;
   try {

@@ -3,7 +3,10 @@
 // has finished, or else the `Reaper` does.
 #pragma once
 
+#include <optional>
+
 #include "binding/capture.hpp"
+#include "binding/collective_forms.hpp"
 #include "binding/endpoint.hpp"
 
 namespace tw {
@@ -12,9 +15,13 @@ namespace tw {
 struct CollectiveCall {
   Collective collective;
   std::vector<Value> more_values;  // the first is the operation's own
-  nb::object finish;               // makes a request's result from the new values
+  std::optional<Returns> returns;
+  // With `returns`, the argument that it speaks of. Without, a function of the new values.
+  nb::object finish;
 
+  // Null if there are none, and no function needs the empty list.
   nb::object new_values(nb::handle placement) const;
+  nb::object result(nb::object values) const;
 };
 
 struct Request {

@@ -35,6 +35,7 @@ class SmallVector {
   const T& operator[](size_t index) const { return data_[index]; }
 
   void clear() { size_ = 0; }
+  void shrink_to(size_t size) { size_ = size; }
   // Adds `count` uninitialised elements and returns the first.
   T* extend(size_t count) {
     if (size_ + count > capacity_) [[unlikely]] {

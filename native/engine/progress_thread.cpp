@@ -48,6 +48,7 @@ void Engine::keep_house(int64_t now) {
   links_.check_hosts(now);
   protocol_.outbox.recall_freed_pages();
   protocol_.operations.headroom.trim();
+  protocol_.collectives.posts().shown.hide_freed();
   lock_.unlock();
   Recycler::instance().trim(now);
   lock_.lock();

@@ -1,5 +1,5 @@
 // What two ranks on one host can do besides passing frames. The engine's lock guards our side, and
-// the two sides share only the atomics of the slots.
+// the two sides share only the atomics of the slots and receipts.
 #pragma once
 
 #include <optional>
@@ -61,6 +61,39 @@ class OfferSlot {
   std::atomic<uint64_t> untaken_;  // end << 32 | begin
 };
 
+inline constexpr size_t kAreaUnits = 256;
+
+// In shared memory: which of one side's posts the other has finished with, by their first unit.
+//
+// No notice is lost: the sender asks for one and then looks at the receipts again, and the reader
+// signs and then looks for the wish. All four accesses are sequentially consistent.
+class alignas(128) Receipts {
+ public:
+  // The reader's calls. False if the post was revoked first.
+  bool sign(uint16_t unit) { return states_[unit].exchange(kSigned) != kRevoked; }
+  bool take_wish_for_notice() { return wish_.load() && wish_.exchange(false); }
+
+  // The sender's calls. True, once, if the reader has signed.
+  bool collect(uint16_t unit) {
+    if (states_[unit].load() != kSigned) return false;
+    states_[unit].store(kOpen, std::memory_order_relaxed);
+    return true;
+  }
+  void revoke(uint16_t unit) {
+    uint8_t expected = kOpen;
+    states_[unit].compare_exchange_strong(expected, kRevoked);
+  }
+  void ask_for_notice() {
+    if (!wish_.load()) wish_.store(true);
+  }
+
+ private:
+  enum : uint8_t { kOpen, kSigned, kRevoked };
+
+  std::array<std::atomic<uint8_t>, kAreaUnits> states_;
+  std::atomic<bool> wish_;
+};
+
 enum class Direction : bool { kPull, kPush };
 
 class LocalPeer {
@@ -69,6 +102,8 @@ class LocalPeer {
 
   virtual std::span<OfferSlot> our_slots() = 0;
   virtual std::span<OfferSlot> their_slots() = 0;
+  virtual Receipts& our_receipts() = 0;
+  virtual Receipts& their_receipts() = 0;
   // True on exactly one side.
   virtual bool takes_front() const = 0;
 

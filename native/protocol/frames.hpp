@@ -25,6 +25,12 @@ enum class FrameType : uint32_t {
   kRollCall,  // CollectiveHead, call: "have you entered this collective?"
   kPresence,  // CollectiveHead, whose outcome is 1 for yes
   kAbort,     // CollectiveHead, reason: that collective and all later ones fail
+  // Between ranks that have each other's areas.
+  kPost,  // a PostHead
+  kRoom,  // a receipt is signed, and notice of that was asked for
+  kShow,  // the descriptor of the pages with id `number` was passed
+  kSeen,  // `id` is 1 if those pages are mapped now
+  kHide,  // those pages are gone from their owner
 };
 
 // How the payload of an offer travels.
@@ -73,6 +79,20 @@ struct Control {
   FrameType type;
   uint32_t id;  // of the transfer
   uint64_t number;
+};
+
+struct PostHead {
+  // Where the data is: kNowhere if there is none, and kMessage if it follows as one.
+  enum class Place : uint16_t { kNowhere, kArea, kPages, kMessage };
+
+  FrameType type = FrameType::kPost;
+  Place place = Place::kNowhere;
+  uint16_t unit = 0;  // of the sender's area; with kPages, it only names the receipt
+  uint64_t context = 0;
+  int64_t tag = 0;
+  uint64_t nbytes = 0;
+  uint64_t pages_id = 0;
+  uint64_t pages_offset = 0;
 };
 
 struct CollectiveHead {

@@ -18,6 +18,7 @@ template <class Node>
 class IntrusiveList {
  public:
   Node* front() const { return front_; }
+  Node* back(int hook) const { return front_ != nullptr ? front_->hooks[hook].previous : nullptr; }
 
   // It searches from both ends, so the oldest and the newest node take constant time.
   void insert(Node& node, int hook) {

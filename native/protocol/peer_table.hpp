@@ -62,8 +62,8 @@ struct Group {
   IntrusiveList<Operation> pending;
   std::shared_ptr<CollectiveQueue> collectives;
   // For a `GroupQueue`. All are equal in sequence, so it is first in, first out.
-  enum : uint8_t { kReadyHook, kMovedHook, kStalledHook, kInquiryHook };
-  std::array<Hook<Group>, 4> hooks;
+  enum : uint8_t { kReadyHook, kMovedHook, kStalledHook, kInquiryHook, kRoomHook };
+  std::array<Hook<Group>, 5> hooks;
   static constexpr uint64_t sequence = 0;
 
   Text name_of(int rank) const { return text_of("rank ", rank_of[static_cast<size_t>(rank)]); }

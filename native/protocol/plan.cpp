@@ -18,7 +18,8 @@ uint64_t hash_of(const std::string& text) {
 
 size_t slice_count(Action action) {
   switch (action) {
-    case Action::kWait: return 0;
+    case Action::kWait:
+    case Action::kWaitNear: return 0;
     case Action::kCopy: return 2;
     case Action::kReduce: return 3;
     default: return 1;
@@ -27,10 +28,10 @@ size_t slice_count(Action action) {
 
 void check_step(Plan& plan, const PlanStep& step, size_t repeats) {
   const Action action = step.action;
-  const bool sends = action == Action::kSend || action == Action::kSendValue;
-  const bool whole = action == Action::kSendValue || action == Action::kReceiveValue;
+  const bool sends = step.sends();
+  const bool whole = step.moves_value() || plan.has_head;
   const bool computes = action == Action::kReduce || action == Action::kDivide;
-  if (sends || whole || action == Action::kReceive) {
+  if (sends || step.receives()) {
     check(step.peer >= 0, "a peer is negative");
     plan.highest_peer = std::max(plan.highest_peer, step.peer);
   }
@@ -44,15 +45,28 @@ void check_step(Plan& plan, const PlanStep& step, size_t repeats) {
     const size_t end = slice.offset + (repeats - 1) * slice.stride + slice.nbytes;
     check(slice.nbytes == step.slices[0].nbytes, "a step's spans differ in size");
     if (slice.buffer == Slice::kScratch) {
-      check(!whole && end <= plan.scratch_bytes, "a span lies outside the scratch memory");
+      check(!step.moves_value() && end <= plan.scratch_bytes,
+            "a span lies outside the scratch memory");
       continue;
     }
     const auto buffer = static_cast<size_t>(slice.buffer);
     check(buffer < plan.roles.size(), "there is no such buffer");
+    check(action != Action::kBorrow, "only scratch memory can stand for what is borrowed");
+    check(!plan.has_head || action < Action::kWait, "a payload of unknown size can only be moved");
     check(sends || index > 0 || plan.roles[buffer] != Role::kRead,
           "a step writes a buffer that is read");
     check(whole || plan.roles[buffer] != Role::kNew, "a new value can only be moved whole");
     if (!whole) plan.needed_bytes[buffer] = std::max(plan.needed_bytes[buffer], end);
+  }
+}
+
+void count_fan_outs(std::vector<PlanStep>& steps) {
+  for (size_t index = steps.size(); index-- > 0;) {
+    PlanStep& step = steps[index];
+    const PlanStep* next = index + 1 < steps.size() ? &steps[index + 1] : nullptr;
+    const bool repeats = next != nullptr && step.sends() && next->action == step.action &&
+                         next->slices[0] == step.slices[0];
+    step.fan_out = repeats ? next->fan_out + 1 : 1;
   }
 }
 
@@ -72,8 +86,18 @@ Plan::Plan(std::string call, std::string roles, std::vector<Phase> phases, size_
       "unknown role");
   std::erase_if(this->phases,
                 [](const Phase& phase) { return phase.repeats == 0 || phase.steps.empty(); });
-  for (const Phase& phase : this->phases) {
-    for (const PlanStep& step : phase.steps) check_step(*this, step, phase.repeats);
+  new_values = static_cast<size_t>(std::ranges::count(this->roles, Role::kNew));
+  has_head =
+      !this->phases.empty() && std::ranges::any_of(this->phases[0].steps, &PlanStep::moves_head);
+  for (Phase& phase : this->phases) {
+    for (const PlanStep& step : phase.steps) {
+      check_step(*this, step, phase.repeats);
+      phase.stride = std::max(phase.stride, step.slices[0].stride);
+    }
+    check(phase.repeats != Phase::kWholePayload ||
+              (has_head && phase.stride > 0 && &phase != this->phases.data()),
+          "a phase never ends");
+    count_fan_outs(phase.steps);
   }
 }
 

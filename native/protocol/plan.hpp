@@ -9,10 +9,15 @@ namespace tw {
 
 enum class Action : uint8_t {
   kSend,
-  kReceive,
+  kLend,  // a send whose data does not change until its receiver has finished with it
   kSendValue,
+  kSendHead,  // a value's description, with its payload only if that is small
+  kReceive,
+  kBorrow,  // a receive into scratch memory that one kCopy or kReduce reads whole, and nothing else
   kReceiveValue,
+  kReceiveHead,
   kWait,
+  kWaitNear,  // only for the transfers with ranks on this host
   kCopy,
   kReduce,
   kDivide,
@@ -31,19 +36,36 @@ struct Slice {
   size_t offset = 0;
   size_t nbytes = 0;
   size_t stride = 0;  // added to the offset at each repeat
+
+  bool operator==(const Slice&) const = default;
 };
 
 struct PlanStep {
   Action action;
   int peer;  // in the group; the divisor of kDivide
   std::array<Slice, 3> slices;
+  bool is_near = false;  // the peer is on this host
+  uint32_t fan_out = 1;  // how many steps from here on send the same data; the plan counts them
+
+  bool sends() const { return action <= Action::kSendHead; }
+  bool receives() const { return !sends() && action <= Action::kReceiveHead; }
+  bool waits() const { return action == Action::kWait || action == Action::kWaitNear; }
+  bool moves_head() const { return action == Action::kSendHead || action == Action::kReceiveHead; }
+  bool moves_value() const {
+    return moves_head() || action == Action::kSendValue || action == Action::kReceiveValue;
+  }
 };
 
 struct Phase {
+  static constexpr size_t kWholePayload = SIZE_MAX;  // as often as buffer 0 is long
+
   size_t repeats;
   std::vector<PlanStep> steps;
+  size_t stride = 0;  // the largest of its slices'; the plan finds it
 };
 
+// A plan may move the head of buffer 0 in its first phase. The other phases then run only if the
+// payload did not come with it, and their slices of that buffer end where it does.
 struct Plan {
   // Throws std::invalid_argument.
   Plan(std::string call, std::string roles, std::vector<Phase> phases, size_t scratch_bytes,
@@ -57,6 +79,8 @@ struct Plan {
   Reducer reducer;
   std::vector<size_t> needed_bytes;  // of each buffer
   int highest_peer = 0;
+  size_t new_values = 0;
+  bool has_head = false;
 };
 
 struct Collective : Operation {

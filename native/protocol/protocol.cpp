@@ -59,10 +59,17 @@ void Protocol::note_arrival(int peer, uint32_t stream, size_t nbytes) {
 }
 
 void Protocol::on_frame(int peer, ByteView frame) {
-  if (Reader(frame).get<FrameType>() <= FrameType::kOffer) [[likely]] {
+  const auto type = Reader(frame).get<FrameType>();
+  if (type <= FrameType::kOffer) [[likely]] {
     return inbox.on_envelope(peer, frame);
   }
   Reader reader(frame);
+  if (type == FrameType::kPost) {
+    const auto post = reader.get<PostHead>();
+    const bool is_wanted = !peers.has_left(post.context, peer);
+    return collectives.on_post(peer, is_wanted ? group_in_frame(post.context).get() : nullptr,
+                               post);
+  }
   const auto head = reader.get<Control>();
   switch (head.type) {
     case FrameType::kWithdraw: return inbox.on_withdraw(peer, head.id);
@@ -74,6 +81,10 @@ void Protocol::on_frame(int peer, ByteView frame) {
     case FrameType::kDone: return outbox.on_done(peer, head.id);
     case FrameType::kCredit: return outbox.on_credit(peer, head.number);
     case FrameType::kLeave: return on_leave(peer, head.number);
+    case FrameType::kRoom: return collectives.on_room();
+    case FrameType::kShow:
+    case FrameType::kSeen:
+    case FrameType::kHide: return collectives.posts().shown.on_frame(peer, head);
     case FrameType::kCheck:
     case FrameType::kRollCall:
     case FrameType::kPresence:
@@ -88,7 +99,10 @@ void Protocol::on_frame(int peer, ByteView frame) {
 }
 
 const std::shared_ptr<Group>& Protocol::group_in_frame(uint64_t context) {
-  if (!peers.groups.contains(context)) operations.headroom.admit_arrival();
+  if (const auto found = peers.groups.find(context); found != peers.groups.end()) {
+    return found->second;
+  }
+  operations.headroom.admit_arrival();
   return peers.group(context);
 }
 
@@ -115,9 +129,11 @@ void Protocol::fail_what_needs_the_gone(const Group* group) {
   operations.note_change();
   for (Operation* operation : operations.pending(group)) {
     const int peer = operation->address.peer;
-    if (operation->kind == Kind::kReceive) {
+    if (operation->kind == Kind::kCollective) {
+      collectives.resume(*operation->group);
+    } else if (operation->kind == Kind::kReceive) {
       inbox.fail_if_hopeless(*operation);
-    } else if (operation->kind == Kind::kSend && peers.is_gone(*operation->group, peer)) {
+    } else if (peers.is_gone(*operation->group, peer)) {
       operation->detail = peers.why_gone(peer);
       outbox.withdraw(*operation, Outcome::kPeerLost);
     }
@@ -134,6 +150,7 @@ void Protocol::forget_if_deserted(const Group& group) {
 void Protocol::end_link(int peer, Outcome outcome, bool peer_has_stopped) {
   outbox.lose(peer, outcome);
   inbox.lose(peer, outcome, peer_has_stopped);
+  collectives.posts().lose(peer, peer_has_stopped);
   peers[peer].link = nullptr;
 }
 
@@ -193,7 +210,7 @@ bool Protocol::try_leave(Group* group) {
     if (peer != peers.rank) peers[peer].send_control(FrameType::kLeave, 0, context);
   };
   const auto leave = [&](Group& one) {
-    collectives.look_for_last_stray(one);
+    collectives.leave(one);
     one.state = Group::State::kLeft;
   };
   if (group == nullptr) {

@@ -2,7 +2,8 @@
 without an underscore are public, through `tensorwire`."""
 
 import enum
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Container, Generator, Iterable, Sequence
+from types import ModuleType
 from typing import (
     Any,
     Final,
@@ -13,6 +14,7 @@ from typing import (
     TypeAlias,
     TypeVar,
     final,
+    overload,
     type_check_only,
 )
 
@@ -21,6 +23,8 @@ from numpy.typing import NDArray
 from typing_extensions import disjoint_base
 
 from tensorwire._base.sentinels import Default, Timeout, Wildcard
+from tensorwire._comm.collectives.arithmetic import Op
+from tensorwire._comm.collectives.placement import Placement
 from tensorwire._values.extents import Extent
 from tensorwire._values.gpus import Mirror
 from tensorwire._values.libraries.torch import TorchApi
@@ -49,6 +53,9 @@ class _Hooks(Protocol):
     def extent_of(
         self, address: int, shape: _Shape, strides: _Shape, itemsize: int, /
     ) -> Extent: ...
+    @property
+    def prepare(self) -> ModuleType:
+        """Has a function for each collective, of the same name."""
     def error_of(self, comm: Endpoint, failure: Failure, /) -> Exception: ...
     def forked(self) -> Exception: ...
     def taken(self, status: Status, /) -> Exception: ...
@@ -194,6 +201,7 @@ class Endpoint:
     rank: Final[int]
     size: Final[int]
     timeout: float | None
+    _placement: Final[Placement]
     def __init__(
         self,
         engine: Engine,
@@ -201,6 +209,7 @@ class Endpoint:
         members: list[int],
         timeout: float | None,
         is_world: bool,
+        placement: Placement,
         /,
     ) -> None: ...
     def send(
@@ -275,6 +284,112 @@ class Endpoint:
     def irecv_into(
         self, out: object, src: _Pattern = ..., tag: _Pattern = 0, *, stream: object = None
     ) -> Request[Status]: ...
+    def barrier(self, *, timeout: Timeout = ...) -> None: ...
+    @overload
+    def broadcast(
+        self, value: None = None, root: int = 0, *, timeout: Timeout = ..., stream: object = None
+    ) -> Any: ...
+    @overload
+    def broadcast(
+        self, value: _T | None, root: int = 0, *, timeout: Timeout = ..., stream: object = None
+    ) -> _T: ...
+    def broadcast_into(
+        self, x: _T, root: int = 0, *, timeout: Timeout = ..., stream: object = None
+    ) -> _T: ...
+    def gather(
+        self, value: _T, root: int = 0, *, timeout: Timeout = ..., stream: object = None
+    ) -> list[_T] | None: ...
+    def all_gather(
+        self, value: _T, *, timeout: Timeout = ..., stream: object = None
+    ) -> list[_T]: ...
+    def scatter(
+        self,
+        values: Sequence[Any] | None = None,
+        root: int = 0,
+        *,
+        timeout: Timeout = ...,
+        stream: object = None,
+    ) -> Any: ...
+    def all_to_all(
+        self, values: Sequence[_T], *, timeout: Timeout = ..., stream: object = None
+    ) -> list[_T]: ...
+    def all_reduce(
+        self, x: _T, op: Op = "sum", *, timeout: Timeout = ..., stream: object = None
+    ) -> _T: ...
+    def reduce(
+        self,
+        x: _T,
+        root: int = 0,
+        op: Op = "sum",
+        *,
+        timeout: Timeout = ...,
+        stream: object = None,
+    ) -> _T: ...
+    def scan(
+        self,
+        x: _T,
+        op: Op = "sum",
+        exclusive: bool = False,
+        *,
+        timeout: Timeout = ...,
+        stream: object = None,
+    ) -> _T: ...
+    def reduce_scatter(
+        self, x: _T, op: Op = "sum", *, timeout: Timeout = ..., stream: object = None
+    ) -> _T: ...
+    def gather_into(
+        self, out: _T, x: object, root: int = 0, *, timeout: Timeout = ..., stream: object = None
+    ) -> _T: ...
+    def all_gather_into(
+        self, out: _T, x: object, *, timeout: Timeout = ..., stream: object = None
+    ) -> _T: ...
+    def scatter_into(
+        self, out: _T, x: object, root: int = 0, *, timeout: Timeout = ..., stream: object = None
+    ) -> _T: ...
+    def all_to_all_into(
+        self, out: _T, x: object, *, timeout: Timeout = ..., stream: object = None
+    ) -> _T: ...
+    def reduce_scatter_into(
+        self,
+        out: _T,
+        x: object,
+        op: Op = "sum",
+        *,
+        timeout: Timeout = ...,
+        stream: object = None,
+    ) -> _T: ...
+    def ibarrier(self) -> Request[None]: ...
+    def ibroadcast(
+        self, value: object = None, root: int = 0, *, stream: object = None
+    ) -> Request[Any]: ...
+    def ibroadcast_into(self, x: _T, root: int = 0, *, stream: object = None) -> Request[_T]: ...
+    def igather(
+        self, value: _T, root: int = 0, *, stream: object = None
+    ) -> Request[list[_T] | None]: ...
+    def iall_gather(self, value: _T, *, stream: object = None) -> Request[list[_T]]: ...
+    def iscatter(
+        self, values: Sequence[Any] | None = None, root: int = 0, *, stream: object = None
+    ) -> Request[Any]: ...
+    def iall_to_all(self, values: Sequence[_T], *, stream: object = None) -> Request[list[_T]]: ...
+    def iall_reduce(self, x: _T, op: Op = "sum", *, stream: object = None) -> Request[_T]: ...
+    def ireduce(
+        self, x: _T, root: int = 0, op: Op = "sum", *, stream: object = None
+    ) -> Request[_T]: ...
+    def iscan(
+        self, x: _T, op: Op = "sum", exclusive: bool = False, *, stream: object = None
+    ) -> Request[_T]: ...
+    def ireduce_scatter(self, x: _T, op: Op = "sum", *, stream: object = None) -> Request[_T]: ...
+    def igather_into(
+        self, out: _T, x: object, root: int = 0, *, stream: object = None
+    ) -> Request[_T]: ...
+    def iall_gather_into(self, out: _T, x: object, *, stream: object = None) -> Request[_T]: ...
+    def iscatter_into(
+        self, out: _T, x: object, root: int = 0, *, stream: object = None
+    ) -> Request[_T]: ...
+    def iall_to_all_into(self, out: _T, x: object, *, stream: object = None) -> Request[_T]: ...
+    def ireduce_scatter_into(
+        self, out: _T, x: object, op: Op = "sum", *, stream: object = None
+    ) -> Request[_T]: ...
     def _run(
         self,
         plan: Plan,
@@ -290,8 +405,6 @@ class Endpoint:
         finish: Callable[[list[Any]], _T],
         stream: object = None,
     ) -> Request[_T]: ...
-    def _plan_for(self, planner: Callable[[Any, Any, str], Plan], x: object, op: str) -> Plan:
-        """`planner(self, x, op)`, remembered by rank, size, dtype, element count and op."""
     def _set_fit(self, rule: Fit, discard_misfits: bool) -> None: ...
     def _stop_receiving(self) -> None:
         """The part of `_close` that does not wait."""
@@ -325,6 +438,8 @@ class Engine:
     def forked(self) -> bool: ...
     def attach_shm(self, peer: int, socket: int, memory: int, doorbell: int, pid: int, /) -> None:
         """Take over the descriptors. A `pid` of 0 turns cross-memory attach off."""
+    def attach_area(self, peer: int, memory: int, /) -> None:
+        """Map a rank's area, this rank's first. The descriptor stays the caller's."""
     def attach_tcp(self, peer: int, socket: int, host_timeout: float, /) -> None: ...
     def start(self, crowded: bool, /) -> None: ...
 
@@ -370,19 +485,26 @@ class Fit(enum.Enum):
 
 class Action(enum.Enum):
     SEND = 0
-    RECV = 1
+    LEND = 1
     SEND_VALUE = 2
-    RECV_VALUE = 3
-    WAIT = 4
-    COPY = 5
-    REDUCE = 6
-    DIVIDE = 7
+    SEND_HEAD = 3
+    RECV = 4
+    BORROW = 5
+    RECV_VALUE = 6
+    RECV_HEAD = 7
+    WAIT = 8
+    WAIT_NEAR = 9
+    COPY = 10
+    REDUCE = 11
+    DIVIDE = 12
 
 # The role of each of a plan's buffers, as one character, and the number of its scratch memory.
 READ: str
 WRITTEN: str
 NEW: str
 SCRATCH: int
+# As a phase's repeats: until buffer 0, whose head the first phase has moved, is at its end.
+WHOLE_PAYLOAD: int
 
 @final
 class Plan:
@@ -395,8 +517,12 @@ class Plan:
         dtype: str = "",
         op: str = "",
         in_place: tuple[Sequence[int], Sequence[int]] | None = None,
+        near: Container[int] = (),
     ) -> Plan:
-        """`in_place` is a span of an input and one of an output that may be the same memory."""
+        """`in_place` is a span of an input and one of an output that may be the same memory.
+
+        `near` are the ranks on this host.
+        """
 
 def describe(x: object, writable: bool = False) -> tuple[str, tuple[int, ...], int]:
     """One array's dtype, shape and item size."""
@@ -409,6 +535,7 @@ def shared_array(
 ) -> Any: ...
 def recycled_array(nbytes: int, /) -> Any: ...
 def create_link_memory(ring_bytes: int, cells: int, /) -> int: ...
+def create_area(nbytes: int, /) -> int: ...
 def can_reach(pid: int, address: int, expected: bytes, /) -> bool:
     """Whether cross-memory attach finds `expected` at that address."""
 

@@ -22,6 +22,7 @@ struct Wire {
   std::deque<Record> records;
   std::deque<SureVector<Descriptor>> passed;
   std::array<OfferSlot, 8> slots{};
+  Receipts receipts{};  // for the posts that go this way
   bool closed = false;
 };
 
@@ -72,6 +73,8 @@ class FakeLink final : public Link, public LocalPeer {
 
   std::span<OfferSlot> our_slots() override { return std::span(out_.slots).first(wiring_.slots); }
   std::span<OfferSlot> their_slots() override { return std::span(in_.slots).first(wiring_.slots); }
+  Receipts& our_receipts() override { return out_.receipts; }
+  Receipts& their_receipts() override { return in_.receipts; }
   bool takes_front() const override { return takes_front_; }
   bool streams_faster(size_t nbytes) const override { return nbytes <= wiring_.roomy_up_to; }
   bool can_copy() const override { return wiring_.can_copy; }

@@ -3,7 +3,7 @@
 namespace tw {
 namespace {
 
-constexpr size_t kSlots = 4072;  // with the words before them, a whole number of pages
+constexpr size_t kSlots = 4048;  // with the words before them, a whole number of pages
 constexpr size_t kEagerLimitInCells = size_t{512} << 10;
 constexpr size_t kBatchBytes = size_t{128} << 10;  // of a stream, between looks at anything else
 
@@ -49,6 +49,7 @@ struct ShmLink::Side {
   uint32_t ring_bytes;
   RingProgress progress;  // of the ring that this side writes
   ReturnedCells returned;
+  Receipts receipts;  // for the posts that this side writes
   std::array<OfferSlot, kSlots> slots;
 };
 
@@ -105,6 +106,8 @@ char* ShmLink::records(bool first) const {
 
 std::span<OfferSlot> ShmLink::our_slots() { return ours_.slots; }
 std::span<OfferSlot> ShmLink::their_slots() { return theirs_.slots; }
+Receipts& ShmLink::our_receipts() { return ours_.receipts; }
+Receipts& ShmLink::their_receipts() { return theirs_.receipts; }
 
 bool ShmLink::has_room_for(size_t nbytes) {
   return nbytes <= kEagerLimitInCells && backlog_.empty() && cells_.can_hold(nbytes);

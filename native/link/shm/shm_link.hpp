@@ -6,8 +6,8 @@
 // changes a ring, fences and looks at the word. Guarded by the engine's lock.
 #pragma once
 
+#include "link/copy_tuner.hpp"
 #include "link/shm/cells.hpp"
-#include "link/shm/copy_tuner.hpp"
 #include "link/shm/ring.hpp"
 #include "link/socket_link.hpp"
 #include "os/mapping.hpp"
@@ -50,6 +50,8 @@ class ShmLink final : public SocketLink, public LocalPeer {
 
   std::span<OfferSlot> our_slots() override;
   std::span<OfferSlot> their_slots() override;
+  Receipts& our_receipts() override;
+  Receipts& their_receipts() override;
   bool takes_front() const override { return takes_front_; }
   bool streams_faster(size_t nbytes) const override;
   bool can_copy() const override { return pid_ != 0; }

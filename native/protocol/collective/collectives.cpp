@@ -31,7 +31,7 @@ bool awaits_download(const Collective& collective) {
 
 // One that is doomed keeps trying, since a transfer can become withdrawable without finishing.
 bool can_advance(const CollectiveQueue& queue) {
-  const Collective& first = *queue.pending.front();
+  const Collective& first = *queue.first();
   if (is_doomed(queue, first)) return true;
   return queue.run ? !is_held_by_stray(queue) && queue.run->can_advance() : !awaits_download(first);
 }
@@ -54,28 +54,41 @@ Text where_in_job(const Group& group) {
 
 }  // namespace
 
+void Collectives::begin_run(CollectiveQueue& queue, Collective& collective) {
+  queue.run = std::make_unique<PlanRun>(context_, collective, queue.posts);
+  if (!queue.area_is_stuck) return;
+  posts().area.reclaim();
+  const auto is_ours = [&](const Area::Hold& hold) {
+    return hold.context == collective.group->context;
+  };
+  queue.area_is_stuck = std::ranges::any_of(posts().area.holds(), is_ours);
+  if (queue.area_is_stuck) queue.run->lose_patience();
+}
+
 void Collectives::start(Collective& collective) {
   p2p_.operations.headroom.admit_call();
   Group& group = *collective.group;
   CollectiveQueue& queue = queue_of(group);
   collective.number = queue.next_number;
-  if (queue.pending.empty() && !queue.failure && !awaits_download(collective)) {
-    queue.run.emplace(p2p_, collective);
+  if (queue.first() == nullptr && !queue.failure && !awaits_download(collective)) {
+    begin_run(queue, collective);
   }
   ++queue.next_number;
   p2p_.operations.begin(collective);
   const std::shared_ptr<const std::string>& call = collective.plan->call;
   if (queue.history.empty() ||
       (queue.history.back().text != call && *queue.history.back().text != *call)) {
-    if (queue.history.size() == kHistoryLength) queue.history.pop_front();
+    if (queue.history.size() == 2 * kHistoryLength) {
+      queue.history.erase(queue.history.begin(), queue.history.begin() + kHistoryLength);
+    }
     queue.history.push_back({collective.number, call});
   }
   std::erase_if(queue.early, [&](const Call& theirs) {
     if (theirs.number == collective.number) compare(group, theirs, *call);
     return theirs.number <= collective.number;
   });
-  queue.pending.push_back(&collective);
-  if (queue.pending.size() > 1) return fail_the_queued(queue);
+  queue.pending.insert(collective, CollectiveQueue::kHook);
+  if (queue.first() != queue.last()) return fail_the_queued(queue);
   ++running_;
   take_turn(group);
 }
@@ -121,7 +134,7 @@ void Collectives::call_the_roll(Group& group, Failure failure) {
     if (failure.from_number < other.from_number) other = std::move(failure);
     return;
   }
-  const Collective& first = *queue.pending.front();
+  const Collective& first = *queue.first();
   if (first.number != failure.from_number) failure.reason += text_of(" behind ", *first.plan->call);
   CollectiveQueue::Inquiry& inquiry =
       queue.inquiry.emplace(std::move(failure), std::nullopt, first.number, 0);
@@ -135,22 +148,32 @@ void Collectives::call_the_roll(Group& group, Failure failure) {
 }
 
 // A message that is still waiting when its collective is over was meant for another call.
-std::optional<Collectives::Stray> Collectives::find_stray(const Group& group, uint64_t last_over) {
+std::optional<Collectives::Stray> Collectives::find_stray(const Group& group, uint64_t last_over,
+                                                          int64_t except_tag) {
+  const auto stray_from = [&](int peer, int64_t tag) -> std::optional<Stray> {
+    const auto number = sent_for(tag, last_over);
+    if (!number || group.rank_of[static_cast<size_t>(peer)] < 0) return std::nullopt;
+    const std::string* ours = own_call(*group.collectives, *number);
+    return Stray{
+        *number, peer, ours,
+        text_of(group.name_of(peer), " made another call when ", group.name_of(p2p_.peers.rank),
+                " called ", ours != nullptr ? ByteView(*ours) : "an earlier one")};
+  };
+  const PostQueues& queues = group.collectives->posts;
+  for (const PostQueues::Queue& queue : queues.of_senders) {
+    const int64_t tag = posts().first_from(queues, queue.peer)->head.tag;
+    if (tag == except_tag) continue;
+    if (std::optional<Stray> stray = stray_from(queue.peer, tag)) return stray;
+  }
+  if (p2p_.inbox.matcher().unexpected_count() == 0) return std::nullopt;
   const Message* message = p2p_.inbox.first_for(anything_in(group.context + 1));
-  if (message == nullptr) return std::nullopt;
-  const auto number = sent_for(message->address.tag, last_over);
-  const int peer = message->address.peer;
-  if (!number || group.rank_of[static_cast<size_t>(peer)] < 0) return std::nullopt;
-  const std::string* ours = own_call(*group.collectives, *number);
-  return Stray{
-      *number, peer, ours,
-      text_of(group.name_of(peer), " made another call when ", group.name_of(p2p_.peers.rank),
-              " called ", ours != nullptr ? ByteView(*ours) : "an earlier one")};
+  if (message == nullptr || message->address.tag == except_tag) return std::nullopt;
+  return stray_from(message->address.peer, message->address.tag);
 }
 
-bool Collectives::inquires_into_stray(Group& group) {
+bool Collectives::inquires_into_stray(Group& group, int64_t except_tag) {
   CollectiveQueue& queue = *group.collectives;
-  const std::optional<Stray> stray = find_stray(group, queue.pending.front()->number);
+  const std::optional<Stray> stray = find_stray(group, queue.first()->number, except_tag);
   if (!stray) return false;
   queue.inquiry.emplace(Failure{stray->number, Outcome::kMismatch, p2p_.peers.rank, stray->reason},
                         std::nullopt, stray->number, 0);
@@ -163,13 +186,16 @@ bool Collectives::inquires_into_stray(Group& group) {
   return true;
 }
 
-void Collectives::look_for_last_stray(const Group& group) {
-  const CollectiveQueue* queue = group.collectives.get();
-  if (queue == nullptr || queue->next_number == 0 || queue->failure) return;
-  const std::optional<Stray> stray = find_stray(group, queue->next_number - 1);
-  if (!stray || !untold_disagreement_.empty()) return;
-  // A group that was dropped is told of by another's close.
-  untold_disagreement_ = text_of(where_in_job(group), stray->reason);
+void Collectives::leave(Group& group) {
+  CollectiveQueue* queue = group.collectives.get();
+  if (queue == nullptr) return;
+  if (queue->next_number > 0 && !queue->failure && untold_disagreement_.empty()) {
+    // A group that was dropped is told of by another's close.
+    if (const std::optional<Stray> stray = find_stray(group, queue->next_number - 1)) {
+      untold_disagreement_ = text_of(where_in_job(group), stray->reason);
+    }
+  }
+  posts().drop_all(queue->posts);
 }
 
 void Collectives::end_inquiry(Group& group) {
@@ -207,13 +233,42 @@ void Collectives::fail(Group& group, Failure failure, bool tell_others) {
   }
   queue.failure = std::move(failure);
   fail_the_queued(queue);
+  drop_useless_posts(queue);
+}
+
+// They would take up their senders' areas for good.
+void Collectives::drop_useless_posts(CollectiveQueue& queue) {
+  if (queue.failure && queue.first() == nullptr &&
+      queue.next_number >= queue.failure->from_number) {
+    posts().drop_all(queue.posts);
+  }
+}
+
+void Collectives::on_post(int peer, Group* group, const PostHead& head) {
+  if (group == nullptr) {
+    PostQueues unwanted;
+    posts().on_post(peer, unwanted, head);
+    return posts().drop_all(unwanted);
+  }
+  CollectiveQueue& queue = queue_of(*group);
+  posts().on_post(peer, queue.posts, head);
+  resume(*group);
+  drop_useless_posts(queue);
+}
+
+void Collectives::on_room() {
+  while (Group* group = awaiting_readers_.front()) {
+    awaiting_readers_.remove(*group);
+    resume(*group);
+  }
 }
 
 // Those that have not begun need not wait for their turn to fail.
 void Collectives::fail_the_queued(CollectiveQueue& queue) {
-  while (queue.pending.size() > 1 && is_doomed(queue, *queue.pending.back())) {
-    finish_failed(queue, *queue.pending.back());
-    queue.pending.pop_back();
+  while (queue.first() != queue.last() && is_doomed(queue, *queue.last())) {
+    Collective& last = *queue.last();
+    queue.pending.remove(last, CollectiveQueue::kHook);
+    finish_failed(queue, last);
   }
 }
 
@@ -281,18 +336,18 @@ int Collectives::first_lost(const Group& group, int needed) const {
   return first;
 }
 
-void Collectives::fail_from_transfer(Group& group, const Operation& transfer) {
-  const Collective& collective = *group.collectives->pending.front();
+void Collectives::fail_from(Group& group, const PlanRun::Fault& fault) {
+  const Collective& collective = *group.collectives->first();
   const std::string& call = *collective.plan->call;
-  Failure failure{collective.number, transfer.outcome, p2p_.peers.rank, {}};
+  Failure failure{collective.number, fault.outcome, p2p_.peers.rank, {}};
   const Text us = group.name_of(failure.rank);
   if (failure.outcome == Outcome::kPeerLost) {
-    failure.rank = first_lost(group, transfer.address.peer);
+    failure.rank = first_lost(group, fault.peer);
     failure.reason = text_of(group.name_of(failure.rank), " was lost in ", call, ": ",
                              p2p_.peers.why_gone(failure.rank));
   } else if (failure.outcome == Outcome::kMismatch) {
-    failure.reason = text_of("in ", call, ", from ", group.name_of(transfer.address.peer), " to ",
-                             us, ": ", Misfit::unpack(transfer.detail).text);
+    failure.reason = text_of("in ", call, ", from ", group.name_of(fault.peer), " to ", us, ": ",
+                             Misfit::unpack(fault.misfit).text);
   } else {
     const bool starved = failure.outcome == Outcome::kNoMemory;
     failure.reason = text_of(us, starved ? " ran out of memory in " : " closed in ", call);
@@ -314,18 +369,21 @@ void Collectives::finish_failed(CollectiveQueue& queue, Collective& collective) 
 
 bool Collectives::advance(Group& group) {
   CollectiveQueue& queue = *group.collectives;
-  Collective& collective = *queue.pending.front();
+  Collective& collective = *queue.first();
   if (!is_doomed(queue, collective)) {
     if (awaits_download(collective) || is_held_by_stray(queue)) return false;
     try {
-      if (!queue.run) queue.run.emplace(p2p_, collective);
+      if (!queue.run) begin_run(queue, collective);
       const PlanRun::State state = queue.run->advance();
       if (state == PlanRun::State::kWaiting) return false;
       stalled_.remove(group);
       moved_.add(group);
       if (state == PlanRun::State::kMoved) return true;
       if (state == PlanRun::State::kFailed) {
-        fail_from_transfer(group, queue.run->failed_transfer());
+        fail_from(group, queue.run->fault());
+      } else if (state == PlanRun::State::kMetStray) {
+        inquires_into_stray(group, queue.run->tag());
+        return true;
       } else if (inquires_into_stray(group)) {
         return true;
       }
@@ -336,7 +394,7 @@ bool Collectives::advance(Group& group) {
   const bool doomed = is_doomed(queue, collective);
   if (doomed && queue.run && !queue.run->wind_down()) return false;
   queue.run.reset();
-  queue.pending.pop_front();
+  queue.pending.remove(collective, CollectiveQueue::kHook);
   if (doomed) {
     finish_failed(queue, collective);
     return true;
@@ -350,15 +408,19 @@ bool Collectives::advance(Group& group) {
 
 bool Collectives::take_turn(Group& group) {
   const bool moved = advance(group);
-  const CollectiveQueue& queue = *group.collectives;
+  CollectiveQueue& queue = *group.collectives;
   p2p_.operations.ready_groups.remove(group);
-  if (queue.pending.empty()) {
+  if (queue.first() == nullptr) {
     --running_;
     moved_.remove(group);
     stalled_.remove(group);
     inquiring_.remove(group);
+    awaiting_readers_.remove(group);
+    drop_useless_posts(queue);
   } else if (can_advance(queue)) {
     p2p_.operations.ready_groups.add(group);
+  } else if (queue.run && queue.run->waits_for_readers()) {
+    awaiting_readers_.add(group);
   }
   return moved;
 }
@@ -371,7 +433,8 @@ bool Collectives::advance() {
 }
 
 int64_t Collectives::watch(int64_t now) {
-  return std::min(watch_inquiries(now), watch_stalls(now));
+  const int64_t due = std::min(watch_inquiries(now), watch_stalls(now));
+  return std::exchange(lost_patience_, false) ? now : due;
 }
 
 int64_t Collectives::watch_inquiries(int64_t now) {
@@ -400,14 +463,19 @@ int64_t Collectives::watch_stalls(int64_t now) {
     stalled_.add(*group);
   }
   while (Group* group = stalled_.front()) {
-    const CollectiveQueue& queue = *group->collectives;
+    CollectiveQueue& queue = *group->collectives;
     if (now < queue.stalled_since + kStallDelay) return queue.stalled_since + kStallDelay;
     stalled_.remove(*group);
     if (!queue.run) continue;
-    const Collective& collective = *queue.pending.front();
+    const Collective& collective = *queue.first();
     for (const int peer : queue.run->awaited()) {
       tell(*group, peer, FrameType::kCheck, {collective.number, 0, 0}, *collective.plan->call);
     }
+    if (!queue.run->waits_for_readers()) continue;
+    queue.area_is_stuck = true;
+    queue.run->lose_patience();
+    lost_patience_ = true;
+    resume(*group);
   }
   return kNever;
 }

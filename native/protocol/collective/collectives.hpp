@@ -38,23 +38,34 @@ struct CollectiveQueue {
     int64_t began_ns = 0;
   };
 
-  SureDeque<Collective*> pending;
-  std::optional<PlanRun> run;  // of the first in the queue
+  // A collective is never posted as a receive is, so that hook is free.
+  static constexpr int kHook = Operation::kPostedHook;
+
+  Collective* first() const { return static_cast<Collective*>(pending.front()); }
+  Collective* last() const { return static_cast<Collective*>(pending.back(kHook)); }
+
+  // Programs make thousands of groups, so an idle one is kept small.
+  IntrusiveList<Operation> pending;
+  std::unique_ptr<PlanRun> run;  // of the first in the queue
+  PostQueues posts;
   uint64_t next_number = 0;
   std::optional<Failure> failure;
   std::optional<Inquiry> inquiry;
-  SureDeque<OwnCall> history;  // an entry for each change of call
-  SureVector<Call> early;      // others' calls that we have not reached
-  int64_t stalled_since = 0;   // while its group is among the stalled
+  SureVector<OwnCall> history;  // an entry for each change of call
+  SureVector<Call> early;       // others' calls that we have not reached
+  bool area_is_stuck = false;   // so its small posts do not wait for room
+  int64_t stalled_since = 0;    // while its group is among the stalled
 };
 
 inline bool has_collective_pending(const Group& group) {
-  return group.collectives && !group.collectives->pending.empty();
+  return group.collectives && group.collectives->first() != nullptr;
 }
 
 class Collectives {
  public:
-  explicit Collectives(PointToPoint& p2p) : p2p_(p2p) {}
+  explicit Collectives(PointToPoint& p2p) : p2p_(p2p), context_(p2p) {}
+
+  Posts& posts() { return context_.posts; }
 
   // If it throws std::bad_alloc, the collective has not started and may be called again.
   void start(Collective& collective);
@@ -69,12 +80,15 @@ class Collectives {
   // Something has changed that the group's collective, if it has one, may have been waiting for.
   void resume(Group& group);
 
-  // As this rank leaves a group: notes what its next collective would have found.
-  void look_for_last_stray(const Group& group);
+  // As this rank leaves a group: notes what its next collective would have found, and drops it.
+  void leave(Group& group);
   // The first such finding since the last call, or nothing.
   Text take_untold_disagreement() { return std::exchange(untold_disagreement_, {}); }
 
   void on_frame(int peer, FrameType type, Group& group, const CollectiveHead& about, ByteView text);
+  // `group` is null if this rank has left it.
+  void on_post(int peer, Group* group, const PostHead& head);
+  void on_room();
 
   bool advance();
   bool is_running() const { return running_ > 0; }
@@ -92,6 +106,8 @@ class Collectives {
     Text reason;
   };
 
+  void begin_run(CollectiveQueue& queue, Collective& collective);
+  void drop_useless_posts(CollectiveQueue& queue);
   bool take_turn(Group& group);
   bool advance(Group& group);
   int64_t watch_inquiries(int64_t now);
@@ -100,11 +116,12 @@ class Collectives {
   void on_abort(Group& group, const CollectiveHead& about, ByteView reason);
   void on_presence(int peer, Group& group, const CollectiveHead& about);
   void call_the_roll(Group& group, Failure failure);
-  std::optional<Stray> find_stray(const Group& group, uint64_t last_over);
-  bool inquires_into_stray(Group& group);
+  std::optional<Stray> find_stray(const Group& group, uint64_t last_over,
+                                  int64_t except_tag = kAny);
+  bool inquires_into_stray(Group& group, int64_t except_tag = kAny);
   void end_inquiry(Group& group);
   Failure own_failure(const Collective& collective, Outcome outcome) const;
-  void fail_from_transfer(Group& group, const Operation& transfer);
+  void fail_from(Group& group, const PlanRun::Fault& fault);
   int first_lost(const Group& group, int needed) const;
   void compare(Group& group, const Call& theirs, ByteView ours);
   void fail(Group& group, Failure failure, bool tell_others = true);
@@ -114,11 +131,14 @@ class Collectives {
   void finish_failed(CollectiveQueue& queue, Collective& collective);
 
   PointToPoint& p2p_;
+  RunContext context_;
   // Thousands of groups may have a collective that waits, so nothing looks at them all.
   size_t running_ = 0;
   GroupQueue<Group::kMovedHook> moved_;  // since the last `watch`
   GroupQueue<Group::kStalledHook> stalled_;
   GroupQueue<Group::kInquiryHook> inquiring_;
+  GroupQueue<Group::kRoomHook> awaiting_readers_;
+  bool lost_patience_ = false;  // so a run can go on at once
   Text untold_disagreement_;
 };
 

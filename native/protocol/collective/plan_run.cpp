@@ -1,24 +1,17 @@
+// The order of a plan's steps, and those that compute.
 #include "protocol/collective/plan_run.hpp"
-
-#include "data/description.hpp"
-#include "os/arithmetic_mode.hpp"
 
 namespace tw {
 namespace {
 
 constexpr size_t kPieceBytes = size_t{512} << 10;
-constexpr size_t kRelayBytes = 8192;
+constexpr size_t kEffortOfAStep = 1024;
 
 // Members that disagree on the call use different tags, so their messages never meet. The number
 // may wrap around, because a message that is left over fails the next collective.
 int64_t tag_for(const Collective& collective) {
   const auto number = static_cast<uint32_t>(collective.number);
   return static_cast<int64_t>((collective.plan->call_hash << 32 | number) & INT64_MAX);
-}
-
-void describe_bytes(Bytes& description, size_t nbytes) {
-  const auto extent = static_cast<int64_t>(nbytes);
-  put_array(description, Library::kNumpy, kUint8, {&extent, 1});
 }
 
 }  // namespace
@@ -29,179 +22,156 @@ std::optional<uint64_t> sent_for(int64_t tag, uint64_t number) {
   return number - behind;
 }
 
-PlanRun::PlanRun(PointToPoint& p2p, Collective& collective)
-    : p2p_(p2p), collective_(collective), plan_(*collective.plan), tag_(tag_for(collective)) {
-  if (plan_.scratch_bytes == 0) return;
-  Bytes description;
-  describe_bytes(description, plan_.scratch_bytes);
-  scratch_ = std::make_unique<Storage>();
-  scratch_->allocate(view(description), plan_.scratch_bytes);
+PlanRun::PlanRun(RunContext& context, Collective& collective, PostQueues& queues)
+    : p2p_(context.p2p),
+      posts_(context.posts),
+      collective_(collective),
+      group_(*collective.group),
+      queues_(queues),
+      plan_(*collective.plan),
+      tag_(tag_for(collective)),
+      buffers_(collective, context.spare_scratch),
+      round_(posts_.next_round()),
+      repeats_(plan_.phases.empty() ? 0 : plan_.phases[0].repeats) {}
+
+bool PlanRun::fail(Outcome outcome, int peer, ByteView misfit) {
+  fault_ = {.outcome = outcome, .peer = peer, .misfit = Text(misfit)};
+  return hold_up(Holdup::kFault);
 }
 
-PlanRun::Place PlanRun::place(const Slice& slice) const {
-  const Layout& layout = slice.buffer == Slice::kScratch
-                             ? (scratch_ ? scratch_->layout() : collective_.value.layout)
-                             : collective_.buffers[static_cast<size_t>(slice.buffer)]->layout;
-  return {.layout = layout, .offset = slice.offset + repeat_ * slice.stride + computed_bytes_};
+const PlanStep* PlanRun::current_step() const {
+  return phase_ < plan_.phases.size() ? &plan_.phases[phase_].steps[step_] : nullptr;
 }
 
-void PlanRun::describe(const PlanStep& step, Value& value) const {
-  const Slice& slice = step.slices[0];
-  if (step.action == Action::kSend || step.action == Action::kReceive) {
-    const Place bytes = place(slice);
-    describe_bytes(value.description, slice.nbytes);
-    value.layout.add_slice(bytes.layout, bytes.offset, slice.nbytes);
-    return;
-  }
-  const auto buffer = static_cast<size_t>(slice.buffer);
-  if (const Value* given = collective_.buffers[buffer]) {
-    value.description = given->description;
-    for (const Region& region : given->layout.regions()) value.layout.add(region);
-  } else if (step.action == Action::kSendValue) {
-    const Message* message = collective_.arrived[buffer].get();
-    if (message == nullptr) return put(value.description, NodeType::kNone);
-    value.description = message->description;
-    value.layout.add_slice(message->storage.layout(), 0, message->nbytes);
-  }
-}
-
-void PlanRun::transfer(const PlanStep& step) {
-  const bool sends = step.action == Action::kSend || step.action == Action::kSendValue;
-  Group& group = *collective_.group;
-  Transfer& transfer = transfers_.emplace_back(sends ? Kind::kSend : Kind::kReceive);
-  transfer.group = &group;
-  transfer.address = {.context = group.context + 1,
-                      .tag = tag_,
-                      .peer = group.members[static_cast<size_t>(step.peer)]};
-  try {
-    describe(step, transfer.value);
-    if (transfer.allocates()) transfer.new_buffer = step.slices[0].buffer;
-    p2p_.start(transfer);
-  } catch (const std::bad_alloc&) {
-    transfers_.pop_back();  // it has not started
-    throw;
-  }
-}
-
-void PlanRun::compute(const PlanStep& step, size_t nbytes) {
-  const Place out = place(step.slices[0]);
-  if (step.action == Action::kCopy) {
-    const Place from = place(step.slices[1]);
-    return copy_between(out.layout, out.offset, from.layout, from.offset, nbytes);
-  }
-  const StandardArithmetic on_any_thread;
-  const Reducer& reducer = plan_.reducer;
-  const bool divides = step.action == Action::kDivide;
-  const Place left = divides ? out : place(step.slices[1]);
-  const Place right = divides ? out : place(step.slices[2]);
-  const auto is_run = [&](const Place& one) { return one.layout.run_at(one.offset, nbytes); };
-  const bool in_place =
-      is_run(out) != nullptr && is_run(left) != nullptr && is_run(right) != nullptr;
-  const size_t most = in_place ? nbytes : kRelayBytes / reducer.itemsize * reducer.itemsize;
-
-  // Strided data passes through these.
-  alignas(kCacheLine) std::array<std::array<char, kRelayBytes>, 2> relays;
-  for (size_t done = 0; done < nbytes; done += most) {
-    const size_t part = std::min(most, nbytes - done);
-    const auto read = [&](const Place& from, char* relay) {
-      if (char* run = from.layout.run_at(from.offset + done, part)) return run;
-      from.layout.gather(from.offset + done, relay, part);
-      return relay;
-    };
-    char* run = out.layout.run_at(out.offset + done, part);
-    char* result = run != nullptr ? run : relays[0].data();
-    const char* first = read(left, relays[0].data());
-    if (divides) {
-      reducer.divide(result, part / reducer.itemsize, step.peer);
-    } else {
-      reducer.combine(result, first, read(right, relays[1].data()), part / reducer.itemsize);
-    }
-    if (run == nullptr) out.layout.scatter(out.offset + done, result, part);
-  }
-}
-
-void PlanRun::next_step() {
-  computed_bytes_ = 0;
+void PlanRun::enter_phase() {
+  if (plan_.has_head && !buffers_.payload_follows()) phase_ = plan_.phases.size();
+  if (phase_ == plan_.phases.size()) return;
   const Phase& phase = plan_.phases[phase_];
-  if (++step_ < phase.steps.size()) return;
+  repeats_ = phase.repeats;
+  if (repeats_ != Phase::kWholePayload) return;
+  repeats_ = (buffers_.layout_of(0).nbytes() + phase.stride - 1) / phase.stride;
+}
+
+void PlanRun::go_on(size_t steps) {
+  computed_bytes_ = 0;
+  step_ += steps;
+  if (step_ < plan_.phases[phase_].steps.size()) return;
   step_ = 0;
-  if (++repeat_ < phase.repeats) return;
+  if (++repeat_ < repeats_) return;
   repeat_ = 0;
   ++phase_;
+  enter_phase();
 }
 
-// Retires finished transfers. True if none is left.
-bool PlanRun::collect() {
-  for (auto transfer = transfers_.begin(); transfer != transfers_.end();) {
-    if (!transfer->finished()) {
-      ++transfer;
-    } else if (transfer->outcome != Outcome::kDone) {
-      failed_ = &*transfer;
-      return false;
-    } else {
-      if (transfer->new_buffer >= 0) {
-        collective_.arrived[static_cast<size_t>(transfer->new_buffer)] =
-            std::move(transfer->message);
-      }
-      transfer = transfers_.erase(transfer);
+// Does one piece of the step, and returns how much is left.
+size_t PlanRun::compute(const PlanStep& step) {
+  const size_t left = step.slices[0].nbytes - computed_bytes_;
+  const size_t itemsize = std::max<size_t>(plan_.reducer.itemsize, 1);
+  const size_t nbytes = left <= kPieceBytes ? left : kPieceBytes / itemsize * itemsize;
+  if (nbytes == 0) return 0;
+  std::array<Layout, 2> views;
+  const auto find_borrowed = [&](const Slice& slice) {
+    return slice.buffer != Slice::kScratch
+               ? borrowed_.end()
+               : std::ranges::find(borrowed_, slice.offset, &Borrowed::scratch_offset);
+  };
+  const auto operand = [&](size_t index) -> Range {
+    const Slice& slice = step.slices[index];
+    if (const Borrowed* one = find_borrowed(slice); index > 0 && one != borrowed_.end()) {
+      views[index - 1].add(const_cast<char*>(one->data), slice.nbytes);
+      return {views[index - 1], computed_bytes_, nbytes};
     }
+    const Range whole = buffers_.range(slice, repeat_);
+    return {whole.layout, whole.offset + computed_bytes_, nbytes};
+  };
+  const Range out = operand(0);
+  if (step.action == Action::kCopy) {
+    const Range from = operand(1);
+    const bool is_in_place =
+        out.layout.run_at(out.offset, nbytes) != nullptr &&
+        out.layout.run_at(out.offset, nbytes) == from.layout.run_at(from.offset, nbytes);
+    if (!is_in_place) copy_between(out.layout, out.offset, from.layout, from.offset, nbytes);
+  } else if (step.action == Action::kDivide) {
+    reduce_ranges(plan_.reducer, out, out, out, step.peer);
+  } else {
+    reduce_ranges(plan_.reducer, out, operand(1), operand(2));
   }
-  return transfers_.empty();
+  effort_ += nbytes;
+  computed_bytes_ += nbytes;
+  for (size_t index = 1; index <= views.size() && nbytes == left; ++index) {
+    if (views[index - 1].nbytes() == 0) continue;
+    Borrowed* one = find_borrowed(step.slices[index]);
+    const Post post = one->post;
+    *one = borrowed_.pop_back();
+    close(post);
+  }
+  return left - nbytes;
 }
 
-bool PlanRun::can_advance() const {
-  const bool waits =
-      phase_ == plan_.phases.size() || plan_.phases[phase_].steps[step_].action == Action::kWait;
-  return !waits || transfers_.empty() || std::ranges::any_of(transfers_, &Operation::finished);
+PlanRun::State PlanRun::run_steps() {
+  while (effort_ < kPieceBytes && holdup_ == Holdup::kNone) {
+    const PlanStep* step = current_step();
+    if (step == nullptr) {
+      if (collect(false) && await_loans()) return State::kFinished;
+      break;
+    }
+    if (step->sends()) {
+      if (!send({step, step->fan_out})) break;
+    } else if (step->receives()) {
+      receive(*step);
+    } else if (step->waits()) {
+      if (!collect(step->action == Action::kWaitNear)) break;
+      round_ = posts_.next_round();
+    } else if (compute(*step) > 0) {
+      continue;
+    }
+    effort_ += kEffortOfAStep;
+    go_on(step->fan_out);
+  }
+  if (holdup_ == Holdup::kFault) return State::kFailed;
+  if (holdup_ == Holdup::kStray) return State::kMetStray;
+  return effort_ > 0 ? State::kMoved : State::kWaiting;
 }
 
 PlanRun::State PlanRun::advance() {
-  State state = State::kWaiting;
-  size_t effort = 0;
-  while (effort < kPieceBytes) {
-    const bool at_end = phase_ == plan_.phases.size();
-    if (at_end || plan_.phases[phase_].steps[step_].action == Action::kWait) {
-      if (!collect()) return failed_ != nullptr ? State::kFailed : state;
-      if (at_end) return State::kFinished;
-    }
-    state = State::kMoved;
-    const PlanStep& step = plan_.phases[phase_].steps[step_];
-    if (step.action >= Action::kCopy) {
-      const size_t itemsize = std::max<size_t>(plan_.reducer.itemsize, 1);
-      const size_t piece =
-          std::min(step.slices[0].nbytes - computed_bytes_, kPieceBytes / itemsize * itemsize);
-      if (piece > 0) compute(step, piece);
-      effort += piece;
-      computed_bytes_ += piece;
-      if (computed_bytes_ < step.slices[0].nbytes) continue;
-    } else if (step.action != Action::kWait) {
-      transfer(step);
-    }
-    effort += 1024;
-    next_step();
+  if (spoiled_by_ != kAny) {
+    if (!p2p_.peers.is_gone(group_, spoiled_by_)) return State::kWaiting;
+    fail(Outcome::kPeerLost, spoiled_by_);
+    return State::kFailed;
   }
-  return state;
+  effort_ = 0;
+  holdup_ = Holdup::kNone;
+  // Whatever this run is held up by, its peers may be waiting for the room.
+  if (!takes_.empty()) take_posts();
+  return run_steps();
 }
 
 bool PlanRun::wind_down() {
+  while (!borrowed_.empty()) posts_.close(borrowed_.pop_back().post);
+  if (std::exchange(has_lent_, false)) posts_.area.revoke_lent(group_.context);
   bool quiet = true;
   for (Transfer& transfer : transfers_) {
     if (!transfer.finished() && !p2p_.withdraw(transfer, Outcome::kCancelled)) quiet = false;
     collective_.peer_may_write |= transfer.peer_may_write;
   }
-  // NOLINTNEXTLINE(bugprone-unused-return-value): it must never be freed
-  if (quiet && collective_.peer_may_write) (void)scratch_.release();
+  if (quiet && collective_.peer_may_write) buffers_.abandon_scratch();
   return quiet;
 }
 
-SureVector<int> PlanRun::awaited() const {
+SureVector<int> PlanRun::awaited(bool with_messages) const {
   SureVector<int> peers;
   for (const Transfer& transfer : transfers_) {
-    const int peer = transfer.address.peer;
-    if (!transfer.finished() && std::ranges::find(peers, peer) == peers.end()) {
-      peers.push_back(peer);
+    if (with_messages && !transfer.finished()) peers.push_back(transfer.address.peer);
+  }
+  for (const Take& take : takes_) peers.push_back(take.peer);
+  for (const Area::Hold& hold : posts_.area.holds()) {
+    if (holdup_ == Holdup::kRoom ? matters_for_room(hold)
+                                 : holdup_ == Holdup::kLoans && is_our_loan(hold)) {
+      peers.push_back(hold.reader);
     }
   }
+  std::ranges::sort(peers);
+  peers.erase(std::ranges::unique(peers).begin(), peers.end());
   return peers;
 }
 

@@ -1,10 +1,12 @@
-// Steps through one collective's plan. Its transfers are ordinary sends and receives.
+// Steps through one collective's plan. Its sends to ranks on this host are posts, and the others
+// ordinary messages. Which way data takes may depend on timing; what is computed never does.
 // Guarded by the engine's lock.
 #pragma once
 
 #include <optional>
 
-#include "protocol/plan.hpp"
+#include "protocol/collective/plan_buffers.hpp"
+#include "protocol/collective/posts.hpp"
 #include "protocol/transfer/point_to_point.hpp"
 
 namespace tw {
@@ -13,49 +15,115 @@ namespace tw {
 // If so, for which.
 std::optional<uint64_t> sent_for(int64_t tag, uint64_t number);
 
+// What all of a rank's runs share.
+struct RunContext {
+  explicit RunContext(PointToPoint& p2p) : p2p(p2p), posts(p2p.peers, p2p.operations) {}
+
+  PointToPoint& p2p;
+  Posts posts;
+  std::unique_ptr<Storage> spare_scratch;
+};
+
 class PlanRun {
  public:
-  enum class State : uint8_t { kWaiting, kMoved, kFinished, kFailed };
+  // kMetStray: a post for another call is in the way.
+  enum class State : uint8_t { kWaiting, kMoved, kFinished, kFailed, kMetStray };
+  struct Fault {
+    Outcome outcome = Outcome::kPending;
+    int peer = kAny;  // in the world
+    Text misfit;
+  };
 
   // Throws std::bad_alloc.
-  PlanRun(PointToPoint& p2p, Collective& collective);
+  PlanRun(RunContext& context, Collective& collective, PostQueues& queues);
 
   // Runs until it must wait, or has computed one piece. Throws std::bad_alloc.
   State advance();
-  // Whether `advance` would do anything.
-  bool can_advance() const;
+  // Whether `advance` would do anything, though nothing has happened since it last ran.
+  bool can_advance() const { return holdup_ == Holdup::kNone; }
+  bool waits_for_readers() const { return holdup_ == Holdup::kRoom || holdup_ == Holdup::kLoans; }
+  // From now on, a small post that finds no room goes as a message.
+  void lose_patience() { is_patient_ = false; }
+  int64_t tag() const { return tag_; }
   // After kFailed.
-  const Operation& failed_transfer() const { return *failed_; }
-  // Withdraws what it can. True once no transfer is using the buffers any more.
+  const Fault& fault() const { return fault_; }
+  // Withdraws what it can. True once nothing is using the buffers any more.
   bool wind_down();
-  // The ranks in the world that it is waiting for.
-  SureVector<int> awaited() const;
+  // The ranks in the world that it is waiting for; for some of them it has messages pending.
+  SureVector<int> awaited(bool with_messages = true) const;
 
  private:
+  enum class Holdup : uint8_t { kNone, kArrivals, kRoom, kLoans, kStray, kFault };
+
   struct Transfer : Operation {
     using Operation::Operation;
-    int new_buffer = -1;
+    const PlanStep* step = nullptr;
+    SmallVector<char, 1> head;
   };
-  struct Place {
-    const Layout& layout;
-    size_t offset;
+  // A receive that waits for its post.
+  struct Take {
+    const PlanStep* step;
+    size_t repeat;
+    int peer;
+  };
+  // A post that stands in for a slice of the scratch memory, until that is read.
+  struct Borrowed {
+    size_t scratch_offset;
+    const char* data;
+    Post post;
   };
 
-  bool collect();
-  Place place(const Slice& slice) const;
-  void describe(const PlanStep& step, Value& value) const;
-  void transfer(const PlanStep& step);
-  void compute(const PlanStep& step, size_t nbytes);
-  void next_step();
+  // plan_run.cpp
+  State run_steps();
+  const PlanStep* current_step() const;
+  void go_on(size_t steps);
+  void enter_phase();
+  size_t compute(const PlanStep& step);
+  bool hold_up(Holdup holdup) {
+    holdup_ = holdup;
+    return false;
+  }
+  bool fail(Outcome outcome, int peer, ByteView misfit = {});
+
+  // plan_transfers.cpp. Those that return a bool are false once they have set `holdup_`.
+  int world_rank(const PlanStep& step) const {
+    return group_.members[static_cast<size_t>(step.peer)];
+  }
+  bool send(std::span<const PlanStep> steps);
+  std::optional<bool> try_to_post(const PlanStep& step, const Posts::Sending& sending);
+  bool matters_for_room(const Area::Hold& hold) const;
+  bool is_our_loan(const Area::Hold& hold) const;
+  bool await_loans();
+  void receive(const PlanStep& step);
+  void start_message(const PlanStep& step, size_t repeat);
+  void describe(Transfer& transfer, size_t repeat) const;
+  bool collect(bool near_only);
+  bool take_posts();
+  bool take(const Take& take, const Post& post);
+  bool unpack(const PlanStep& step, ByteView packed);
+  bool close(const Post& post);
+  bool retire_messages();
 
   PointToPoint& p2p_;
+  Posts& posts_;
   Collective& collective_;
+  Group& group_;
+  PostQueues& queues_;
   const Plan& plan_;
   int64_t tag_;
-  std::unique_ptr<Storage> scratch_;
+  PlanBuffers buffers_;
   SureList<Transfer> transfers_;
-  const Operation* failed_ = nullptr;
+  SmallVector<Take, 8> takes_;
+  SmallVector<Borrowed, 3, Need::kSure> borrowed_;
+  Fault fault_;
+  int spoiled_by_ = kAny;  // the rank whose post changed under us, and that will say why
+  Holdup holdup_ = Holdup::kNone;
+  bool has_lent_ = false;
+  bool is_patient_ = true;
+  uint64_t round_;
+  size_t effort_ = 0;
   size_t phase_ = 0;
+  size_t repeats_ = 0;
   size_t repeat_ = 0;
   size_t step_ = 0;
   size_t computed_bytes_ = 0;  // of the current step

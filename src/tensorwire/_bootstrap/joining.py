@@ -25,7 +25,7 @@ from tensorwire._bootstrap.store_worker import StoreWorker
 from tensorwire.stores._urls import open_url
 from tensorwire.stores._wrappers import as_store
 
-PROTOCOL_VERSION = 2
+PROTOCOL_VERSION = 3
 """Raise it with any change to what ranks say to each other, here or in the native core."""
 
 _NAME_LIMIT = 1024
@@ -42,6 +42,8 @@ class Mesh:
     needs: Needs
     pids: dict[int, int]
     """Each rank's process id, as it knows it."""
+    hosts: list[int]
+    """For each rank, the lowest rank on its host."""
 
     def close(self) -> None:
         """Close the sockets that were not detached."""
@@ -76,7 +78,7 @@ def join(
             interfaces = Interfaces(interface)
             if size == 1:
                 launchers.configured_store(may_serve=False)  # A malformed setting is still wrong.
-                return Mesh(0, 1, os.urandom(16).hex(), {}, needs, {})
+                return Mesh(0, 1, os.urandom(16).hex(), {}, needs, {}, [0])
             chosen = given or opened or launchers.find_store(rank, name)
             interfaces.store_host = chosen.host
             interfaces.reserved_ports = {getattr(chosen, "port", None), launchers.master_port()}
@@ -108,7 +110,9 @@ def _meet(
         for connection in role.connections.values():
             connection.socket.setblocking(True)
         sockets = {peer: connection.socket for peer, connection in sorted(role.connections.items())}
-        return Mesh(config.rank, config.size, role.job, sockets, config.needs, role.pids)
+        return Mesh(
+            config.rank, config.size, role.job, sockets, config.needs, role.pids, role.hosts
+        )
     except BaseException as error:
         if role is None:
             worker.close(failed=True)

@@ -4,8 +4,8 @@
     leader -> member   missing (any number of times), then plan
     member -> leader   card (its address)
     leader -> member   cards (all of them)
-    member -> leader   connected
-    leader -> member   go, with every pid
+    member -> leader   connected, with the lowest rank on its host
+    leader -> member   go, with every pid and host
 
 Until the plan a rank may leave and be replaced. After it, either side may send `failed`.
 """
@@ -55,7 +55,7 @@ class Leader(JoinRole):
         self._failure: Error | None = None
         self._wants_tcp: dict[int, bool] = {}  # For every rank that has called.
         self._addresses: dict[int, Message] = {}
-        self._connected: set[int] = set()
+        self._connected: dict[int, int] = {}  # The lowest rank on each one's host.
         self._challenges: dict[str, Task] = {}
 
     async def meet(self) -> None:
@@ -68,7 +68,10 @@ class Leader(JoinRole):
         await self._hear_from_all(self._addresses)
         self._broadcast(cards=[self._addresses[rank] for rank in sorted(self._addresses)])
         await self._hear_from_all(self._connected)
-        self._broadcast(go=[self.pids[rank] for rank in range(self.config.size)])
+        for rank in range(1, self.config.size):
+            lowest = self._connected[rank]
+            self.hosts.append(rank if lowest == rank else self.hosts[lowest])
+        self._broadcast(go=[self.pids[rank] for rank in range(self.config.size)], hosts=self.hosts)
         for connection in self.connections.values():
             await connection.flush()
 
@@ -254,5 +257,8 @@ class Leader(JoinRole):
         raise_if_failed(message)
         self._addresses[rank] = PeerAddress.from_message(message.get("card")).to_message()
         self.changed.notify()
-        raise_if_failed(await connection.receive())
-        self._connected.add(rank)
+        raise_if_failed(message := await connection.receive())
+        lowest = message.get("connected")
+        if not isinstance(lowest, int) or not 0 <= lowest <= rank:
+            raise GarbledError("received a malformed host")
+        self._connected[rank] = lowest

@@ -31,7 +31,7 @@ from tensorwire._bootstrap.role import failure_message, raise_if_failed
 _HELLO = struct.Struct("<Q16s512s")
 # In place of the address, from a rank that has failed. The last field then says why.
 _FAILED = 1
-_ENGINE_DESCRIPTORS = 10
+_ENGINE_DESCRIPTORS = 12
 
 _Sockets = dict[int, socket.socket]  # By peer.
 Probe = NDArray[np.uint8]
@@ -105,15 +105,22 @@ def _connect(
     cpus = _own_cpus()
     links = Links(engine, transports, {peer: new_probe() for peer in unspoken}, set())
     yama.admit_peers(settings, len(unspoken))
-    # Every rank takes its peers in ascending order, so these exchanges cannot deadlock.
-    for peer, sock in sorted(mesh.sockets.items()):
-        if sock.family != socket.AF_UNIX:
-            transports[peer] = "tcp"
-            engine.attach_tcp(peer, sock.detach(), settings.host_timeout)
-            continue
-        transports[peer] = "shm"
-        sock.settimeout(1e-3 if deadline.has_passed() else deadline.left(1e-3))
-        cpus |= _attach_shm(links, mesh.rank, peer, unspoken, ranks_here, settings.cross_memory)
+    with ExitStack() as until_linked:
+        if unspoken:
+            area = _core.create_area(_area_bytes(ranks_here))
+            until_linked.callback(os.close, area)
+            engine.attach_area(mesh.rank, area)
+        # Every rank takes its peers in ascending order, so these exchanges cannot deadlock.
+        for peer, sock in sorted(mesh.sockets.items()):
+            if sock.family != socket.AF_UNIX:
+                transports[peer] = "tcp"
+                engine.attach_tcp(peer, sock.detach(), settings.host_timeout)
+                continue
+            transports[peer] = "shm"
+            sock.settimeout(1e-3 if deadline.has_passed() else deadline.left(1e-3))
+            cpus |= _attach_shm(
+                links, mesh.rank, peer, unspoken, area, ranks_here, settings.cross_memory
+            )
     # Ranks that TCP joins on one host do not tell each other their CPUs.
     usable = cpus.bit_count() + (ranks_here - 1 - transports.count("shm")) * (cpus.bit_count() == 1)
     crowded = ranks_here > min(usable, os.cpu_count() or 1, _cpu_quota())
@@ -125,9 +132,15 @@ def _connect(
 
 
 def _attach_shm(
-    links: Links, rank: int, peer: int, unspoken: _Sockets, ranks_here: int, cross_memory: bool
+    links: Links,
+    rank: int,
+    peer: int,
+    unspoken: _Sockets,
+    area: int,
+    ranks_here: int,
+    cross_memory: bool,
 ) -> int:
-    """Swap doorbells, and share the rings that the lower rank makes. Returns the peer's CPUs."""
+    """Swap doorbells and areas, and share the lower rank's rings. Returns the peer's CPUs."""
     engine, probe = links.engine, links.probes[peer]
     with ExitStack() as unless_attached:
         made = [_core.create_link_memory(*_ring_bytes_and_cells(ranks_here))] if rank < peer else []
@@ -136,7 +149,7 @@ def _attach_shm(
         address = probe.ctypes.data if cross_memory else 0
         hello = _HELLO.pack(address, probe.tobytes(), _own_cpus().to_bytes(512, "little"))
         sock = unspoken.pop(peer)
-        answer, passed = _swap(sock, hello, [engine.doorbell, *made], rank, peer)
+        answer, passed = _swap(sock, hello, [engine.doorbell, area, *made], rank, peer)
         for fd in passed:
             unless_attached.callback(os.close, fd)
             os.set_inheritable(fd, False)
@@ -145,13 +158,15 @@ def _attach_shm(
         address, expected, cpus = _HELLO.unpack(answer)
         if address == _FAILED:
             raise_if_failed(decode(cpus.rstrip(b"\0")))
-        if len(passed) + len(made) != 2:
+        if len(passed) + len(made) != 3:
             raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
         # The kernel gives the id in our namespace, or 0 if the peer is outside it.
         pid = peer_process(sock)[0]
         if cross_memory and address != 0 and finds_probe(pid, address, expected):
             links.reached.add(peer)
+        engine.attach_area(peer, passed[1])
         unless_attached.pop_all()
+    os.close(passed.pop(1))
     doorbell, memory = *passed, *made
     engine.attach_shm(peer, sock.detach(), memory, doorbell, pid if peer in links.reached else 0)
     return int.from_bytes(cpus, "little")
@@ -163,7 +178,7 @@ def _swap(
     try:
         with suppress(ConnectionError):  # A peer that has gone may have said why.
             socket.send_fds(sock, [hello], fds, socket.MSG_NOSIGNAL)
-        return socket.recv_fds(sock, _HELLO.size, 2)[:2]
+        return socket.recv_fds(sock, _HELLO.size, 3)[:2]
     except ConnectionError:
         return b"", []
     except TimeoutError:
@@ -182,6 +197,10 @@ def _ring_bytes_and_cells(ranks_here: int) -> tuple[int, int]:
         return 32 << 10, 0
     ring_bytes = 256 << 10 if ranks_here <= 8 else 128 << 10 if ranks_here <= 16 else 64 << 10
     return ring_bytes, min(256, 512 // (ranks_here - 1))
+
+
+def _area_bytes(ranks_here: int) -> int:
+    return 1 << 20 if ranks_here <= 8 else 512 << 10
 
 
 def _is_on_this_host(sock: socket.socket) -> bool:

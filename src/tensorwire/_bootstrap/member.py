@@ -1,7 +1,5 @@
 """A member's side of a join: find rank 0, then connect to the other members."""
 
-from typing import Any
-
 from tensorwire._base.deadline import Deadline
 from tensorwire._base.errors import Error, PeerLostError
 from tensorwire._bootstrap.interfaces import Interfaces
@@ -50,9 +48,10 @@ class Member(JoinRole):
                 self.listen_on_network(self.acceptor, [own] if own else plan["plan"])
         leader.post(card=self.address.to_message())
         try:
-            addresses = await self._expect("cards")
+            addresses = (await self._expect("cards"))["cards"]
             self.loop.spawn(self._connect(list(map(PeerAddress.from_message, addresses))))
-            self.pids = dict(enumerate(await self._expect("go")))
+            go = await self._expect("go")
+            self.pids, self.hosts = dict(enumerate(go["go"])), go["hosts"]
         except Error:  # Our TimeoutError is an OSError too.
             raise
         except OSError:
@@ -84,12 +83,12 @@ class Member(JoinRole):
         finally:
             super().abandon(error)
 
-    async def _expect(self, key: str) -> Any:
+    async def _expect(self, key: str) -> Message:
         message = await self.connections[0].receive()
         raise_if_failed(message)
         if key not in message:
             raise GarbledError("spoke out of turn")
-        return message[key]
+        return message
 
     async def _wait_for_plan(self) -> Message:
         while True:
@@ -165,7 +164,8 @@ class Member(JoinRole):
         for connection in self.connections.values():
             await connection.flush()
         self._connected = True
-        self.connections[0].post(connected=True)
+        near = [rank for rank, one in self.connections.items() if network_address(one) is None]
+        self.connections[0].post(connected=min([self.config.rank, *near]))
 
     async def _call_member(self, rank: int, address: PeerAddress) -> None:
         await self._keep_calling(rank, address)

@@ -43,6 +43,7 @@ class JoinRole(ABC):
         self.changed = Flag()
         self.acceptor: Acceptor | None = None
         self.pids = {config.rank: os.getpid()}
+        self.hosts = [0]  # For each rank, the lowest rank on its host.
         self.handicap: errors.Error | None = None
         """Why this rank cannot join, if that is known before it meets the others."""
 

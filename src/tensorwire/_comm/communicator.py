@@ -17,6 +17,7 @@ from tensorwire._bootstrap import joining, linking
 from tensorwire._bootstrap.needs import no_thread
 from tensorwire._comm import explain
 from tensorwire._comm.collectives.methods import Collectives
+from tensorwire._comm.collectives.placement import place
 from tensorwire._comm.observe.observer import Observer
 from tensorwire._comm.observe.report import Subject, stats
 
@@ -53,8 +54,14 @@ class Communicator(Collectives):
         self._observer: Observer | None = None
         self._copier: Communicator | None = None  # An idle group, for `copy_tree`.
         self._has_closed = False
+        placement = place(members.index(world.mesh.rank), [world.mesh.hosts[m] for m in members])
         # Last, so that one which has a size is whole.
-        super().__init__(world.engine, context, members, timeout, context == 0)
+        super().__init__(world.engine, context, members, timeout, context == 0, placement)
+
+    @property
+    def hosts(self) -> tuple[int, ...]:
+        """Each rank's host, numbered from 0 in order of first appearance."""
+        return self._placement.hosts
 
     @property
     def lost(self) -> frozenset[int]:

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from tensorwire._base.sentinels import ANY, DEFAULT
+from tensorwire._comm.collectives import calls as prepare
 from tensorwire._comm.completion import wait_across
 from tensorwire._comm.explain import error_of, forked, taken
 from tensorwire._values.arrays import build, dtype_of, export
@@ -26,6 +27,7 @@ __all__ = [
     "load_gifts",
     "load_staging",
     "numpy_dtype",
+    "prepare",
     "taken",
     "torch_api",
     "wait_across",

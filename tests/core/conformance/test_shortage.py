@@ -160,7 +160,7 @@ def test_many_plans_can_be_made_with_only_small_blocks_left(comm):
 def test_a_collective_that_cannot_start_can_be_called_again(comm):
     array = np.ones(MIB)
     if comm.rank == 0:
-        comm._plan_for(tw._comm.collectives.calls.plan_all_reduce, array, "sum")
+        tw.lowlevel.prepare.all_reduce(comm, array, "sum")
         with out_of_memory(), pytest.raises(MemoryError):
             comm.all_reduce(array)
     assert (comm.all_reduce(array) == 2).all()

@@ -26,7 +26,7 @@ def tapped_rank():
     ours, theirs = socket.socketpair()
     engine = _core.Engine(0, 2, 0, 0)
     engine.attach_tcp(1, ours.detach(), DEADLINE)
-    return _core.Endpoint(engine, 0, [0, 1], DEADLINE, True), theirs
+    return _core.Endpoint(engine, 0, [0, 1], DEADLINE, True, None), theirs
 
 
 def on_the_wire(value):

@@ -2,13 +2,25 @@
 
 import math
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorwire._comm.collectives.steps import Span, Step, combine, copy, divide
+from tensorwire._comm.collectives.placement import Placement
+from tensorwire._comm.collectives.steps import (
+    Phase,
+    Scratch,
+    Span,
+    Step,
+    combine,
+    copy,
+    divide,
+    plan_of,
+)
+from tensorwire._core import Plan
 from tensorwire._values.dtypes import numpy_dtype
 
 Op: TypeAlias = Literal["sum", "prod", "min", "max", "mean", "and", "or", "xor"]
@@ -57,15 +69,42 @@ class Arithmetic:
         """Steps that make one rank's data ready to be combined, in place."""
         return [divide(term, 1 << self.halvings)] if self.halvings else []
 
-    def prepare_aside(self, term: Span, spare: Span) -> tuple[Span, list[Step]]:
-        """The same for data that must not change. Also says where the result lies."""
-        return (spare, [copy(spare, term), *self.prepare(spare)]) if self.halvings else (term, [])
+    def combine_raw(
+        self, slots: Sequence[Span], own: int, mine: Span, out: Span, scratch: Scratch
+    ) -> list[Step]:
+        """Prepare and combine what the ranks put in `slots`, and `mine`, which must not change."""
+        terms, steps = [*slots], []
+        if self.halvings:
+            steps = [copy(terms[own], mine), *(step for t in terms for step in self.prepare(t))]
+        else:
+            terms[own] = mine
+        return steps + combine_in_order(terms, own, out, scratch.take(mine.nbytes))
 
     def finish(self, total: Span, terms: int) -> list[Step]:
         """Steps that turn the combination of `terms` ranks' data into the result, in place."""
-        if self.op != "mean" or terms == 1 << self.halvings:
+        if self.op != "mean" or terms == 1 << self.halvings or not total.nbytes:
             return []
         return [divide(total, terms)] + [combine(total, total, total)] * self.halvings
+
+    def plan(
+        self,
+        place: Placement,
+        call: str,
+        roles: str,
+        phases: list[Phase],
+        in_place: tuple[Span, Span] | None = None,
+    ) -> Plan:
+        return plan_of(place, call, roles, phases, in_place, self.dtype, self.op)
+
+
+def combine_in_order(terms: Sequence[Span], own: int, out: Span, spare: Span) -> list[Step]:
+    """`out` may be the same memory as term `own`, so nothing is written there before that is read."""
+    total, steps = terms[0], []
+    for index, term in enumerate(terms[1:], 1):
+        target = out if index >= own else spare
+        steps.append(combine(target, total, term))
+        total = target
+    return steps if total == out else [copy(out, total)]
 
 
 def identity(op: str, dtype_name: str, count: int) -> NDArray[np.uint8]:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from operator import itemgetter
 from typing import Any, TypeVar
 
-from tensorwire._comm.collectives import arithmetic, movement, reduction
+from tensorwire._comm.collectives import arithmetic, broadcasts, movement, reduction, scans
 from tensorwire._comm.collectives.arithmetic import Op
 from tensorwire._comm.collectives.parts import Split, cut
 from tensorwire._comm.collectives.steps import checked_root, even_counts
@@ -46,63 +46,59 @@ def then(call: Call[Any], function: Callable[[Any], T]) -> Call[T]:
 
 
 def barrier(comm: Endpoint) -> Call[None]:
-    return movement.barrier(comm.rank, comm.size), (), _nothing
+    return movement.barrier(comm._placement), (), _nothing
 
 
 def broadcast(comm: Endpoint, value: object, root: int) -> Call[Any]:
     root = checked_root(root, comm.size)
-    plan = movement.broadcast(comm.rank, comm.size, root, False)
+    plan = broadcasts.of_value(comm._placement, root, False)
     return (plan, (value,), _always(value)) if comm.rank == root else (plan, (), _only_value)
 
 
 def broadcast_into(comm: Endpoint, x: T, root: int) -> Call[T]:
     root = checked_root(root, comm.size)
     if isinstance(x, dict | list | tuple):
-        plan = movement.broadcast(comm.rank, comm.size, root, True)
+        plan = broadcasts.of_value(comm._placement, root, True)
     else:
-        plan = movement.broadcast_array(comm.rank, comm.size, root, describe(x, comm.rank != root))
+        plan = broadcasts.of_array(comm._placement, root, describe(x, comm.rank != root))
     return plan, (x,), _always(x)
 
 
 def gather(comm: Endpoint, value: T, root: int) -> Call[list[T] | None]:
     root = checked_root(root, comm.size)
     finish = list if comm.rank == root else _nothing
-    return movement.gather(comm.rank, comm.size, root), (value,), finish
+    return movement.gather(comm._placement, root), (value,), finish
 
 
 def all_gather(comm: Endpoint, value: T) -> Call[list[T]]:
-    return movement.all_gather(comm.rank, comm.size), (value,), list
+    return movement.all_gather(comm._placement), (value,), list
 
 
 def scatter(comm: Endpoint, values: Sequence[Any] | None, root: int) -> Call[Any]:
     root = checked_root(root, comm.size)
     buffers = _one_for_each(values, comm.size) if comm.rank == root else ()
-    return movement.scatter(comm.rank, comm.size, root), buffers, _only_value
+    return movement.scatter(comm._placement, root), buffers, _only_value
 
 
 def all_to_all(comm: Endpoint, values: Sequence[Any]) -> Call[list[Any]]:
-    return movement.all_to_all(comm.rank, comm.size), _one_for_each(values, comm.size), list
-
-
-def plan_all_reduce(comm: Endpoint, x: object, op: str) -> Plan:
-    return reduction.all_reduce(comm.rank, comm.size, describe(x, True), op)
+    return movement.all_to_all(comm._placement), _one_for_each(values, comm.size), list
 
 
 def all_reduce(comm: Endpoint, x: T, op: Op) -> Call[T]:
-    return comm._plan_for(plan_all_reduce, x, op), (x,), _always(x)
+    return reduction.all_reduce(comm._placement, describe(x, True), op), (x,), _always(x)
 
 
 def reduce(comm: Endpoint, x: T, root: int, op: Op) -> Call[T]:
     root = checked_root(root, comm.size)
     layout = describe(x, comm.rank == root)
-    return reduction.reduce(comm.rank, comm.size, root, layout, op), (x,), _always(x)
+    return reduction.reduce(comm._placement, root, layout, op), (x,), _always(x)
 
 
 def scan(comm: Endpoint, x: T, op: Op, exclusive: bool) -> Call[T]:
     layout = describe(x, True)
-    plan = reduction.scan(comm.rank, comm.size, layout, op, bool(exclusive))
+    plan = scans.scan(comm._placement, layout, op, bool(exclusive))
     if exclusive and comm.rank == 0:
-        identity = arithmetic.identity(op, layout[0], reduction.identity_count(layout))
+        identity = arithmetic.identity(op, layout[0], scans.identity_count(layout))
         return plan, (x, identity), _always(x)
     return plan, (x,), _always(x)
 
@@ -121,32 +117,32 @@ def reduce_scatter(comm: Endpoint, x: T, op: Op, stream: object = None) -> Call[
 
 def reduce_scatter_into(comm: Endpoint, out: T, x: object, op: Op) -> Call[T]:
     given, buffers = cut(x, comm.size, False)
-    plan = reduction.reduce_scatter(comm.rank, comm.size, describe(out, True), given, op)
+    plan = reduction.reduce_scatter(comm._placement, describe(out, True), given, op)
     return plan, (out, *buffers), _always(out)
 
 
 def gather_into(comm: Endpoint, out: T, x: object, root: int) -> Call[T]:
     root = checked_root(root, comm.size)
     parts, buffers = cut(out, comm.size, True) if comm.rank == root else (None, ())
-    plan = movement.gather_into(comm.rank, comm.size, root, describe(x), parts)
+    plan = movement.gather_into(comm._placement, root, describe(x), parts)
     return plan, (x, *buffers), _always(out)
 
 
 def all_gather_into(comm: Endpoint, out: T, x: object) -> Call[T]:
     parts, buffers = cut(out, comm.size, True)
-    plan = movement.all_gather_into(comm.rank, comm.size, describe(x), parts)
+    plan = movement.all_gather_into(comm._placement, describe(x), parts)
     return plan, (x, *buffers), _always(out)
 
 
 def scatter_into(comm: Endpoint, out: T, x: object, root: int) -> Call[T]:
     root = checked_root(root, comm.size)
     given, buffers = cut(x, comm.size, False) if comm.rank == root else (None, ())
-    plan = movement.scatter_into(comm.rank, comm.size, root, describe(out, True), given)
+    plan = movement.scatter_into(comm._placement, root, describe(out, True), given)
     return plan, (out, *buffers), _always(out)
 
 
 def all_to_all_into(comm: Endpoint, out: T, x: object) -> Call[T]:
     given, sources = cut(x, comm.size, False)
     wanted, targets = cut(out, comm.size, True)
-    plan = movement.all_to_all_into(comm.rank, comm.size, given, wanted)
+    plan = movement.all_to_all_into(comm._placement, given, wanted)
     return plan, sources + targets, _always(out)

@@ -1,0 +1,66 @@
+"""Which ranks of a group share a host: all that a plan knows of where it runs."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+
+class Placement:
+    """One rank's view. It is compared by identity, and both caches of plans have it in the key."""
+
+    def __init__(self, rank: int, hosts: tuple[int, ...]) -> None:
+        self.rank, self.size, self.hosts, self.host = rank, len(hosts), hosts, hosts[rank]
+        self.ranks_on: list[list[int]] = [[] for _ in range(max(hosts) + 1)]
+        for member, host in enumerate(hosts):
+            self.ranks_on[host].append(member)
+        self.near = self.ranks_on[self.host]
+        """The ranks on this host, this one included."""
+        self.lanes = min(map(len, self.ranks_on))
+        """How many ranks every host has to carry its traffic with the others."""
+
+    @property
+    def is_one_host(self) -> bool:
+        return len(self.ranks_on) == 1
+
+    @property
+    def neighbours(self) -> list[int]:
+        return following(self.near, self.rank)
+
+    def led_by(self, root: int) -> list[list[int]]:
+        """Each host's ranks, with the root's host first and the root first on it."""
+        first = self.hosts[root]
+        rest = self.ranks_on[first + 1 :] + self.ranks_on[:first]
+        return [[root, *following(self.ranks_on[first], root)], *rest]
+
+    def carried(self) -> list[list[int]]:
+        """For each rank on this host: itself, and the far ranks whose parts pass through it."""
+        carried = [[rank] for rank in self.near]
+        for place, rank in enumerate(self._by_host()):
+            if self.hosts[rank] != self.host:
+                carried[place % len(carried)].append(rank)
+        return carried
+
+    def carriers(self) -> list[int]:
+        """For each host, the rank there that this one's part passes through."""
+        place = self._by_host().index(self.rank)
+        return [
+            self.rank if ranks is self.near else ranks[place % len(ranks)]
+            for ranks in self.ranks_on
+        ]
+
+    def _by_host(self) -> list[int]:
+        return [rank for ranks in self.ranks_on for rank in ranks]
+
+
+def following(ranks: Sequence[int], rank: int) -> list[int]:
+    """The others, from the next one on: this way no two ranks send first to the same peer."""
+    index = ranks.index(rank)
+    return [*ranks[index + 1 :], *ranks[:index]]
+
+
+def place(rank: int, hosts: Sequence[int]) -> Placement:
+    """Groups that lie alike get the same object, and so share their plans."""
+    numbers: dict[int, int] = {}
+    return _shared(rank, tuple(numbers.setdefault(host, len(numbers)) for host in hosts))
+
+
+_shared = lru_cache(maxsize=512)(Placement)
