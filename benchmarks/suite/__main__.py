@@ -1,116 +1,103 @@
-"""Measure tensorwire beside its peers, print a Markdown table and write every sample as JSON."""
+"""Measures the chosen cases, or loads saved runs, and reports them."""
 
 import argparse
-import fnmatch
 import itertools
-import json
 import signal
 import sys
 import time
 from collections.abc import Generator
 from contextlib import closing
 from dataclasses import asdict
-from pathlib import Path
 
-from benchmarks.suite import contenders, system, table
-from benchmarks.suite.cases import BY_DEFAULT, CASES, ON_REQUEST, Case
+from benchmarks.suite import arguments, contenders, results, system, table
+from benchmarks.suite.cases import CASES
+from benchmarks.suite.cases.drawn import DRAWN
 from benchmarks.suite.jobs import JobError, Jobs
 from benchmarks.suite.measure import Effort, Row, measure
-from tensorwire._base.settings import byte_count
+from benchmarks.suite.results import Results, ResultsError
 
 
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected 1 or more, not {text}")
-    return int(text)
-
-
-def size(text: str) -> int:
-    if byte_count(text) < 4 or byte_count(text) % 4:
-        raise argparse.ArgumentTypeError(f"arrays are float32, so {text} must be a multiple of 4")
-    return byte_count(text)
-
-
-def listing(title: str, cases: dict[str, Case]) -> str:
-    return "\n".join([title, *(f"  {name:24}{case.summary}" for name, case in cases.items())])
-
-
-def read_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        "python -m benchmarks.suite",
-        description=__doc__,
-        epilog=f"{listing('default cases:', BY_DEFAULT)}\n\n{listing('other cases:', ON_REQUEST)}",
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    add = parser.add_argument
-    add("cases", nargs="*", default=[*BY_DEFAULT], help="names, or patterns such as 'bulk*'")
-    add("--sizes", nargs="+", type=size, help="instead of each case's own, such as 300000 5MiB")
-    add("--buffers", type=positive, default=1, help="arrays to rotate over (default: 1)")
-    add("--rounds", type=positive, help="turns for each library (default: 7 in most cases)")
-    add("--turn-ms", type=positive, default=30, help="the timed part of a turn (default: 30)")
-    add("--folder", type=Path, default=Path("build/bench"), help="for the MPIs and results.json")
-    add("--plot", type=Path, metavar="PNG", help="draw the case `sweep` here")
-    add("--skip-missing", action="store_true", help="a case that lacks what it needs is no failure")
-    arguments = parser.parse_args()
-    matches = {pattern: fnmatch.filter(CASES, pattern) for pattern in arguments.cases}
-    for pattern in (pattern for pattern, names in matches.items() if not names):
-        parser.error(f"no case matches {pattern!r}; --help lists them")
-    arguments.cases = [name for name in CASES if any(name in found for found in matches.values())]
-    if arguments.plot and "sweep" not in arguments.cases:
-        parser.error("--plot needs the case `sweep`")
-    arguments.folder = arguments.folder.resolve()
-    return arguments
+def prepare(options: argparse.Namespace, failed: list[str]) -> list[tuple[str, int]]:
+    """Each case that can run, with each of its numbers of ranks. Their rivals get installed."""
+    plan = []
+    for name in options.cases:
+        case = CASES[name]
+        if missing := case.needs():
+            print(f"{name} is skipped: it needs {missing}.", file=sys.stderr)
+            if not options.skip_missing:
+                failed.append(name)
+            continue
+        for contender in (entry.contender for entry in case.entries if entry.contender.wheel):
+            contenders.install(contender, options.folder)
+        plan += [(name, ranks) for ranks in (case.any_ranks and options.ranks) or case.ranks]
+    return sorted(plan, key=lambda step: results.order(*step))
 
 
 def measure_all(
-    arguments: argparse.Namespace, effort: Effort, failed: list[str]
+    plan: list[tuple[str, int]], options: argparse.Namespace, effort: Effort, failed: list[str]
 ) -> Generator[Row, None, None]:
     """A case that fails is added to `failed`, and the rest still run."""
-    with closing(Jobs(arguments.folder)) as jobs:
-        for name in arguments.cases:
+    with closing(Jobs(options.folder)) as jobs:
+        for name, ranks in plan:
             case = CASES[name]
-            if missing := case.needs():
-                print(f"{name} is skipped: it needs {missing}.", file=sys.stderr)
-                if not arguments.skip_missing:
-                    failed.append(name)
-                continue
+            sizes = options.sizes if case.sized else None
             try:
-                for form, nbytes in itertools.product(case.forms, arguments.sizes or case.sizes):
-                    yield measure(name, case, form, nbytes, effort, jobs)
+                for form, size in itertools.product(case.forms, sizes or case.sizes):
+                    yield from measure(name, case, form, ranks, size, effort, jobs)
             except JobError as error:
                 print(f"{name}: {error}", file=sys.stderr)
                 failed.append(name)
                 jobs.close()
 
 
-def main() -> int:
-    arguments = read_arguments()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    effort = Effort(arguments.rounds, arguments.buffers, arguments.turn_ms / 1000)
-    arguments.folder.mkdir(parents=True, exist_ok=True)
-    for name in arguments.cases:
-        for wheel in filter(None, (rival.contender.wheel for rival in CASES[name].rivals)):
-            contenders.install(wheel, arguments.folder)
-    began, machine = time.monotonic(), system.machine()
-    rows: list[Row] = []
-    failed: list[str] = []
-    report = {"machine": machine, "versions": contenders.versions(arguments.folder)}
-    report["effort"] = asdict(effort)
-    results = arguments.folder / "results.json"
-    print(table.HEADER)
-    with closing(measure_all(arguments, effort, failed)) as measured:
-        for row in measured:
-            print(table.row_text(row, CASES[row.case]), flush=True)
-            rows.append(row)
-            results.write_text(json.dumps(report | {"rows": [*map(asdict, rows)]}, indent=1))
-    if arguments.plot and "sweep" not in failed:
-        from benchmarks.suite import plot
+def introduce(run: Results) -> None:
+    versions = ", ".join(f"{name} {version}" for name, version in run.versions.items())
+    print(f"{table.machine_text(run.machine)}; Linux {run.machine['kernel']}.")
+    print(f"Python {run.machine['python']}, {versions}.")
 
-        plot.draw([row for row in rows if row.case == "sweep"], machine, arguments.plot)
-    verdicts = [row.met for row in rows if row.met is not None]
-    print(f"\n{sum(verdicts)} of {len(verdicts)} targets met, in {time.monotonic() - began:.0f} s.")
-    if failed:
-        print(f"Could not measure: {', '.join(failed)}.")
+
+def run_cases(options: argparse.Namespace, failed: list[str]) -> Results:
+    effort = Effort(options.rounds, options.buffers, options.turn_ms / 1000)
+    options.folder.mkdir(parents=True, exist_ok=True)
+    plan, began = prepare(options, failed), time.monotonic()
+    run = Results(system.machine(), contenders.versions(options.folder), asdict(effort), [])
+    introduce(run)
+    with closing(measure_all(plan, options, effort, failed)) as measured:
+        for row in measured:
+            table.show(row, run.rows[-1] if run.rows else None)
+            run.rows.append(row)
+            run.save(options.save or options.folder / "results.json")
+    print(f"\nMeasured in {time.monotonic() - began:.0f} s.")
+    return run
+
+
+def load_runs(options: argparse.Namespace) -> Results:
+    run = results.load(options.load, options.cases)
+    introduce(run)
+    for previous, row in itertools.pairwise([None, *run.rows]):
+        table.show(row, previous)
+    if options.save:
+        run.save(options.save)
+    return run
+
+
+def main() -> int:
+    options = arguments.read()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    failed: list[str] = []
+    try:
+        run = load_runs(options) if options.load else run_cases(options, failed)
+        verdicts = [row.met for row in run.rows if row.met is not None]
+        print(f"\n{sum(verdicts)} of {len(verdicts)} targets met.")
+        if failed:
+            print(f"Could not measure: {', '.join(dict.fromkeys(failed))}.")
+        if options.plot and not DRAWN.intersection(failed):  # A failure keeps the old picture.
+            from benchmarks.suite import plot
+
+            plot.draw(run, options.plot)
+    except ResultsError as error:
+        print(error, file=sys.stderr)
+        return 1
     return 1 if failed else 0
 
 

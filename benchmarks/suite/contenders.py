@@ -17,12 +17,14 @@ from pathlib import Path
 @dataclass(frozen=True)
 class Contender:
     name: str
-    interface: str  # a key of `libraries.JOIN`
+    interface: str  # a key of `libraries.JOIN` or `pairs.JOIN`
     environment: Mapping[str, str] = field(default_factory=dict, hash=False)
-    wheel: str = ""  # an MPI's name on PyPI
+    wheel: str = ""  # its name on PyPI, if it is installed on first use
     mpiexec: str = ""
     python: str = sys.executable
     isolated: bool = True  # whether it gets a network of its own
+    dependencies: bool = True  # whether pip installs what the wheel asks for
+    hosts: tuple[int, ...] = ()  # the test host of each rank; without any, all run on this one
 
 
 _OPEN_MPI = "--allow-run-as-root --oversubscribe --mca pml ob1"
@@ -58,18 +60,37 @@ INTEL_MPI = Contender(
 )
 # Intel publishes no wheel for other processors.
 MPIS = (OPEN_MPI, MPICH, INTEL_MPI) if platform.machine() == "x86_64" else (OPEN_MPI, MPICH)
+ICEORYX2 = Contender("iceoryx2", "iceoryx2", {"IOX2_LOG_LEVEL": "error"}, "iceoryx2")
+PYZMQ = Contender("pyzmq", "pyzmq", {}, "pyzmq")
+NIXL = Contender(
+    "NIXL",
+    "nixl",
+    {
+        "UCX_TLS": "sm,self",
+        # NIXL asks for error handling, and without this UCX would rule out shared memory.
+        "UCX_MM_ERROR_HANDLING": "y",
+        "NIXL_TELEMETRY_ENABLE": "n",
+        "NIXL_LOG_LEVEL": "ERROR",
+    },
+    "nixl-cu12",
+    dependencies=False,  # It asks for torch, which would bring CUDA. It runs without either.
+)
 
 
 def launcher(contender: Contender, ranks: int, folder: Path) -> list[str]:
     """The command that runs `python` as each rank. Python's arguments follow it."""
+    python = contender.python
     if contender == ALONE:
-        return [contender.python]
-    if not contender.wheel:
-        run = ["-m", "tensorwire", "run", "-n", str(ranks), "--no-python"]
-        return [sys.executable, *run, contender.python]
-    programs = install(contender.wheel, folder) / "bin"
-    options = [*contender.mpiexec.split(), "-n", str(ranks)]
-    return [str(programs / "mpiexec"), *options, str(programs / "python")]
+        return [python]
+    if contender.wheel:
+        python = str(install(contender, folder) / "bin" / "python")
+    if contender.hosts:
+        placement = ",".join(map(str, contender.hosts))
+        return [sys.executable, "-m", "benchmarks.suite.on_hosts", placement, python]
+    if contender.mpiexec:
+        mpiexec = str(Path(python).with_name("mpiexec"))
+        return [mpiexec, *contender.mpiexec.split(), "-n", str(ranks), python]
+    return [sys.executable, "-m", "tensorwire", "run", "-n", str(ranks), "--no-python", python]
 
 
 @functools.cache
@@ -86,24 +107,27 @@ def loopback_only() -> list[str]:
     return []
 
 
-def install(wheel: str, folder: Path) -> Path:
-    """Give an MPI an environment of its own, because they all ship a libmpi and an mpiexec."""
-    home = folder / f"{wheel}-{sys.implementation.cache_tag}"
+def install(contender: Contender, folder: Path) -> Path:
+    """Give a rival an environment of its own. The MPIs all ship a libmpi and an mpiexec."""
+    home = folder / f"{contender.wheel}-{sys.implementation.cache_tag}"
+    wheels = [contender.wheel, "mpi4py"] if contender.mpiexec else [contender.wheel]
     # Written last. It lends the environment our NumPy and torch, so that all run the same ones.
     link = _packages(home) / "arrays.pth"
     if not link.exists():
-        print(f"Installing {wheel} and mpi4py in {home}", file=sys.stderr)
+        print(f"Installing {' and '.join(wheels)} in {home}", file=sys.stderr)
         venv.create(home, symlinks=True)
         pip = [sys.executable, "-m", "pip", "--python", str(home / "bin" / "python"), "install"]
         options = ["--quiet", "--disable-pip-version-check", "--only-binary", ":all:"]
-        subprocess.run([*pip, *options, wheel, "mpi4py"], check=True, stdout=sys.stderr)
+        options += [] if contender.dependencies else ["--no-deps"]
+        subprocess.run([*pip, *options, *wheels], check=True, stdout=sys.stderr)
     link.write_text(sysconfig.get_path("platlib"))
     return home
 
 
 def versions(folder: Path) -> dict[str, str]:
     """Of everything measured that is installed."""
-    wanted = {"tensorwire", "numpy", "torch", "mpi4py", *(mpi.wheel for mpi in MPIS)}
+    rivals = (*MPIS, ICEORYX2, NIXL, PYZMQ)
+    wanted = {"tensorwire", "numpy", "torch", "mpi4py", *(rival.wheel for rival in rivals)}
     paths = [str(_packages(home)) for home in folder.glob(f"*-{sys.implementation.cache_tag}")]
     find = functools.partial(importlib.metadata.distributions, path=[*paths, *sys.path])
     return {name: package.version for name in sorted(wanted) for package in find(name=name)}

@@ -9,7 +9,7 @@ import time
 from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -24,6 +24,12 @@ class JobError(Exception):
     pass
 
 
+class Answer(NamedTuple):
+    figure: float
+    step_seconds: float
+    traffic: float
+
+
 class Job:
     """The ranks of one contender."""
 
@@ -33,7 +39,7 @@ class Job:
         command = launcher(contender, ranks, folder)
         environment = os.environ | _ONE_THREAD | dict(contender.environment)
         environment["PATH"] = os.pathsep.join([os.path.dirname(command[0]), environment["PATH"]])
-        prefix = loopback_only() if contender.isolated else []
+        prefix = loopback_only() if contender.isolated and not contender.hosts else []
         command = [*prefix, *command, "-m", "benchmarks.suite.rank", contender.interface]
         with ExitStack() as stack:
             scratch = stack.enter_context(tempfile.TemporaryDirectory())
@@ -57,9 +63,9 @@ class Job:
             elif self._launcher.poll() is not None or time.monotonic() > deadline:
                 raise JobError(f"{self._name} did not start")
 
-    def run(self, *trial: Any) -> tuple[float, float]:
-        """The worst rank's figure, and the seconds that its timed step took."""
-        answers: list[tuple[float, float]] = []
+    def run(self, *trial: Any) -> Answer:
+        """Each part of the answer is the worst rank's."""
+        answers: list[tuple[float, ...]] = []
         waiting: list[Any] = list(self._ranks)
         try:
             for rank in waiting:
@@ -70,8 +76,7 @@ class Job:
                 answers.append(waiting.pop(waiting.index(ready[0])).recv())
         except (EOFError, ConnectionError):
             raise JobError(f"{self._name} failed in {trial[0]}") from None
-        figures, steps = zip(*answers, strict=True)
-        return max(figures), max(steps)
+        return Answer(*map(max, zip(*answers, strict=True)))
 
     def dismiss(self) -> None:
         self._listener.close()
@@ -91,17 +96,17 @@ class Job:
 
 
 class Jobs:
-    """Starts each contender when it is first needed. All that are alive have as many ranks."""
+    """Starts each contender when it is first needed. All that are alive are placed alike."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._ranks = 0
+        self._placement: object = None
         self._alive: dict[Contender, Job] = {}
 
     def start(self, contenders: list[Contender], ranks: int) -> list[Job]:
-        if ranks != self._ranks:
+        if (placement := (ranks, contenders[0].hosts)) != self._placement:
             self.close()
-            self._ranks = ranks
+            self._placement = placement
         for contender in contenders:
             if contender not in self._alive:
                 self._alive[contender] = Job(contender, ranks, self._folder)

@@ -39,6 +39,17 @@ class Library:
     all_reduce: Any = None
     send_value: Any = None
     recv_value: Any = None
+    broadcast_into: Any = None
+    all_gather: Any = None
+    reduce_scatter: Any = None
+    all_to_all: Any = None
+    output_first: bool = True  # in the arguments of the three above
+    # `loan(count)` gives a new array, `give(x, peer)` hands it over and `take(peer)` gets it.
+    loan: Any = None
+    give: Any = None
+    take: Any = None
+    # A one-sided library must be told of the arrays, in the same order on both ranks.
+    register: Call = field(default=lambda arrays: None)
     close: Call = field(default=lambda: None)
     joining: Joining | None = None
 
@@ -62,6 +73,13 @@ def tensorwire(_: Path) -> Library:
         all_reduce=comm.all_reduce,
         send_value=comm.send,
         recv_value=comm.recv,
+        broadcast_into=comm.broadcast_into,
+        all_gather=comm.all_gather_into,
+        reduce_scatter=comm.reduce_scatter_into,
+        all_to_all=comm.all_to_all_into,
+        loan=partial(tw.empty, dtype="f4"),
+        give=partial(comm.send, copy=False),
+        take=comm.recv,
         close=comm.close,
         joining=Joining(called, time.monotonic(), resident_before),
     )
@@ -86,6 +104,11 @@ def mpi(_: Path) -> Library:
         all_reduce=partial(comm.Allreduce, MPI.IN_PLACE),
         send_value=pickling.send,
         recv_value=partial(pickling.recv, None),
+        broadcast_into=comm.Bcast,
+        all_gather=comm.Allgather,
+        reduce_scatter=comm.Reduce_scatter_block,
+        all_to_all=comm.Alltoall,
+        output_first=False,
     )
 
 
@@ -115,6 +138,11 @@ def torch_distributed(backend: str, folder: Path) -> Library:
         all_reduce=dist.all_reduce,
         send_value=lambda value, destination: dist.send_object_list([value], destination),
         recv_value=receive_object,
+        broadcast_into=dist.broadcast,
+        # Older versions of torch have only the names that newer ones deprecate.
+        all_gather=getattr(dist, "all_gather_single", dist.all_gather_into_tensor),
+        reduce_scatter=getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor),
+        all_to_all=dist.all_to_all_single,
         close=dist.destroy_process_group,
     )
 

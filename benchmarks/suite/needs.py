@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from benchmarks.suite.contenders import PYGLOO
+from benchmarks.suite.contenders import PYGLOO, loopback_only
 
 
 def gpu() -> str | None:
@@ -32,6 +32,11 @@ def ray() -> str | None:
     if "TEST_RAY_CLUSTER" in os.environ:
         return None
     return "the Ray cluster on test hosts that `make bench-ray` starts, as root"
+
+
+def own_network() -> str | None:
+    """NIXL ships clients for etcd and for cloud storage, so it never runs with a route."""
+    return None if loopback_only() else "a network namespace, which `unshare` could not make"
 
 
 def hosts() -> str | None:

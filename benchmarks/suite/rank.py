@@ -6,12 +6,12 @@ from contextlib import suppress
 from multiprocessing.connection import Client
 from pathlib import Path
 
-from benchmarks.suite.libraries import JOIN
+from benchmarks.suite import libraries, pairs
 from benchmarks.suite.trial import UNTIL_THE_END, Trial
 
 
 def serve(interface: str, folder: Path) -> None:
-    library = JOIN[interface](folder)
+    library = (libraries.JOIN | pairs.JOIN)[interface](folder)
     with suppress(EOFError, ConnectionError), Client(str(folder / "driver")) as driver:
         while True:
             workload, options, size, buffers, repeats = driver.recv()
@@ -19,7 +19,7 @@ def serve(interface: str, folder: Path) -> None:
             run = getattr(importlib.import_module(f"benchmarks.suite.workloads.{module}"), name)
             trial = Trial(library, folder, size, buffers, repeats)
             library.barrier()
-            driver.send((run(trial, **options), trial.step_seconds))
+            driver.send((run(trial, **options), trial.step_seconds, trial.traffic))
     UNTIL_THE_END.close()
     library.close()
 

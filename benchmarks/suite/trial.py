@@ -30,6 +30,7 @@ class Trial:
     buffers: int
     repeats: int
     step_seconds: float = 0.0
+    traffic: float = 0.0  # the bytes that this rank's host sent, over the least possible
 
     @property
     def leads(self) -> bool:
@@ -39,13 +40,14 @@ class Trial:
     def peer(self) -> int:
         return 1 - self.library.rank
 
-    def array(self, seed: int, kind: str = "numpy") -> Any:
-        """`size` bytes of float32, from the array library's own allocator."""
+    def array(self, seed: int, kind: str = "numpy", count: int | None = None) -> Any:
+        """`size` bytes of float32, or `count` of them, from the array library's own allocator."""
+        count = self.size // 4 if count is None else count
         if kind == "torch":
             import torch
 
-            return fill(torch.empty(self.size // 4), seed)
-        return fill(np.empty(self.size // 4, np.float32), seed)
+            return fill(torch.empty(count), seed)
+        return fill(np.empty(count, np.float32), seed)
 
     def arrays(self, seed: int, kind: str = "numpy") -> list[Any]:
         return [self.array(seed, kind) for _ in range(self.buffers)]

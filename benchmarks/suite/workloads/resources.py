@@ -57,6 +57,22 @@ def kept_memory(trial: Trial) -> float:
     return max(0, system.resident_bytes() - before)
 
 
+def group_memory(trial: Trial, used: bool) -> float:
+    """Resident memory gained from `size` open groups. If `used`, each has run collectives."""
+    comm = trial.library.comm
+    x, total = np.empty(256, np.float32), sum(range(comm.size))
+    before = system.resident_bytes()
+    groups = [comm.group(range(comm.size)) for _ in range(trial.size)]
+    for index, group in enumerate(groups if used else []):
+        group.barrier()
+        x[:] = index + comm.rank
+        require((group.all_reduce(x) == index * comm.size + total).all())
+        x[:] = index + comm.rank
+        require((group.broadcast_into(x) == index).all())
+    comm.barrier()
+    return max(0, system.resident_bytes() - before)
+
+
 def joining(trial: Trial, since: str) -> float:
     """Seconds from the last rank's `"call"` of `init`, or its `"start"`, until all have joined."""
     library = trial.library

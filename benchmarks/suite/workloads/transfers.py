@@ -16,6 +16,7 @@ def ping_pong(trial: Trial, kind: str = "numpy", shared: bool = False) -> float:
     send, recv_into, peer = trial.library.send, trial.library.recv_into, trial.peer
     seed = 1 if trial.leads else 2
     xs = _shared_arrays(trial, seed) if shared else trial.arrays(seed, kind)
+    trial.library.register(xs)
     there, back = (send, recv_into) if trial.leads else (recv_into, send)
 
     def round_trips() -> None:
@@ -25,6 +26,7 @@ def ping_pong(trial: Trial, kind: str = "numpy", shared: bool = False) -> float:
 
     seconds = trial.time(round_trips)
     verify(xs, 1)
+    trial.library.barrier()  # A one-sided send would overwrite what is being checked.
     # Rank 0 has only been sent its own data so far, which proves nothing about the way back.
     for x in xs:
         back(x if trial.leads else fill(x, 3), peer)
@@ -42,6 +44,7 @@ def ping_pong_with_use(trial: Trial) -> float:
     """Half a round trip, with 1 added to every element at each hop, so no cache can keep it."""
     send, recv_into, peer = trial.library.send, trial.library.recv_into, trial.peer
     xs, laps = trial.arrays(0), 0
+    trial.library.register(xs)
 
     def lead() -> None:
         nonlocal laps
@@ -62,6 +65,27 @@ def ping_pong_with_use(trial: Trial) -> float:
     seconds = trial.time(lead if trial.leads else follow)
     verify(xs, 2 * laps - trial.library.rank)
     return seconds / (2 * len(xs))
+
+
+def exchange(trial: Trial) -> float:
+    """Both ranks swap arrays at once, and add 1 to every element of the one that came."""
+    library, peer, swaps = trial.library, trial.peer, 0
+    isend, irecv_into, wait_all = library.isend, library.irecv_into, library.wait_all
+    held, spare = trial.arrays(library.rank), trial.arrays(-1)
+
+    def swap() -> None:
+        nonlocal held, spare, swaps
+        for x, y in zip(held, spare, strict=True):
+            wait_all([irecv_into(y, peer), isend(x, peer)])
+            y += 1
+        held, spare, swaps = spare, held, swaps + 1
+
+    seconds = trial.time(swap)
+    verify(held, swaps + (library.rank + swaps) % 2)
+    # Only after an odd number of swaps must a rank hold the other's data.
+    swap()
+    verify(held, swaps + (library.rank + swaps) % 2)
+    return seconds / len(held)
 
 
 def memcpy(trial: Trial) -> float:
@@ -139,24 +163,6 @@ def ring(trial: Trial) -> float:
     seconds = trial.time(lap)
     verify([token], 0)
     return seconds / library.size
-
-
-def all_reduce(trial: Trial, kind: str = "numpy") -> float:
-    """One sum in place. The timed ones add zeros, which cannot overflow."""
-    library, xs = trial.library, trial.arrays(0, kind)
-    for x in xs:
-        x[:] = 0
-    reduce = library.all_reduce
-
-    def reduce_each() -> None:
-        for x in xs:
-            reduce(x)
-
-    seconds = trial.time(reduce_each)
-    for x in xs:
-        reduce(fill(x, library.rank))
-    verify(xs, sum(range(library.size)), scale=library.size)
-    return seconds / len(xs)
 
 
 def pygloo(trial: Trial, call: str) -> float:

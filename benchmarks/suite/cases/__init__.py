@@ -1,0 +1,25 @@
+"""What is compared with what, at which sizes, and the target for each."""
+
+from benchmarks.suite.cases import (
+    backend,
+    collectives,
+    features,
+    hosts,
+    messages,
+    resources,
+    rivals,
+    special,
+)
+from benchmarks.suite.cases.case import Case
+
+DEFAULT_SETS = {
+    "messages": messages.CASES,
+    "features": features.CASES,
+    "collectives": collectives.CASES,
+    "backend": backend.CASES,
+    "resources": resources.CASES,
+}
+SETS = DEFAULT_SETS | {"hosts": hosts.CASES, "rivals": rivals.CASES, "special": special.CASES}
+BY_DEFAULT: dict[str, Case] = {k: v for cases in DEFAULT_SETS.values() for k, v in cases.items()}
+CASES: dict[str, Case] = {k: v for cases in SETS.values() for k, v in cases.items()}
+SET_OF = {name: title for title, cases in SETS.items() for name in cases}
