@@ -1,5 +1,5 @@
 # `make bench BENCH="small bulk --rounds 3"` passes its words on. See `BENCH=--help`.
-BENCH ?= --plot docs/speed.png
+BENCH ?= default hosts --skip-missing --plot docs/speed.png
 SUITE = -m benchmarks.suite --folder $(BUILD)/bench
 
 .PHONY: bench
