@@ -65,15 +65,33 @@ nb::object describe(nb::handle array, bool writable) {
   return new_tuple(name_of(view.dtype), shape_of(view.shape), view.dtype.itemsize);
 }
 
-nb::object shared_array(int library, std::string_view dtype, size_t itemsize,
-                        const std::vector<int64_t>& shape, size_t nbytes) {
+// False unless it is an int or a tuple of ints that makes an array of a possible size.
+bool read_plain_shape(PyObject* shape, size_t itemsize, Node& node) {
+  const bool is_tuple = PyTuple_Check(shape);
+  const Py_ssize_t count = is_tuple ? PyTuple_GET_SIZE(shape) : 1;
+  if (std::cmp_greater(count, kMaxDimensions)) return false;
+  auto bound = static_cast<int64_t>(itemsize);  // strides must fit even if it is empty
+  node.nbytes = itemsize;
+  for (Py_ssize_t axis = 0; axis < count; ++axis) {
+    PyObject* item = is_tuple ? PyTuple_GET_ITEM(shape, axis) : shape;
+    int overflow = 0;
+    const int64_t extent =
+        PyLong_CheckExact(item) ? PyLong_AsLongLongAndOverflow(item, &overflow) : -1;
+    if (extent < 0 || __builtin_mul_overflow(bound, std::max<int64_t>(extent, 1), &bound))
+      return false;
+    node.shape.push_back(extent);
+    node.nbytes *= static_cast<size_t>(extent);
+  }
+  return true;
+}
+
+nb::object shared_array(int library, std::string_view dtype, size_t itemsize, nb::handle shape) {
   Node node;
+  if (!read_plain_shape(shape.ptr(), itemsize, node)) return nb::none();
   node.type = NodeType::kArray;
   node.library = static_cast<Library>(library);
   node.dtype = Dtype::named(dtype, itemsize);
-  node.shape.assign(shape);
-  node.nbytes = nbytes;
-  const std::shared_ptr<Pages> pages = Pages::create(nbytes);
+  const std::shared_ptr<Pages> pages = Pages::create(node.nbytes);
   return build_array(node, pages, pages->data(), {});
 }
 
@@ -106,6 +124,6 @@ NB_MODULE(_core, module) {
   module.def("describe", describe, nb::arg("x").none(), nb::arg("writable") = false);
   module.attr("NUMPY_NUMBER") = static_cast<int>(Library::kNumpy);
   module.attr("TORCH_NUMBER") = static_cast<int>(Library::kTorch);
-  module.def("shared_array", shared_array);
+  module.def("shared_array", shared_array, nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
   module.def("recycled_array", recycled_array);
 }

@@ -9,13 +9,15 @@ class Memory {
  public:
   virtual ~Memory() = default;
 
-  char* data() const { return mapping_.data(); }
-  size_t size() const { return mapping_.size(); }
+  char* data() const { return data_; }
+  size_t size() const { return size_; }
 
  protected:
-  explicit Memory(Mapping mapping) : mapping_(std::move(mapping)) {}
+  Memory(char* data, size_t size) : data_(data), size_(size) {}
 
-  Mapping mapping_;
+ private:
+  char* data_;
+  size_t size_;
 };
 
 }  // namespace tw

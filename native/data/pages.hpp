@@ -1,41 +1,54 @@
 // Memory that other ranks on the host can map: what `tw.empty` returns, and what a hand-off brings.
-// The kernel frees it when the last process drops its mapping and descriptor, or dies.
-// One process-wide mutex guards the list of all pages.
+// It is a lease on a segment, and counts as one of its holders. No two leases share an address, and
+// when one ends its segment goes to the recycler, still mapped.
+// One process-wide mutex guards the list of all leases. No other lock is taken under it.
 #pragma once
 
 #include <cstdint>
 
 #include "data/memory.hpp"
+#include "data/segment.hpp"
 
 namespace tw {
 
 class Pages final : public Memory {
+  enum class Use : bool { kLease, kView };
+
  public:
-  // These throw std::bad_alloc or std::system_error.
+  // These throw std::bad_alloc or std::system_error, and Malformed for what is no segment.
   static std::shared_ptr<Pages> create(size_t nbytes);
+  // These two lease a peer's pages, which are safe from reuse only if the peer held them until
+  // afterwards. The second is null unless they are mapped here and idle.
   static std::shared_ptr<Pages> adopt(Descriptor memory);
-  // For reading a peer's pages only: it keeps no descriptor, and `containing` does not find it.
+  static std::shared_ptr<Pages> adopt_idle(uint64_t id);
+  // For reading a peer's pages while it holds them. This is no lease: it keeps no descriptor, and
+  // `containing` does not find it.
   static std::shared_ptr<Pages> view(const Descriptor& memory);
+
+  Pages(std::shared_ptr<Segment> segment, Use use)
+      : Memory(segment->data(), segment->size()), segment_(std::move(segment)), use_(use) {}
+  Pages(const Pages&) = delete;
+  Pages& operator=(const Pages&) = delete;
   ~Pages() override;
 
   // Whether this process has any, which spares most sends the search.
   static bool any() { return count_.load(std::memory_order_relaxed) > 0; }
   static std::shared_ptr<Pages> containing(const char* address);
-  static std::mutex& mutex();  // held across a fork
 
-  // Never reused within a process.
-  uint64_t id() const { return id_; }
+  // Names the memory, in every process. Other leases, at once or later, may have the same.
+  uint64_t id() const { return segment_->id(); }
   // -1 if there was no descriptor to spare. Such pages are copied like any other memory.
-  int fd() const { return memory_.get(); }
+  int fd() const { return segment_->fd(); }
+  // Expires when the memory is unmapped here, which may be long after this lease has ended.
+  std::weak_ptr<const Segment> segment() const { return segment_; }
 
  private:
-  explicit Pages(Mapping mapping) : Memory(std::move(mapping)) {}
-  static std::shared_ptr<Pages> enlist(Mapping mapping, Descriptor memory);
+  static std::shared_ptr<Pages> lease(std::shared_ptr<Segment> held);
 
   static inline std::atomic<size_t> count_ = 0;
 
-  Descriptor memory_;
-  uint64_t id_ = 0;
+  std::shared_ptr<Segment> segment_;
+  Use use_;
 };
 
 }  // namespace tw

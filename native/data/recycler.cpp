@@ -10,12 +10,6 @@
 namespace tw {
 namespace {
 
-// Eight sizes for each doubling, so that messages of similar size share blocks.
-size_t size_class(size_t nbytes) {
-  const size_t step = std::max(std::bit_floor(nbytes) / 8, static_cast<size_t>(getpagesize()));
-  return (std::max<size_t>(nbytes, 1) + step - 1) / step * step;
-}
-
 // The program cannot ask for what we keep, so where it may map only so much we keep little.
 size_t share_of_address_space() {
   constexpr size_t kShares = 32;
@@ -31,8 +25,12 @@ size_t share_of_address_space() {
 
 class Recycler::Block final : public Memory {
  public:
-  explicit Block(Mapping mapping) : Memory(std::move(mapping)) {}
+  explicit Block(Mapping mapping)
+      : Memory(mapping.data(), mapping.size()), mapping_(std::move(mapping)) {}
   ~Block() override { instance().keep(std::move(mapping_)); }
+
+ private:
+  Mapping mapping_;
 };
 
 Recycler& Recycler::instance() {
@@ -41,16 +39,26 @@ Recycler& Recycler::instance() {
   return *kRecycler;
 }
 
+size_t Recycler::size_class(size_t nbytes) {
+  const size_t step = std::max(std::bit_floor(nbytes) / 8, static_cast<size_t>(getpagesize()));
+  return (std::max<size_t>(nbytes, 1) + step - 1) / step * step;
+}
+
+void Recycler::note_address_space() {
+  const size_t share = share_of_address_space();
+  const std::scoped_lock lock(mutex_);
+  share_bytes_ = share;
+}
+
 std::shared_ptr<Memory> Recycler::allocate(size_t nbytes) {
   const size_t size = size_class(nbytes);
   std::unique_lock lock(mutex_);
   const auto larger = spares_.upper_bound(size);
   if (larger == spares_.begin() || std::prev(larger)->first != size) {
-    share_bytes_ = share_of_address_space();
     lock.unlock();
     return making_room([size] { return std::make_shared<Block>(Mapping::anonymous(size)); });
   }
-  kept_bytes_ -= size;
+  spare_bytes_ -= size;
   auto newest = spares_.extract(std::prev(larger));
   lock.unlock();
   return std::allocate_shared<Block>(Allocator<Block, Need::kMayFail>(),
@@ -60,27 +68,56 @@ std::shared_ptr<Memory> Recycler::allocate(size_t nbytes) {
 void Recycler::keep(Mapping mapping) noexcept {
   const std::scoped_lock lock(mutex_);
   const size_t size = mapping.size();
-  if (engines_ == 0 || kept_bytes_ + size > std::min(limit_bytes_, share_bytes_)) return;
+  if (total_bytes() + size > limit()) return;
   const auto list = [&] { spares_.emplace(size, Spare{std::move(mapping), period_}); };
-  if (try_allocating(list)) kept_bytes_ += size;  // or else it is better freed
+  if (try_allocating(list)) spare_bytes_ += size;  // or else it is better freed
+}
+
+// Segments come before blocks: a hand-off sets aside a block of its size, and never touches it.
+void Recycler::keep_segment(std::shared_ptr<Segment> segment) noexcept {
+  Evicted evicted;
+  if (!try_allocating([&] { evicted.segments.push_back({std::move(segment), 0}); })) return;
+  const std::scoped_lock lock(mutex_);
+  evicted.segments.front().kept_in_period = period_;
+  segments_.keep(evicted.segments, limit());
+  while (total_bytes() > limit() && !spares_.empty()) evict(std::prev(spares_.end()), evicted);
+}
+
+std::shared_ptr<Segment> Recycler::take_unheld_segment(size_t size) {
+  const std::scoped_lock lock(mutex_);
+  return segments_.take_unheld(size);
+}
+
+std::shared_ptr<Segment> Recycler::take_segment(uint64_t id) {
+  const std::scoped_lock lock(mutex_);
+  return segments_.take_named(id);
+}
+
+bool Recycler::free_segments(int64_t count) {
+  Evicted evicted;
+  const std::scoped_lock lock(mutex_);
+  for (; count > 0 && !segments_.empty(); --count) segments_.evict_oldest(evicted.segments);
+  return !evicted.segments.empty();
 }
 
 bool Recycler::free_all() {
-  Spares unmapped_after_unlock;
+  Evicted evicted;
   const std::scoped_lock lock(mutex_);
-  unmapped_after_unlock = take_older_than(period_ + 1);
-  return !unmapped_after_unlock.empty();
+  evict_older_than(period_ + 1, evicted);
+  return !evicted.spares.empty() || !evicted.segments.empty();
 }
 
-Recycler::Spares Recycler::take_older_than(uint64_t period) {
-  Spares old;
+void Recycler::evict(Spares::iterator spare, Evicted& evicted) {
+  spare_bytes_ -= spare->first;
+  evicted.spares.insert(spares_.extract(spare));
+}
+
+void Recycler::evict_older_than(uint64_t period, Evicted& evicted) {
   for (auto spare = spares_.begin(); spare != spares_.end();) {
     const auto current = spare++;
-    if (current->second.kept_in_period >= period) continue;
-    kept_bytes_ -= current->first;
-    old.insert(spares_.extract(current));
+    if (current->second.kept_in_period < period) evict(current, evicted);
   }
-  return old;
+  segments_.evict_older_than(period, evicted.segments);
 }
 
 void Recycler::attach(size_t limit_bytes) {
@@ -90,26 +127,27 @@ void Recycler::attach(size_t limit_bytes) {
 }
 
 void Recycler::detach() {
-  Spares unmapped_after_unlock;
+  Evicted evicted;
   const std::scoped_lock lock(mutex_);
-  if (--engines_ == 0) unmapped_after_unlock = take_older_than(period_ + 1);
+  if (--engines_ == 0) evict_older_than(period_ + 1, evicted);
 }
 
 void Recycler::trim(int64_t now) {
-  Spares unmapped_after_unlock;
+  free_segments(-Segment::spare_descriptors());
+  note_address_space();
+  Evicted evicted;
   const std::scoped_lock lock(mutex_);
-  share_bytes_ = share_of_address_space();
-  if (kept_bytes_ > share_bytes_) {
-    unmapped_after_unlock = take_older_than(period_ + 1);
+  if (total_bytes() > share_bytes_) {
+    evict_older_than(period_ + 1, evicted);
   } else if (now - period_start_ >= kSecond) {
     period_start_ = now;
-    unmapped_after_unlock = take_older_than(period_++);
+    evict_older_than(period_++, evicted);
   }
 }
 
 size_t Recycler::kept_bytes() {
   const std::scoped_lock lock(mutex_);
-  return kept_bytes_;
+  return total_bytes();
 }
 
 }  // namespace tw

@@ -2,7 +2,6 @@
 // death. So it closes them, and leaves its copies of the engines alone for good.
 #include <pthread.h>
 
-#include "data/pages.hpp"
 #include "data/recycler.hpp"
 #include "engine/engine.hpp"
 
@@ -37,7 +36,6 @@ void Engine::end_fork_guard() {
 void Engine::before_fork() {
   engines.mutex.lock();
   for (Engine* engine : engines.live) engine->lock_.lock();
-  Pages::mutex().lock();
   Recycler::instance().mutex().lock();
   Reserve::mutex().lock();
 }
@@ -45,7 +43,6 @@ void Engine::before_fork() {
 void Engine::after_fork_in_parent() {
   Reserve::mutex().unlock();
   Recycler::instance().mutex().unlock();
-  Pages::mutex().unlock();
   for (Engine* engine : engines.live) engine->lock_.unlock();
   engines.mutex.unlock();
 }
@@ -53,7 +50,6 @@ void Engine::after_fork_in_parent() {
 void Engine::after_fork_in_child() {
   Reserve::mutex().unlock();
   Recycler::instance().mutex().unlock();
-  Pages::mutex().unlock();
   for (Engine* engine : std::exchange(engines.live, {})) {
     engine->forked_ = true;
     engine->links_.close_descriptors();

@@ -404,9 +404,9 @@ def describe(x: object, writable: bool = False) -> tuple[str, tuple[int, ...], i
 NUMPY_NUMBER: int
 TORCH_NUMBER: int
 
-def shared_array(
-    library: int, dtype: str, itemsize: int, shape: list[int], nbytes: int, /
-) -> Any: ...
+def shared_array(library: int, dtype: str, itemsize: int, shape: object, /) -> Any:
+    """None unless `shape` is an int or a tuple of ints, and an array can have it."""
+
 def recycled_array(nbytes: int, /) -> Any: ...
 def create_link_memory(ring_bytes: int, cells: int, /) -> int: ...
 def can_reach(pid: int, address: int, expected: bytes, /) -> bool:

@@ -1,5 +1,6 @@
 #include "protocol/transfer/fetcher.hpp"
 
+#include "data/recycler.hpp"
 #include "protocol/transfer/spans.hpp"
 
 namespace tw {
@@ -115,7 +116,7 @@ void Fetcher::choose_route(Message& message) {
   const Fetch& fetch = *message.fetch;
   const Layout& target = *fetch.target;
   if (fetch.given_away && !fetch.shared.empty() && !message.into_buffer) {
-    ask(message, Route::kHandOff);
+    if (!start_from_idle_pages(message)) ask(message, Route::kHandOff);
   } else if (all_shared(message)) {
     if (!start_from_views(message)) ask(message, Route::kView);
   } else if (fetch.remote.nbytes() > 0 && suits_direct_copy(target) &&
@@ -190,6 +191,19 @@ bool Fetcher::start_from_views(Message& message) {
   return true;
 }
 
+bool Fetcher::start_from_idle_pages(Message& message) {
+  PagesById pages;
+  for (const SharedSpan& span : message.fetch->shared) {
+    if (pages.contains(span.pages_id)) continue;
+    std::shared_ptr<Pages> idle = Pages::adopt_idle(span.pages_id);
+    if (!idle) return false;
+    pages.emplace(span.pages_id, std::move(idle));
+  }
+  message.fetch->route = Route::kHandOff;
+  keep_pages(message, pages);
+  return true;
+}
+
 void Fetcher::on_pages(int peer, uint32_t id, size_t count) {
   Message& message = moving(find(peer, id));
   const Fetch& fetch = *message.fetch;
@@ -204,9 +218,15 @@ void Fetcher::take_pages(Message& message, SureVector<Descriptor> fds) {
   PagesById pages;
   for (const SharedSpan& span : message.fetch->shared) {
     if (pages.contains(span.pages_id)) continue;
-    if (pages.size() == fds.size()) return fall_back(message);
+    if (pages.size() == fds.size()) {
+      Recycler::instance().free_segments(INT64_MAX);  // so that the next descriptors find room
+      return fall_back(message);
+    }
     Descriptor fd = std::move(fds[pages.size()]);
-    pages.emplace(span.pages_id, keeps ? Pages::adopt(std::move(fd)) : Pages::view(fd));
+    std::shared_ptr<Pages> one = keeps ? Pages::adopt_idle(span.pages_id) : Pages::view(fd);
+    if (!one) one = Pages::adopt(std::move(fd));
+    require(one->id() == span.pages_id, "other pages came than were offered");
+    pages.emplace(span.pages_id, std::move(one));
   }
   if (keeps) return keep_pages(message, pages);
   PagesById& views = source(message.address.peer).views;
@@ -217,10 +237,13 @@ void Fetcher::take_pages(Message& message, SureVector<Descriptor> fds) {
 
 void Fetcher::keep_pages(Message& message, const PagesById& pages) {
   Fetch& fetch = *message.fetch;
+  // A sender that gave up before we held the pages may have put another array in them.
+  if (!slot_of(message).is_claimed(fetch.id)) return fall_back(message);
   size_t rest_from = 0;
   for (const SharedSpan& span : fetch.shared) {
     require(span.offset >= rest_from && message.storage.owner_of(span.offset, span.nbytes),
             "pages were given for what is not a large leaf");
+    address_in(*pages.at(span.pages_id), span);  // or else a stream would land in the pages
     fetch.local.add_slice(message.storage.layout(), rest_from, span.offset - rest_from);
     rest_from = span.offset + span.nbytes;
   }
@@ -232,8 +255,7 @@ void Fetcher::keep_pages(Message& message, const PagesById& pages) {
   fetch.target = &fetch.local;
   fetch.expected = fetch.local.nbytes();
   if (fetch.expected > 0) return ask(message, Route::kRest);
-  peers_[message.address.peer].send_control(FrameType::kDone, fetch.id, 0);
-  land(message);
+  start_copying(message);  // nothing, but it must not land from inside `start`
 }
 
 Landing Fetcher::landing(Message* message, size_t nbytes) {
@@ -297,6 +319,10 @@ bool Fetcher::pull_piece(Message& message) {
 
 bool Fetcher::copy_piece(Message& message) {
   Fetch& fetch = *message.fetch;
+  if (fetch.route == Route::kHandOff) {
+    peers_[message.address.peer].send_control(FrameType::kDone, fetch.id, 0);
+    return false;
+  }
   const size_t piece = std::min(kPieceBytes, fetch.expected - fetch.landed);
   fetch.touched_target = true;
   copy_between(*fetch.target, fetch.landed, fetch.local, fetch.landed, piece);

@@ -47,7 +47,7 @@ class Fetcher {
   }
 
  private:
-  using PagesById = SureMap<uint64_t, std::shared_ptr<Pages>>;  // by the peer's id for them
+  using PagesById = SureMap<uint64_t, std::shared_ptr<Pages>>;
   struct Source {
     SureHashMap<uint32_t, Message*> tracked;
     PagesById views;
@@ -66,6 +66,7 @@ class Fetcher {
   void deal_pieces(Message& message);
   void take_pages(Message& message, SureVector<Descriptor> fds);
   bool start_from_views(Message& message);
+  bool start_from_idle_pages(Message& message);
   void keep_pages(Message& message, const PagesById& pages);
   bool pull_piece(Message& message);
   bool copy_piece(Message& message);

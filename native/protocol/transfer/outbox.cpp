@@ -208,10 +208,14 @@ void Outbox::pass_pages(Outgoing& outgoing, Route route) {
   const Operation& send = *outgoing.send;
   const Peer& peer = peers_[send.address.peer];
   recall_freed_pages();
+  SureVector<uint64_t> ids;  // two leases may have the same memory, under two descriptors
   SureVector<int> fds;
   for (const SharedLeaf& leaf : send.value.shared) {
-    if (std::ranges::find(fds, leaf.pages->fd()) == fds.end()) fds.push_back(leaf.pages->fd());
-    if (route == Route::kView) destination(send.address.peer).viewed[leaf.pages->id()] = leaf.pages;
+    const Pages& pages = *leaf.pages;
+    if (std::ranges::find(ids, pages.id()) != ids.end()) continue;
+    ids.push_back(pages.id());
+    fds.push_back(pages.fd());
+    if (route == Route::kView) destination(send.address.peer).viewed[pages.id()] = pages.segment();
   }
   const bool passed = peer.link->local_peer()->pass(fds);
   peer.send_control(FrameType::kPages, send.transfer_id, passed ? fds.size() : 0);

@@ -34,7 +34,7 @@ class Outbox {
   bool has_work() const { return moving_ > 0; }
   // Ends every send to a peer whose link has ended.
   void lose(int peer, Outcome outcome);
-  // Lets peers drop their views of pages that this process has freed.
+  // Lets peers drop their views of pages that this process has unmapped.
   void recall_freed_pages();
 
  private:
@@ -57,7 +57,7 @@ class Outbox {
     SureDeque<Outgoing*> moving;
     SureVector<uint32_t> free_slots;
     uint32_t fresh_slot = 0;
-    SureHashMap<uint64_t, std::weak_ptr<Pages>> viewed;
+    SureHashMap<uint64_t, std::weak_ptr<const Segment>> viewed;
   };
   enum class Step : uint8_t {
     kBlocked,

@@ -1,7 +1,8 @@
-"""`tw.empty` and `copy=False`. What becomes of the memory is in test_memory.py."""
+"""`tw.empty` and `copy=False`. For the memory itself, see test_memory.py and test_reuse.py."""
 
 import numpy as np
 import pytest
+from support.pages import pages_of
 from support.ranks import BRIEF, LARGE, MIB, NO_BUDGET, SMALL, counter, is_pattern, pattern, ranks
 
 import tensorwire as tw
@@ -13,16 +14,6 @@ def shared(nbytes, seed=0, dtype="u1"):
     array = tw.empty(nbytes, dtype)
     np.asarray(array)[:] = pattern(nbytes, seed)
     return array
-
-
-def pages_of(array):
-    """The inode of the shared memory that holds it, which is the same in every process."""
-    address = np.asarray(array).ctypes.data
-    with open("/proc/self/maps") as maps:
-        for span, _, _, _, inode, *_ in map(str.split, maps):
-            start, end = (int(bound, 16) for bound in span.split("-"))
-            if start <= address < end:
-                return int(inode)
 
 
 def is_given_away(comm, value):

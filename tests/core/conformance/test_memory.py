@@ -1,46 +1,19 @@
 """Shared pages and recycled receive memory are given back."""
 
-import contextlib
 import gc
 import os
-import resource
 
 import numpy as np
 import psutil
 import pytest
 from support.children import wait_until
+from support.pages import ONE_HOST, filled, limit_descriptors, shared_arrays, use_up_descriptors
 from support.ranks import KIB, LARGE, MIB, counter, is_pattern, pattern, ranks
 
-import tensorwire as tw
 from tensorwire import _core
 
-ONE_HOST = ["shm", "shm-no-attach"]
 
-
-def shared_arrays():
-    """The descriptors and mappings by which this process keeps arrays' shared memory alive."""
-    with open("/proc/self/maps") as maps:
-        names = [*maps]
-    for descriptor in os.listdir("/proc/self/fd"):
-        with contextlib.suppress(FileNotFoundError):
-            names.append(os.readlink(f"/proc/self/fd/{descriptor}"))
-    return sum("memfd:tensorwire-array" in name for name in names)
-
-
-def filled(nbytes, fill=1):
-    array = tw.empty(nbytes, "u1")
-    array[:] = fill
-    return array
-
-
-def limit_descriptors(spare):
-    highest = max(map(int, os.listdir("/proc/self/fd")))
-    before = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (highest + spare, before[1]))
-    return before
-
-
-@ranks(2, paths=ONE_HOST)
+@ranks(2, paths=ONE_HOST, env={"TENSORWIRE_RECYCLE_LIMIT": "0"})
 def test_pages_go_when_their_last_holder_drops_them(comm):
     if comm.rank == 0:
         comm.isend(filled(LARGE), 1, copy=False).wait()
@@ -92,7 +65,7 @@ def test_a_gift_that_is_never_received_goes_with_its_group(comm):
     if comm.rank == 0:
         group.send(filled(LARGE), 1, copy=False)
     comm.barrier()
-    assert (shared_arrays() > 0) == (comm.rank == 1)
+    assert comm.rank == 0 or shared_arrays() > 0
     group.close()
     wait_until(lambda: shared_arrays() == 0)
 
@@ -134,10 +107,7 @@ def test_holding_many_gifts_leaves_descriptors_for_the_program(comm):
 @ranks(2, paths=ONE_HOST)
 def test_with_no_descriptor_to_spare_a_gift_is_copied(comm, who):
     if comm.rank == who:
-        limit_descriptors(spare=1)
-        with contextlib.suppress(OSError):
-            while True:
-                os.open(os.devnull, os.O_RDONLY)
+        use_up_descriptors()
     comm.side.meet()
     for fill in range(3):
         if comm.rank == 0:
