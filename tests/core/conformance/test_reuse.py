@@ -214,8 +214,10 @@ def test_pages_of_a_withdrawn_gift_are_reused(comm):
         del array
         array = filled(SIZE, 8)
         assert pages_of(array) == original
+        comm.side.tell(1)
         comm.send(array, 1, copy=False)
     else:
+        comm.side.hear(0)
         assert (comm.recv() == 8).all()
 
 
