@@ -72,7 +72,7 @@ std::optional<bool> PlanRun::try_to_post(const PlanStep& step, const Posts::Send
   const bool may_lend = step.action == Action::kLend && data.nbytes >= kSmallestLoan;
   const std::shared_ptr<Pages>* pages = may_lend ? buffers_.pages_of(buffer, data) : nullptr;
   return until_posted(data.nbytes, [&] {
-    const auto sees = [&](int reader) { return posts_.shown.show(reader, *pages); };
+    const auto sees = [&](int reader) { return posts_.shown.show(reader, **pages); };
     if (pages == nullptr ||
         std::ranges::count_if(sending.readers, sees) < std::ssize(sending.readers)) {
       return posts_.write(sending, {}, data.layout, data.offset, data.nbytes);

@@ -7,15 +7,15 @@ constexpr size_t kMostShown = 1024;  // each costs its reader a mapping
 
 }  // namespace
 
-bool ShownPages::show(int peer, const std::shared_ptr<Pages>& pages) {
-  const Key key(peer, pages->id());
+bool ShownPages::show(int peer, const Pages& pages) {
+  const Key key(peer, pages.id());
   if (const auto found = shown_.find(key); found != shown_.end()) {
-    found->second.pages = pages;  // a new array may have the same memory
+    found->second.segment = pages.segment();  // the memory may be mapped twice
     return found->second.answer == Answer::kMapped;
   }
-  const int fd = pages->fd();
+  const int fd = pages.fd();
   if (shown_.size() < kMostShown && peers_[peer].link->local_peer()->pass({&fd, 1})) {
-    shown_.emplace(key, Shown{.pages = pages, .answer = Answer::kNone});
+    shown_.emplace(key, Shown{.segment = pages.segment(), .answer = Answer::kNone});
     peers_[peer].send_control(FrameType::kShow, 0, key.second);
   }
   return false;
@@ -25,7 +25,7 @@ bool ShownPages::show(int peer, const std::shared_ptr<Pages>& pages) {
 void ShownPages::hide_freed() {
   std::erase_if(shown_, [&](const auto& entry) {
     const auto& [key, shown] = entry;
-    if (shown.answer == Answer::kNone || !shown.pages.expired()) return false;
+    if (shown.answer == Answer::kNone || !shown.segment.expired()) return false;
     peers_[key.first].send_control(FrameType::kHide, 0, key.second);
     peers_[key.first].link->wake_peer();
     return true;

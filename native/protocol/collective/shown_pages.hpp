@@ -13,7 +13,7 @@ class ShownPages {
   explicit ShownPages(PeerTable& peers) : peers_(peers) {}
 
   // Whether the peer has them mapped. If not, it may have by the next time.
-  bool show(int peer, const std::shared_ptr<Pages>& pages);
+  bool show(int peer, const Pages& pages);
   // Call now and then.
   void hide_freed();
 
@@ -26,10 +26,10 @@ class ShownPages {
  private:
   enum class Answer : uint8_t { kNone, kMapped, kRefused };
   struct Shown {
-    std::weak_ptr<Pages> pages;
+    std::weak_ptr<const Segment> segment;
     Answer answer;
   };
-  using Key = std::pair<int, uint64_t>;  // a peer, and the owner's id for the pages
+  using Key = std::pair<int, uint64_t>;  // a peer, and the id of the pages
   using Views = SureMap<Key, std::shared_ptr<Pages>>;
 
   bool try_to_map(int peer, uint64_t id);

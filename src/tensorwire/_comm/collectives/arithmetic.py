@@ -98,7 +98,7 @@ class Arithmetic:
 
 
 def combine_in_order(terms: Sequence[Span], own: int, out: Span, spare: Span) -> list[Step]:
-    """`out` may be the same memory as term `own`, so nothing is written there before that is read."""
+    """`out` may be the same memory as term `own`, so it is not written before that is read."""
     total, steps = terms[0], []
     for index, term in enumerate(terms[1:], 1):
         target = out if index >= own else spare

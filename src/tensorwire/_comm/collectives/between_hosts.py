@@ -70,10 +70,12 @@ def all_reduce(place: Placement, x: Span, itemsize: int, arithmetic: Arithmetic)
         steps = [recv(peers[host], parts[host]) for host in others]
         return steps + [send(peers[host], parts[place.host]) for host in others]
 
+    def share_here(chunk: _Chunk) -> list[Step]:
+        return share_rows(place, [row(chunk)])
+
     return pipelined(
         piecewise([x], lanes * hosts * segment),
-        [(1, swap_terms), (2, swap_results), (0, combine_here)]
-        + [(3, lambda chunk: share_rows(place, [row(chunk)]))],
+        [(1, swap_terms), (2, swap_results), (0, combine_here), (3, share_here)],
         [(1, combine_terms)],
     )
 
@@ -137,7 +139,7 @@ def reduce_scatter(place: Placement, spans: Sequence[Span], arithmetic: Arithmet
     def swap_sums(chunk: _Chunk) -> list[Step]:
         pairs = zip(carriers, slots, strict=False)
         steps = [recv(p, slot.part(0, chunk[-1].nbytes)) for p, slot in pairs if p != place.rank]
-        return steps + [*map(send, ours[1:], sums(sent, chunk)[1:])]
+        return [*steps, *map(send, ours[1:], sums(sent, chunk)[1:])]
 
     def combine_sums(chunk: _Chunk) -> list[Step]:
         out = chunk[-1]
