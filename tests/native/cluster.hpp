@@ -7,6 +7,7 @@
 
 #include "data/recycler.hpp"
 #include "fake_link.hpp"
+#include "jobs.hpp"
 #include "os/clock.hpp"
 #include "parcel.hpp"
 #include "protocol/protocol.hpp"
@@ -59,6 +60,24 @@ class Cluster {
   Rank& operator[](int rank) { return ranks_[static_cast<size_t>(rank)]; }
   Wire& wire(int from, int to) { return wires_[{from, to}]; }
 
+  // Ranks whose link is local then post to each other.
+  void attach_areas(size_t nbytes) {
+    const Areas areas(size(), nbytes);
+    area_bytes_ = nbytes;
+    for (int rank = 0; rank < size(); ++rank) {
+      (*this)[rank].links[static_cast<size_t>(rank)]->make_local();  // as an engine's own link is
+      areas.attach_to((*this)[rank].protocol);
+    }
+  }
+  Posts& posts(int rank) { return (*this)[rank].protocol.collectives.posts(); }
+  // Takes it, so the rank can post no more.
+  void require_whole_area(int rank) {
+    Area& area = posts(rank).area;
+    area.reclaim();
+    REQUIRE(area.holds().empty());
+    REQUIRE(area.take(area_bytes_).has_value());
+  }
+
   // An operation that is not started yet.
   Parcel& prepare(int rank, Kind kind, int peer, int64_t tag, size_t group = 0) {
     return (*this)[rank].parcels.emplace_back(kind, *(*this)[rank].groups[group], peer, tag);
@@ -110,6 +129,7 @@ class Cluster {
     as(rank, [&](Protocol& protocol) {
       protocol.inbox.take_in(now_);
       protocol.collectives.watch(now_);
+      protocol.collectives.posts().shown.hide_freed();
     });
   }
   // Runs one rank until it can do no more.
@@ -131,6 +151,11 @@ class Cluster {
     (*this)[rank].ended = true;
     for (int peer = 0; peer < size(); ++peer) wire(rank, peer).closed = true;
   }
+  // The rank hangs up on a peer that is still running, which finds out at the end of the wire.
+  void cut(int rank, int peer) {
+    (*this)[rank].protocol.lose(peer, "it was cut off", false);
+    wire(rank, peer).closed = wire(peer, rank).closed = true;
+  }
 
   uint64_t starved_polls = 0;
 
@@ -138,6 +163,7 @@ class Cluster {
   Dice& dice_;
   std::map<std::pair<int, int>, Wire> wires_;
   std::deque<Rank> ranks_;
+  size_t area_bytes_ = 0;
   int64_t now_ = 0;
 };
 

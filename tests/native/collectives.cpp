@@ -29,7 +29,9 @@ struct Call : Collective {
 class Ring {
  public:
   explicit Ring(Dice& dice)
-      : dice_(dice), cluster_(size_, 0, dice, [&] { return random_wiring(dice); }) {}
+      : dice_(dice), cluster_(size_, 0, dice, [&] { return random_wiring(dice); }) {
+    if (dice.one_in(2)) cluster_.attach_areas(Areas::any_size(dice));
+  }
 
   // Returns how many calls failed.
   size_t run() {
@@ -137,7 +139,9 @@ TEST_CASE("after a fault each collective is right or fails, and names the cause"
 // Ranks that each run plans of their own choosing, on blocks of four bytes.
 struct Plans {
   explicit Plans(int size, Dice& dice)
-      : cluster(size, 0, dice, [&] { return random_wiring(dice); }) {}
+      : cluster(size, 0, dice, [&] { return random_wiring(dice); }) {
+    if (dice.one_in(2)) cluster.attach_areas(Areas::any_size(dice));
+  }
 
   Call& start(int rank, std::shared_ptr<const Plan> plan) {
     Call& call = calls.emplace_back();

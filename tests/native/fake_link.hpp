@@ -40,6 +40,8 @@ class FakeLink final : public Link, public LocalPeer {
   FakeLink(int rank, int peer, Wire& out, Wire& in, Wiring wiring, Dice& dice)
       : peer_(peer), takes_front_(rank <= peer), out_(out), in_(in), wiring_(wiring), dice_(dice) {}
 
+  void make_local() { wiring_.local = true; }
+
   size_t eager_limit() const override { return wiring_.eager_limit; }
   bool has_room_for(size_t nbytes) override { return streams_faster(nbytes) && dice_.one_in(2); }
   LocalPeer* local_peer() override { return wiring_.local ? this : nullptr; }

@@ -1,0 +1,80 @@
+// Posts at the moments that random timing seldom finds.
+#include "cluster.hpp"
+
+namespace tw::test {
+namespace {
+
+using Shape = Job::Shape;
+
+// Ranks on one host, whose every step the test decides.
+struct Host {
+  static constexpr size_t kAreaBytes = 512 << 10;
+  static constexpr size_t kLargestPost = kAreaBytes / 8;
+
+  explicit Host(int size) : cluster(size, 1 << 20, dice, [] { return Wiring{.local = true}; }) {
+    cluster.attach_areas(kAreaBytes);
+  }
+
+  Part& prepare(int rank, const Job& job, size_t group = 1) {
+    return parts.emplace_back(job, *cluster[rank].groups[group], rank, cluster.size(), dice);
+  }
+  Part& start(int rank, Part& part) {
+    REQUIRE(cluster.try_start(rank, part));
+    return part;
+  }
+  Part& start(int rank, const Job& job, size_t group = 1) {
+    return start(rank, prepare(rank, job, group));
+  }
+  // Rank 0 lends all of `pages` to rank 1.
+  Part& lend(std::shared_ptr<Pages> pages, const Job& job, size_t group) {
+    Part& part = prepare(0, job, group);
+    job.input_of(0).copy(pages->data(), job.nbytes());
+    part.value.layout.add(pages->data(), job.nbytes());
+    part.value.shared.push_back({.region = 0, .pages = std::move(pages)});
+    part.buffers[0] = &part.value;
+    const PlanStep step{Action::kLend, 1, {Slice{.buffer = 0, .nbytes = job.nbytes()}}};
+    part.plan = std::make_shared<const Plan>(*part.plan->call, "r", std::vector<Phase>{{1, {step}}},
+                                             0, Reducer{});
+    return start(0, part);
+  }
+  void let_time_pass() {
+    for (int looks = 0; looks < 4; ++looks) {
+      cluster.settle();
+      for (int rank = 0; rank < cluster.size(); ++rank) cluster.do_chores(rank);
+    }
+    cluster.settle();
+  }
+  static void require_right(const Part& part) {
+    REQUIRE_MESSAGE(part.outcome == Outcome::kDone, part.detail);
+    REQUIRE(part.is_right());
+  }
+
+  Dice dice{1};
+  std::deque<Part> parts;
+  Cluster cluster;  // last, since it finishes the calls
+};
+
+TEST_SUITE_BEGIN("posts");
+
+TEST_CASE("a loan that was revoked is an error, though the abort has not come yet") {
+  Host host(2);
+  const Job job{.shape = Shape::kFanOut, .piece = Host::kLargestPost};
+  const std::shared_ptr<Pages> pages = Pages::create(job.nbytes());
+  host.cluster.posts(0).shown.show(1, *pages);
+  host.cluster.settle();
+  Part& lender = host.lend(pages, job, 1);
+  host.cluster.settle();
+  REQUIRE_FALSE(lender.finished());
+  host.cluster.withdraw(0, lender, Outcome::kInterrupted);
+  REQUIRE(lender.finished());
+  lender.overwrite();
+  const Part& reader = host.start(1, job);
+  host.cluster.settle();
+  CHECK(reader.outcome == Outcome::kInterrupted);
+  host.cluster.require_whole_area(0);
+}
+
+TEST_SUITE_END();
+
+}  // namespace
+}  // namespace tw::test
