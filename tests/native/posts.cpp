@@ -56,6 +56,22 @@ struct Host {
 
 TEST_SUITE_BEGIN("posts");
 
+TEST_CASE("small sends return though their reader is late and the area is full") {
+  Host host(2);
+  constexpr uint32_t kCalls = kAreaUnits + 10;
+  for (uint32_t id = 0; id < kCalls; ++id) {
+    const Part& part = host.start(1, {Shape::kValues, id});
+    if (!part.finished()) host.let_time_pass();
+    Host::require_right(part);
+  }
+  for (uint32_t id = 0; id < kCalls; ++id) {
+    const Part& part = host.start(0, {Shape::kValues, id});
+    host.cluster.settle();
+    Host::require_right(part);
+  }
+  host.cluster.require_whole_area(1);
+}
+
 TEST_CASE("a loan that was revoked is an error, though the abort has not come yet") {
   Host host(2);
   const Job job{.shape = Shape::kFanOut, .piece = Host::kLargestPost};

@@ -56,6 +56,7 @@ Text where_in_job(const Group& group) {
 
 void Collectives::begin_run(CollectiveQueue& queue, Collective& collective) {
   queue.run = std::make_unique<PlanRun>(context_, collective, queue.posts);
+  moved_.add(*collective.group);  // its very first step may stall
   if (!queue.area_is_stuck) return;
   posts().area.reclaim();
   const auto is_ours = [&](const Area::Hold& hold) {
