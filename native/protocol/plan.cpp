@@ -60,13 +60,17 @@ void check_step(Plan& plan, const PlanStep& step, size_t repeats) {
   }
 }
 
+// A reader has one receipt for a post, so no fan-out has a peer twice.
 void count_fan_outs(std::vector<PlanStep>& steps) {
   for (size_t index = steps.size(); index-- > 0;) {
     PlanStep& step = steps[index];
     const PlanStep* next = index + 1 < steps.size() ? &steps[index + 1] : nullptr;
     const bool repeats = next != nullptr && step.sends() && next->action == step.action &&
                          next->slices[0] == step.slices[0];
-    step.fan_out = repeats ? next->fan_out + 1 : 1;
+    const std::span<const PlanStep> alike(next, repeats ? next->fan_out : 0);
+    if (std::ranges::count(alike, step.peer, &PlanStep::peer) == 0) {
+      step.fan_out = static_cast<uint32_t>(alike.size()) + 1;
+    }
   }
 }
 

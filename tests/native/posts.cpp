@@ -72,6 +72,13 @@ TEST_CASE("small sends return though their reader is late and the area is full")
   host.cluster.require_whole_area(1);
 }
 
+TEST_CASE("two equal sends to one rank have a receipt each") {
+  Host host(2);
+  for (const int rank : {0, 1}) host.start(rank, {.shape = Shape::kSignals, .pieces = 30});
+  host.cluster.settle();
+  for (const int rank : {0, 1}) host.cluster.require_whole_area(rank);
+}
+
 TEST_CASE("a loan that was revoked is an error, though the abort has not come yet") {
   Host host(2);
   const Job job{.shape = Shape::kFanOut, .piece = Host::kLargestPost};
