@@ -79,6 +79,18 @@ TEST_CASE("two equal sends to one rank have a receipt each") {
   for (const int rank : {0, 1}) host.cluster.require_whole_area(rank);
 }
 
+TEST_CASE("ranks that wait for the room that each has borrowed from the other go on") {
+  Host host(2);
+  for (const int rank : {0, 1}) {
+    // What another group leaves of the area takes one post.
+    REQUIRE(host.cluster.posts(rank).area.take(7 * Host::kLargestPost).has_value());
+    Part& part = host.prepare(rank, {.shape = Shape::kSumAndPass, .piece = Host::kLargestPost});
+    host.start(rank, part);
+  }
+  host.let_time_pass();
+  for (const Part& part : host.parts) Host::require_right(part);
+}
+
 TEST_CASE("a loan that was revoked is an error, though the abort has not come yet") {
   Host host(2);
   const Job job{.shape = Shape::kFanOut, .piece = Host::kLargestPost};

@@ -475,6 +475,7 @@ int64_t Collectives::watch_stalls(int64_t now) {
     if (!queue.run->waits_for_readers()) continue;
     queue.area_is_stuck = true;
     queue.run->lose_patience();
+    queue.run->stop_waiting_for_room();
     lost_patience_ = true;
     resume(*group);
   }

@@ -44,6 +44,9 @@ class PlanRun {
   bool waits_for_readers() const { return holdup_ == Holdup::kRoom || holdup_ == Holdup::kLoans; }
   // From now on, a small post that finds no room goes as a message.
   void lose_patience() { is_patient_ = false; }
+  // So does the post that it is waiting to write, however large, since its readers may be waiting
+  // for room too.
+  void stop_waiting_for_room() { is_overdue_ = true; }
   int64_t tag() const { return tag_; }
   // After kFailed.
   const Fault& fault() const { return fault_; }
@@ -120,6 +123,7 @@ class PlanRun {
   Holdup holdup_ = Holdup::kNone;
   bool has_lent_ = false;
   bool is_patient_ = true;
+  bool is_overdue_ = false;
   uint64_t round_;
   size_t effort_ = 0;
   size_t phase_ = 0;

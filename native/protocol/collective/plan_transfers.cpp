@@ -28,6 +28,7 @@ bool PlanRun::send(std::span<const PlanStep> steps) {
     const std::optional<bool> outcome = try_to_post(steps[0], sending);
     if (!outcome) return hold_up(Holdup::kRoom);
     posted = *outcome;
+    is_overdue_ = false;
     if (!posted) posts_.announce_messages(sending);
   }
   if (posted && readers.size() == steps.size()) return true;
@@ -50,7 +51,7 @@ std::optional<bool> PlanRun::try_to_post(const PlanStep& step, const Posts::Send
     if (nbytes > posts_.area.largest_post()) return false;
     const auto matters = [&](const Area::Hold& hold) { return matters_for_room(hold); };
     while (!post()) {
-      const bool may_wait = is_patient_ || nbytes > kBufferedBytes;
+      const bool may_wait = !is_overdue_ && (is_patient_ || nbytes > kBufferedBytes);
       if (!may_wait || std::ranges::none_of(posts_.area.holds(), matters)) return false;
       if (posts_.area.await(matters)) return std::nullopt;
     }
