@@ -91,6 +91,17 @@ TEST_CASE("ranks that wait for the room that each has borrowed from the other go
   for (const Part& part : host.parts) Host::require_right(part);
 }
 
+TEST_CASE("a failure reaches a rank that its first witness cannot tell") {
+  Host host(3);
+  host.cluster.cut(2, 0);
+  host.cluster.settle();
+  // Rank 0 has more to send than its lead, so it waits for rank 1, and for nobody else.
+  for (const int rank : {0, 1, 2}) host.start(rank, {.shape = Shape::kChain, .pieces = 10});
+  host.cluster.withdraw(2, host.parts[2], Outcome::kInterrupted);
+  host.let_time_pass();
+  for (const Part& part : host.parts) CHECK(part.outcome == Outcome::kInterrupted);
+}
+
 TEST_CASE("a loan that was revoked is an error, though the abort has not come yet") {
   Host host(2);
   const Job job{.shape = Shape::kFanOut, .piece = Host::kLargestPost};

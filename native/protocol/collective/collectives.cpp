@@ -214,21 +214,24 @@ void Collectives::tell(const Group& group, int peer, FrameType type, const Colle
                        ByteView text) {
   if (peer == p2p_.peers.rank || p2p_.peers.is_gone(group, peer)) return;
   const Peer& other = p2p_.peers[peer];
+  if (other.link == nullptr) return;  // this rank has closed
   other.send_control(type, 0, group.context,
                      text_of(bytes_of(about), text.substr(0, kLongestText)));
   other.link->wake_peer();
+}
+
+void Collectives::tell_of(const Group& group, Failure& failure) {
+  if (std::exchange(failure.is_told, true) || group.state == Group::State::kLeft) return;
+  const CollectiveHead about{failure.from_number, failure.rank,
+                             static_cast<uint32_t>(failure.outcome)};
+  for (const int peer : group.members) tell(group, peer, FrameType::kAbort, about, failure.reason);
 }
 
 void Collectives::fail(Group& group, Failure failure, bool tell_others) {
   CollectiveQueue& queue = queue_of(group);
   resume(group);
   if (queue.failure && queue.failure->from_number <= failure.from_number) return;
-  const CollectiveHead about{failure.from_number, failure.rank,
-                             static_cast<uint32_t>(failure.outcome)};
-  if (tell_others && group.state != Group::State::kLeft) {
-    for (const int peer : group.members)
-      tell(group, peer, FrameType::kAbort, about, failure.reason);
-  }
+  if (tell_others) tell_of(group, failure);
   if (queue.inquiry && queue.inquiry->failure.from_number >= failure.from_number) {
     queue.inquiry.reset();
   }
@@ -357,7 +360,9 @@ void Collectives::fail_from(Group& group, const PlanRun::Fault& fault) {
 }
 
 void Collectives::finish_failed(CollectiveQueue& queue, Collective& collective) {
-  const Failure& failure = *queue.failure;  // NOLINT(bugprone-unchecked-optional-access)
+  Failure& failure = *queue.failure;  // NOLINT(bugprone-unchecked-optional-access)
+  // The rank that told us may have died, or lost a link, before it told those that wait for us.
+  tell_of(*collective.group, failure);
   collective.matched.peer = failure.rank;
   collective.detail = failure.reason;
   if (collective.number > failure.from_number) {

@@ -20,6 +20,7 @@ struct CollectiveQueue {
     Outcome outcome;
     int rank;  // in the world: the one that was lost or that gave up
     Text reason;
+    bool is_told = false;  // by this rank, to the other members
   };
   struct OwnCall {
     uint64_t number;
@@ -125,6 +126,7 @@ class Collectives {
   int first_lost(const Group& group, int needed) const;
   void compare(Group& group, const Call& theirs, ByteView ours);
   void fail(Group& group, Failure failure, bool tell_others = true);
+  void tell_of(const Group& group, Failure& failure);
   void tell(const Group& group, int peer, FrameType type, const CollectiveHead& about,
             ByteView text = {});
   void fail_the_queued(CollectiveQueue& queue);
