@@ -102,6 +102,20 @@ TEST_CASE("a failure reaches a rank that its first witness cannot tell") {
   for (const Part& part : host.parts) CHECK(part.outcome == Outcome::kInterrupted);
 }
 
+TEST_CASE("a post is not read once its reader has hung up") {
+  Host host(2);
+  host.start(1, {Shape::kValues});
+  host.cluster.settle();
+  host.cluster.cut(0, 1);
+  host.cluster.settle();
+  Area& area = host.cluster.posts(1).area;
+  REQUIRE(area.take(Host::kAreaBytes) == 0);
+  std::memset(area.data(0), 0xff, Host::kAreaBytes);
+  const Part& part = host.start(0, {Shape::kValues});
+  host.cluster.settle();
+  CHECK(part.outcome == Outcome::kPeerLost);
+}
+
 TEST_CASE("a loan that was revoked is an error, though the abort has not come yet") {
   Host host(2);
   const Job job{.shape = Shape::kFanOut, .piece = Host::kLargestPost};

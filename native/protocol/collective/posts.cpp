@@ -120,6 +120,7 @@ const char* Posts::open(const Post& post) {
   if (head.place == Place::kPages) {
     return shown.open(post.peer, head.pages_id, head.pages_offset, head.nbytes);
   }
+  if (head.place == Place::kArea && !other(post.peer).is_trusted) return nullptr;
   return other(post.peer).data + head.unit * other(post.peer).unit_bytes;
 }
 
