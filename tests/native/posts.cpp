@@ -134,6 +134,22 @@ TEST_CASE("a loan that was revoked is an error, though the abort has not come ye
   host.cluster.require_whole_area(0);
 }
 
+TEST_CASE("pages stay shown while any mapping of their memory is left") {
+  Host host(2);
+  const Job job{.shape = Shape::kFanOut, .piece = Host::kLargestPost};
+  ShownPages& shown = host.cluster.posts(0).shown;
+  const std::shared_ptr<Pages> pages = Pages::create(job.nbytes());
+  shown.show(1, *pages);
+  host.cluster.settle();
+  host.lend(pages, job, 1);
+  REQUIRE(shown.show(1, *Pages::adopt({dup(pages->fd()), "dup"})));
+  Recycler::instance().free_segments(INT64_MAX);
+  host.let_time_pass();
+  host.start(1, job);
+  host.cluster.settle();
+  for (const Part& part : host.parts) Host::require_right(part);
+}
+
 TEST_SUITE_END();
 
 }  // namespace

@@ -7,15 +7,22 @@ constexpr size_t kMostShown = 1024;  // each costs its reader a mapping
 
 }  // namespace
 
+void ShownPages::Shown::add(std::weak_ptr<const Segment> segment) {
+  const auto is_same = [&](const auto& one) {
+    return !one.owner_before(segment) && !segment.owner_before(one);
+  };
+  if (std::ranges::none_of(segments, is_same)) segments.push_back(std::move(segment));
+}
+
 bool ShownPages::show(int peer, const Pages& pages) {
   const Key key(peer, pages.id());
   if (const auto found = shown_.find(key); found != shown_.end()) {
-    found->second.segment = pages.segment();  // the memory may be mapped twice
+    found->second.add(pages.segment());
     return found->second.answer == Answer::kMapped;
   }
   const int fd = pages.fd();
   if (shown_.size() < kMostShown && peers_[peer].link->local_peer()->pass({&fd, 1})) {
-    shown_.emplace(key, Shown{.segment = pages.segment(), .answer = Answer::kNone});
+    shown_[key].add(pages.segment());
     peers_[peer].send_control(FrameType::kShow, 0, key.second);
   }
   return false;
@@ -23,9 +30,12 @@ bool ShownPages::show(int peer, const Pages& pages) {
 
 // Not before the answer, which would be taken for the answer to a later showing.
 void ShownPages::hide_freed() {
+  for (auto& [key, shown] : shown_) {
+    std::erase_if(shown.segments, [](const auto& segment) { return segment.expired(); });
+  }
   std::erase_if(shown_, [&](const auto& entry) {
     const auto& [key, shown] = entry;
-    if (shown.answer == Answer::kNone || !shown.segment.expired()) return false;
+    if (shown.answer == Answer::kNone || !shown.segments.empty()) return false;
     peers_[key.first].send_control(FrameType::kHide, 0, key.second);
     peers_[key.first].link->wake_peer();
     return true;

@@ -26,8 +26,10 @@ class ShownPages {
  private:
   enum class Answer : uint8_t { kNone, kMapped, kRefused };
   struct Shown {
-    std::weak_ptr<const Segment> segment;
-    Answer answer;
+    void add(std::weak_ptr<const Segment> segment);
+
+    SureVector<std::weak_ptr<const Segment>> segments;  // the memory may be mapped here twice
+    Answer answer = Answer::kNone;
   };
   using Key = std::pair<int, uint64_t>;  // a peer, and the id of the pages
   using Views = SureMap<Key, std::shared_ptr<Pages>>;
