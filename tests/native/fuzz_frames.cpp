@@ -16,14 +16,16 @@ class Sabotage {
           // The kernel refuses a wild address, which a fake link would follow.
           if (wiring.can_copy) wiring.refusal_odds = 1;
           return wiring;
-        }) {}
+        }) {
+    if (has_collectives_) cluster_.attach_areas(Areas::any_size(dice));
+  }
 
   // Adds what the ranks objected to, to `faults`.
   void run(std::set<std::string>& faults) {
     for (int steps = 0; steps < 300 && is_linked(0, 1); ++steps) {
       const int rank = dice_.below(2);
       switch (dice_.below(8)) {
-        case 0: send(rank, 1 - rank); break;
+        case 0: has_collectives_&& dice_.one_in(2) ? call() : send(rank, 1 - rank); break;
         case 1: receive(rank, 1 - rank); break;
         case 2: dice_.one_in(2) ? cancel(rank) : cluster_.do_chores(rank); break;
         case 3: cluster_[rank].protocol.advance(); break;
@@ -35,6 +37,9 @@ class Sabotage {
     while (is_linked(0, 1)) poll(0, faults);
     cluster_.settle();
     for (const Parcel& parcel : cluster_[0].parcels) REQUIRE(parcel.finished());
+    for (int looks = 0; looks < 2; ++looks) cluster_.do_chores(0);
+    cluster_.settle();
+    for (const Part& part : parts_[0]) REQUIRE(part.finished());
     for (const Parcel& sent : cluster_[2].parcels) {
       Parcel& received = cluster_.start(0, cluster_.prepare(0, Kind::kReceive, 2, kAny));
       cluster_.settle();
@@ -61,6 +66,15 @@ class Sabotage {
     parcel.fit = dice_.one_of({Fit::kExact, Fit::kAtMost});
     cluster_.start(rank, parcel);
   }
+  // A damaged post may give a wrong result, so these need only end.
+  void call() {
+    Job job = Job::any(dice_, last_id_);
+    job.pieces = std::min<size_t>(job.pieces, 3);
+    for (const int rank : {0, 1}) {
+      Part& part = parts_[rank].emplace_back(job, *cluster_[rank].groups[1], rank, 2, dice_);
+      REQUIRE(cluster_.try_start(rank, part));
+    }
+  }
   void cancel(int rank) {
     if (cluster_[rank].parcels.empty()) return;
     cluster_[rank].protocol.withdraw(dice_.pick(cluster_[rank].parcels), Outcome::kCancelled);
@@ -69,10 +83,19 @@ class Sabotage {
   void speak_out_of_turn() {
     if (!dice_.one_in(6)) return;
     const auto type =
-        static_cast<FrameType>(4 + dice_.below(static_cast<int>(FrameType::kAbort) - 3));
+        static_cast<FrameType>(4 + dice_.below(static_cast<int>(FrameType::kHide) - 3));
+    if (type == FrameType::kPost) return post_out_of_turn();
     const CollectiveHead about{dice_.below(2U), dice_.below(4), dice_.below(10U)};
     cluster_[1].protocol.peers[0].send_control(type, 1 + dice_.below(last_id_ / 2 + 1),
                                                dice_.below(6U), bytes_of(about));
+  }
+  void post_out_of_turn() {
+    const PostHead head{.place = static_cast<PostHead::Place>(dice_.below(5)),
+                        .unit = dice_.one_of<uint16_t>({0, 1, kAreaUnits - 1, kAreaUnits}),
+                        .context = dice_.below(6U),
+                        .tag = dice_.below(3),
+                        .nbytes = any_size()};
+    cluster_[1].links[0]->write({.head = bytes_of(head)});
   }
   void damage_next_record() {
     auto& records = cluster_.wire(1, 0).records;
@@ -95,14 +118,23 @@ class Sabotage {
   }
 
   Dice& dice_;
-  Cluster cluster_;
+  bool has_collectives_ = dice_.one_in(3);
+  std::map<int, std::deque<Part>> parts_;
+  Cluster cluster_;  // after the calls, since it finishes them
   uint32_t last_id_ = 0;
 };
 
 TEST_CASE("damaged frames cost their sender its link and nothing else") {
   std::set<std::string> faults;
   for_each_seed(1500, [&](Dice& dice) { Sabotage(dice).run(faults); });
-  if (runs_every_seed()) CHECK(faults.size() >= 15);
+  if (runs_every_seed()) {
+    CHECK(faults.size() >= 15);
+    for (const char* fault :
+         {"a post makes no sense", "a post has no data", "a post lies outside its area",
+          "it saw pages that were never shown"}) {
+      CHECK_MESSAGE(faults.contains(fault), fault);
+    }
+  }
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "engine/engine.hpp"
+#include "jobs.hpp"
 #include "parcel.hpp"
 #include "real_links.hpp"
 #include "shortage.hpp"
@@ -193,6 +194,42 @@ TEST_CASE("ranks that all send first do not deadlock" * doctest::test_suite("thr
       }));
     }
     for (auto& thread : threads) thread.get();
+  });
+}
+
+void run_jobs(Member& member, Group& group, Dice jobs, Dice dice) {
+  for (uint32_t id = 0; id < 30; ++id) {
+    Part part(Job::any(jobs, id), group, member.engine->rank(),
+              static_cast<int>(group.members.size()), dice);
+    if (dice.one_in(10)) std::this_thread::sleep_for(std::chrono::microseconds(dice.below(3000)));
+    member.engine->start(part);
+    member.wait_for([&] { return part.finished(); });
+    member.engine->with_protocol([](Protocol&) {});  // as reaping does
+    REQUIRE(part.outcome == Outcome::kDone);
+    REQUIRE(part.is_right());
+    part.overwrite();
+  }
+}
+
+TEST_CASE("the collectives of two groups share the areas" * doctest::test_suite("threads")) {
+  for_each_seed(6, [](Dice& dice) {
+    std::vector<Member> job = make_job(2 + dice.below(2), dice.one_of({0U, 256U << 20}), dice);
+    const Areas areas(static_cast<int>(job.size()), Areas::any_size(dice));
+    for (Member& member : job) {
+      member.engine->with_protocol([&](Protocol& rank) { areas.attach_to(rank); });
+    }
+    std::vector<std::future<void>> threads;
+    for (const uint64_t context : {2U, 4U}) {
+      const Dice jobs(dice.next());
+      for (Member& member : job) {
+        Group& group = *member.engine->with_protocol(
+            [&](Protocol& rank) { return rank.join(context, member.group->members); });
+        threads.push_back(
+            in_thread(run_jobs, std::ref(member), std::ref(group), jobs, Dice(dice.next())));
+      }
+    }
+    for (auto& thread : threads) thread.get();
+    for (Member& member : job) CHECK(member.close().sends.empty());
   });
 }
 
