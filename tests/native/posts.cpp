@@ -134,6 +134,29 @@ TEST_CASE("a loan that was revoked is an error, though the abort has not come ye
   host.cluster.require_whole_area(0);
 }
 
+TEST_CASE("a reader that is cut off can trust what is in the area, but no loan") {
+  Host host(2);
+  const Job job{.shape = Shape::kFanOut, .piece = Host::kLargestPost};
+  const Job copied{.shape = Shape::kFanOut, .id = 1};
+  const std::shared_ptr<Pages> pages = Pages::create(job.nbytes());
+  host.cluster.posts(0).shown.show(1, *pages);
+  host.cluster.settle();
+  host.start(0, copied, 0);
+  Part& lender = host.lend(pages, job, 1);
+  host.cluster.settle();
+  host.cluster.cut(0, 1);
+  host.cluster.run(0);
+  REQUIRE(lender.finished());
+  lender.overwrite();
+  Area& area = host.cluster.posts(0).area;
+  while (const auto unit = area.take(0)) std::memset(area.data(*unit), 0xff, copied.nbytes());
+  const Part& of_area = host.start(1, copied, 0);
+  const Part& of_loan = host.start(1, job, 1);
+  host.cluster.settle();
+  Host::require_right(of_area);
+  CHECK(of_loan.outcome == Outcome::kPeerLost);
+}
+
 TEST_CASE("pages stay shown while any mapping of their memory is left") {
   Host host(2);
   const Job job{.shape = Shape::kFanOut, .piece = Host::kLargestPost};

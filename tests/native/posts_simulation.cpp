@@ -29,15 +29,19 @@ class Workload {
     for (int rank = 0; rank < size_; ++rank) {
       callers_[rank].blocks = dice.one_in(2);
       callers_[rank].is_late = dice.one_in(3);
+      prepare_parts(rank);
     }
+    cluster_.settle();
   }
 
   // Returns how many calls failed.
   size_t run() {
     INFO("trouble ", static_cast<int>(trouble_), " at rank ", culprit_, " of ", size_);
-    const int strike_at = dice_.below(dice_.one_of({60, 400}));
+    int strike_at = dice_.below(dice_.one_of({60, 400, 400}));
+    const bool aims_at_a_loan = !dice_.one_in(3);
     int stopped = kAny;
     for (int steps = 0; steps < 500; ++steps) {
+      if (aims_at_a_loan && is_lending(culprit_)) strike_at = std::min(strike_at, steps);
       if (steps == strike_at) strike();
       if (dice_.one_in(60)) stopped = dice_.below(size_ + 1);
       const int rank = dice_.below(size_);
@@ -55,6 +59,7 @@ class Workload {
   using Shape = Job::Shape;
   struct Calls {
     std::deque<Part> parts;
+    size_t started = 0;
     size_t checked = 0;
     bool has_failed = false;
   };
@@ -98,15 +103,35 @@ class Workload {
     return job;
   }
 
+  void prepare_parts(int rank) {
+    for (const size_t group : {0U, 1U}) {
+      for (size_t index = 0; index < jobs_[group].size(); ++index) {
+        const Part& part = callers_[rank].in_group[group].parts.emplace_back(
+            job_of(rank, group, index), *cluster_[rank].groups[group], rank, size_, dice_);
+        // As if an earlier call had used the array, so that its first piece can be lent.
+        if (part.buffers[0] == nullptr || part.buffers[0]->shared.empty() || dice_.one_in(4))
+          continue;
+        Posts& posts = cluster_.posts(rank);
+        for (int peer = 0; peer < size_; ++peer) {
+          if (posts.reaches(peer)) posts.shown.show(peer, *part.buffers[0]->shared[0].pages);
+        }
+      }
+    }
+  }
+  bool is_lending(int rank) {
+    Area& area = cluster_.posts(rank).area;
+    return std::ranges::any_of(area.holds(), [&](const Area::Hold& hold) {
+      return hold.is_lent && hold.context == cluster_[rank].groups[1]->context;
+    });
+  }
+
   bool call(int rank, size_t group) {
     Caller& caller = callers_[rank];
     Calls& calls = caller.in_group[group];
-    const size_t index = calls.parts.size();
+    const size_t index = calls.started;
     if (index == jobs_[group].size() || (caller.blocks && calls.checked < index)) return false;
     if (group == 0 && caller.is_late && caller.in_group[1].checked < jobs_[1].size()) return false;
-    Part& part = calls.parts.emplace_back(job_of(rank, group, index), *cluster_[rank].groups[group],
-                                          rank, size_, dice_);
-    if (!cluster_.try_start(rank, part)) calls.parts.pop_back();  // so it is called again
+    if (cluster_.try_start(rank, calls.parts[index])) ++calls.started;  // or it is called again
     return true;
   }
   void step(int rank) {
@@ -139,7 +164,7 @@ class Workload {
       case Trouble::kCut: cluster_.cut(culprit_, (culprit_ + 1) % size_); break;
       case Trouble::kTimeout:
       case Trouble::kInterrupt:
-        if (calls.checked == calls.parts.size()) break;
+        if (calls.checked == calls.started) break;
         protocol.withdraw(calls.parts[calls.checked], expected_at(culprit_));
         break;
       default: break;
@@ -180,7 +205,7 @@ class Workload {
   bool take_results(int rank) {
     bool any = false;
     for (Calls& calls : callers_[rank].in_group) {
-      for (; calls.checked < calls.parts.size(); ++calls.checked, any = true) {
+      for (; calls.checked < calls.started; ++calls.checked, any = true) {
         Part& part = calls.parts[calls.checked];
         if (!part.finished()) break;
         INFO("rank ", rank, ", ", *part.plan->call, " number ", part.number, ": ", part.detail);
