@@ -82,7 +82,7 @@ void Layout::scatter_regions(size_t offset, const char* from, size_t nbytes) con
     if (region.strides != nullptr) {
       region.strides->scatter(region.data, region.skipped + within, from, part);
     } else {
-      copy_bytes(region.data + within, from, part, reuse());
+      copy_bytes(region.data + within, from, part, loop());
     }
     from += part;
     return true;

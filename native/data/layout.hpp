@@ -68,7 +68,7 @@ class Layout {
   }
   void scatter(size_t offset, const char* from, size_t nbytes) const {
     if (nbytes == 0) return;
-    if (is_one_run()) return copy_bytes(regions_[0].data + offset, from, nbytes, reuse());
+    if (is_one_run()) return copy_bytes(regions_[0].data + offset, from, nbytes, loop());
     scatter_regions(offset, from, nbytes);
   }
 
@@ -84,7 +84,9 @@ class Layout {
   static constexpr size_t kUncachedBytes = size_t{16} << 20;
 
   bool is_one_run() const { return contiguous_ && regions_.size() == 1; }
-  Reuse reuse() const { return nbytes_ >= kUncachedBytes ? Reuse::kLate : Reuse::kSoon; }
+  CopyLoop loop() const {
+    return nbytes_ >= kUncachedBytes ? CopyLoop::kAroundCache : CopyLoop::kPlain;
+  }
   void gather_regions(size_t offset, char* to, size_t nbytes) const;
   void scatter_regions(size_t offset, const char* from, size_t nbytes) const;
 

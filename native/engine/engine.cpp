@@ -114,6 +114,7 @@ bool Engine::wait(Condition is_over, Wait& wait, int64_t until) {
   const Guard guard(*this);
   count_wait();
   waiters_.store(waiters_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
+  protocol_.outbox.set_awaited(true);
   bool over = is_over();
   while (!over && !stopped_) {
     const bool moved = progress();
@@ -131,6 +132,7 @@ bool Engine::wait(Condition is_over, Wait& wait, int64_t until) {
     }
   }
   waiters_.store(waiters_.load(std::memory_order_relaxed) - 1, std::memory_order_relaxed);
+  protocol_.outbox.set_awaited(waiters_.load(std::memory_order_relaxed) > 0);
   return over || is_over();
 }
 

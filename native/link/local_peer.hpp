@@ -94,6 +94,12 @@ class alignas(128) Receipts {
   std::atomic<bool> wish_;
 };
 
+struct RouteTrial {
+  bool streams = false;
+  uint8_t kind = 0;
+  int64_t began_ns = 0;  // 0 unless it is timed
+};
+
 enum class Direction : bool { kPull, kPush };
 
 class LocalPeer {
@@ -107,8 +113,11 @@ class LocalPeer {
   // True on exactly one side.
   virtual bool takes_front() const = 0;
 
-  // Whether a payload goes faster through the link than by the copies below, if both sides attend.
-  virtual bool streams_faster(size_t /*nbytes*/) const { return false; }
+  // Whether to ask for a payload through the link, given that its sender attends to it. The other
+  // way is one copy: out of pages that `is_mapped`, or by cross-memory attach.
+  virtual RouteTrial choose_route(size_t nbytes, bool is_mapped) = 0;
+  // The payload has landed, and its trial was timed.
+  virtual void end_trial(const RouteTrial& /*trial*/, size_t /*nbytes*/) {}
 
   // Cross-memory attach. `theirs` holds addresses in the peer. A refusal turns it off for good.
   virtual bool can_copy() const = 0;

@@ -19,8 +19,16 @@ __attribute__((target("avx2"))) __m256i load(const char* from) {
   return _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
 }
 
-// These three copy an even number of steps.
-//
+// These four copy an even number of steps.
+__attribute__((target("avx2"))) void copy_plainly(char* to, const char* from, size_t nbytes) {
+  for (size_t step = 0; step < nbytes; step += kStep) {
+    for (size_t at = step; at < step + kStep; at += sizeof(__m256i)) {
+      _mm256_storeu_si256(reinterpret_cast<__m256i*>(to + at), load(from + at));
+    }
+    asm("");  // or the compiler would make a memcpy of it
+  }
+}
+
 // The processor prefetches within each page that is being read, so reading two runs in turn keeps
 // more lines on their way from another core than software prefetches do.
 __attribute__((target("avx2"))) void copy_in_two_runs(char* to, const char* from, size_t nbytes) {
@@ -69,29 +77,32 @@ bool has_avx2() {
 
 }  // namespace
 
-void copy_large(char* to, const char* from, size_t nbytes, Reuse reuse) {
+void copy_large(char* to, const char* from, size_t nbytes, CopyLoop loop) {
   if (!has_avx2()) {
     std::memcpy(to, from, nbytes);
     return;
   }
-  const size_t lead = reuse != Reuse::kLate ? 0 : -reinterpret_cast<uintptr_t>(to) % kCacheLine;
-  const size_t body = (nbytes - lead) / (2 * kStep) * (2 * kStep);
+  const size_t lead = -reinterpret_cast<uintptr_t>(to) % kCacheLine;
+  size_t body = (nbytes - lead) / (2 * kStep) * (2 * kStep);
   std::memcpy(to, from, lead);
-  if (reuse == Reuse::kSoon) {
-    copy_in_two_runs(to + lead, from + lead, body);
-  } else if (reuse == Reuse::kSoonByPeer) {
-    copy_with_prefetch(to + lead, from + lead, body);
-  } else {
-    copy_around_cache(to + lead, from + lead, body);
-  }
   std::memcpy(to + lead + body, from + lead + body, nbytes - lead - body);
+  to += lead;
+  from += lead;
+  switch (loop) {
+    case CopyLoop::kPlain: return copy_plainly(to, from, body);
+    case CopyLoop::kTwoRuns: return copy_in_two_runs(to, from, body);
+    case CopyLoop::kPrefetching: return copy_with_prefetch(to, from, body);
+    case CopyLoop::kAroundCache: return copy_around_cache(to, from, body);
+    case CopyLoop::kString:
+      asm volatile("rep movsb" : "+D"(to), "+S"(from), "+c"(body) : : "memory");
+  }
 }
 
 const char* copy_routine() { return has_avx2() ? "avx2" : "memcpy"; }
 
 #else
 
-void copy_large(char* to, const char* from, size_t nbytes, Reuse /*reuse*/) {
+void copy_large(char* to, const char* from, size_t nbytes, CopyLoop /*loop*/) {
   std::memcpy(to, from, nbytes);
 }
 

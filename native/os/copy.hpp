@@ -9,14 +9,17 @@ namespace tw {
 
 inline constexpr size_t kCacheLine = 64;
 
-// When the destination of a copy will be read.
-enum class Reuse : uint8_t {
-  kSoon,
-  kSoonByPeer,  // so the source is ours, and not in another core's cache
-  kLate,        // after it would have left the cache
+enum class CopyLoop : uint8_t {
+  kPlain,
+  kString,       // `rep movsb`, which may store a line without fetching it first
+  kTwoRuns,      // for a source in another core's cache
+  kPrefetching,  // for a destination in another core's cache
+  kAroundCache,  // for a destination that will have left the cache before it is read
 };
+inline constexpr uint8_t kCopyLoops = 5;
 
-void copy_large(char* to, const char* from, size_t nbytes, Reuse reuse);
+// Of at least 2 KiB.
+void copy_large(char* to, const char* from, size_t nbytes, CopyLoop loop);
 
 // memcpy without the call where there are at most 32 bytes, as in most heads and descriptions.
 [[gnu::always_inline]] inline void copy_few(void* to, const void* from, size_t nbytes) {
@@ -38,11 +41,12 @@ void copy_large(char* to, const char* from, size_t nbytes, Reuse reuse);
 
 // memcpy, but with vector loops where the C library would use `rep movsb`, which is slow when
 // the lines are in another core's cache or the two sides are aligned differently.
-inline void copy_bytes(char* to, const char* from, size_t nbytes, Reuse reuse = Reuse::kSoon) {
+inline void copy_bytes(char* to, const char* from, size_t nbytes,
+                       CopyLoop loop = CopyLoop::kPlain) {
   if (nbytes < 2048) {
     copy_few(to, from, nbytes);
   } else {
-    copy_large(to, from, nbytes, reuse);
+    copy_large(to, from, nbytes, loop);
   }
 }
 

@@ -59,7 +59,8 @@ struct Transfer {
   uint32_t slot;
   uint32_t spans;
   uint16_t shared_spans;
-  uint16_t given_away;
+  uint8_t given_away;
+  uint8_t attended = 0;  // a call is likely to be waiting for it, so a stream would not be held up
 };
 
 struct Span {

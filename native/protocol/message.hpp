@@ -3,6 +3,7 @@
 #pragma once
 
 #include "data/storage.hpp"
+#include "link/local_peer.hpp"
 #include "protocol/address.hpp"
 #include "protocol/frames.hpp"
 #include "protocol/intrusive_list.hpp"
@@ -16,6 +17,8 @@ struct Fetch : BorrowsFromReserve {
   uint32_t id = 0;
   uint32_t slot = kNoSlot;
   bool given_away = false;
+  bool attended = false;
+  RouteTrial trial;
   Layout remote;  // the payload in the sender, if it allows a direct copy
   SmallVector<SharedSpan, 1> shared;
 

@@ -41,7 +41,7 @@ class FakeLink final : public Link, public LocalPeer {
       : peer_(peer), takes_front_(rank <= peer), out_(out), in_(in), wiring_(wiring), dice_(dice) {}
 
   size_t eager_limit() const override { return wiring_.eager_limit; }
-  bool has_room_for(size_t nbytes) override { return streams_faster(nbytes) && dice_.one_in(2); }
+  bool has_room_for(size_t nbytes) override { return nbytes <= wiring_.roomy_up_to && dice_.one_in(2); }
   LocalPeer* local_peer() override { return wiring_.local ? this : nullptr; }
   bool has_backlog() const override { return false; }
 
@@ -76,7 +76,9 @@ class FakeLink final : public Link, public LocalPeer {
   Receipts& our_receipts() override { return out_.receipts; }
   Receipts& their_receipts() override { return in_.receipts; }
   bool takes_front() const override { return takes_front_; }
-  bool streams_faster(size_t nbytes) const override { return nbytes <= wiring_.roomy_up_to; }
+  RouteTrial choose_route(size_t nbytes, bool /*is_mapped*/) override {
+    return {.streams = nbytes <= wiring_.roomy_up_to};
+  }
   bool can_copy() const override { return wiring_.can_copy; }
   bool copy(Direction direction, const Layout& ours, const Layout& theirs, size_t offset,
             size_t nbytes) override {

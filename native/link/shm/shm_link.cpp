@@ -91,6 +91,7 @@ ShmLink::ShmLink(Setup setup)
       cells_(records(false) + ring_bytes_,
              (mapping_.size() - 2 * (sizeof(Side) + ring_bytes_)) / kCellBytes, takes_front_,
              ours_.returned, theirs_.returned),
+      route_tuner_(cells_.most_held_bytes() / 2),
       doorbell_(std::move(setup.doorbell)),
       pid_(setup.pid) {
   madvise(mapping_.data(), mapping_.size(), MADV_DONTFORK);
@@ -112,8 +113,6 @@ Receipts& ShmLink::their_receipts() { return theirs_.receipts; }
 bool ShmLink::has_room_for(size_t nbytes) {
   return nbytes <= kEagerLimitInCells && backlog_.empty() && cells_.can_hold(nbytes);
 }
-
-bool ShmLink::streams_faster(size_t nbytes) const { return nbytes <= cells_.most_held_bytes(); }
 
 // Small pieces let the reader start early; large ones cost less per byte.
 size_t ShmLink::piece_bytes(const Layout& data, size_t offset) const {
@@ -196,11 +195,8 @@ size_t ShmLink::put_in_cell(uint32_t stream, const Layout& data, size_t offset) 
   writer_.prepare();
   const Cells::Taken cell = cells_.take();
   const size_t piece = std::min(bytes_per_cell(data.nbytes()), data.nbytes() - offset);
-  if (cell.read_here) {
-    gather_for_peer(data, offset, cells_.data(cell.index), piece, Reuse::kSoonByPeer);
-  } else {
-    copy_tuner_.gather(data, offset, cells_.data(cell.index), piece);
-  }
+  (cell.read_here ? refill_tuner_ : fill_tuner_)
+      .gather(data, offset, cells_.data(cell.index), piece);
   const FilledCell filled{.index = cell.index, .nbytes = static_cast<uint32_t>(piece)};
   std::memcpy(body, &filled, sizeof filled);
   writer_.publish(header);
@@ -212,7 +208,7 @@ size_t ShmLink::put_in_ring(uint32_t stream, const Layout& data, size_t offset) 
   const RecordHeader header = record(RecordHeader::kData, piece, stream);
   char* body = backlog_.empty() ? writer_.reserve(header) : nullptr;
   if (body == nullptr) return 0;
-  copy_tuner_.gather(data, offset, body, piece);
+  fill_tuner_.gather(data, offset, body, piece);
   writer_.publish(header);
   return piece;
 }
@@ -304,9 +300,9 @@ void ShmLink::deliver_part(RecordHeader header, ByteView part, LinkSink& sink) {
   decltype(partial_frame_)().swap(partial_frame_);
 }
 
-void ShmLink::deliver_data(uint32_t stream, ByteView data, LinkSink& sink) const {
+void ShmLink::deliver_data(uint32_t stream, ByteView data, LinkSink& sink) {
   const Landing landing = sink.landing(peer_, stream, data.size());
-  landing.layout->scatter(landing.offset, data.data(), data.size());
+  read_tuner_.scatter(*landing.layout, landing.offset, data.data(), data.size());
   sink.on_landed(peer_, stream, data.size());
 }
 

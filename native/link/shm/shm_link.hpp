@@ -9,6 +9,7 @@
 #include "link/copy_tuner.hpp"
 #include "link/shm/cells.hpp"
 #include "link/shm/ring.hpp"
+#include "link/shm/route_tuner.hpp"
 #include "link/socket_link.hpp"
 #include "os/mapping.hpp"
 #include "os/poller.hpp"
@@ -53,7 +54,12 @@ class ShmLink final : public SocketLink, public LocalPeer {
   Receipts& our_receipts() override;
   Receipts& their_receipts() override;
   bool takes_front() const override { return takes_front_; }
-  bool streams_faster(size_t nbytes) const override;
+  RouteTrial choose_route(size_t nbytes, bool is_mapped) override {
+    return route_tuner_.begin(nbytes, is_mapped);
+  }
+  void end_trial(const RouteTrial& trial, size_t nbytes) override {
+    route_tuner_.end(trial, nbytes);
+  }
   bool can_copy() const override { return pid_ != 0; }
   bool copy(Direction direction, const Layout& ours, const Layout& theirs, size_t offset,
             size_t nbytes) override;
@@ -80,7 +86,7 @@ class ShmLink final : public SocketLink, public LocalPeer {
   void wake_if(uint32_t reason);
   void deliver(RecordHeader header, LinkSink& sink);
   void deliver_part(RecordHeader header, ByteView part, LinkSink& sink);
-  void deliver_data(uint32_t stream, ByteView data, LinkSink& sink) const;
+  void deliver_data(uint32_t stream, ByteView data, LinkSink& sink);
   bool peer_is_alive();
 
   int peer_;
@@ -92,7 +98,10 @@ class ShmLink final : public SocketLink, public LocalPeer {
   RingWriter writer_;
   RingReader reader_;
   Cells cells_;
-  CopyTuner copy_tuner_;
+  CopyTuner fill_tuner_;    // for what the peer read last
+  CopyTuner refill_tuner_;  // for cells that we read last
+  CopyTuner read_tuner_;
+  RouteTuner route_tuner_;
   Doorbell doorbell_;
   pid_t pid_;
   SureDeque<BacklogRecord> backlog_;

@@ -23,7 +23,8 @@ std::optional<uint64_t> sent_for(int64_t tag, uint64_t number) {
 }
 
 PlanRun::PlanRun(RunContext& context, Collective& collective, PostQueues& queues)
-    : p2p_(context.p2p),
+    : context_(context),
+      p2p_(context.p2p),
       posts_(context.posts),
       collective_(collective),
       group_(*collective.group),
@@ -87,10 +88,7 @@ size_t PlanRun::compute(const PlanStep& step) {
   const Range out = operand(0);
   if (step.action == Action::kCopy) {
     const Range from = operand(1);
-    const bool is_in_place =
-        out.layout.run_at(out.offset, nbytes) != nullptr &&
-        out.layout.run_at(out.offset, nbytes) == from.layout.run_at(from.offset, nbytes);
-    if (!is_in_place) copy_between(out.layout, out.offset, from.layout, from.offset, nbytes);
+    context_.copy_tuner.copy_between(out.layout, out.offset, from.layout, from.offset, nbytes);
   } else if (step.action == Action::kDivide) {
     reduce_ranges(plan_.reducer, out, out, out, step.peer);
   } else {

@@ -21,6 +21,8 @@ struct RunContext {
 
   PointToPoint& p2p;
   Posts posts;
+  CopyTuner read_tuner;  // out of posts
+  CopyTuner copy_tuner;  // within this rank's memory
   std::unique_ptr<Storage> spare_scratch;
 };
 
@@ -104,6 +106,7 @@ class PlanRun {
   bool close(const Post& post);
   bool retire_messages();
 
+  RunContext& context_;
   PointToPoint& p2p_;
   Posts& posts_;
   Collective& collective_;

@@ -184,7 +184,7 @@ bool PlanRun::take(const Take& take, const Post& post) {
     borrowed_[borrowed_.size() - 1].scratch_offset = to.offset;
     return true;
   } else {
-    to.layout.scatter(to.offset, data, nbytes);
+    context_.read_tuner.scatter(to.layout, to.offset, data, nbytes);
   }
   return close(borrowed_.pop_back().post);
 }

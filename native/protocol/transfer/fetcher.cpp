@@ -113,18 +113,26 @@ void Fetcher::start(Message& message, const Layout& target) {
 }
 
 void Fetcher::choose_route(Message& message) {
-  const Fetch& fetch = *message.fetch;
+  Fetch& fetch = *message.fetch;
   const Layout& target = *fetch.target;
   if (fetch.given_away && !fetch.shared.empty() && !message.into_buffer) {
     if (!start_from_idle_pages(message)) ask(message, Route::kHandOff);
-  } else if (all_shared(message)) {
-    if (!start_from_views(message)) ask(message, Route::kView);
-  } else if (fetch.remote.nbytes() > 0 && suits_direct_copy(target) &&
-             peers_[message.address.peer].link->local_peer()->can_copy() &&
-             !target.regions_overlap()) {  // leaves that alias are written in order
-    start_direct(message);
-  } else {
+    return;
+  }
+  LocalPeer& local_peer = *peers_[message.address.peer].link->local_peer();
+  const bool is_mapped = all_shared(message);
+  const bool takes_one_copy =
+      is_mapped ||
+      (fetch.remote.nbytes() > 0 && suits_direct_copy(target) && local_peer.can_copy() &&
+       !target.regions_overlap());  // leaves that alias are written in order
+  if (takes_one_copy && fetch.attended)
+    fetch.trial = local_peer.choose_route(message.nbytes, is_mapped);
+  if (!takes_one_copy || fetch.trial.streams) {
     ask(message, Route::kStream);
+  } else if (!is_mapped) {
+    start_direct(message);
+  } else if (!start_from_views(message)) {
+    ask(message, Route::kView);
   }
 }
 
@@ -325,7 +333,7 @@ bool Fetcher::copy_piece(Message& message) {
   }
   const size_t piece = std::min(kPieceBytes, fetch.expected - fetch.landed);
   fetch.touched_target = true;
-  copy_between(*fetch.target, fetch.landed, fetch.local, fetch.landed, piece);
+  copy_tuner_.copy_between(*fetch.target, fetch.landed, fetch.local, fetch.landed, piece);
   fetch.landed += piece;
   if (fetch.landed < fetch.expected) return true;
   if (fetch.route == Route::kLocal) return false;
@@ -354,6 +362,9 @@ bool Fetcher::advance() {
 
 void Fetcher::land(Message& message) {
   Traffic& traffic = peers_[message.address.peer].traffic;
+  if (const RouteTrial& trial = message.fetch->trial; trial.began_ns != 0) {
+    peers_[message.address.peer].link->local_peer()->end_trial(trial, message.nbytes);
+  }
   switch (message.fetch->route) {
     case Route::kStream: ++traffic.streamed; break;
     case Route::kDirect: ++traffic.copied_directly; break;

@@ -5,6 +5,7 @@
 #include <functional>
 
 #include "data/pages.hpp"
+#include "link/copy_tuner.hpp"
 #include "os/huge_pages.hpp"
 #include "protocol/message.hpp"
 #include "protocol/peer_table.hpp"
@@ -76,6 +77,7 @@ class Fetcher {
   std::function<void(Message&)> on_landed_;
   std::vector<Source> sources_;
   SureDeque<Message*> copying_;
+  CopyTuner copy_tuner_;
   HugePages huge_pages_;
   size_t under_way_ = 0;
 };

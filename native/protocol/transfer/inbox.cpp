@@ -188,6 +188,7 @@ void Inbox::read_transfer(Reader& reader, Message& message, bool offered) {
   fetch.id = transfer.id;
   fetch.slot = transfer.slot;
   fetch.given_away = transfer.given_away != 0;
+  fetch.attended = transfer.attended != 0;
   if (transfer.spans > 0) {
     read_spans(reader.take(transfer.spans * sizeof(Span)), transfer.nbytes, fetch.remote);
   }

@@ -20,12 +20,6 @@ size_t cost_of(const Value& value) {
   return holding_cost(value.description.size(), value.layout.nbytes());
 }
 
-// A stream needs the sender's attention, which only a blocked call is sure to give.
-bool should_stream(const Operation& send, const LocalPeer& local_peer) {
-  const bool hands_off = send.gives_away && !send.value.shared.empty();
-  return !send.detached && !hands_off && local_peer.streams_faster(send.value.layout.nbytes());
-}
-
 }  // namespace
 
 uint32_t Outbox::next_id() {
@@ -110,8 +104,9 @@ void Outbox::write_offer(const Outgoing& outgoing) {
   Link& link = *peers_[send.address.peer].link;
   Transfer transfer{value.layout.nbytes(), send.transfer_id, outgoing.slot, 0, 0, send.gives_away};
   if (outgoing.slot != kNoSlot) slot_of(outgoing).offer(send.transfer_id);
-  if (outgoing.slot != kNoSlot && send.staging == nullptr &&
-      !should_stream(send, *link.local_peer())) {
+  if (outgoing.slot != kNoSlot && send.staging == nullptr) {
+    // A program that waited for its last `isend` will probably wait for this one.
+    transfer.attended = !send.detached || destination(send.address.peer).last_was_awaited;
     if (link.local_peer()->can_copy() && suits_direct_copy(value.layout)) {
       transfer.spans = static_cast<uint32_t>(value.layout.regions().size());
     }
@@ -334,6 +329,7 @@ void Outbox::finish(Outgoing& outgoing, Outcome outcome) {
   const int peer = send.address.peer;
   forget(outgoing);
   if (outcome == Outcome::kDone) peers_[peer].traffic.count_sent(send.value.layout.nbytes());
+  if (send.detached) destination(peer).last_was_awaited = is_awaited_;
   send.matched.peer = peer;
   operations_.finish(send, outcome);
 }

@@ -29,6 +29,8 @@ class Outbox {
   void on_done(int peer, uint32_t id);
   void on_credit(int peer, uint64_t nbytes);
 
+  // Whether some call is blocked, and so moves every stream along.
+  void set_awaited(bool is_awaited) { is_awaited_ = is_awaited; }
   // Moves one piece to each peer that is due one.
   bool advance();
   bool has_work() const { return moving_ > 0; }
@@ -57,6 +59,7 @@ class Outbox {
     SureDeque<Outgoing*> moving;
     SureVector<uint32_t> free_slots;
     uint32_t fresh_slot = 0;
+    bool last_was_awaited = false;  // of the requests that were offered
     SureHashMap<uint64_t, std::weak_ptr<const Segment>> viewed;
   };
   enum class Step : uint8_t {
@@ -87,6 +90,7 @@ class Outbox {
   SureHashMap<uint32_t, Outgoing> outgoing_;
   uint32_t last_id_ = 0;
   size_t moving_ = 0;
+  bool is_awaited_ = false;
 };
 
 }  // namespace tw

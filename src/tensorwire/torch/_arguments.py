@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
-from tensorwire.lowlevel import Op, plain_tensor
+from tensorwire.lowlevel import Op, Split, plain_tensor
 
 _OPS: dict[Any, Op] = {
     ReduceOp.SUM: "sum",
@@ -78,13 +78,14 @@ def read_options(*given: Any, **named: Any) -> Options:
     return Options(name, root, seconds(timeout), blocking)
 
 
-def split_counts(tensor: Tensor, rows: Sequence[int], size: int) -> list[int]:
-    """The elements in each part when axis 0 is cut into `rows`, or else evenly."""
+def split(tensor: Tensor, rows: Sequence[int], size: int) -> Tensor | Split:
+    """A part for each rank, with axis 0 cut into `rows`, or else evenly."""
     length = tensor.shape[0] if tensor.ndim else 1
     if not rows:
         if length % size:
             raise ValueError(f"axis 0 has {length} rows, which {size} ranks cannot share evenly")
-        rows = [length // size] * size
+        return tensor
     if len(rows) != size or sum(rows) != length:
         raise ValueError(f"split sizes {list(rows)} do not share {length} rows among {size} ranks")
-    return [int(count) * torch.Size(tensor.shape[1:]).numel() for count in rows]
+    row = torch.Size(tensor.shape[1:]).numel()
+    return Split(tensor, [int(count) * row for count in rows])

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 import tensorwire as tw
-from tensorwire.lowlevel import Split, fail_collectives, prepare, run_collective, start_collective
+from tensorwire.lowlevel import fail_collectives, prepare, run_collective, start_collective
 from tensorwire.torch import _sparse
 from tensorwire.torch._arguments import (
     Options,
@@ -20,7 +20,7 @@ from tensorwire.torch._arguments import (
     only,
     plain,
     read_options,
-    split_counts,
+    split,
 )
 from tensorwire.torch._dynamo import opaque
 from tensorwire.torch._overlap import check_independent
@@ -63,6 +63,32 @@ class CollectiveMethods(dist.ProcessGroup):
                 self._break_group(name)
             raise
 
+    def _call(
+        self,
+        name: str,
+        method: str,
+        arguments: tuple[Any, ...],
+        results: list[Tensor],
+        options: Options,
+    ) -> dist.Work:
+        """`_launch` for one of the communicator's own methods, which remember their plans."""
+        if self._broken_by is not None:
+            self._break_group(self._broken_by)
+        timeout, has_begun = options.timeout or self._timeout, False
+        try:
+            with profiled(name):
+                if options.blocking:
+                    getattr(self._comm, method)(*arguments, timeout=timeout)
+                    has_begun = True
+                    return Finished(results)
+                requests: list[Any] = [None]
+                requests[0], has_begun = getattr(self._comm, f"i{method}")(*arguments), True
+                return Collective(requests, results, timeout)
+        except BaseException as error:
+            if has_begun or not isinstance(error, _WITHOUT_EFFECT):
+                self._break_group(name)
+            raise
+
     def _break_group(self, name: str) -> None:
         """Fail this and every later collective on all ranks.
 
@@ -74,19 +100,16 @@ class CollectiveMethods(dist.ProcessGroup):
         self._broken_by = None
 
     def barrier(self, *args: Any, **kwargs: Any) -> dist.Work:
-        options = read_options(*args, **kwargs)
-        return self._launch("barrier", [prepare.barrier(self._comm)], [], options)
+        return self._call("barrier", "barrier", (), [], read_options(*args, **kwargs))
 
     def broadcast(self, tensors: Tensors, *args: Any, **kwargs: Any) -> dist.Work:
         x, options = only(tensors), read_options(*args, **kwargs)
-        call = prepare.broadcast_into(self._comm, x, options.root)
-        return self._launch("broadcast", [call], [x], options)
+        return self._call("broadcast", "broadcast_into", (x, options.root), [x], options)
 
     def allreduce(self, tensors: Tensors, *args: Any, **kwargs: Any) -> dist.Work:
         x, options = only(tensors), read_options(*args, **kwargs)
         if not x.is_sparse:
-            call = prepare.all_reduce(self._comm, x, options.op)
-            return self._launch("all_reduce", [call], [x], options)
+            return self._call("all_reduce", "all_reduce", (x, options.op), [x], options)
         if earlier := self._sparse_sums.get(id(x)):
             earlier.wait()  # The entries are read here and now, not when the call's turn comes.
         call = _sparse.all_reduce(self._comm, x, options.op)
@@ -110,25 +133,24 @@ class CollectiveMethods(dist.ProcessGroup):
 
     def reduce(self, tensors: Tensors, *args: Any, **kwargs: Any) -> dist.Work:
         x, options = only(tensors), read_options(*args, **kwargs)
-        call = prepare.reduce(self._comm, x, options.root, options.op)
-        return self._launch("reduce", [call], [x], options)
+        return self._call("reduce", "reduce", (x, options.root, options.op), [x], options)
 
     def gather(self, outputs: list[Any], inputs: Tensors, *args: Any, **kwargs: Any) -> dist.Work:
         outs, options = one_for_each(outputs), read_options(*args, **kwargs)
-        call = prepare.gather_into(self._comm, outs, only(inputs), options.root)
-        return self._launch("gather", [call], outs, options)
+        return self._call(
+            "gather", "gather_into", (outs, only(inputs), options.root), outs, options
+        )
 
     def scatter(self, outputs: Tensors, inputs: list[Any], *args: Any, **kwargs: Any) -> dist.Work:
         out, options = only(outputs), read_options(*args, **kwargs)
-        call = prepare.scatter_into(self._comm, out, one_for_each(inputs), options.root)
-        return self._launch("scatter", [call], [out], options)
+        arguments = out, one_for_each(inputs), options.root
+        return self._call("scatter", "scatter_into", arguments, [out], options)
 
     def allgather(
         self, outputs: list[Any], inputs: Tensors, *args: Any, **kwargs: Any
     ) -> dist.Work:
-        outs = one_for_each(outputs)
-        call = prepare.all_gather_into(self._comm, outs, only(inputs))
-        return self._launch("all_gather", [call], outs, read_options(*args, **kwargs))
+        outs, options = one_for_each(outputs), read_options(*args, **kwargs)
+        return self._call("all_gather", "all_gather_into", (outs, only(inputs)), outs, options)
 
     def allgather_coalesced(
         self, outputs: list[list[Tensor]], inputs: list[Tensor], *args: Any, **kwargs: Any
@@ -150,7 +172,8 @@ class CollectiveMethods(dist.ProcessGroup):
     def all_gather_single(
         self, output: Tensor, input: Tensor, *args: Any, **kwargs: Any
     ) -> dist.Work:
-        return self.all_gather_single_coalesced([output], [input], *args, **kwargs)
+        out, options = plain(output), read_options(*args, **kwargs)
+        return self._call("all_gather", "all_gather_into", (out, plain(input)), [out], options)
 
     def all_gather_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], *args: Any, **kwargs: Any
@@ -167,13 +190,15 @@ class CollectiveMethods(dist.ProcessGroup):
         self, outputs: Tensors, inputs: list[Any], *args: Any, **kwargs: Any
     ) -> dist.Work:
         out, options = only(outputs), read_options(*args, **kwargs)
-        call = prepare.reduce_scatter_into(self._comm, out, one_for_each(inputs), options.op)
-        return self._launch("reduce_scatter", [call], [out], options)
+        arguments = out, one_for_each(inputs), options.op
+        return self._call("reduce_scatter", "reduce_scatter_into", arguments, [out], options)
 
     def reduce_scatter_single(
         self, output: Tensor, input: Tensor, *args: Any, **kwargs: Any
     ) -> dist.Work:
-        return self.reduce_scatter_single_coalesced([output], [input], *args, **kwargs)
+        out, options = plain(output), read_options(*args, **kwargs)
+        arguments = out, plain(input), options.op
+        return self._call("reduce_scatter", "reduce_scatter_into", arguments, [out], options)
 
     def reduce_scatter_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], *args: Any, **kwargs: Any
@@ -189,9 +214,10 @@ class CollectiveMethods(dist.ProcessGroup):
     def alltoall(
         self, outputs: list[Tensor], inputs: list[Tensor], *args: Any, **kwargs: Any
     ) -> dist.Work:
-        outs = one_for_each(outputs)
-        call = prepare.all_to_all_into(self._comm, outs, one_for_each(inputs))
-        return self._launch("all_to_all", [call], outs, read_options(*args, **kwargs))
+        outs, options = one_for_each(outputs), read_options(*args, **kwargs)
+        return self._call(
+            "all_to_all", "all_to_all_into", (outs, one_for_each(inputs)), outs, options
+        )
 
     def all_to_all_single(
         self,
@@ -203,12 +229,10 @@ class CollectiveMethods(dist.ProcessGroup):
         **kwargs: Any,
     ) -> dist.Work:
         out, x, size = plain(output), plain(input), self._comm.size
-        call = prepare.all_to_all_into(
-            self._comm,
-            Split(out, split_counts(out, output_split_sizes, size)),
-            Split(x, split_counts(x, input_split_sizes, size)),
+        sides = split(out, output_split_sizes, size), split(x, input_split_sizes, size)
+        return self._call(
+            "all_to_all", "all_to_all_into", sides, [out], read_options(*args, **kwargs)
         )
-        return self._launch("all_to_all", [call], [out], read_options(*args, **kwargs))
 
     # The names that torch used before 2.13.
     _allgather_base = all_gather_single
