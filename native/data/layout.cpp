@@ -58,7 +58,7 @@ bool Layout::regions_overlap() const {
   return std::ranges::adjacent_find(ranges, overlap) != ranges.end();
 }
 
-char* Layout::run_at(size_t offset, size_t nbytes) const {
+char* Layout::run_among_regions(size_t offset, size_t nbytes) const {
   const Region& region = regions_[index_at(offset)];
   const size_t within = offset - region.offset;
   const bool whole = region.strides == nullptr && within + nbytes <= region.nbytes;

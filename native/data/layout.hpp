@@ -59,7 +59,10 @@ class Layout {
   void move_region(size_t index, char* data) { regions_[index].data = data; }
   bool regions_overlap() const;
   // The address of this range if it is one contiguous run, else null.
-  char* run_at(size_t offset, size_t nbytes) const;
+  char* run_at(size_t offset, size_t nbytes) const {
+    if (is_one_run() && offset + nbytes <= nbytes_) return regions_[0].data + offset;
+    return run_among_regions(offset, nbytes);
+  }
 
   void gather(size_t offset, char* to, size_t nbytes) const {
     if (nbytes == 0) return;
@@ -87,6 +90,7 @@ class Layout {
   CopyLoop loop() const {
     return nbytes_ >= kUncachedBytes ? CopyLoop::kAroundCache : CopyLoop::kPlain;
   }
+  char* run_among_regions(size_t offset, size_t nbytes) const;
   void gather_regions(size_t offset, char* to, size_t nbytes) const;
   void scatter_regions(size_t offset, const char* from, size_t nbytes) const;
 

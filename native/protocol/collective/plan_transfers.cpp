@@ -162,7 +162,7 @@ bool PlanRun::take(const Take& take, const Post& post) {
     start_message(step, take.repeat);
     return true;
   }
-  p2p_.peers[post.peer].traffic.count_received(post.head.nbytes);
+  posts_.count_received(post);
   // Among the borrowed, it is closed even if this throws.
   const char* data = posts_.open(post);
   borrowed_.push_back({.scratch_offset = SIZE_MAX, .data = data, .post = post});

@@ -21,6 +21,16 @@ void Posts::attach_area(int peer, Mapping memory) {
   other(peer).area = std::move(memory);
 }
 
+void Posts::trace(Kind kind, int peer, const PostHead& head) {
+  if (operations_.trace_clock == nullptr) return;
+  operations_.record(kind, Outcome::kDone, {head.context + 1, head.tag, peer}, head.nbytes, 0);
+}
+
+void Posts::count_received(const Post& post) {
+  peers_[post.peer].traffic.count_received(post.head.nbytes);
+  trace(Kind::kReceive, post.peer, post.head);
+}
+
 void Posts::announce(const Sending& sending, PostHead head) {
   head.context = sending.group.context;
   head.tag = sending.tag;
@@ -29,6 +39,7 @@ void Posts::announce(const Sending& sending, PostHead head) {
     peer.link->write({.head = bytes_of(head)});
     if (head.place == Place::kMessage) continue;
     peer.traffic.count_sent(head.nbytes);
+    trace(Kind::kSend, reader, head);
     if (head.place == Place::kNowhere) continue;
     area.hold({head.context, sending.round, reader, head.unit, head.place == Place::kPages});
   }

@@ -65,6 +65,7 @@ class Posts {
     return nullptr;
   }
   Post take_first_from(PostQueues& queues, int peer);
+  void count_received(const Post& post);
   // The data of a post that was taken, or null if that is out of reach. `close` must follow.
   const char* open(const Post& post);
   // False if the data may have changed while it was read.
@@ -91,6 +92,7 @@ class Posts {
   const Other& other(int peer) const { return others_[static_cast<size_t>(peer)]; }
   Other& other(int peer) { return others_[static_cast<size_t>(peer)]; }
   void announce(const Sending& sending, PostHead head);
+  void trace(Kind kind, int peer, const PostHead& head);
 
   PeerTable& peers_;
   OperationTable& operations_;
