@@ -163,7 +163,7 @@ bool PlanRun::take(const Take& take, const Post& post) {
     start_message(step, take.repeat);
     return true;
   }
-  p2p_.peers[post.peer].traffic.count_received(post.head.nbytes);
+  posts_.count_received(post);
   // Among the borrowed, it is closed even if this throws.
   const char* data = posts_.open(post);
   borrowed_.push_back({.scratch_offset = SIZE_MAX, .data = data, .post = post});
@@ -185,7 +185,7 @@ bool PlanRun::take(const Take& take, const Post& post) {
     borrowed_[borrowed_.size() - 1].scratch_offset = to.offset;
     return true;
   } else {
-    to.layout.scatter(to.offset, data, nbytes);
+    context_.read_tuner.scatter(to.layout, to.offset, data, nbytes);
   }
   return close(borrowed_.pop_back().post);
 }
