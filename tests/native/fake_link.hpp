@@ -43,7 +43,9 @@ class FakeLink final : public Link, public LocalPeer {
   void make_local() { wiring_.local = true; }
 
   size_t eager_limit() const override { return wiring_.eager_limit; }
-  bool has_room_for(size_t nbytes) override { return nbytes <= wiring_.roomy_up_to && dice_.one_in(2); }
+  bool has_room_for(size_t nbytes) override {
+    return nbytes <= wiring_.roomy_up_to && dice_.one_in(2);
+  }
   LocalPeer* local_peer() override { return wiring_.local ? this : nullptr; }
   bool has_backlog() const override { return false; }
 
