@@ -3,7 +3,7 @@
 The stages work on different chunks at once, and each rank carries a share of its host's traffic.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from tensorwire._comm.collectives.arithmetic import Arithmetic, combine_in_order
 from tensorwire._comm.collectives.on_host import reduce_rows, rows_of, share_rows
@@ -29,6 +29,8 @@ _SMALLEST_MESSAGE = 16 << 10  # Rather than go below this, fewer ranks carry.
 _CARRIED_BYTES = 2 << 20  # By one rank in a round, which bounds its scratch memory.
 _HOST_BYTES = 16 << 20  # By one host in a round, which bounds the number of steps.
 _GRAIN = 1024  # A multiple of every item size.
+_LINE = 64  # So is this.
+_MOST_ENDS = 4  # Rounds in which some part ends. Each costs phases with a step for every rank.
 
 _Chunk = Sequence[Span]
 
@@ -146,7 +148,7 @@ def reduce_scatter(place: Placement, spans: Sequence[Span], arithmetic: Arithmet
         return combine_in_order(terms, place.host, out, spare) + arithmetic.finish(out, place.size)
 
     return pipelined(
-        piecewise(spans, piece),
+        _side_by_side(spans, piece),
         [(1, swap_sums), (0, combine_here)],
         [(1, combine_sums), (0, set_aside)],
     )
@@ -165,7 +167,17 @@ def all_gather(place: Placement, parts: Sequence[Span]) -> list[Phase]:
     def share(chunk: _Chunk) -> list[Step]:
         return share_rows(place, rows_of([[chunk[rank] for rank in ranks] for ranks in carried]))
 
-    return pipelined(piecewise(parts, _piece_of_a_part(place)), [(0, cross), (1, share)], [])
+    return pipelined(_side_by_side(parts, _piece_of_a_part(place)), [(0, cross), (1, share)], [])
+
+
+def _side_by_side(parts: Sequence[Span], piece: int) -> Iterator[tuple[int, list[Span]]]:
+    """As `piecewise`, but parts of many sizes get pieces in proportion, and so end together."""
+    while len({part.nbytes // piece for part in parts}) > _MOST_ENDS:
+        repeats = -(-max(part.nbytes for part in parts) // piece)
+        parts = [part._replace(stride=part.nbytes // repeats // _LINE * _LINE) for part in parts]
+        yield repeats, [part.part(0, part.stride) for part in parts]
+        parts = [part.part(repeats * part.stride, part.nbytes) for part in parts]
+    yield from piecewise(parts, piece)
 
 
 def _piece_of_a_part(place: Placement) -> int:
