@@ -16,7 +16,7 @@ enum class Action : uint8_t {
   kBorrow,  // a receive into scratch memory that one kCopy or kReduce reads whole, and nothing else
   kReceiveValue,
   kReceiveHead,
-  kWait,
+  kWait,      // for all transfers so far, except empty sends, which only the end of a plan awaits
   kWaitNear,  // only for the transfers with ranks on this host
   kCopy,
   kReduce,

@@ -110,7 +110,7 @@ PlanRun::State PlanRun::run_steps() {
   while (effort_ < kPieceBytes && holdup_ == Holdup::kNone) {
     const PlanStep* step = current_step();
     if (step == nullptr) {
-      if (collect(false) && await_loans()) return State::kFinished;
+      if (collect(Awaited::kAll) && await_loans()) return State::kFinished;
       break;
     }
     if (step->sends()) {
@@ -118,7 +118,7 @@ PlanRun::State PlanRun::run_steps() {
     } else if (step->receives()) {
       receive(*step);
     } else if (step->waits()) {
-      if (!collect(step->action == Action::kWaitNear)) break;
+      if (!collect(step->action == Action::kWait ? Awaited::kData : Awaited::kNearData)) break;
       round_ = posts_.next_round();
     } else if (compute(*step) > 0) {
       continue;

@@ -60,6 +60,8 @@ class PlanRun {
  private:
   enum class Holdup : uint8_t { kNone, kArrivals, kRoom, kLoans, kStray, kFault };
 
+  enum class Awaited : uint8_t { kNearData, kData, kAll };
+
   struct Transfer : Operation {
     using Operation::Operation;
     const PlanStep* step = nullptr;
@@ -102,7 +104,7 @@ class PlanRun {
   void receive(const PlanStep& step);
   void start_message(const PlanStep& step, size_t repeat);
   void describe(Transfer& transfer, size_t repeat) const;
-  bool collect(bool near_only);
+  bool collect(Awaited awaited);
   bool take_posts();
   bool take(const Take& take, const Post& post);
   bool unpack(const PlanStep& step, ByteView packed);

@@ -234,9 +234,15 @@ bool PlanRun::retire_messages() {
 }
 
 // True once nothing is left to wait for.
-bool PlanRun::collect(bool near_only) {
+bool PlanRun::collect(Awaited awaited) {
   if (!take_posts() || !retire_messages()) return false;
-  const auto counts = [&](const auto& one) { return !near_only || one.step->is_near; };
+  const auto counts = [&](const auto& one) {
+    if (awaited == Awaited::kAll) return true;
+    // Plans send empty messages ahead of their receives, and there may be no credit to buffer them.
+    const PlanStep& step = *one.step;
+    const bool is_signal = step.sends() && !step.moves_value() && step.slices[0].nbytes == 0;
+    return !is_signal && (awaited == Awaited::kData || step.is_near);
+  };
   const bool waits = std::ranges::any_of(takes_, counts) || std::ranges::any_of(transfers_, counts);
   return !waits || hold_up(Holdup::kArrivals);
 }

@@ -159,6 +159,8 @@ void Outbox::on_go(int peer, const Control& head, ByteView body) {
   outgoing->committed = true;
   if (outgoing->slot == kNoSlot) peers_[peer].send_control(FrameType::kAccept, head.id, 0);
   if (route == Route::kView || route == Route::kHandOff) return pass_pages(*outgoing, route);
+  // Its receiver needs nothing more, and may be gone before our next turn.
+  if (outgoing->send->value.layout.nbytes() == 0) return finish(*outgoing, Outcome::kDone);
   move(*outgoing, route);
 }
 

@@ -125,13 +125,6 @@ def test_the_busiest_host_sends_little_more_than_it_must(form):
         assert max(job.sent.values()) <= 1.1 * least_sent(form, layout, nbytes), layout
 
 
-@pytest.mark.xfail(strict=True, reason="each host sends its own parts to all the others itself")
-@pytest.mark.parametrize("form", GATHERS)
-def test_small_hosts_relieve_a_large_one_in_an_all_gather(form):
-    job, nbytes = traffic(form, (4, 1, 1))
-    assert max(job.sent.values()) <= 1.1 * least_sent(form, (4, 1, 1), nbytes)
-
-
 @pytest.mark.parametrize("form", GATHERS)
 def test_a_gathered_part_crosses_to_each_of_unequal_hosts_once(form):
     for layout in UNEQUAL:
