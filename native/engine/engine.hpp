@@ -14,6 +14,7 @@
 #include "engine/fair_lock.hpp"
 #include "engine/link_set.hpp"
 #include "engine/notifier.hpp"
+#include "engine/spreader.hpp"
 
 namespace tw {
 
@@ -167,6 +168,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   uint64_t announced_changes_ = 0;
   std::condition_variable_any followers_wake_;
   Backoff backoff_;
+  Spreader spreader_;
   int64_t sockets_checked_ns_ = 0;
 
   std::thread progress_thread_;

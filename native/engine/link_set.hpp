@@ -28,6 +28,9 @@ class LinkSet {
   bool is_starved() const { return starved_; }
   // Fails the blocked calls that such a link has held up for long.
   void check_starved(int64_t now);
+  // This rank is among them.
+  std::span<const int> local_peers() const { return local_; }
+  SocketLink& link_to(int peer) { return *entry(peer).link; }
   bool has_remote() const { return !remote_.empty(); }
 
   // Asks peers to ring the doorbell. False if there is already something to do.

@@ -17,23 +17,24 @@ size_t kind_of(const Layout& data) {
 
 }  // namespace
 
-// `copy` returns whether the loop that it was given may be used again.
+// Stores around the cache have effects that no timing here shows. Their cost counts as so many
+// `quarters` of itself.
 template <class Copy>
-void CopyTuner::timed(size_t kind, size_t nbytes, Copy copy) {
+void CopyTuner::timed(size_t kind, size_t nbytes, int64_t quarters, Copy copy) {
   const Choice choice = choosers_[kind].next();
   const auto loop = static_cast<CopyLoop>(choice.way);
   const int64_t began = choice.is_timed ? now_ns() : 0;
-  const bool is_allowed = copy(loop);
+  copy(loop);
   if (!choice.is_timed) return;
   int64_t cost = (now_ns() - began) * 65536 / static_cast<int64_t>(nbytes);
-  // Going around the cache also slows whoever reads next, so it has to win clearly.
-  if (loop == CopyLoop::kAroundCache) cost += cost / 2;
-  choosers_[kind].note(choice.way, is_allowed ? cost : INT32_MAX);
+  if (loop == CopyLoop::kAroundCache) cost = cost * quarters / 4;
+  choosers_[kind].note(choice.way, cost);
 }
 
 void CopyTuner::gather_tuned(const Layout& data, size_t offset, char* to, size_t nbytes) {
   const char* run = data.run_at(offset, nbytes);
-  timed(run != nullptr ? kind_of(data) : kStrided, nbytes, [&](CopyLoop loop) {
+  constexpr int64_t kSlowsTheReader = 6;
+  timed(run != nullptr ? kind_of(data) : kStrided, nbytes, kSlowsTheReader, [&](CopyLoop loop) {
     if (run != nullptr) {
       copy_large(to, run, nbytes, loop);
     } else if (loop == CopyLoop::kPlain) {
@@ -46,18 +47,16 @@ void CopyTuner::gather_tuned(const Layout& data, size_t offset, char* to, size_t
         copy_bytes(to + done, relay.data(), part, loop);
       }
     }
-    return true;
   });
 }
 
 void CopyTuner::scatter_tuned(const Layout& data, size_t offset, const char* from, size_t nbytes) {
   char* run = data.run_at(offset, nbytes);
   if (run == nullptr) return data.scatter(offset, from, nbytes);
-  timed(kind_of(data), nbytes, [&](CopyLoop loop) {
-    // What fits in a cache should be there for the caller.
-    const bool is_allowed = loop != CopyLoop::kAroundCache || kind_of(data) == kLargest;
-    copy_large(run, from, nbytes, is_allowed ? loop : CopyLoop::kPlain);
-    return is_allowed;
+  // What fits in a cache should be there for the caller. What does not would only evict the rest.
+  const bool fits = kind_of(data) < kLargest;
+  timed(kind_of(data), nbytes, fits ? 400 : 3, [&](CopyLoop loop) {
+    copy_large(run, from, nbytes, fits && loop == CopyLoop::kAroundCache ? CopyLoop::kPlain : loop);
   });
 }
 

@@ -27,12 +27,12 @@ class CopyTuner {
   static constexpr size_t kWorthTuning = 4096;
 
   template <class Copy>
-  void timed(size_t kind, size_t nbytes, Copy copy);
+  void timed(size_t kind, size_t nbytes, int64_t quarters, Copy copy);
   void gather_tuned(const Layout& data, size_t offset, char* to, size_t nbytes);
   void scatter_tuned(const Layout& data, size_t offset, const char* from, size_t nbytes);
 
   // For payloads of four sizes, since that decides which cache they are in, and for strided ones.
-  std::array<Chooser<kCopyLoops, 5, 512>, 5> choosers_;
+  std::array<Chooser<kCopyLoops, 7, 1, 1024>, 5> choosers_;
 };
 
 }  // namespace tw

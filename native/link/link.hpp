@@ -71,6 +71,9 @@ class Link {
   // `kSureFrameBytes` can find no memory, and then nothing is written.
   virtual void write(const Frame& frame) = 0;
   virtual void write_with_data(const Frame& frame, uint32_t stream, const Layout& data) = 0;
+  // A `write` in two halves. Doing the first on several links overlaps their cache misses.
+  virtual void begin_write(const Frame& frame) { write(frame); }
+  virtual void end_write() {}
   // Takes a piece of `data` from `offset` on and returns its size, which is 0 if there is no room.
   virtual size_t write_piece(uint32_t stream, const Layout& data, size_t offset) = 0;
   // Whether the link has still to read a piece of `data` that it took.

@@ -5,6 +5,12 @@
 
 namespace tw {
 
+// Where a rank last waited, and when.
+struct Whereabouts {
+  int cpu = -1;
+  int64_t seen_ns = 0;
+};
+
 class SocketLink : public Link {
  public:
   // -1 for the link of a rank to itself.
@@ -16,6 +22,10 @@ class SocketLink : public Link {
   // Asks the peer to ring at its next frame. False if there is already something to do.
   virtual bool arm() { return true; }
   virtual void disarm() {}
+
+  virtual void tell_whereabouts(Whereabouts /*ours*/) {}
+  // Nowhere, if it is asleep.
+  virtual Whereabouts peer_whereabouts() const { return {}; }
 
   // Throws LinkEnded if the peer's host has been silent for too long.
   virtual void check_host(int64_t /*now*/) {}

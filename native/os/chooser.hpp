@@ -14,10 +14,13 @@ struct Choice {
   bool is_timed = false;  // so its cost is wanted
 };
 
-// A way's cost is the median of `kSamples` uses in a row, so a cold start or an interruption counts
-// little. The longer one keeps winning, the rarer the trials, down to one in `kLongestRest` uses.
-template <uint8_t kWays, size_t kSamples, uint32_t kLongestRest>
+// A way's cost is a low one of `kSamples` uses, so cold starts and interruptions count little.
+// The two take turns of `kTurn` uses. The longer one keeps winning, the rarer the trials, down to
+// one in `kLongestRest` uses.
+template <uint8_t kWays, size_t kSamples, size_t kTurn, uint32_t kLongestRest>
 class Chooser {
+  static_assert(kSamples % kTurn == 0);
+
  public:
   explicit Chooser(uint8_t first = 0) : best_(first), rival_(after(first)) {}
 
@@ -29,17 +32,17 @@ class Chooser {
 
   void note(uint8_t way, int64_t cost) {
     if (rest_ > 0 || way != timed_way()) return;  // uses may overlap
-    costs_[samples_ / kSamples][samples_ % kSamples] = cost;
-    if (++samples_ == 2 * kSamples) decide(median(costs_[0]), median(costs_[1]));
+    costs_[samples_ / kTurn % 2][samples_ / (2 * kTurn) * kTurn + samples_ % kTurn] = cost;
+    if (++samples_ == 2 * kSamples) decide(typical(costs_[0]), typical(costs_[1]));
   }
 
  private:
   static uint8_t after(uint8_t way) { return static_cast<uint8_t>((way + 1) % kWays); }
-  static int64_t median(std::array<int64_t, kSamples>& costs) {
+  static int64_t typical(std::array<int64_t, kSamples>& costs) {
     std::ranges::sort(costs);
-    return costs[kSamples / 2];
+    return costs[kSamples / 2 - 1];
   }
-  uint8_t timed_way() const { return samples_ < kSamples ? best_ : rival_; }
+  uint8_t timed_way() const { return samples_ / kTurn % 2 == 0 ? best_ : rival_; }
 
   void decide(int64_t best_cost, int64_t rival_cost) {
     if (16 * rival_cost < 15 * best_cost) {

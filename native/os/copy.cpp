@@ -82,20 +82,20 @@ void copy_large(char* to, const char* from, size_t nbytes, CopyLoop loop) {
     std::memcpy(to, from, nbytes);
     return;
   }
-  const size_t lead = -reinterpret_cast<uintptr_t>(to) % kCacheLine;
-  size_t body = (nbytes - lead) / (2 * kStep) * (2 * kStep);
-  std::memcpy(to, from, lead);
-  std::memcpy(to + lead + body, from + lead + body, nbytes - lead - body);
-  to += lead;
-  from += lead;
-  switch (loop) {
-    case CopyLoop::kPlain: return copy_plainly(to, from, body);
-    case CopyLoop::kTwoRuns: return copy_in_two_runs(to, from, body);
-    case CopyLoop::kPrefetching: return copy_with_prefetch(to, from, body);
-    case CopyLoop::kAroundCache: return copy_around_cache(to, from, body);
-    case CopyLoop::kString:
-      asm volatile("rep movsb" : "+D"(to), "+S"(from), "+c"(body) : : "memory");
+  if (loop == CopyLoop::kString) {
+    asm volatile("rep movsb" : "+D"(to), "+S"(from), "+c"(nbytes) : : "memory");
+    return;
   }
+  const size_t lead = -reinterpret_cast<uintptr_t>(to) % kCacheLine;
+  const size_t body = (nbytes - lead) / (2 * kStep) * (2 * kStep);
+  std::memcpy(to, from, lead);
+  switch (loop) {
+    case CopyLoop::kTwoRuns: copy_in_two_runs(to + lead, from + lead, body); break;
+    case CopyLoop::kPrefetching: copy_with_prefetch(to + lead, from + lead, body); break;
+    case CopyLoop::kAroundCache: copy_around_cache(to + lead, from + lead, body); break;
+    default: copy_plainly(to + lead, from + lead, body);
+  }
+  std::memcpy(to + lead + body, from + lead + body, nbytes - lead - body);
 }
 
 const char* copy_routine() { return has_avx2() ? "avx2" : "memcpy"; }

@@ -37,7 +37,7 @@ class Protocol final : public LinkSink, public PointToPoint {
   // Copies or computes one piece of each kind of work.
   bool advance() {
     bool moved = inbox.advance();
-    if (outbox.has_work()) moved |= outbox.advance();
+    if (outbox.has_work()) moved |= outbox.advance(inbox.has_work());
     if (collectives.has_work()) moved |= collectives.advance();
     return moved;
   }

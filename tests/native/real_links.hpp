@@ -40,7 +40,7 @@ inline std::array<Descriptor, 2> loopback_pair() {
 }
 
 inline Descriptor link_memory(Dice& dice) {
-  return ShmLink::create_memory(size_t{64} << 10, dice.one_of<size_t>({0, 2, 9, 70}));
+  return ShmLink::create_memory(size_t{64} << 10, dice.one_of<size_t>({0, 2, 9, 64}));
 }
 
 inline std::unique_ptr<SocketLink> shm_end(int rank, int peer, Descriptor socket,

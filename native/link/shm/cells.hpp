@@ -10,8 +10,8 @@
 
 namespace tw {
 
-inline constexpr size_t kCellBytes = size_t{16} << 10;
-inline constexpr size_t kMaxCells = 256;
+inline constexpr size_t kCellBytes = size_t{64} << 10;
+inline constexpr size_t kMaxCells = 64;
 
 // In shared memory: the cells that were given back to one side.
 struct alignas(128) ReturnedCells {
@@ -39,11 +39,11 @@ class Cells {
     return memory_ + index * kCellBytes;
   }
 
-  bool can_hold(size_t nbytes) {
-    if (held_.size() * kCellBytes < nbytes) collect();
-    return held_.size() * kCellBytes >= nbytes;
+  bool has(size_t cells) {
+    if (held_.size() < cells) collect();
+    return held_.size() >= cells;
   }
-  // Only after `can_hold`.
+  // Only after `has`.
   Taken take() {
     const Taken cell = held_.back();
     held_.pop_back();

@@ -74,6 +74,8 @@ class RingWriter : public RingEnd {
       header_at(zeroed_).store(0, std::memory_order_relaxed);
     }
   }
+  // The same lines are only fetched, so that no later fence waits for them.
+  void prefetch_ahead() const { reclaim(kCacheLine); }
   // Wins back from the reader's cache the lines for a next record of `nbytes`, but for the first,
   // which the reader is polling.
   void reclaim(size_t nbytes) const {

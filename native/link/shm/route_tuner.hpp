@@ -15,32 +15,51 @@ class RouteTuner {
  public:
   // Until there are timings, what is at most this large streams.
   explicit RouteTuner(size_t streamed_at_first) {
-    for (size_t index = 0; index < choosers_.size(); ++index) {
-      choosers_[index] = Routes(kSmallest << index / 2 < streamed_at_first ? kStreamed : kDirect);
+    for (size_t index = 0; index < kinds_.size(); ++index) {
+      const bool streams = kSmallest << index / 2 < streamed_at_first;
+      kinds_[index].routes = Routes(streams ? kStreamed : kDirect);
     }
   }
 
   RouteTrial begin(size_t nbytes, bool is_mapped) {
-    const size_t size =
-        std::min<size_t>(std::bit_width((nbytes - 1) / (2 * kSmallest)), kSizes - 1);
-    const auto index = static_cast<uint8_t>(2 * size + (is_mapped ? 1 : 0));
-    const Choice choice = choosers_[index].next();
+    const size_t size = std::bit_width((nbytes - 1) / (2 * kSmallest));
+    const auto index = static_cast<uint8_t>(2 * std::min(size, kSizes - 1) + (is_mapped ? 1 : 0));
+    Kind& kind = kinds_[index];
+    if (kind.landed.began_ns != 0) judge(kind);
+    const Choice choice = kind.routes.next();
     return {choice.way == kStreamed, index, choice.is_timed ? now_ns() : 0};
   }
   void end(const RouteTrial& trial, size_t nbytes) {
-    const int64_t cost =
-        (now_ns() - trial.began_ns) * 1024 / static_cast<int64_t>(nbytes / 1024 + 1);
-    choosers_[trial.kind].note(trial.streams ? kStreamed : kDirect, cost);
+    Kind& kind = kinds_[trial.kind];
+    kind.landed = trial;
+    kind.took_ns = now_ns() - trial.began_ns;
+    kind.kibibytes = static_cast<int64_t>(nbytes / 1024 + 1);
   }
 
  private:
-  using Routes = Chooser<2, 3, 512>;
+  using Routes = Chooser<2, 3, 3, 512>;
   static constexpr uint8_t kDirect = 0;
   static constexpr uint8_t kStreamed = 1;
   static constexpr size_t kSmallest = size_t{64} << 10;
-  static constexpr size_t kSizes = 11;  // each twice the last
+  static constexpr size_t kSizes = 11;         // each twice the last
+  static constexpr int64_t kLongestCycle = 4;  // in transfers' times
 
-  std::array<Routes, 2 * kSizes> choosers_;
+  struct Kind {
+    Routes routes;
+    RouteTrial landed;  // and not yet judged
+    int64_t took_ns = 0;
+    int64_t kibibytes = 0;
+  };
+
+  // A route also decides whose cache the data is in, and when its sender is free. So in a tight
+  // loop the time until the next such transfer counts.
+  static void judge(Kind& kind) {
+    const int64_t cycle_ns = now_ns() - std::exchange(kind.landed.began_ns, 0);
+    const int64_t cost = std::min(cycle_ns, kLongestCycle * kind.took_ns) * 1024 / kind.kibibytes;
+    kind.routes.note(kind.landed.streams ? kStreamed : kDirect, cost);
+  }
+
+  std::array<Kind, 2 * kSizes> kinds_;
 };
 
 }  // namespace tw

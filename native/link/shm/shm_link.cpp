@@ -3,9 +3,10 @@
 namespace tw {
 namespace {
 
-constexpr size_t kSlots = 4048;  // with the words before them, a whole number of pages
+constexpr size_t kSlots = 4040;  // with the words before them, a whole number of pages
 constexpr size_t kEagerLimitInCells = size_t{512} << 10;
 constexpr size_t kBatchBytes = size_t{128} << 10;  // of a stream, between looks at anything else
+constexpr size_t kBatchCells = 4;
 
 constexpr size_t kPrefetchedBytes = 2304;  // of a frame
 
@@ -23,10 +24,11 @@ RecordHeader record(RecordHeader::Kind kind, size_t nbytes, uint32_t stream = 0)
   return {.nbytes = static_cast<uint32_t>(nbytes), .kind = kind, .stream = stream};
 }
 
-// Equal pieces, because only the part of a cell that was read is cheap to write next time.
+// Equal pieces, because only the part of a cell that was read is cheap to write next time. Small
+// ones let the reader start early, and long copies run faster.
 size_t bytes_per_cell(size_t nbytes) {
   constexpr size_t kGrain = 256;
-  const size_t most = nbytes <= 2 * kCellBytes ? kCellBytes / 2 : kCellBytes;
+  const size_t most = std::clamp<size_t>((nbytes + 1) / 2, 8192, kCellBytes);
   const size_t cells = (nbytes + most - 1) / most;
   return ((nbytes + cells - 1) / cells + kGrain - 1) / kGrain * kGrain;
 }
@@ -47,6 +49,8 @@ void write_first_line_last(const Frame& frame, char* body) {
 struct ShmLink::Side {
   alignas(2 * kCacheLine) std::atomic<uint32_t> asleep;
   uint32_t ring_bytes;
+  alignas(2 * kCacheLine) std::atomic<int64_t> seen_ns;
+  std::atomic<int> cpu;
   RingProgress progress;  // of the ring that this side writes
   ReturnedCells returned;
   Receipts receipts;  // for the posts that this side writes
@@ -111,7 +115,8 @@ Receipts& ShmLink::our_receipts() { return ours_.receipts; }
 Receipts& ShmLink::their_receipts() { return theirs_.receipts; }
 
 bool ShmLink::has_room_for(size_t nbytes) {
-  return nbytes <= kEagerLimitInCells && backlog_.empty() && cells_.can_hold(nbytes);
+  return nbytes <= kEagerLimitInCells && backlog_.empty() &&
+         cells_.has((nbytes - 1) / bytes_per_cell(nbytes) + 1);
 }
 
 // Small pieces let the reader start early; large ones cost less per byte.
@@ -161,6 +166,11 @@ void ShmLink::write(const Frame& frame) {
   writer_.reclaim(to_reclaim_);
 }
 
+void ShmLink::end_write() {
+  wake_if(kForFrames);
+  writer_.prefetch_ahead();
+}
+
 void ShmLink::write_with_data(const Frame& frame, uint32_t stream, const Layout& data) {
   put_frame(frame);
   if (data.nbytes() > eager_limit()) wake_if(kForFrames);
@@ -190,7 +200,7 @@ size_t ShmLink::write_piece(uint32_t stream, const Layout& data, size_t offset) 
 // These two put one piece and return its size, which is 0 if there is no room.
 size_t ShmLink::put_in_cell(uint32_t stream, const Layout& data, size_t offset) {
   const RecordHeader header = record(RecordHeader::kCell, sizeof(FilledCell), stream);
-  char* body = backlog_.empty() && cells_.can_hold(1) ? writer_.reserve(header) : nullptr;
+  char* body = backlog_.empty() && cells_.has(1) ? writer_.reserve(header) : nullptr;
   if (body == nullptr) return 0;
   writer_.prepare();
   const Cells::Taken cell = cells_.take();
@@ -244,6 +254,17 @@ bool ShmLink::arm() {
 
 void ShmLink::disarm() { ours_.asleep.store(0, std::memory_order_relaxed); }
 
+void ShmLink::tell_whereabouts(Whereabouts ours) {
+  ours_.cpu.store(ours.cpu, std::memory_order_relaxed);
+  ours_.seen_ns.store(ours.seen_ns, std::memory_order_relaxed);
+}
+
+Whereabouts ShmLink::peer_whereabouts() const {
+  if (theirs_.asleep.load(std::memory_order_relaxed) != 0) return {};
+  return {.cpu = theirs_.cpu.load(std::memory_order_relaxed),
+          .seen_ns = theirs_.seen_ns.load(std::memory_order_relaxed)};
+}
+
 bool ShmLink::poll(LinkSink& sink) {
   const bool flushed = !backlog_.empty() && flush();
   RecordHeader header = reader_.peek();
@@ -255,8 +276,7 @@ bool ShmLink::poll(LinkSink& sink) {
   // An answer may follow, and the peer's prefetcher has run past our last frame by now.
   if (to_reclaim_ > 0) writer_.reclaim(std::exchange(to_reclaim_, 0));
   if (reader_.consume(header)) wake_if(kForRoom);
-  for (size_t cells = 1; header.kind == RecordHeader::kCell && cells < kBatchBytes / kCellBytes;
-       ++cells) {
+  for (size_t cells = 1; header.kind == RecordHeader::kCell && cells < kBatchCells; ++cells) {
     header = reader_.peek();
     if (header.kind != RecordHeader::kCell) break;
     deliver(header, sink);

@@ -38,6 +38,8 @@ class ShmLink final : public SocketLink, public LocalPeer {
   LocalPeer* local_peer() override { return this; }
   void write(const Frame& frame) override;
   void write_with_data(const Frame& frame, uint32_t stream, const Layout& data) override;
+  void begin_write(const Frame& frame) override { put_frame(frame); }
+  void end_write() override;
   size_t write_piece(uint32_t stream, const Layout& data, size_t offset) override;
   void wake_peer() override { doorbell_.ring(); }
   bool poll(LinkSink& sink) override;
@@ -47,6 +49,8 @@ class ShmLink final : public SocketLink, public LocalPeer {
   void on_events(uint32_t /*events*/) override { hung_up_ = true; }
   bool arm() override;
   void disarm() override;
+  void tell_whereabouts(Whereabouts ours) override;
+  Whereabouts peer_whereabouts() const override;
   void close_descriptors() override;
 
   std::span<OfferSlot> our_slots() override;

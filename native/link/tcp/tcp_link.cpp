@@ -26,6 +26,20 @@ void set_option(int socket, int level, int option, int value) {
   setsockopt(socket, level, option, &value, sizeof value);
 }
 
+// BBR paces a burst at a rate that it learnt from the last one, while other connections shared the
+// card. Every round of a collective waits for its slowest, and takes up to three times as long.
+bool is_paced_within_cluster(int socket) {
+  constexpr uint32_t kClusterRoundTripUs = 1000;
+  std::array<char, 16> algorithm{};
+  tcp_info info{};
+  socklen_t name_size = algorithm.size() - 1;
+  socklen_t info_size = sizeof info;
+  return getsockopt(socket, IPPROTO_TCP, TCP_CONGESTION, algorithm.data(), &name_size) == 0 &&
+         std::string_view(algorithm.data()).starts_with("bbr") &&
+         getsockopt(socket, IPPROTO_TCP, TCP_INFO, &info, &info_size) == 0 &&
+         info.tcpi_min_rtt < kClusterRoundTripUs;
+}
+
 bool stays_on_this_host(int socket) {
   std::array<sockaddr_in6, 2> ends{};
   std::array<socklen_t, 2> sizes{sizeof ends[0], sizeof ends[1]};
@@ -57,8 +71,9 @@ TcpLink::TcpLink(int peer, Descriptor socket, int64_t host_timeout_ns)
   const int fd = socket_.get();
   set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
   set_option(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, kUnsentBytes);
-  // There is no network to congest, so the pacing of an algorithm such as BBR only delays.
-  if (stays_on_this_host(fd)) setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, "reno", 4);
+  // On one host there is no network to congest, so any pacing only delays.
+  if (stays_on_this_host(fd) || is_paced_within_cluster(fd))
+    setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, "reno", 4);
   // The peer's kernel answers these probes even while its process is stopped. The count is the
   // largest allowed, because `check_host` is the judge.
   const auto probe_s =

@@ -27,7 +27,7 @@ class Area {
 
   void attach(Mapping memory) { memory_ = std::move(memory); }
   bool exists() const { return memory_.data() != nullptr; }
-  size_t largest_post() const { return memory_.size() / 8; }
+  size_t largest_post() const { return memory_.size() / 4; }
   char* data(uint16_t unit) const { return memory_.data() + unit * unit_bytes_of(memory_); }
 
   // At least one unit. A `hold` must follow before the lock is let go.

@@ -34,9 +34,11 @@ void Posts::count_received(const Post& post) {
 void Posts::announce(const Sending& sending, PostHead head) {
   head.context = sending.group.context;
   head.tag = sending.tag;
+  for (const int reader : sending.readers)
+    peers_[reader].link->begin_write({.head = bytes_of(head)});
   for (const int reader : sending.readers) {
     Peer& peer = peers_[reader];
-    peer.link->write({.head = bytes_of(head)});
+    peer.link->end_write();
     if (head.place == Place::kMessage) continue;
     peer.traffic.count_sent(head.nbytes);
     trace(Kind::kSend, reader, head);

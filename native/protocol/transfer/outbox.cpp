@@ -8,6 +8,7 @@ namespace {
 // Up to here the payload travels in its envelope's frame: always, and if no better room is free.
 constexpr size_t kAlwaysInlineBytes = size_t{2} << 10;
 constexpr size_t kInlineBytes = size_t{8} << 10;
+constexpr size_t kLargestEagerPart = size_t{128} << 10;
 
 Envelope envelope(FrameType type, const Address& to, const Value& value) {
   return {.type = type,
@@ -60,7 +61,10 @@ bool Outbox::try_eager(const Address& to, const Value& value) {
 }
 
 void Outbox::start(Operation& send) {
-  if (send.staging == nullptr && try_eager(send.address, send.value)) {
+  // A collective gains nothing by returning early, so the receiver may choose the route.
+  const bool is_offered =
+      send.belongs_to_collective() && send.value.layout.nbytes() > kLargestEagerPart;
+  if (send.staging == nullptr && !is_offered && try_eager(send.address, send.value)) {
     operations_.begin(send);
     return operations_.finish(send, Outcome::kDone);
   }
@@ -297,11 +301,12 @@ Outbox::Step Outbox::push(Outgoing& outgoing) {
   return outgoing.receiver_done ? Step::kFinished : Step::kRests;
 }
 
-bool Outbox::advance() {
+bool Outbox::advance(bool is_copying) {
   bool moved = false;
   for (Destination& to : destinations_) {
     if (to.moving.empty()) continue;
     Outgoing& outgoing = *to.moving.front();
+    if (outgoing.route == Route::kDirect && is_copying && to.moving.size() == 1) continue;
     const Step step = outgoing.route == Route::kDirect ? push(outgoing) : stream(outgoing);
     if (step == Step::kBlocked) continue;
     moved = true;

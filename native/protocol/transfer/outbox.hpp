@@ -31,8 +31,9 @@ class Outbox {
 
   // Whether some call is blocked, and so moves every stream along.
   void set_awaited(bool is_awaited) { is_awaited_ = is_awaited; }
-  // Moves one piece to each peer that is due one.
-  bool advance();
+  // Moves one piece to each peer that is due one. A rank that `is_copying` for itself leaves direct
+  // copies to their receivers, which then have the data in their own caches.
+  bool advance(bool is_copying);
   bool has_work() const { return moving_ > 0; }
   // Ends every send to a peer whose link has ended.
   void lose(int peer, Outcome outcome);

@@ -196,7 +196,7 @@ def _ring_bytes_and_cells(ranks_here: int) -> tuple[int, int]:
     if ranks_here > 32:
         return 32 << 10, 0
     ring_bytes = 256 << 10 if ranks_here <= 8 else 128 << 10 if ranks_here <= 16 else 64 << 10
-    return ring_bytes, min(256, 512 // (ranks_here - 1))
+    return ring_bytes, min(64, 128 // (ranks_here - 1))
 
 
 def _area_bytes(ranks_here: int) -> int:

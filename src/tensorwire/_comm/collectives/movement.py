@@ -7,6 +7,7 @@ each byte travels once. An all-gather's parts cross to each host once.
 import math
 
 from tensorwire._comm.collectives import between_hosts
+from tensorwire._comm.collectives.on_host import piece_for_each
 from tensorwire._comm.collectives.parts import Cut
 from tensorwire._comm.collectives.placement import Placement, following
 from tensorwire._comm.collectives.steps import (
@@ -28,6 +29,8 @@ from tensorwire._comm.collectives.steps import (
     send_value,
 )
 from tensorwire._core import NEW, READ, WRITTEN, Plan
+
+_WHOLE = 1 << 62  # As a piece's size.
 
 
 def _others(place: Placement) -> list[int]:
@@ -126,7 +129,7 @@ def all_gather_into(place: Placement, layout: Layout, out: Cut) -> Plan:
         steps = [recv(peer, spans[peer]) for peer in _others(place)[::-1]]
         return [*steps, *(lend(peer, own) for peer in _others(place)), copy(spans[rank], own), WAIT]
 
-    if place.size <= 2 or not any(out.counts):
+    if not any(out.counts) or (place.size == 2 and not place.is_one_host):
         phases = [(1, swap(parts, mine))]
     elif place.is_one_host:
         cut = piecewise([*parts, mine], POST_BYTES)
@@ -150,12 +153,22 @@ def scatter_into(place: Placement, root: int, layout: Layout, given: Cut | None)
 
 @cached_plan
 def all_to_all_into(place: Placement, given: Cut, out: Cut) -> Plan:
-    rank = place.rank
+    rank, size = place.rank, place.size
     out.check_part(rank, given.dtype, given.counts[rank])
     sources, targets = given.spans(0), out.spans(len(given.roles(READ)))
-    steps = [recv(peer, targets[peer]) for peer in _others(place)[::-1]]
-    steps += [lend(peer, sources[peer]) for peer in _others(place)]
-    steps.append(copy(targets[rank], sources[rank]))
+    phases = []
+    piece = piece_for_each(place) if place.is_one_host else _WHOLE
+    # The sizes are no part of the call, so each part ends with a short piece, if need be an empty
+    # one. A receiver that expects another size is then sure to notice.
+    spans, done = sources + targets, 0
+    ends = {span.nbytes // piece + past for span in spans for past in (0, 1)}
+    for end in sorted(ends - {0}):
+        pieces = [span._replace(stride=piece).part(done * piece, piece) for span in spans]
+        goes_on = [done <= span.nbytes // piece for span in spans]
+        steps = [recv(p, pieces[size + p]) for p in _others(place)[::-1] if goes_on[size + p]]
+        steps += [lend(peer, pieces[peer]) for peer in _others(place) if goes_on[peer]]
+        phases.append((end - done, [*steps, copy(pieces[size + rank], pieces[rank]), WAIT]))
+        done = end
     call = f"all_to_all_into() of {given.dtype}"
     roles = given.roles(READ) + out.roles(WRITTEN)
-    return plan_of(place, call, roles, [(1, steps)], (sources[rank], targets[rank]))
+    return plan_of(place, call, roles, phases, (sources[rank], targets[rank]))

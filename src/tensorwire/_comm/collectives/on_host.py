@@ -26,9 +26,11 @@ Row = Sequence[Span]
 _PAGE = 4096
 
 
-def piece_to_reduce(place: Placement) -> int:
+def piece_for_each(place: Placement) -> int:
     """A rank posts one such piece for each neighbour before it waits."""
-    each = WORKING_BYTES // max(1, len(place.near) - 1) // _PAGE * _PAGE
+    others = max(1, len(place.near) - 1)
+    budget = WORKING_BYTES if len(place.near) <= 8 else WORKING_BYTES // 2  # As the area.
+    each = budget // others // _PAGE * _PAGE
     return min(POST_BYTES, max(_PAGE, each))
 
 
@@ -57,7 +59,7 @@ def reduce_rows(
     receive = recv if arithmetic.halvings else borrow
     rows = [[*row, out] for row, out in zip_longest(rows, outs, fillvalue=NOTHING)]
     steps: list[Step] = []
-    for batch in _batches(rows, piece_to_reduce(place)):
+    for batch in _batches(rows, piece_for_each(place)):
         space, sums = scratch.rest(), []
         for *row, out in batch:
             mine = row[own]

@@ -13,7 +13,7 @@ from tensorwire._comm.collectives.arithmetic import Arithmetic
 from tensorwire._comm.collectives.movement import meeting
 from tensorwire._comm.collectives.on_host import (
     only_from,
-    piece_to_reduce,
+    piece_for_each,
     reduce_rows,
     share_rows,
 )
@@ -58,7 +58,7 @@ def all_reduce(place: Placement, layout: Layout, op: str) -> Plan:
     elif place.is_one_host:
         phases = []
         parts = consecutive(0, even_counts(count, place.size), itemsize)
-        for repeats, pieces in piecewise(parts, piece_to_reduce(place)):
+        for repeats, pieces in piecewise(parts, piece_for_each(place)):
             steps = _reduce_own_piece(place, pieces, pieces[place.rank], arithmetic, Scratch())
             phases.append((repeats, steps + share_rows(place, [pieces])))
     else:
@@ -93,7 +93,7 @@ def reduce_scatter(place: Placement, layout: Layout, given: Cut, op: str) -> Pla
     if place.is_one_host:
         phases = [
             (repeats, _reduce_own_piece(place, pieces, out, arithmetic, Scratch(), paces=True))
-            for repeats, (*pieces, out) in piecewise(spans, piece_to_reduce(place))
+            for repeats, (*pieces, out) in piecewise(spans, piece_for_each(place))
         ]
     else:
         phases = between_hosts.reduce_scatter(place, spans, arithmetic)
@@ -123,7 +123,7 @@ def _reduce_on_one_host(
     place: Placement, root: int, count: int, itemsize: int, arithmetic: Arithmetic
 ) -> list[Phase]:
     # The root receives every result, so it takes no part of its own unless it has to.
-    size, piece = place.size, piece_to_reduce(place)
+    size, piece = place.size, piece_for_each(place)
     counts = list(even_counts(count, size - 1)) if size > 2 else [0] * (size - 1)
     counts.insert(root, count - sum(counts))
     phases = []

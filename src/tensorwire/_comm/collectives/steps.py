@@ -13,11 +13,11 @@ from tensorwire._core import SCRATCH, Action, Plan
 # Up to here a message is buffered, so the number of rounds costs more than the bytes do.
 SMALL_BYTES = 32 << 10
 # What a rank works on at a time: little enough to be in its cache when it is used again.
-WORKING_BYTES = 256 << 10
+WORKING_BYTES = 512 << 10
 # The largest post that every area takes.
-POST_BYTES = 64 << 10
+POST_BYTES = 128 << 10
 # Up to so many ranks on a host, each may as well hear from all the others at once.
-MOST_IN_ONE_ROUND = 8
+MOST_IN_ONE_ROUND = 4
 
 Step = tuple[Any, ...]
 Phase = tuple[int, list[Step]]
