@@ -14,6 +14,8 @@ class Backoff {
 
   // The host has more ranks than cores.
   void set_crowded(bool crowded) { crowded_ = crowded; }
+  // How many other ranks are busy on this core. Each takes its turn when this one yields.
+  void set_core_mates(int mates) { turns_ = crowded_ ? 1 + std::min(mates, kMostMates) : 1; }
   // Whether polling would only hold up a peer that needs this core.
   bool gives_way() const { return crowded_ || shared_yields_ > 0; }
 
@@ -21,7 +23,7 @@ class Backoff {
     if (!gives_way() && idle_ns < kPolling) return Step::kPoll;
     // Waking up is the scheduler's chance to move this thread to a free core.
     if (now < no_yields_until_ || shared_yields_ >= kSharedYieldsPerSleep) return Step::kSleep;
-    return idle_ns < (patient_ ? kPatient : kImpatient) ? Step::kYield : Step::kSleep;
+    return idle_ns < (patient_ ? turns_ * kPatient : kImpatient) ? Step::kYield : Step::kSleep;
   }
 
   // A core that comes back after a moment was used by a peer that waits in turn. One that stays
@@ -30,7 +32,7 @@ class Backoff {
     const int64_t away_ns = now - began;
     const bool shared = !crowded_ && away_ns > kAwayForNobody && away_ns < kAwayForOtherWork;
     shared_yields_ = shared ? shared_yields_ + 1 : 0;
-    if (away_ns < kAwayForOtherWork) return;
+    if (away_ns < turns_ * kAwayForOtherWork) return;
     // Once may be chance.
     if (began - std::max(slow_yield_ns_, no_yields_until_) < kSlowYieldsApart) {
       no_yields_until_ = now + std::min(16 * away_ns, kLongestWithoutYields);
@@ -39,7 +41,7 @@ class Backoff {
   }
 
   void slept(int64_t idle_ns) {
-    patient_ = idle_ns < 2 * kPatient;
+    patient_ = idle_ns < 2 * turns_ * kPatient;
     shared_yields_ = std::min(shared_yields_, 1);
   }
 
@@ -52,8 +54,10 @@ class Backoff {
   static constexpr int64_t kSlowYieldsApart = 2 * kMillisecond;
   static constexpr int64_t kLongestWithoutYields = 100 * kMillisecond;
   static constexpr int kSharedYieldsPerSleep = 16;
+  static constexpr int kMostMates = 4;  // or other work's time slice would go unnoticed
 
   bool crowded_ = false;
+  int64_t turns_ = 1;
   bool patient_ = true;    // the last long wait ended soon enough that spinning would have paid
   int shared_yields_ = 0;  // in a row
   int64_t slow_yield_ns_ = 0;

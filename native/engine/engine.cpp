@@ -160,7 +160,10 @@ void Engine::idle(Wait& wait, int64_t now, int64_t wake_at) {
   if (step == Backoff::Step::kPoll) {
     lock_.let_others_in();
   } else if (step == Backoff::Step::kYield || wake_at - now < kMillisecond / 2) {
-    if (backoff_.gives_way()) spreader_.consider(links_, rank(), now);
+    if (backoff_.gives_way()) {
+      spreader_.consider(links_, rank(), now);
+      backoff_.set_core_mates(spreader_.core_mates());
+    }
     lock_.unlock();
     sched_yield();
     const int64_t back = now_ns();

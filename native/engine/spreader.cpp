@@ -41,6 +41,7 @@ void Spreader::look(LinkSet& links, int rank, int64_t now) {
     if (theirs.cpu == here && peer > rank) is_last_here = false;
   }
   const auto load = [&](int cpu) { return others_on[static_cast<size_t>(cpu)]; };
+  core_mates_ = load(here);
   cpu_set_t allowed;
   if (!is_last_here || load(here) == 0 || now < next_move_ns_ ||
       sched_getaffinity(0, sizeof allowed, &allowed) != 0) {
@@ -60,7 +61,8 @@ void Spreader::look(LinkSet& links, int rank, int64_t now) {
   move_to(emptiest, allowed);
   // A core that was slow to take us has other work, which the scheduler knows better.
   const int64_t took_ns = now_ns() - now;
-  next_move_ns_ = now + (took_ns < kSlowMove ? kBetweenMoves : kAfterSlowMove);
+  next_move_ns_ =
+      now + (took_ns < (1 + load(emptiest)) * kSlowMove ? kBetweenMoves : kAfterSlowMove);
 }
 
 }  // namespace tw

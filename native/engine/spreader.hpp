@@ -14,10 +14,13 @@ class Spreader {
   void consider(LinkSet& links, int rank, int64_t now) {
     if (now >= next_look_ns_) look(links, rank, now);
   }
+  // How many other ranks were on this core at the last look.
+  int core_mates() const { return core_mates_; }
 
  private:
   void look(LinkSet& links, int rank, int64_t now);
 
+  int core_mates_ = 0;
   int64_t next_look_ns_ = 0;
   int64_t next_move_ns_ = 0;
 };
