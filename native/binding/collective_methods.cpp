@@ -110,6 +110,15 @@ nb::object start_plan(Endpoint& self, const Call& call) {
   return start(self, planned, Returns::kNothing, nullptr, stream);
 }
 
+bool met(Endpoint& self, const Planned& planned, PyObject* timeout) {
+  const Plan& plan = *handle_of(planned.plan.ptr()).plan;
+  if (!plan.is_meeting) return false;
+  timeout_ns_of(timeout, 0);  // a bad one must raise before anything is sent
+  if (!self.engine().try_meeting(self.group(), plan)) return false;
+  reap(self.engine());
+  return true;
+}
+
 struct Method {
   const Form* form = nullptr;
   bool blocks = false;
@@ -137,6 +146,9 @@ auto& methods = *new std::array<Method, 2 * kCollectiveForms.size()>();
   PyObject* stream = values[method.stream];
   Planned planned;
   find_plan(self, form, Arguments(values).first(method.count), stream, planned);
+  if (method.blocks && method.count == 0 && met(self, planned, values[method.timeout])) {
+    return nb::none();
+  }
   return method.blocks ? run(self, planned, form.returns, values[0], values[method.timeout], stream)
                        : start(self, planned, form.returns, values[0], stream);
 }

@@ -112,6 +112,18 @@ void narrow_loop(char* __restrict to, const char* __restrict from, size_t count)
   }
 }
 
+template <Op O, class Format>
+void fused_loop(char* out, const char* left, const char* right, size_t count) {
+  using Stored = Format::Stored;
+#ifndef __clang__
+#pragma GCC ivdep
+#endif
+  for (size_t i = 0; i < count; ++i) {
+    const float a = Format::widen(load<Stored>(left, i));
+    store(out, i, Format::narrow(apply<O>(a, Format::widen(load<Stored>(right, i)))));
+  }
+}
+
 #ifdef __x86_64__
 bool has_avx2() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("f16c"); }
 
@@ -143,6 +155,18 @@ template <>
   for (size_t i = 0; i < count; ++i) {
     store<uint16_t>(to, i, _cvtss_sh(load<float>(from, i), _MM_FROUND_TO_NEAREST_INT));
   }
+}
+
+// Returns how many it combined, which is all but the last few.
+[[gnu::target("avx2,f16c")]] size_t add_float16(char* out, const char* left, const char* right,
+                                                size_t count) {
+  for (size_t at = 0; at + 16 <= 2 * count; at += 16) {
+    const __m256 a = _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(left + at)));
+    const __m256 b = _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(right + at)));
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(out + at),
+                     _mm256_cvtps_ph(a + b, _MM_FROUND_TO_NEAREST_INT));
+  }
+  return count / 8 * 8;
 }
 #endif
 
@@ -180,9 +204,20 @@ struct Widened {
 
   template <Op O>
   static void combine(char* out, const char* left, const char* right, size_t count) {
+    // Sums of gradients are worth doing in one pass.
+    constexpr bool adds_reals = O == Op::sum && !is_complex<T>;
+    if constexpr (adds_reals && std::is_same_v<Format, formats::BFloat16>) {
+      return fastest<fused_loop<O, Format>>(out, left, right, count);
+    }
+    size_t done = 0;
+#ifdef __x86_64__
+    if constexpr (adds_reals && std::is_same_v<Format, formats::Float16>) {
+      if (has_avx2()) done = add_float16(out, left, right, count);
+    }
+#endif
     alignas(64) Block a;
     alignas(64) Block b;
-    for (size_t done = 0; done < count; done += block_count) {
+    for (; done < count; done += block_count) {
       const size_t n = std::min(block_count, count - done);
       fastest<widen_loop<Format>>(a.data(), left + (done * itemsize), n * parts);
       fastest<widen_loop<Format>>(b.data(), right + (done * itemsize), n * parts);

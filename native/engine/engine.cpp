@@ -105,6 +105,13 @@ bool Engine::start_and_spin(Operation& operation) {
   return spin_locked([&] { return operation.finished(); });
 }
 
+bool Engine::try_meeting(Group& group, const Plan& plan) {
+  const Guard guard(*this);
+  Collectives& collectives = protocol_.collectives;
+  return collectives.begin_meeting(group, plan) &&
+         spin_locked([&] { return collectives.try_end_meeting(group, plan); });
+}
+
 bool Engine::spin(Condition is_over) {
   const Guard guard(*this);
   return spin_locked(is_over);

@@ -74,6 +74,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
   // Starts it and polls for a moment, without a system call where all is local.
   bool start_and_spin(Operation& operation);
   bool spin(Condition is_over);
+  // The same for a barrier, with no operation. If it is false, `start` must follow at once.
+  bool try_meeting(Group& group, const Plan& plan);
   // False if `until` came first. Call without the GIL.
   bool wait(Condition is_over, Wait& wait, int64_t until);
   // Polls once, or until everything that has arrived is read.

@@ -74,6 +74,18 @@ void count_fan_outs(std::vector<PlanStep>& steps) {
   }
 }
 
+bool is_one_meeting(const Plan& plan) {
+  if (!plan.roles.empty() || plan.phases.size() != 1 || plan.phases[0].repeats != 1) return false;
+  const std::vector<PlanStep>& steps = plan.phases[0].steps;
+  const size_t peers = steps[0].fan_out;
+  if (steps[0].action != Action::kSend || steps.size() != 2 * peers) return false;
+  for (size_t index = 0; index < peers; ++index) {
+    const PlanStep& receive = steps[peers + index];
+    if (receive.action != Action::kReceive || receive.peer != steps[index].peer) return false;
+  }
+  return plan.scratch_bytes == 0;
+}
+
 }  // namespace
 
 Plan::Plan(std::string call, std::string roles, std::vector<Phase> phases, size_t scratch_bytes,
@@ -103,6 +115,7 @@ Plan::Plan(std::string call, std::string roles, std::vector<Phase> phases, size_
           "a phase never ends");
     count_fan_outs(phase.steps);
   }
+  is_meeting = is_one_meeting(*this);
 }
 
 }  // namespace tw

@@ -81,6 +81,7 @@ struct Plan {
   int highest_peer = 0;
   size_t new_values = 0;
   bool has_head = false;
+  bool is_meeting = false;  // it only signals some ranks, and then awaits their signals
 };
 
 struct Collective : Operation {

@@ -260,6 +260,7 @@ SureVector<Address> Protocol::end_close(Group* group) {
     }
   }
   if (peers.left_all) inbox.drop_unwanted(nullptr);
+  collectives.free_memory();
   return given_up;
 }
 

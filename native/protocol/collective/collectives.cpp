@@ -17,6 +17,14 @@ CollectiveQueue& queue_of(Group& group) {
   return *queue;
 }
 
+CollectiveQueue::Inquiry& begin_inquiry(CollectiveQueue& queue, CollectiveQueue::Failure failure,
+                                        uint64_t asked_about) {
+  using Inquiry = CollectiveQueue::Inquiry;
+  queue.inquiry = std::allocate_shared<Inquiry>(
+      Sure<Inquiry>(), Inquiry{std::move(failure), std::nullopt, asked_about, 0});
+  return *queue.inquiry;
+}
+
 bool is_doomed(const CollectiveQueue& queue, const Collective& collective) {
   return queue.failure && collective.number >= queue.failure->from_number;
 }
@@ -54,8 +62,18 @@ Text where_in_job(const Group& group) {
 
 }  // namespace
 
+void CollectiveQueue::note_call(const std::shared_ptr<const std::string>& call) {
+  const uint64_t number = next_number++;
+  if (!history.empty() && (history.back().text == call || *history.back().text == *call)) return;
+  if (history.size() == 2 * kHistoryLength) {
+    history.erase(history.begin(), history.begin() + kHistoryLength);
+  }
+  history.push_back({number, call});
+}
+
 void Collectives::begin_run(CollectiveQueue& queue, Collective& collective) {
   queue.run = std::make_unique<PlanRun>(context_, collective, queue.posts);
+  if (std::exchange(queue.signalled_tag, kAny) == queue.run->tag()) queue.run->skip_signals();
   moved_.add(*collective.group);  // its very first step may stall
   if (!queue.area_is_stuck) return;
   posts().area.reclaim();
@@ -74,16 +92,9 @@ void Collectives::start(Collective& collective) {
   if (queue.first() == nullptr && !queue.failure && !awaits_download(collective)) {
     begin_run(queue, collective);
   }
-  ++queue.next_number;
-  p2p_.operations.begin(collective);
   const std::shared_ptr<const std::string>& call = collective.plan->call;
-  if (queue.history.empty() ||
-      (queue.history.back().text != call && *queue.history.back().text != *call)) {
-    if (queue.history.size() == 2 * kHistoryLength) {
-      queue.history.erase(queue.history.begin(), queue.history.begin() + kHistoryLength);
-    }
-    queue.history.push_back({collective.number, call});
-  }
+  queue.note_call(call);
+  p2p_.operations.begin(collective);
   std::erase_if(queue.early, [&](const Call& theirs) {
     if (theirs.number == collective.number) compare(group, theirs, *call);
     return theirs.number <= collective.number;
@@ -92,6 +103,12 @@ void Collectives::start(Collective& collective) {
   if (queue.first() != queue.last()) return fail_the_queued(queue);
   ++running_;
   take_turn(group);
+}
+
+void Collectives::free_memory() {
+  if (is_running()) return;
+  posts().detach_areas();
+  context_.spare_scratch.reset();
 }
 
 void Collectives::resume(Group& group) {
@@ -137,8 +154,7 @@ void Collectives::call_the_roll(Group& group, Failure failure) {
   }
   const Collective& first = *queue.first();
   if (first.number != failure.from_number) failure.reason += text_of(" behind ", *first.plan->call);
-  CollectiveQueue::Inquiry& inquiry =
-      queue.inquiry.emplace(std::move(failure), std::nullopt, first.number, 0);
+  CollectiveQueue::Inquiry& inquiry = begin_inquiry(queue, std::move(failure), first.number);
   inquiring_.add(group);
   const RollCall& roll_call = inquiry.roll_call.emplace(p2p_.peers, group);
   for (const int peer : group.members) {
@@ -176,8 +192,8 @@ bool Collectives::inquires_into_stray(Group& group, int64_t except_tag) {
   CollectiveQueue& queue = *group.collectives;
   const std::optional<Stray> stray = find_stray(group, queue.first()->number, except_tag);
   if (!stray) return false;
-  queue.inquiry.emplace(Failure{stray->number, Outcome::kMismatch, p2p_.peers.rank, stray->reason},
-                        std::nullopt, stray->number, 0);
+  begin_inquiry(queue, {stray->number, Outcome::kMismatch, p2p_.peers.rank, stray->reason},
+                stray->number);
   inquiring_.add(group);
   if (stray->own_call == nullptr || p2p_.peers.is_gone(group, stray->peer)) {
     end_inquiry(group);
@@ -292,7 +308,7 @@ void Collectives::on_frame(int peer, FrameType type, Group& group, const Collect
 }
 
 void Collectives::on_presence(int peer, Group& group, const CollectiveHead& about) {
-  std::optional<CollectiveQueue::Inquiry>& inquiry = queue_of(group).inquiry;
+  CollectiveQueue::Inquiry* inquiry = queue_of(group).inquiry.get();
   if (!inquiry || !inquiry->roll_call || inquiry->asked_about != about.collective) return;
   inquiry->roll_call->note_answer(peer, about.outcome != 0);
   if (inquiry->roll_call->is_complete()) end_inquiry(group);
@@ -448,7 +464,7 @@ int64_t Collectives::watch_inquiries(int64_t now) {
   for (size_t left = inquiring_.size(); left > 0; --left) {
     Group& group = *inquiring_.front();
     inquiring_.remove(group);
-    std::optional<CollectiveQueue::Inquiry>& inquiry = group.collectives->inquiry;
+    CollectiveQueue::Inquiry* inquiry = group.collectives->inquiry.get();
     if (!inquiry) continue;
     if (inquiry->began_ns == 0) inquiry->began_ns = now;
     const int64_t end = inquiry->began_ns + kLongestInquiry;

@@ -44,14 +44,16 @@ struct CollectiveQueue {
 
   Collective* first() const { return static_cast<Collective*>(pending.front()); }
   Collective* last() const { return static_cast<Collective*>(pending.back(kHook)); }
+  void note_call(const std::shared_ptr<const std::string>& call);
 
   // Programs make thousands of groups, so an idle one is kept small.
   IntrusiveList<Operation> pending;
   std::unique_ptr<PlanRun> run;  // of the first in the queue
   PostQueues posts;
   uint64_t next_number = 0;
+  int64_t signalled_tag = kAny;  // of the next collective, if its signals are sent already
   std::optional<Failure> failure;
-  std::optional<Inquiry> inquiry;
+  std::shared_ptr<Inquiry> inquiry;
   SureVector<OwnCall> history;  // an entry for each change of call
   SureVector<Call> early;       // others' calls that we have not reached
   bool area_is_stuck = false;   // so its small posts do not wait for room
@@ -70,6 +72,13 @@ class Collectives {
 
   // If it throws std::bad_alloc, the collective has not started and may be called again.
   void start(Collective& collective);
+  // For a blocking call whose plan `is_meeting`. The first sends its signals, unless it is false or
+  // throws std::bad_alloc. The call is over once the second is true. At any time before, `start`
+  // may take it over instead; no other call of this group may come between.
+  bool begin_meeting(Group& group, const Plan& plan);
+  bool try_end_meeting(Group& group, const Plan& plan);
+  // This rank has closed, so it needs no more memory for collectives.
+  void free_memory();
   // Gives it up. It finishes as soon as its committed transfers have, and after a timeout once the
   // other members have said where they are.
   void abandon(Collective& collective, Outcome outcome);

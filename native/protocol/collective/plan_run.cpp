@@ -7,13 +7,6 @@ namespace {
 constexpr size_t kPieceBytes = size_t{512} << 10;
 constexpr size_t kEffortOfAStep = 1024;
 
-// Members that disagree on the call use different tags, so their messages never meet. The number
-// may wrap around, because a message that is left over fails the next collective.
-int64_t tag_for(const Collective& collective) {
-  const auto number = static_cast<uint32_t>(collective.number);
-  return static_cast<int64_t>((collective.plan->call_hash << 32 | number) & INT64_MAX);
-}
-
 }  // namespace
 
 std::optional<uint64_t> sent_for(int64_t tag, uint64_t number) {
@@ -30,7 +23,7 @@ PlanRun::PlanRun(RunContext& context, Collective& collective, PostQueues& queues
       group_(*collective.group),
       queues_(queues),
       plan_(*collective.plan),
-      tag_(tag_for(collective)),
+      tag_(tag_for(plan_, collective.number)),
       buffers_(collective, context.spare_scratch),
       round_(posts_.next_round()),
       repeats_(plan_.phases.empty() ? 0 : plan_.phases[0].repeats) {}

@@ -11,6 +11,12 @@
 
 namespace tw {
 
+// Members that disagree on the call use different tags, so their messages never meet. The number
+// may wrap around, because a message that is left over fails the next collective.
+inline int64_t tag_for(const Plan& plan, uint64_t number) {
+  return static_cast<int64_t>((plan.call_hash << 32 | static_cast<uint32_t>(number)) & INT64_MAX);
+}
+
 // Whether a message with this tag was sent for the collective with `number`, or for an earlier one.
 // If so, for which.
 std::optional<uint64_t> sent_for(int64_t tag, uint64_t number);
@@ -49,6 +55,8 @@ class PlanRun {
   // So does the post that it is waiting to write, however large, since its readers may be waiting
   // for room too.
   void stop_waiting_for_room() { is_overdue_ = true; }
+  // Of a meeting.
+  void skip_signals() { go_on(current_step()->fan_out); }
   int64_t tag() const { return tag_; }
   // After kFailed.
   const Fault& fault() const { return fault_; }

@@ -21,6 +21,11 @@ void Posts::attach_area(int peer, Mapping memory) {
   other(peer).area = std::move(memory);
 }
 
+void Posts::detach_areas() {
+  for (Other& one : others_) one = {.area = {}, .is_trusted = false};
+  area.attach({});
+}
+
 void Posts::trace(Kind kind, int peer, const PostHead& head) {
   if (operations_.trace_clock == nullptr) return;
   operations_.record(kind, Outcome::kDone, {head.context + 1, head.tag, peer}, head.nbytes, 0);

@@ -44,6 +44,8 @@ class Posts {
 
   // This rank's own comes first. A peer that is given one must be given ours.
   void attach_area(int peer, Mapping memory);
+  // Once every link has ended, and no post is open.
+  void detach_areas();
   bool reaches(int peer) const { return other(peer).data != nullptr; }
   // Rounds are numbered across collectives.
   uint64_t next_round() { return ++rounds_; }

@@ -7,7 +7,7 @@ import traceback
 import warnings
 import weakref
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, Self, SupportsIndex
 
 from tensorwire import _core
@@ -24,7 +24,7 @@ from tensorwire._comm.observe.report import Subject, stats
 _CLOSE_SECONDS_AFTER_EXCEPTION = 1.0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class World:
     """What a communicator from `init` shares with all its groups."""
 
@@ -32,6 +32,9 @@ class World:
     engine: _core.Engine
     mesh: joining.Mesh
     links: linking.Links
+    grouping: "locks.RLock" = field(default_factory=locks.new_rlock)
+    unreturned: "dict[tuple[str, int], Communicator]" = field(default_factory=dict)
+    """Groups that were made by a call that then raised."""
 
 
 class Communicator(Collectives):
@@ -49,8 +52,6 @@ class Communicator(Collectives):
         self._context = context
         self._members = members
         self._groups_made: dict[str, int] = {}
-        self._unreturned: dict[tuple[str, int], Communicator] = {}
-        self._grouping = locks.new_rlock()
         self._observer: Observer | None = None
         self._copier: Communicator | None = None  # An idle group, for `copy_tree`.
         self._has_closed = False
@@ -104,21 +105,21 @@ class Communicator(Collectives):
         # because dropping that would close it.
         group = None
         try:
-            with self._grouping:
+            with self._world.grouping:
                 number = self._groups_made.setdefault(key, 0)
-                group = self._unreturned.setdefault(
+                group = self._world.unreturned.setdefault(
                     (key, number), Communicator.__new__(Communicator)
                 )
                 if not group.size:
                     context = _context_of(key, number)
                     Communicator.__init__(group, self._world, context, members, self.timeout)
                 self._groups_made[key] = number + 1
-                del self._unreturned[key, number]
+                del self._world.unreturned[key, number]
             return group
         except BaseException:
             if group is not None and self._groups_made[key] == number + 1:
                 self._groups_made[key] = number
-                self._unreturned[key, number] = group
+                self._world.unreturned[key, number] = group
             raise
 
     def close(self) -> None:
