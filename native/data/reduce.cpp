@@ -112,15 +112,19 @@ void narrow_loop(char* __restrict to, const char* __restrict from, size_t count)
   }
 }
 
-template <Op O, class Format>
-void fused_loop(char* out, const char* left, const char* right, size_t count) {
-  using Stored = Format::Stored;
+// Two at a time, each in its own half of a word, so that the vector loop has nothing to shuffle.
+void add_bfloat16_pairs(char* out, const char* left, const char* right, size_t pairs) {
+  const auto add = [](uint32_t a, uint32_t b) {
+    const float sum = std::bit_cast<float>(a) + std::bit_cast<float>(b);
+    return formats::round_off(std::bit_cast<uint32_t>(sum), 16);
+  };
 #ifndef __clang__
 #pragma GCC ivdep
 #endif
-  for (size_t i = 0; i < count; ++i) {
-    const float a = Format::widen(load<Stored>(left, i));
-    store(out, i, Format::narrow(apply<O>(a, Format::widen(load<Stored>(right, i)))));
+  for (size_t i = 0; i < pairs; ++i) {
+    const auto a = load<uint32_t>(left, i);
+    const auto b = load<uint32_t>(right, i);
+    store<uint32_t>(out, i, add(a << 16, b << 16) | add(a & 0xffff0000, b & 0xffff0000) << 16);
   }
 }
 
@@ -204,12 +208,13 @@ struct Widened {
 
   template <Op O>
   static void combine(char* out, const char* left, const char* right, size_t count) {
+    size_t done = 0;
     // Sums of gradients are worth doing in one pass.
     constexpr bool adds_reals = O == Op::sum && !is_complex<T>;
     if constexpr (adds_reals && std::is_same_v<Format, formats::BFloat16>) {
-      return fastest<fused_loop<O, Format>>(out, left, right, count);
+      fastest<add_bfloat16_pairs>(out, left, right, count / 2);
+      done = count / 2 * 2;
     }
-    size_t done = 0;
 #ifdef __x86_64__
     if constexpr (adds_reals && std::is_same_v<Format, formats::Float16>) {
       if (has_avx2()) done = add_float16(out, left, right, count);
