@@ -43,6 +43,7 @@ class RouteTuner {
   static constexpr size_t kSmallest = size_t{64} << 10;
   static constexpr size_t kSizes = 11;         // each twice the last
   static constexpr int64_t kLongestCycle = 4;  // in transfers' times
+  static constexpr int64_t kCachedKibibytes = 8 << 10;
 
   struct Kind {
     Routes routes;
@@ -52,10 +53,12 @@ class RouteTuner {
   };
 
   // A route also decides whose cache the data is in, and when its sender is free. So in a tight
-  // loop the time until the next such transfer counts.
+  // loop over data that fits a cache, the time until the next such transfer counts.
   static void judge(Kind& kind) {
     const int64_t cycle_ns = now_ns() - std::exchange(kind.landed.began_ns, 0);
-    const int64_t cost = std::min(cycle_ns, kLongestCycle * kind.took_ns) * 1024 / kind.kibibytes;
+    const int64_t longest_ns =
+        kind.took_ns * (kind.kibibytes < kCachedKibibytes ? kLongestCycle : 1);
+    const int64_t cost = std::min(cycle_ns, longest_ns) * 1024 / kind.kibibytes;
     kind.routes.note(kind.landed.streams ? kStreamed : kDirect, cost);
   }
 
