@@ -9,6 +9,7 @@ namespace {
 
 constexpr size_t kLargest = 3;
 constexpr size_t kStrided = 4;
+constexpr int64_t kRuledOut = 400;
 
 // Below 128 KiB, 1 MiB and 8 MiB, or larger.
 size_t kind_of(const Layout& data) {
@@ -55,8 +56,11 @@ void CopyTuner::scatter_tuned(const Layout& data, size_t offset, const char* fro
   if (run == nullptr) return data.scatter(offset, from, nbytes);
   // What fits in a cache should be there for the caller. What does not would only evict the rest.
   const bool fits = kind_of(data) < kLargest;
-  timed(kind_of(data), nbytes, fits ? 400 : 3, [&](CopyLoop loop) {
-    copy_large(run, from, nbytes, fits && loop == CopyLoop::kAroundCache ? CopyLoop::kPlain : loop);
+  timed(kind_of(data), nbytes, fits ? kRuledOut : 3, [&](CopyLoop loop) {
+    // After `rep movsb` from a distant core, the refill has cost half as much again.
+    const bool is_ruled_out =
+        fits && (loop == CopyLoop::kAroundCache || (keeps_source_ && loop == CopyLoop::kString));
+    copy_large(run, from, nbytes, is_ruled_out ? CopyLoop::kPlain : loop);
   });
 }
 

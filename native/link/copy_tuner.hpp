@@ -10,6 +10,9 @@ namespace tw {
 
 class CopyTuner {
  public:
+  // Whether what `scatter` reads is written next by this core, as a cell is.
+  explicit CopyTuner(bool keeps_source = false) : keeps_source_(keeps_source) {}
+
   // Into shared memory.
   void gather(const Layout& data, size_t offset, char* to, size_t nbytes) {
     if (nbytes < kWorthTuning) return data.gather(offset, to, nbytes);
@@ -31,6 +34,7 @@ class CopyTuner {
   void gather_tuned(const Layout& data, size_t offset, char* to, size_t nbytes);
   void scatter_tuned(const Layout& data, size_t offset, const char* from, size_t nbytes);
 
+  bool keeps_source_;
   // For payloads of four sizes, since that decides which cache they are in, and for strided ones.
   std::array<Chooser<kCopyLoops, 7, 1, 1024>, 5> choosers_;
 };

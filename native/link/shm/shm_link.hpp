@@ -104,7 +104,7 @@ class ShmLink final : public SocketLink, public LocalPeer {
   Cells cells_;
   CopyTuner fill_tuner_;    // for what the peer read last
   CopyTuner refill_tuner_;  // for cells that we read last
-  CopyTuner read_tuner_;
+  CopyTuner read_tuner_{true};
   RouteTuner route_tuner_;
   Doorbell doorbell_;
   pid_t pid_;
