@@ -125,6 +125,12 @@ def test_the_busiest_host_sends_little_more_than_it_must(form):
         assert max(job.sent.values()) <= 1.1 * least_sent(form, layout, nbytes), layout
 
 
+@pytest.mark.parametrize("layout", [(4, 1, 1), (8, 1, 1, 1), (2, 3, 2, 4)], ids=str)
+def test_small_hosts_relieve_a_large_one_in_an_all_gather(layout):
+    job, nbytes = traffic("all_gather_into", layout)
+    assert max(job.sent.values()) <= 1.1 * least_sent("all_gather_into", layout, nbytes)
+
+
 @pytest.mark.parametrize("form", GATHERS)
 def test_a_gathered_part_crosses_to_each_of_unequal_hosts_once(form):
     for layout in UNEQUAL:

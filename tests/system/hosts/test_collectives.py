@@ -1,8 +1,11 @@
 """Collectives on hosts that have unequal numbers of ranks, in any order."""
 
 import random
+import socket
+from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 from support.collective_cases import FORMS, Case, check_behind_unreceived_messages, shared, strided
 from support.ranks import KIB, MIB, NO_BUDGET, PATHS, ranks
@@ -100,3 +103,22 @@ def test_a_state_dict_crosses_to_each_host_once(network):
 @pytest.mark.parametrize("path", ["shm", "tcp"])
 def test_every_collective_agrees_with_numpy_on_one_host(run_comm, path):
     run_comm(4, check_everything, [100, 200 * KIB, 200 * KIB, 100, 0], env=PATHS[path])
+
+
+def congestion_control():
+    """The system's algorithm, and those of this rank's connections."""
+    with tw.init(timeout=60) as comm:
+        used = set()
+        for fd in psutil.Process().net_connections("tcp"):
+            with socket.fromfd(fd.fd, fd.family, fd.type) as copy:
+                used.add(copy.getsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16))
+        comm.barrier()
+    system = Path("/proc/sys/net/ipv4/tcp_congestion_control").read_text().strip()
+    return system, {name.rstrip(b"\0").decode() for name in used}
+
+
+@pytest.mark.slow
+def test_only_bbr_is_replaced_between_close_hosts(network):
+    net = network(2)
+    system, used = [rank.result() for rank in net.job(congestion_control, net.hosts)][1]
+    assert ("reno" if system.startswith("bbr") else system) in used

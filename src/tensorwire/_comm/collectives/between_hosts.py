@@ -14,6 +14,7 @@ from tensorwire._comm.collectives.steps import (
     Phase,
     Scratch,
     Span,
+    Stage,
     Step,
     combine,
     copy,
@@ -158,18 +159,53 @@ def reduce_scatter(place: Placement, spans: Sequence[Span], arithmetic: Arithmet
 
 def all_gather(place: Placement, parts: Sequence[Span]) -> list[Phase]:
     """Each part goes to one rank on every other host, which posts it there."""
-    carried = place.carried()
-    ours = carried[place.near.index(place.rank)]
-    carriers = following(place.carriers(), place.rank)
+    carried, carriers = place.carried(), place.carriers()
+    far = carried[place.near.index(place.rank)][1:]
+    relays = _relays(place, parts)
+    first_hops = (
+        [carriers[relays[place.rank]]] if place.rank in relays else following(carriers, place.rank)
+    )
+    relayed = sorted(rank for rank in far if rank in relays)
 
     def cross(chunk: _Chunk) -> list[Step]:
-        steps = [recv(rank, chunk[rank]) for rank in ours[1:]]
-        return steps + [send(rank, chunk[place.rank]) for rank in carriers]
+        steps = [recv(r, chunk[r]) for r in far if relays.get(r, place.host) == place.host]
+        return steps + [send(rank, chunk[place.rank]) for rank in first_hops]
+
+    def relay(chunk: _Chunk) -> list[Step]:
+        steps = []
+        for rank in relayed:
+            if relays[rank] != place.host:
+                steps.append(recv(place.carrier(rank, relays[rank]), chunk[rank]))
+                continue
+            hosts = following(range(len(carriers)), place.host)
+            steps += [
+                send(place.carrier(rank, h), chunk[rank]) for h in hosts if h != place.hosts[rank]
+            ]
+        return steps
 
     def share(chunk: _Chunk) -> list[Step]:
         return share_rows(place, rows_of([[chunk[rank] for rank in ranks] for ranks in carried]))
 
-    return pipelined(_side_by_side(parts, _piece_of_a_part(place)), [(0, cross), (1, share)], [])
+    stages: list[Stage] = [(0, cross), (1, relay), (2 if relays else 1, share)]
+    return pipelined(_side_by_side(parts, _piece_of_a_part(place)), stages, [])
+
+
+def _relays(place: Placement, parts: Sequence[Span]) -> dict[int, int]:
+    """For some ranks of the busiest hosts, another host that passes their part on to the rest."""
+    hosts = range(len(place.ranks_on))
+    left = [sorted(ranks, key=lambda rank: parts[rank].nbytes) for ranks in place.ranks_on]
+    sent = [sum(parts[rank].nbytes for rank in ranks) * (len(hosts) - 1) for ranks in left]
+    relays: dict[int, int] = {}
+    while len(hosts) > 2:
+        busiest, idlest = max(hosts, key=sent.__getitem__), min(hosts, key=sent.__getitem__)
+        nbytes = parts[left[busiest][-1]].nbytes if left[busiest] else 0
+        moved = nbytes * (len(hosts) - 2)
+        if nbytes < _SMALLEST_MESSAGE or sent[idlest] + moved >= sent[busiest]:
+            break
+        relays[left[busiest].pop()] = idlest
+        sent[busiest] -= moved
+        sent[idlest] += moved
+    return relays
 
 
 def _side_by_side(parts: Sequence[Span], piece: int) -> Iterator[tuple[int, list[Span]]]:

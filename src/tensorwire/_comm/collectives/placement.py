@@ -1,7 +1,8 @@
 """Which ranks of a group share a host: all that a plan knows of where it runs."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
+from itertools import chain
 
 
 class Placement:
@@ -34,21 +35,23 @@ class Placement:
     def carried(self) -> list[list[int]]:
         """For each rank on this host: itself, and the far ranks whose parts pass through it."""
         carried = [[rank] for rank in self.near]
-        for place, rank in enumerate(self._by_host()):
+        for rank, place in self._places.items():
             if self.hosts[rank] != self.host:
                 carried[place % len(carried)].append(rank)
         return carried
 
     def carriers(self) -> list[int]:
         """For each host, the rank there that this one's part passes through."""
-        place = self._by_host().index(self.rank)
-        return [
-            self.rank if ranks is self.near else ranks[place % len(ranks)]
-            for ranks in self.ranks_on
-        ]
+        return [self.carrier(self.rank, host) for host in range(len(self.ranks_on))]
 
-    def _by_host(self) -> list[int]:
-        return [rank for ranks in self.ranks_on for rank in ranks]
+    def carrier(self, rank: int, host: int) -> int:
+        ranks = self.ranks_on[host]
+        return rank if self.hosts[rank] == host else ranks[self._places[rank] % len(ranks)]
+
+    @cached_property
+    def _places(self) -> dict[int, int]:
+        """The ranks host by host, and each one's place in that order."""
+        return {rank: place for place, rank in enumerate(chain.from_iterable(self.ranks_on))}
 
 
 def following(ranks: Sequence[int], rank: int) -> list[int]:
