@@ -138,6 +138,16 @@ def test_a_gathered_part_crosses_to_each_of_unequal_hosts_once(form):
         assert job.received.total() <= nbytes * (len(layout) - 1), layout
 
 
+@pytest.mark.parametrize("exclusive", [False, True])
+@pytest.mark.parametrize("count", [100, MIB // 4])
+def test_a_scan_crosses_once_between_hosts_of_consecutive_ranks(count, exclusive):
+    hosts = (0, 0, 0, 0, 1, 1, 1)
+    terms = np.arange(len(hosts) * count, dtype="i4").reshape(len(hosts), count)
+    job = simulate(hosts, "scan", [(term.copy(), "sum", exclusive) for term in terms], 0)
+    assert np.array_equal(job.results, terms.cumsum(0) - exclusive * terms)
+    assert job.sent.total() == terms[0].nbytes
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "form", ["barrier", "all_reduce", "reduce", "broadcast", "broadcast_into", "scan"]
@@ -146,7 +156,7 @@ def test_rounds_for_small_data_grow_with_the_logarithm(form):
     for doublings in 1, 4, 7:
         hosts = CLUSTER[: 8 << doublings]
         job = check(hosts, Case(form, len(hosts), 16, root=11))
-        assert job.rounds <= doublings + 3
+        assert job.rounds <= doublings + (4 if form == "scan" else 3)
 
 
 def plans_for(rank, hosts, count):
