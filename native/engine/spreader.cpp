@@ -15,7 +15,11 @@ void move_to(int cpu, const cpu_set_t& allowed) {
   cpu_set_t only;
   CPU_ZERO(&only);
   CPU_SET(cpu, &only);
-  if (sched_setaffinity(0, sizeof only, &only) == 0) sched_setaffinity(0, sizeof allowed, &allowed);
+  if (sched_setaffinity(0, sizeof only, &only) != 0) return;
+  // A move can take a time slice, in which `taskset` or another thread may have set its own mask.
+  cpu_set_t current;
+  if (sched_getaffinity(0, sizeof current, &current) == 0 && !CPU_EQUAL(&current, &only)) return;
+  sched_setaffinity(0, sizeof allowed, &allowed);
 }
 
 }  // namespace

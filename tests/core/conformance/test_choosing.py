@@ -1,9 +1,14 @@
 """Routes and cores that are chosen as a job runs change nothing that a program can see."""
 
+import ctypes
 import os
+import shutil
+import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
+from support.children import DEADLINE
 from support.ranks import MIB, counter, is_pattern, pattern, ranks
 
 import tensorwire as tw
@@ -38,3 +43,30 @@ def test_ranks_that_share_cores_keep_their_affinity(side):
             for _ in range(200):
                 comm.barrier()
             assert os.sched_getaffinity(0) == allowed
+
+
+def test_an_affinity_that_is_set_while_a_rank_moves_is_kept(tmp_path):
+    allowed = set(sorted(os.sched_getaffinity(0))[:2])
+    if len(allowed) < 2 or not shutil.which("gcc"):
+        pytest.skip("needs two cores and gcc")
+    source, built = Path(__file__).parents[2] / "support/pin_midway.c", str(tmp_path / "pin.so")
+    subprocess.run(["gcc", "-shared", "-fPIC", source, "-o", built], check=True, timeout=DEADLINE)
+
+    def check():
+        sum_of_cores, pinned_to = (
+            ctypes.c_int.in_dll(ctypes.CDLL(built), name) for name in ("sum_of_cores", "pinned_to")
+        )
+        os.sched_setaffinity(0, allowed)
+        with tw.init() as comm:
+            for _ in range(20):
+                sum_of_cores.value = pinned_to.value = -1
+                os.sched_setaffinity(0, {min(allowed)})
+                os.sched_setaffinity(0, allowed)
+                sum_of_cores.value = sum(allowed)
+                for _ in range(200):
+                    comm.barrier()
+                expected = allowed if pinned_to.value < 0 else {pinned_to.value}
+                assert os.sched_getaffinity(0) == expected
+
+    preloaded = f"{os.environ.get('LD_PRELOAD', '')} {built}"
+    tw.spawn(check, 4, timeout=DEADLINE, env={"LD_PRELOAD": preloaded})
