@@ -178,6 +178,15 @@ def test_ranks_that_keep_timing_out_are_not_deadlocked(tensorwire):
     assert job.cycles() == []
 
 
+def test_a_root_whose_broadcast_is_being_taken_in_is_not_deadlocked(tensorwire):
+    code = """
+        x = np.zeros(1 << 30, "u1")
+        comm.recv(0) if rank else comm.broadcast_into(x)
+    """
+    job = Job(tensorwire, 2, code, env={"TENSORWIRE_BUDGET": "1GiB"})
+    assert job.cycles() == []
+
+
 def test_a_stopped_rank_is_named_and_the_job_goes_on_undisturbed(tensorwire):
     code = """
         signal.signal(signal.SIGUSR1, lambda *_: comm.send("late", 1, 1))

@@ -95,8 +95,9 @@ def awaited(report: Report, operation: Operation) -> list[list[int]]:
 
 def _identity(report: Report, operation: Operation) -> tuple[object, ...]:
     wait, stats = operation["wait"], report["stats"]
-    # A collective lasts while its messages flow.
-    traffic = stats["messages_received"] if operation["kind"] == "collective" else None
+    # A collective lasts while its messages flow, and a root may only send.
+    messages = stats["messages_sent"] + stats["messages_received"]
+    traffic = messages if operation["kind"] == "collective" else None
     return report["job"], report["rank"], operation["number"], wait and wait["since_ns"], traffic
 
 
