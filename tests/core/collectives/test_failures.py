@@ -23,6 +23,10 @@ DISAGREEMENTS = {
     "call": (lambda c: c.barrier(), lambda c: c.all_gather(1)),
     "all receive": (lambda c: c.broadcast(1, c.size - 1), lambda c: c.broadcast(1, 0)),
     "no parts": (lambda c: c.reduce_scatter(np.ones(9)), lambda c: c.reduce_scatter(np.ones(0))),
+    "all empty": (
+        lambda c: c.reduce_scatter(np.ones(0, "f4")),
+        lambda c: c.reduce_scatter(np.ones(0, "i4")),
+    ),
     "rows": (
         lambda c: c.reduce_scatter(np.ones((2, 3))),
         lambda c: c.reduce_scatter(np.ones((3, 2))),

@@ -90,7 +90,9 @@ def reduce_scatter(place: Placement, layout: Layout, given: Cut, op: str) -> Pla
     arithmetic = Arithmetic(op, dtype, place.size)
     given.check_part(place.rank, dtype, math.prod(shape))
     spans = [*given.spans(1), Span(0, 0, given.counts[place.rank] * itemsize)]
-    if place.is_one_host:
+    if not any(given.counts):
+        phases = [(1, meeting(place))]
+    elif place.is_one_host:
         phases = [
             (repeats, _reduce_own_piece(place, pieces, out, arithmetic, Scratch(), paces=True))
             for repeats, (*pieces, out) in piecewise(spans, piece_for_each(place))
