@@ -271,11 +271,18 @@ def test_a_member_that_finishes_first_aborts_nobody(comm):
     gpu, values = with_nccl(comm), numbers(FEW)
     nccl = NcclCommunicator(comm)
     connect(nccl, gpu)
+    closing = comm.side.folder / "closing"
+
+    def tell_when_waiting():
+        wait_until(lambda: comm._pending()[1])
+        closing.touch()
+
     if comm.rank == 0:
         nccl.send(gpu.holding(values), 1)
+        in_thread(tell_when_waiting)
         comm.close()
         return
-    wait_until(lambda: comm._unmatched()[1] or comm.lost)  # Rank 0 is closing.
+    wait_until(lambda: closing.exists() or comm.lost)
     nccl.recv(out := gpu.holding(-values), 0)
     nccl.synchronize()
     nccl.close()

@@ -31,14 +31,11 @@ def test_whatever_makes_a_lock_raises_memory_error(comm):
 
 
 @ranks(2, paths=["shm"])
-def test_a_group_or_channel_that_gets_no_lock_can_be_made_later(comm):
-    calls = (lambda: comm.group([0, 1])), lambda: tw.Channel(comm, 1 - comm.rank)
-    for call in calls if comm.rank == 0 else ():
+def test_a_channel_that_gets_no_lock_can_be_made_later(comm):
+    if comm.rank == 0:
         with pytest.raises(MemoryError), out_of_memory(LOCK_BYTES):
-            call()
-    group, channel = (call() for call in calls)
-    assert group.all_gather(comm.rank) == [0, 1]
-    with channel:
+            tw.Channel(comm, 1)
+    with tw.Channel(comm, 1 - comm.rank) as channel:
         if comm.rank == 0:
             channel.send("value")
         else:

@@ -165,7 +165,7 @@ class _Driver:
 def install_driver():
     class Library(ctypes.CDLL):
         def __new__(cls, name, *args, **keywords):
-            return _Driver() if name == "libcuda.so.1" else super().__new__(cls)
+            return _Driver() if name == "libcuda.so.1" else object.__new__(cls)
 
     ctypes.CDLL = Library
 
