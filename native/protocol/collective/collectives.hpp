@@ -60,6 +60,12 @@ struct CollectiveQueue {
   int64_t stalled_since = 0;    // while its group is among the stalled
 };
 
+inline CollectiveQueue& queue_of(Group& group) {
+  std::shared_ptr<CollectiveQueue>& queue = group.collectives;
+  if (!queue) queue = std::allocate_shared<CollectiveQueue>(Sure<CollectiveQueue>());
+  return *queue;
+}
+
 inline bool has_collective_pending(const Group& group) {
   return group.collectives && group.collectives->first() != nullptr;
 }
@@ -109,6 +115,7 @@ class Collectives {
  private:
   using Failure = CollectiveQueue::Failure;
   using Call = CollectiveQueue::Call;
+  static constexpr size_t kLongestText = kSureFrameBytes / 2;
   struct Stray {
     uint64_t number;
     int peer;
