@@ -94,6 +94,9 @@ class alignas(128) Receipts {
   std::atomic<bool> wish_;
 };
 
+// Less than this is sooner posted than made into a message.
+inline constexpr size_t kSmallestSwap = size_t{8} << 10;
+
 struct RouteTrial {
   bool streams = false;
   uint8_t kind = 0;
@@ -118,6 +121,13 @@ class LocalPeer {
   virtual RouteTrial choose_route(size_t nbytes, bool is_mapped) = 0;
   // The payload has landed, and its trial was timed.
   virtual void end_trial(const RouteTrial& /*trial*/, size_t /*nbytes*/) {}
+
+  // Whether a collective of just these two ranks swaps its data through the link, and not in posts.
+  virtual RouteTrial choose_swap(size_t /*nbytes*/, bool /*reduces*/) { return {}; }
+  // A piece has come by this route, which may change ours.
+  virtual void note_peers_swap(RouteTrial& /*trial*/, bool /*streams*/) {}
+  // The collective is over, and its trial was timed.
+  virtual void end_swap(const RouteTrial& /*trial*/, size_t /*nbytes*/) {}
 
   // Cross-memory attach. `theirs` holds addresses in the peer. A refusal turns it off for good.
   virtual bool can_copy() const = 0;

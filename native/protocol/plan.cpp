@@ -86,6 +86,19 @@ bool is_one_meeting(const Plan& plan) {
   return plan.scratch_bytes == 0;
 }
 
+bool moves_data_both_ways(const Plan& plan) {
+  bool sends = false;
+  bool receives = false;
+  for (const Phase& phase : plan.phases) {
+    for (const PlanStep& step : phase.steps) {
+      if (!step.moves_value() && step.slices[0].nbytes == 0) continue;
+      sends |= step.sends();
+      receives |= step.receives();
+    }
+  }
+  return sends && receives;
+}
+
 }  // namespace
 
 Plan::Plan(std::string call, std::string roles, std::vector<Phase> phases, size_t scratch_bytes,
@@ -116,6 +129,7 @@ Plan::Plan(std::string call, std::string roles, std::vector<Phase> phases, size_
     count_fan_outs(phase.steps);
   }
   is_meeting = is_one_meeting(*this);
+  is_two_way = moves_data_both_ways(*this);
 }
 
 }  // namespace tw

@@ -82,6 +82,7 @@ struct Plan {
   size_t new_values = 0;
   bool has_head = false;
   bool is_meeting = false;  // it only signals some ranks, and then awaits their signals
+  bool is_two_way = false;  // it both sends data and receives it
 };
 
 struct Collective : Operation {

@@ -1,6 +1,5 @@
-// Whether a large payload comes sooner through the link's cells, which copies it twice but on two
-// cores at once, or by one copy. Its receiver times both, for each size. Guarded by the engine's
-// lock.
+// Whether data comes sooner through the link's cells or by another route. It times both, for each
+// size and for two sorts of transfer. Guarded by the engine's lock.
 #pragma once
 
 #include <bit>
@@ -13,17 +12,20 @@ namespace tw {
 
 class RouteTuner {
  public:
-  // Until there are timings, what is at most this large streams.
-  explicit RouteTuner(size_t streamed_at_first) {
+  // Until there are timings, what is at most `streamed_at_first` streams.
+  RouteTuner(size_t smallest, size_t streamed_at_first) : smallest_(smallest) {
     for (size_t index = 0; index < kinds_.size(); ++index) {
-      const bool streams = kSmallest << index / 2 < streamed_at_first;
+      const bool streams = smallest << index / 2 < streamed_at_first;
       kinds_[index].routes = Routes(streams ? kStreamed : kDirect);
     }
   }
 
-  RouteTrial begin(size_t nbytes, bool is_mapped) {
-    const size_t size = std::bit_width((nbytes - 1) / (2 * kSmallest));
-    const auto index = static_cast<uint8_t>(2 * std::min(size, kSizes - 1) + (is_mapped ? 1 : 0));
+  uint8_t kind_of(size_t nbytes, bool sort) const {
+    const size_t size = std::bit_width((nbytes - 1) / (2 * smallest_));
+    return static_cast<uint8_t>(2 * std::min(size, kSizes - 1) + (sort ? 1 : 0));
+  }
+  RouteTrial begin(size_t nbytes, bool sort) {
+    const uint8_t index = kind_of(nbytes, sort);
     Kind& kind = kinds_[index];
     if (kind.landed.began_ns != 0) judge(kind);
     const Choice choice = kind.routes.next();
@@ -40,7 +42,6 @@ class RouteTuner {
   using Routes = Chooser<2, 3, 3, 512>;
   static constexpr uint8_t kDirect = 0;
   static constexpr uint8_t kStreamed = 1;
-  static constexpr size_t kSmallest = size_t{64} << 10;
   static constexpr size_t kSizes = 11;         // each twice the last
   static constexpr int64_t kLongestCycle = 4;  // in transfers' times
   static constexpr int64_t kCachedKibibytes = 8 << 10;
@@ -62,6 +63,7 @@ class RouteTuner {
     kind.routes.note(kind.landed.streams ? kStreamed : kDirect, cost);
   }
 
+  size_t smallest_;
   std::array<Kind, 2 * kSizes> kinds_;
 };
 

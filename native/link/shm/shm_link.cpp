@@ -95,7 +95,8 @@ ShmLink::ShmLink(Setup setup)
       cells_(records(false) + ring_bytes_,
              (mapping_.size() - 2 * (sizeof(Side) + ring_bytes_)) / kCellBytes, takes_front_,
              ours_.returned, theirs_.returned),
-      route_tuner_(cells_.most_held_bytes() / 2),
+      route_tuner_(kCellBytes, cells_.most_held_bytes() / 2),
+      swap_router_(takes_front_, cells_.most_held_bytes() > 0),
       doorbell_(std::move(setup.doorbell)),
       pid_(setup.pid) {
   madvise(mapping_.data(), mapping_.size(), MADV_DONTFORK);

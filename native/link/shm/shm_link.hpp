@@ -9,7 +9,7 @@
 #include "link/copy_tuner.hpp"
 #include "link/shm/cells.hpp"
 #include "link/shm/ring.hpp"
-#include "link/shm/route_tuner.hpp"
+#include "link/shm/swap_router.hpp"
 #include "link/socket_link.hpp"
 #include "os/mapping.hpp"
 #include "os/poller.hpp"
@@ -64,6 +64,15 @@ class ShmLink final : public SocketLink, public LocalPeer {
   void end_trial(const RouteTrial& trial, size_t nbytes) override {
     route_tuner_.end(trial, nbytes);
   }
+  RouteTrial choose_swap(size_t nbytes, bool reduces) override {
+    return swap_router_.begin(nbytes, reduces);
+  }
+  void note_peers_swap(RouteTrial& trial, bool streams) override {
+    swap_router_.note_peers_route(trial, streams);
+  }
+  void end_swap(const RouteTrial& trial, size_t nbytes) override {
+    swap_router_.end(trial, nbytes);
+  }
   bool can_copy() const override { return pid_ != 0; }
   bool copy(Direction direction, const Layout& ours, const Layout& theirs, size_t offset,
             size_t nbytes) override;
@@ -105,7 +114,8 @@ class ShmLink final : public SocketLink, public LocalPeer {
   CopyTuner fill_tuner_;    // for what the peer read last
   CopyTuner refill_tuner_;  // for cells that we read last
   CopyTuner read_tuner_{true};
-  RouteTuner route_tuner_;
+  RouteTuner route_tuner_;  // cells copy twice, but on two cores at once
+  SwapRouter swap_router_;
   Doorbell doorbell_;
   pid_t pid_;
   SureDeque<BacklogRecord> backlog_;

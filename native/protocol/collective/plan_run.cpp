@@ -103,8 +103,11 @@ PlanRun::State PlanRun::run_steps() {
   while (effort_ < kPieceBytes && holdup_ == Holdup::kNone) {
     const PlanStep* step = current_step();
     if (step == nullptr) {
-      if (collect(Awaited::kAll) && await_loans()) return State::kFinished;
-      break;
+      if (!collect(Awaited::kAll) || !await_loans()) break;
+      if (LocalPeer* partner = swap_partner(); partner && swap_->trial.began_ns != 0) {
+        partner->end_swap(swap_->trial, swap_->nbytes);
+      }
+      return State::kFinished;
     }
     if (step->sends()) {
       if (!send({step, step->fan_out})) break;

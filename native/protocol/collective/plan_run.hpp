@@ -88,6 +88,13 @@ class PlanRun {
     Post post;
   };
 
+  // Of a group of two, from its first large piece on.
+  struct Swap {
+    RouteTrial trial;
+    size_t nbytes;
+    int peer;
+  };
+
   // plan_run.cpp
   State run_steps();
   const PlanStep* current_step() const;
@@ -106,6 +113,8 @@ class PlanRun {
   }
   bool send(std::span<const PlanStep> steps);
   std::optional<bool> try_to_post(const PlanStep& step, const Posts::Sending& sending);
+  bool swaps_through_link(int peer, int buffer, size_t nbytes);
+  LocalPeer* swap_partner() const;
   bool matters_for_room(const Area::Hold& hold) const;
   bool is_our_loan(const Area::Hold& hold) const;
   bool await_loans();
@@ -131,6 +140,7 @@ class PlanRun {
   SureList<Transfer> transfers_;
   SmallVector<Take, 8> takes_;
   SmallVector<Borrowed, 3, Need::kSure> borrowed_;
+  std::optional<Swap> swap_;
   Fault fault_;
   int spoiled_by_ = kAny;  // the rank whose post changed under us, and that will say why
   Holdup holdup_ = Holdup::kNone;

@@ -38,6 +38,23 @@ bool PlanRun::send(std::span<const PlanStep> steps) {
   return true;
 }
 
+// Null unless there is a swap, and its peer is still there.
+LocalPeer* PlanRun::swap_partner() const {
+  Link* link = swap_ ? p2p_.peers[swap_->peer].link : nullptr;
+  return link != nullptr ? link->local_peer() : nullptr;
+}
+
+// For a piece of `nbytes` from this buffer.
+bool PlanRun::swaps_through_link(int peer, int buffer, size_t nbytes) {
+  if (nbytes < kSmallestSwap || group_.members.size() != 2 || !plan_.is_two_way) return false;
+  if (!swap_) {
+    const size_t whole = buffers_.layout_of(buffer).nbytes();
+    LocalPeer& partner = *p2p_.peers[peer].link->local_peer();
+    swap_ = {partner.choose_swap(whole, plan_.reducer.itemsize > 0), whole, peer};
+  }
+  return swap_->trial.streams;
+}
+
 // Only a post of this group's, from before the last wait, is sure to be read without our help.
 // Waiting for any other could deadlock.
 bool PlanRun::matters_for_room(const Area::Hold& hold) const {
@@ -59,9 +76,12 @@ std::optional<bool> PlanRun::try_to_post(const PlanStep& step, const Posts::Send
     return true;
   };
   const int buffer = step.slices[0].buffer;
+  const int reader = sending.readers[0];
   if (step.moves_value()) {
     const bool as_head = step.action == Action::kSendHead;
     if (!as_head && buffers_.packed_bytes(buffer) > posts_.area.largest_post()) return false;
+    if (!as_head && swaps_through_link(reader, buffer, buffers_.layout_of(buffer).nbytes()))
+      return false;
     const PackedValue packed = buffers_.pack(buffer, as_head);
     const Range& payload = packed.payload;
     return until_posted(packed.prefix.size() + payload.nbytes, [&] {
@@ -72,8 +92,9 @@ std::optional<bool> PlanRun::try_to_post(const PlanStep& step, const Posts::Send
   if (data.nbytes == 0) return until_posted(0, [&] { return posts_.signal(sending); });
   const bool may_lend = step.action == Action::kLend && data.nbytes >= kSmallestLoan;
   const std::shared_ptr<Pages>* pages = may_lend ? buffers_.pages_of(buffer, data) : nullptr;
+  if (pages == nullptr && swaps_through_link(reader, buffer, data.nbytes)) return false;
   return until_posted(data.nbytes, [&] {
-    const auto sees = [&](int reader) { return posts_.shown.show(reader, **pages); };
+    const auto sees = [&](int peer) { return posts_.shown.show(peer, **pages); };
     if (pages == nullptr ||
         std::ranges::count_if(sending.readers, sees) < std::ssize(sending.readers)) {
       return posts_.write(sending, {}, data.layout, data.offset, data.nbytes);
@@ -159,7 +180,12 @@ bool PlanRun::close(const Post& post) {
 bool PlanRun::take(const Take& take, const Post& post) {
   const PlanStep& step = *take.step;
   effort_ += post.head.nbytes + 1;
-  if (post.head.place == Place::kMessage) {
+  const bool is_message = post.head.place == Place::kMessage;
+  if (LocalPeer* partner = swap_partner();
+      partner && (is_message || post.head.nbytes >= kSmallestSwap)) {
+    partner->note_peers_swap(swap_->trial, is_message);
+  }
+  if (is_message) {
     start_message(step, take.repeat);
     return true;
   }

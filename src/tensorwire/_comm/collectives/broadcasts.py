@@ -59,7 +59,7 @@ def of_array(place: Placement, root: int, layout: Layout) -> Plan:
     dtype, shape, itemsize = layout
     count = math.prod(shape)
     whole = Span(0, 0, count * itemsize)
-    if not count or (place.size == 2 and not place.is_one_host):
+    if not count or place.size == 2:
         steps = [lend(peer, whole) for peer in range(place.size) if peer != root]
         phases = [(1, steps if place.rank == root else [recv(root, whole)])]
     elif whole.nbytes <= SMALL_BYTES * len(place.ranks_on):
