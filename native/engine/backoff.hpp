@@ -19,8 +19,10 @@ class Backoff {
   // Whether polling would only hold up a peer that needs this core.
   bool gives_way() const { return crowded_ || shared_yields_ > 0; }
 
-  Step next(int64_t now, int64_t idle_ns) const {
-    if (!gives_way() && idle_ns < kPolling) return Step::kPoll;
+  // With `mates_wait_too`, the ranks on this core would only yield it straight back.
+  Step next(int64_t now, int64_t idle_ns, bool mates_wait_too) const {
+    if (idle_ns < (!gives_way() ? kPolling : mates_wait_too ? kPollingAmongMates : 0))
+      return Step::kPoll;
     // Waking up is the scheduler's chance to move this thread to a free core.
     if (now < no_yields_until_ || shared_yields_ >= kSharedYieldsPerSleep) return Step::kSleep;
     return idle_ns < (patient_ ? turns_ * kPatient : kImpatient) ? Step::kYield : Step::kSleep;
@@ -47,6 +49,7 @@ class Backoff {
 
  private:
   static constexpr int64_t kPolling = 30 * kMicrosecond;
+  static constexpr int64_t kPollingAmongMates = 10 * kMicrosecond;
   static constexpr int64_t kImpatient = 60 * kMicrosecond;
   static constexpr int64_t kPatient = kMillisecond;
   static constexpr int64_t kAwayForNobody = 2 * kMicrosecond;

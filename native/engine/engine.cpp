@@ -163,7 +163,8 @@ void Engine::check_sockets(int64_t now) {
 
 void Engine::idle(Wait& wait, int64_t now, int64_t wake_at) {
   const int64_t idle_ns = now - wait.idle_since;
-  const Backoff::Step step = backoff_.next(now, idle_ns);
+  const bool mates_wait_too = spreader_.mates().is_part_of(protocol_.collectives.heard());
+  const Backoff::Step step = backoff_.next(now, idle_ns, mates_wait_too);
   if (step == Backoff::Step::kPoll) {
     lock_.let_others_in();
   } else if (step == Backoff::Step::kYield || wake_at - now < kMillisecond / 2) {

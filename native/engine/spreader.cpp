@@ -30,6 +30,7 @@ void Spreader::look(LinkSet& links, int rank, int64_t now) {
   const int here = sched_getcpu();
   if (here < 0 || here >= CPU_SETSIZE) return;
   std::array<uint8_t, CPU_SETSIZE> others_on{};
+  mates_ = {};
   bool is_last_here = true;  // only that one moves, or all would
   for (const int peer : links.local_peers()) {
     if (peer == rank) continue;
@@ -42,6 +43,7 @@ void Spreader::look(LinkSet& links, int rank, int64_t now) {
     }
     uint8_t& count = others_on[static_cast<size_t>(theirs.cpu)];
     if (count < UINT8_MAX) ++count;
+    if (theirs.cpu == here) mates_.add(peer);
     if (theirs.cpu == here && peer > rank) is_last_here = false;
   }
   const auto load = [&](int cpu) { return others_on[static_cast<size_t>(cpu)]; };

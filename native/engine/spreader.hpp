@@ -14,13 +14,15 @@ class Spreader {
   void consider(LinkSet& links, int rank, int64_t now) {
     if (now >= next_look_ns_) look(links, rank, now);
   }
-  // How many other ranks were on this core at the last look.
+  // How many other ranks were on this core at the last look, and which.
   int core_mates() const { return core_mates_; }
+  RankHints mates() const { return mates_; }
 
  private:
   void look(LinkSet& links, int rank, int64_t now);
 
   int core_mates_ = 0;
+  RankHints mates_;
   int64_t next_look_ns_ = 0;
   int64_t next_move_ns_ = 0;
 };

@@ -8,6 +8,16 @@
 
 namespace tw {
 
+// A set of ranks that confuses those 64 apart, for choices that only affect speed.
+class RankHints {
+ public:
+  void add(int rank) { bits_ |= uint64_t{1} << static_cast<unsigned>(rank) % 64; }
+  bool is_part_of(RankHints other) const { return bits_ != 0 && (bits_ & ~other.bits_) == 0; }
+
+ private:
+  uint64_t bits_ = 0;
+};
+
 struct CollectiveQueue;
 struct Operation;
 

@@ -1,5 +1,6 @@
 // Whichever copy loop timing chooses, the bytes are the same; and it does choose the fastest way.
 #include "dice.hpp"
+#include "link/shm/swap_router.hpp"
 #include "os/chooser.hpp"
 #include "os/copy.hpp"
 
@@ -36,6 +37,20 @@ TEST_CASE("a chooser settles on the cheapest way despite interruptions, and foll
     }
     CHECK(right > 1900);
   }
+}
+
+TEST_CASE("the rank that follows swaps as its peer last did at that size, and times nothing") {
+  constexpr size_t kSmall = 4 * kSmallestSwap;
+  constexpr size_t kLarge = size_t{1} << 30;
+  SwapRouter follower(false, true);
+  for (const bool streams : {false, true, false}) {
+    RouteTrial trial = follower.begin(kSmall, false);
+    follower.note_peers_route(trial, streams);
+    CHECK((trial.streams == streams && trial.began_ns == 0));
+    CHECK(follower.begin(kSmall, false).streams == streams);
+    CHECK((follower.begin(kSmall, true).streams && follower.begin(kLarge, false).streams));
+  }
+  CHECK_FALSE(SwapRouter(true, false).begin(kSmall, false).streams);
 }
 
 }  // namespace

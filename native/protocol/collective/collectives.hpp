@@ -108,6 +108,8 @@ class Collectives {
 
   bool advance();
   bool is_running() const { return running_ > 0; }
+  // The ranks that have done their part of the round that a collective is waiting in.
+  RankHints heard() const { return is_running() ? context_.heard : RankHints(); }
   bool has_work() const { return p2p_.operations.ready_groups.front() != nullptr; }
   // Looks for stalls. Returns when to call again, or kNever.
   int64_t watch(int64_t now);

@@ -26,7 +26,9 @@ PlanRun::PlanRun(RunContext& context, Collective& collective, PostQueues& queues
       tag_(tag_for(plan_, collective.number)),
       buffers_(collective, context.spare_scratch),
       round_(posts_.next_round()),
-      repeats_(plan_.phases.empty() ? 0 : plan_.phases[0].repeats) {}
+      repeats_(plan_.phases.empty() ? 0 : plan_.phases[0].repeats) {
+  context.heard = {};
+}
 
 bool PlanRun::fail(Outcome outcome, int peer, ByteView misfit) {
   fault_ = {.outcome = outcome, .peer = peer, .misfit = Text(misfit)};
@@ -116,6 +118,7 @@ PlanRun::State PlanRun::run_steps() {
     } else if (step->waits()) {
       if (!collect(step->action == Action::kWait ? Awaited::kData : Awaited::kNearData)) break;
       round_ = posts_.next_round();
+      context_.heard = {};
     } else if (compute(*step) > 0) {
       continue;
     }

@@ -30,6 +30,7 @@ struct RunContext {
   CopyTuner read_tuner;  // out of posts
   CopyTuner copy_tuner;  // within this rank's memory
   std::unique_ptr<Storage> spare_scratch;
+  RankHints heard;  // whose posts the latest round has taken
 };
 
 class PlanRun {

@@ -180,6 +180,7 @@ bool PlanRun::close(const Post& post) {
 bool PlanRun::take(const Take& take, const Post& post) {
   const PlanStep& step = *take.step;
   effort_ += post.head.nbytes + 1;
+  context_.heard.add(post.peer);
   const bool is_message = post.head.place == Place::kMessage;
   if (LocalPeer* partner = swap_partner();
       partner && (is_message || post.head.nbytes >= kSmallestSwap)) {

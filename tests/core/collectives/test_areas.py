@@ -8,7 +8,7 @@ import pytest
 from support.children import DEADLINE, wait_until
 from support.collective_cases import FORMS, Case, check_behind_unreceived_messages, shared
 from support.footprint import Footprint
-from support.ranks import BRIEF, KIB, MIB, NO_BUDGET, is_pattern, pattern, ranks
+from support.ranks import BRIEF, KIB, MIB, NO_BUDGET, counter, is_pattern, pattern, ranks
 
 import tensorwire as tw
 
@@ -248,3 +248,22 @@ def test_posts_for_groups_that_were_dropped_unread_give_their_room_back(comm):
         comm.barrier()
         group.close()
     Case("all_reduce", 2, MIB).check(comm)
+
+
+@pytest.mark.parametrize("form", ["all_reduce", "all_gather", "all_gather_into", "all_to_all_into"])
+@ranks(2, paths=SHM)
+def test_two_ranks_try_both_routes_for_a_swap_and_get_the_same_results(comm, form):
+    peer = 1 - comm.rank
+    for seed in range(40):
+        Case(form, 2, 25_001, seed=seed).check(comm)
+    assert 0 < counter(comm, "streamed", peer) < counter(comm, "messages_received", peer)
+
+
+@ranks(2, paths=SHM)
+def test_a_large_broadcast_between_two_ranks_is_taken_in_whole_by_a_blocked_one(comm):
+    if comm.rank == 0:
+        comm.broadcast_into(pattern(8 * MIB, 1))
+        comm.send("after", 1)
+        return
+    assert comm.recv(0) == "after" and counter(comm, "taken_in", 0) == 1
+    assert is_pattern(comm.broadcast_into(np.zeros(8 * MIB, "u1")), 8 * MIB, 1)
