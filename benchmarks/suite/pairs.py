@@ -83,6 +83,7 @@ def iceoryx2(folder: Path) -> Library:
         service(pair.peer)
         .open()
         .publisher_builder()
+        .max_loaned_samples(4)  # With the default, its pool sometimes runs out.
         .allocation_strategy(iox2.AllocationStrategy.PowerOfTwo)
         .create()
     )

@@ -8,6 +8,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, Literal, Self, SupportsIndex
 
 from tensorwire import _core
@@ -22,6 +23,8 @@ from tensorwire._comm.observe.observer import Observer
 from tensorwire._comm.observe.report import Subject, stats
 
 _CLOSE_SECONDS_AFTER_EXCEPTION = 1.0
+
+_shared_list: Callable[[tuple[int, ...]], list[int]] = lru_cache(maxsize=512)(list)
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,13 +47,23 @@ class Communicator(Collectives):
     """
 
     __module__ = "tensorwire"
+    # Programs make thousands of groups, and a dict would be a third of each one's memory.
+    __slots__ = (
+        "_context",
+        "_copier",
+        "_groups_made",
+        "_has_closed",
+        "_members",
+        "_observer",
+        "_world",
+    )
 
     def __init__(
         self, world: World, context: int, members: list[int], timeout: float | None
     ) -> None:
         self._world = world
         self._context = context
-        self._members = members
+        self._members = _shared_list(tuple(members))
         self._groups_made: dict[str, int] = {}
         self._observer: Observer | None = None
         self._copier: Communicator | None = None  # An idle group, for `copy_tree`.
