@@ -80,10 +80,22 @@ def measure(
         order.reverse()
     rows = [judge(name, case, size, {k: [a.figure for a in v] for k, v in answers.items()})]
     if case.traffic is not None:
-        sending = replace(case, rivals=(), limit=case.traffic, unit="traffic")
         sent = {k: [a.traffic for a in v] for k, v in answers.items()}
-        rows.append(judge(name, sending, size, sent))
+        rows.append(judge(name, _of_traffic(case), size, sent))
     return [replace(row, form=", ".join(map(str, form.values())), ranks=ranks) for row in rows]
+
+
+def _of_traffic(case: Case) -> Case:
+    return replace(case, rivals=(), limit=case.traffic, unit="traffic")
+
+
+def pool(case: Case, rows: list[Row]) -> Row:
+    """One row with the rounds of all these, which measure the same thing."""
+    last = rows[-1]
+    samples = {key: [one for row in rows for one in row.samples[key]] for key in last.samples}
+    if last.unit == "traffic":
+        case = _of_traffic(case)
+    return replace(judge(last.case, case, last.size, samples), form=last.form, ranks=last.ranks)
 
 
 def judge(name: str, case: Case, size: int, samples: dict[str, list[float]]) -> Row:

@@ -48,6 +48,11 @@ def _sweep(latency: Any, bandwidth: Any, rows: list[Row]) -> None:
         _size_axis(axes, ticks)
 
 
+def _fit_ratios(axes: Any, rows: list[Row]) -> None:
+    ratios = [1, *(row.ratio or 1 for row in rows)]
+    axes.set_ylim(min(ratios) / 1.3, max(ratios) * 1.3)
+
+
 def _ratios(axes: Any, rows: list[Row], names: tuple[str, ...]) -> None:
     """A case without a size is drawn at the left edge."""
     sizes = sorted({row.size for row in rows if row.size})
@@ -58,9 +63,8 @@ def _ratios(axes: Any, rows: list[Row], names: tuple[str, ...]) -> None:
             axes.plot(places, [row.ratio for row in own], label=name, **style)
     axes.axhline(1, color="#444444", linewidth=1)
     axes.set(ylabel="Our time over the best MPI's", yscale="log")
-    ratios = [1, *(row.ratio or 1 for row in rows)]
-    axes.set_ylim(min(ratios) / 1.3, max(ratios) * 1.3)
-    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5, 7)))
+    _fit_ratios(axes, rows)
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 1.5, 2, 3, 5, 7)))
     axes.yaxis.set_major_formatter(_PLAIN_NUMBERS)
     axes.yaxis.set_minor_locator(NullLocator())
     ticks = sizes[:1]
@@ -89,9 +93,13 @@ def _collectives(band: Any, rows: list[Row]) -> None:
     band.suptitle("Collectives on one host (lower is better)", fontweight="bold")
     counts = sorted({row.ranks for row in rows})
     lines = {}
-    for axes, ranks in zip(band.subplots(1, len(counts), squeeze=False)[0], counts, strict=True):
+    panels = band.subplots(1, len(counts), squeeze=False, sharey=True)[0]
+    for axes, ranks in zip(panels, counts, strict=True):
         _ratios(axes, [row for row in rows if row.ranks == ranks], COLLECTIVES)
         axes.set_title(f"{ranks} ranks")
+        axes.tick_params(axis="x", labelsize="small")
+        axes.label_outer()
+        _fit_ratios(axes, rows)
         lines |= {line.get_label(): line for line in axes.get_legend_handles_labels()[0]}
     band.legend(lines.values(), lines, loc="outside right center", frameon=False)
 

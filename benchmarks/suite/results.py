@@ -1,12 +1,13 @@
 """A run's samples as JSON, and several runs as one."""
 
 import json
+from collections import defaultdict
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from benchmarks.suite.cases import CASES, SET_OF, SETS
-from benchmarks.suite.measure import Row
+from benchmarks.suite.measure import Row, pool
 from benchmarks.suite.table import machine_text
 
 
@@ -43,16 +44,14 @@ def _read(path: Path) -> Results:
 
 
 def load(paths: list[Path], names: list[str]) -> Results:
-    """The rows of these cases. Of a row that was measured twice, the later file's counts."""
+    """The rows of these cases. One that several files have gets all their rounds."""
     runs = [_read(path) for path in paths]
     if len(machines := {machine_text(run.machine) for run in runs}) > 1:
         raise ResultsError(f"the results are from different machines: {sorted(machines)}")
-    latest = {
-        (row.case, row.form, row.ranks, row.size, row.unit): row
-        for run in runs
-        for row in run.rows
-        if row.case in names
-    }
-    rows = sorted(latest.values(), key=lambda row: order(row.case, row.ranks))
+    alike: defaultdict[tuple[object, ...], list[Row]] = defaultdict(list)
+    for row in (row for run in runs for row in run.rows if row.case in names):
+        alike[row.case, row.form, row.ranks, row.size, row.unit, *row.samples].append(row)
+    rows = [pool(CASES[same[0].case], same) for same in alike.values()]
+    rows.sort(key=lambda row: order(row.case, row.ranks))
     versions = {name: version for run in runs for name, version in run.versions.items()}
     return Results(runs[-1].machine, versions, runs[-1].effort, rows)

@@ -254,9 +254,9 @@ def saved(load, tmp_path):
     return save
 
 
-def test_saved_runs_are_merged_and_the_later_row_counts(saved):
+def test_saved_runs_are_merged_and_their_rounds_pooled(saved):
     first, second = saved("a", ["barrier", "rate"], 2), saved("b", ["barrier"], 0.5)
-    done = run_suite("--load", first, second)
+    done = run_suite("--load", first, second, saved("c", ["barrier"], 0.1))
     assert done.returncode == 0, done.stderr
     assert done.stdout.startswith("Some processor, ")
     rows = [line.split(" | ")[:3] for line in done.stdout.splitlines() if line.startswith("| `")]
