@@ -86,12 +86,12 @@ bool is_one_meeting(const Plan& plan) {
   return plan.scratch_bytes == 0;
 }
 
-bool moves_data_both_ways(const Plan& plan) {
+bool moves_data_both_ways(const Plan& plan, int peer) {
   bool sends = false;
   bool receives = false;
   for (const Phase& phase : plan.phases) {
     for (const PlanStep& step : phase.steps) {
-      if (!step.moves_value() && step.slices[0].nbytes == 0) continue;
+      if (step.peer != peer || (!step.moves_value() && step.slices[0].nbytes == 0)) continue;
       sends |= step.sends();
       receives |= step.receives();
     }
@@ -129,7 +129,7 @@ Plan::Plan(std::string call, std::string roles, std::vector<Phase> phases, size_
     count_fan_outs(phase.steps);
   }
   is_meeting = is_one_meeting(*this);
-  is_two_way = moves_data_both_ways(*this);
+  is_two_way = {moves_data_both_ways(*this, 0), moves_data_both_ways(*this, 1)};
 }
 
 }  // namespace tw

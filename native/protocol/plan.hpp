@@ -81,8 +81,8 @@ struct Plan {
   int highest_peer = 0;
   size_t new_values = 0;
   bool has_head = false;
-  bool is_meeting = false;  // it only signals some ranks, and then awaits their signals
-  bool is_two_way = false;  // it both sends data and receives it
+  bool is_meeting = false;           // it only signals some ranks, and then awaits their signals
+  std::array<bool, 2> is_two_way{};  // whether data goes both to and from rank 0, and rank 1
 };
 
 struct Collective : Operation {

@@ -114,7 +114,7 @@ class PlanRun {
   }
   bool send(std::span<const PlanStep> steps);
   std::optional<bool> try_to_post(const PlanStep& step, const Posts::Sending& sending);
-  bool swaps_through_link(int peer, int buffer, size_t nbytes);
+  bool swaps_through_link(const PlanStep& step, size_t nbytes);
   LocalPeer* swap_partner() const;
   bool matters_for_room(const Area::Hold& hold) const;
   bool is_our_loan(const Area::Hold& hold) const;

@@ -44,11 +44,13 @@ LocalPeer* PlanRun::swap_partner() const {
   return link != nullptr ? link->local_peer() : nullptr;
 }
 
-// For a piece of `nbytes` from this buffer.
-bool PlanRun::swaps_through_link(int peer, int buffer, size_t nbytes) {
-  if (nbytes < kSmallestSwap || group_.members.size() != 2 || !plan_.is_two_way) return false;
+// For the piece of `nbytes` that this step sends.
+bool PlanRun::swaps_through_link(const PlanStep& step, size_t nbytes) {
+  if (nbytes < kSmallestSwap || group_.members.size() != 2) return false;
+  const int peer = world_rank(step);
+  if (peer == p2p_.peers.rank || !plan_.is_two_way[static_cast<size_t>(step.peer)]) return false;
   if (!swap_) {
-    const size_t whole = buffers_.layout_of(buffer).nbytes();
+    const size_t whole = buffers_.layout_of(step.slices[0].buffer).nbytes();
     LocalPeer& partner = *p2p_.peers[peer].link->local_peer();
     swap_ = {partner.choose_swap(whole, plan_.reducer.itemsize > 0), whole, peer};
   }
@@ -76,12 +78,10 @@ std::optional<bool> PlanRun::try_to_post(const PlanStep& step, const Posts::Send
     return true;
   };
   const int buffer = step.slices[0].buffer;
-  const int reader = sending.readers[0];
   if (step.moves_value()) {
     const bool as_head = step.action == Action::kSendHead;
     if (!as_head && buffers_.packed_bytes(buffer) > posts_.area.largest_post()) return false;
-    if (!as_head && swaps_through_link(reader, buffer, buffers_.layout_of(buffer).nbytes()))
-      return false;
+    if (!as_head && swaps_through_link(step, buffers_.layout_of(buffer).nbytes())) return false;
     const PackedValue packed = buffers_.pack(buffer, as_head);
     const Range& payload = packed.payload;
     return until_posted(packed.prefix.size() + payload.nbytes, [&] {
@@ -92,9 +92,9 @@ std::optional<bool> PlanRun::try_to_post(const PlanStep& step, const Posts::Send
   if (data.nbytes == 0) return until_posted(0, [&] { return posts_.signal(sending); });
   const bool may_lend = step.action == Action::kLend && data.nbytes >= kSmallestLoan;
   const std::shared_ptr<Pages>* pages = may_lend ? buffers_.pages_of(buffer, data) : nullptr;
-  if (pages == nullptr && swaps_through_link(reader, buffer, data.nbytes)) return false;
+  if (pages == nullptr && swaps_through_link(step, data.nbytes)) return false;
   return until_posted(data.nbytes, [&] {
-    const auto sees = [&](int peer) { return posts_.shown.show(peer, **pages); };
+    const auto sees = [&](int reader) { return posts_.shown.show(reader, **pages); };
     if (pages == nullptr ||
         std::ranges::count_if(sending.readers, sees) < std::ssize(sending.readers)) {
       return posts_.write(sending, {}, data.layout, data.offset, data.nbytes);

@@ -267,3 +267,14 @@ def test_a_large_broadcast_between_two_ranks_is_taken_in_whole_by_a_blocked_one(
         return
     assert comm.recv(0) == "after" and counter(comm, "taken_in", 0) == 1
     assert is_pattern(comm.broadcast_into(np.zeros(8 * MIB, "u1")), 8 * MIB, 1)
+
+
+@ranks(2, paths=SHM, env=NO_BUDGET)
+def test_a_scatter_between_two_ranks_is_no_swap_and_never_waits_for_its_reader(comm):
+    for number in range(12):
+        if comm.rank == 0:
+            comm.scatter([None, pattern(LENT, number)])
+            comm.send(number, 1)
+        else:
+            assert comm.recv(0) == number and is_pattern(comm.scatter(None), LENT, number)
+        comm.barrier()
