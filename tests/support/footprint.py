@@ -30,3 +30,16 @@ class Footprint(NamedTuple):
         return (
             f"{self.memory / 2**20:.1f} MiB, {self.descriptors} descriptors, {self.threads} threads"
         )
+
+
+class _Mallinfo(ctypes.Structure):
+    _fields_ = (("counts", ctypes.c_size_t * 10),)
+
+
+def heap_in_use():
+    """Bytes that malloc has handed out. Unlike resident memory, it ignores fragmentation."""
+    gc.collect()
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = _Mallinfo
+    counts = mallinfo().counts
+    return counts[4] + counts[7]  # hblkhd and uordblks

@@ -2,12 +2,13 @@
 
 import os
 import signal
+import sys
 
 import numpy as np
 import pytest
 from support.children import DEADLINE, wait_until
 from support.collective_cases import FORMS, Case, check_behind_unreceived_messages, shared
-from support.footprint import Footprint
+from support.footprint import heap_in_use
 from support.ranks import BRIEF, KIB, MIB, NO_BUDGET, counter, is_pattern, pattern, ranks
 
 import tensorwire as tw
@@ -234,9 +235,10 @@ def test_10_000_groups_have_collectives_under_way_at_once(comm):
         comm.barrier()
 
     use_groups()
-    before = Footprint.measure()
-    use_groups()
-    Footprint.measure(before).check_flat_since(before, 16 * MIB)
+    heap, objects = heap_in_use(), sys.getallocatedblocks()
+    for _ in range(3):
+        use_groups()
+    assert heap_in_use() < heap + 16 * MIB and sys.getallocatedblocks() < objects + 10_000
 
 
 @ranks(2, paths=SHM)

@@ -183,7 +183,7 @@ def test_a_root_whose_broadcast_is_being_taken_in_is_not_deadlocked(tensorwire):
         x = np.zeros(1 << 30, "u1")
         comm.recv(0) if rank else comm.broadcast_into(x)
     """
-    job = Job(tensorwire, 2, code, env={"TENSORWIRE_BUDGET": "1GiB"})
+    job = Job(tensorwire, 3, code, env={"TENSORWIRE_BUDGET": "1GiB"})
     assert job.cycles() == []
 
 
