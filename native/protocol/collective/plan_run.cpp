@@ -106,7 +106,7 @@ PlanRun::State PlanRun::run_steps() {
     const PlanStep* step = current_step();
     if (step == nullptr) {
       if (!collect(Awaited::kAll) || !await_loans()) break;
-      if (LocalPeer* partner = swap_partner(); partner && swap_->trial.began_ns != 0) {
+      if (LocalPeer* partner = swap_partner(); swap_ && partner && swap_->trial.began_ns != 0) {
         partner->end_swap(swap_->trial, swap_->nbytes);
       }
       return State::kFinished;

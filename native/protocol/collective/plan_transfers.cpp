@@ -183,7 +183,7 @@ bool PlanRun::take(const Take& take, const Post& post) {
   context_.heard.add(post.peer);
   const bool is_message = post.head.place == Place::kMessage;
   if (LocalPeer* partner = swap_partner();
-      partner && (is_message || post.head.nbytes >= kSmallestSwap)) {
+      swap_ && partner && (is_message || post.head.nbytes >= kSmallestSwap)) {
     partner->note_peers_swap(swap_->trial, is_message);
   }
   if (is_message) {
