@@ -48,7 +48,9 @@ LocalPeer* PlanRun::swap_partner() const {
 bool PlanRun::swaps_through_link(const PlanStep& step, size_t nbytes) {
   if (nbytes < kSmallestSwap || group_.members.size() != 2) return false;
   const int peer = world_rank(step);
-  if (peer == p2p_.peers.rank || !plan_.is_two_way[static_cast<size_t>(step.peer)]) return false;
+  // A send to this rank and to one on another host is a post too.
+  if (peer == p2p_.peers.rank || !posts_.reaches(peer)) return false;
+  if (!plan_.is_two_way[static_cast<size_t>(step.peer)]) return false;
   if (!swap_) {
     const size_t whole = buffers_.layout_of(step.slices[0].buffer).nbytes();
     LocalPeer& partner = *p2p_.peers[peer].link->local_peer();

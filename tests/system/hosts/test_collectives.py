@@ -2,6 +2,7 @@
 
 import random
 import socket
+from itertools import permutations
 from pathlib import Path
 
 import numpy as np
@@ -56,6 +57,22 @@ def test_every_collective_agrees_with_numpy(network, hosts, budget):
     net = network(max(hosts) + 1)
     placement = [net.hosts[host] for host in hosts]
     for rank in net.job(check_job, placement, hosts, env={"TENSORWIRE_BUDGET": budget}):
+        rank.result()
+
+
+def check_small_groups():
+    with tw.init(timeout=60) as comm:
+        for size in 2, 3:
+            for members in permutations(range(comm.size), size):
+                if comm.rank in members:
+                    check_everything(comm.group(members), [100, 20 * KIB, 200 * KIB])
+
+
+@pytest.mark.slow
+def test_every_small_group_of_a_job_on_two_hosts_agrees_with_numpy(network):
+    """Their ranks have areas, though their only peer may be on the other host."""
+    net = network(2)
+    for rank in net.job(check_small_groups, [net.hosts[host] for host in (0, 0, 1)]):
         rank.result()
 
 
