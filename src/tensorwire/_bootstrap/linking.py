@@ -1,7 +1,6 @@
 """Turning a join's sockets into an engine with a link to every rank."""
 
 import errno
-import math
 import os
 import socket
 import struct
@@ -10,7 +9,6 @@ import weakref
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,7 +17,7 @@ from tensorwire import _core
 from tensorwire._base import errors
 from tensorwire._base.deadline import Deadline
 from tensorwire._base.settings import RankSettings
-from tensorwire._bootstrap import yama
+from tensorwire._bootstrap import cgroups, yama
 from tensorwire._bootstrap.joining import Mesh
 from tensorwire._bootstrap.needs import no_thread
 from tensorwire._bootstrap.net import descriptors
@@ -123,7 +121,7 @@ def _connect(
             )
     # Ranks that TCP joins on one host do not tell each other their CPUs.
     usable = cpus.bit_count() + (ranks_here - 1 - transports.count("shm")) * (cpus.bit_count() == 1)
-    crowded = ranks_here > min(usable, os.cpu_count() or 1, _cpu_quota())
+    crowded = ranks_here > min(usable, os.cpu_count() or 1, cgroups.cpu_quota())
     try:
         engine.start(crowded)
     except (OSError, RuntimeError):
@@ -211,14 +209,3 @@ def _is_on_this_host(sock: socket.socket) -> bool:
 
 def _own_cpus() -> int:
     return sum(1 << cpu for cpu in os.sched_getaffinity(0) if cpu < 4096)
-
-
-def _cpu_quota() -> float:
-    """How many cores' worth of time the container may use, under cgroups version 2 or 1."""
-    root = Path("/sys/fs/cgroup")
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with suppress(OSError, ValueError):
-            quota, period = map(int, " ".join((root / name).read_text() for name in files).split())
-            if quota > 0:
-                return quota / period
-    return math.inf

@@ -164,7 +164,7 @@ def test_a_rank_that_runs_out_of_memory_is_lost_while_it_still_holds_the_error(s
         raise MemoryError
 
     if side.rank == 1:
-        places = {"engine": (_core, "Engine"), "last": (linking, "_cpu_quota")}
+        places = {"engine": (_core, "Engine"), "last": (linking.cgroups, "cpu_quota")}
         places["rings"] = (_core, "create_link_memory") if side.path == "shm" else places["last"]
         setattr(*places[step], fail)
         before = descriptors.in_use()
