@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, Literal, TypeVar
 
+from tensorwire._base import typed
+
 T = TypeVar("T")
 
 
@@ -17,9 +19,10 @@ class Setting(Generic[T]):
     variable: str
     default: T
     parse: Callable[[str], T]
+    tidy: Callable[[str], str] = typed.unquoted
 
     def read(self) -> T:
-        text = os.environ.get(self.variable, "").strip()
+        text = self.tidy(os.environ.get(self.variable, ""))
         if not text:
             return self.default
         try:
@@ -104,11 +107,12 @@ BUDGET = Setting("TENSORWIRE_BUDGET", 256 << 20, byte_count)
 RECYCLE_LIMIT = Setting("TENSORWIRE_RECYCLE_LIMIT", 1 << 30, byte_count)
 PINNED_LIMIT = Setting("TENSORWIRE_PINNED_LIMIT", 32 << 20, byte_count)
 HOST_TIMEOUT = Setting("TENSORWIRE_HOST_TIMEOUT", 30.0, seconds)
-SECRET = Setting("TENSORWIRE_SECRET", b"", os.fsencode)
+SECRET = Setting("TENSORWIRE_SECRET", b"", os.fsencode, str.strip)  # Quotes may be part of it.
 STORE = Setting("TENSORWIRE_STORE", "", str)
 INTERFACE = Setting("TENSORWIRE_INTERFACE", "", str)
 PORTS = Setting("TENSORWIRE_PORTS", range(0), port_range)
 JOB = Setting("TENSORWIRE_JOB", "", str)
+LAUNCH = Setting("TENSORWIRE_LAUNCH", "", str)
 STATUS = Setting("TENSORWIRE_STATUS", True, switch)
 TRACE_SINK = Setting("TENSORWIRE_TRACE_SINK", "", str)
 TORCH_LENIENT = Setting("TENSORWIRE_TORCH_LENIENT", False, switch)

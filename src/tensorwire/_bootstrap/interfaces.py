@@ -5,12 +5,12 @@ import errno
 import functools
 import ipaddress
 import itertools
-import os
 import socket
 from collections.abc import Sequence
 
-from tensorwire._base import settings
+from tensorwire._base import settings, typed
 from tensorwire._base.errors import Error
+from tensorwire._bootstrap import launchers
 from tensorwire._bootstrap.net import sockets
 
 _Interface = ipaddress.IPv4Interface | ipaddress.IPv6Interface
@@ -31,9 +31,9 @@ class Interfaces:
         return (
             self._configured
             or self._select(self._adapter_choice or "", "the interface")
-            or self._select(os.environ.get("GLOO_SOCKET_IFNAME", ""), "GLOO_SOCKET_IFNAME")
+            or self._select(typed.variable("GLOO_SOCKET_IFNAME"), "GLOO_SOCKET_IFNAME")
             or _source_towards(self.store_host)
-            or _source_towards(os.environ.get("MASTER_ADDR", "").strip())
+            or _source_towards(launchers.master_if_valid()[0])
             or [host for host in self._outward() if host in proven]
             or self._outward()
         )

@@ -9,7 +9,7 @@ import os
 import socket
 from dataclasses import dataclass
 
-from tensorwire._base import errors, settings
+from tensorwire._base import errors
 from tensorwire._base.arguments import checked_integer
 from tensorwire._base.deadline import Deadline
 from tensorwire._bootstrap import failure_cause, launchers
@@ -21,6 +21,7 @@ from tensorwire._bootstrap.net import descriptors
 from tensorwire._bootstrap.net.loop import DeadlineError
 from tensorwire._bootstrap.net.sockets import out_of_descriptors
 from tensorwire._bootstrap.role import JoinConfig, JoinRole
+from tensorwire._bootstrap.secret import secret_for
 from tensorwire._bootstrap.store_worker import StoreWorker
 from tensorwire.stores._urls import open_url
 from tensorwire.stores._wrappers import as_store
@@ -67,7 +68,7 @@ def join(
     _check_options(name, transport)
     rank = None if rank is None else checked_integer("rank", rank)
     size = None if size is None else checked_integer("size", size, 1)
-    rank, size = launchers.identify(rank, size)
+    rank, size = launchers.identify(rank, size, store)
     with descriptors.room_for(Needs.most(size)) as in_use:
         needs = Needs(rank, size, in_use)
         if size > LARGEST_SIZE:
@@ -81,8 +82,9 @@ def join(
                 return Mesh(0, 1, os.urandom(16).hex(), {}, needs, {}, [0])
             chosen = given or opened or launchers.find_store(rank, name)
             interfaces.store_host = chosen.host
-            interfaces.reserved_ports = {getattr(chosen, "port", None), launchers.master_port()}
-            secret = settings.SECRET.read()
+            master_port = launchers.master_if_valid()[1]
+            interfaces.reserved_ports = {getattr(chosen, "port", None), master_port}
+            secret = secret_for(chosen, size)
             config = JoinConfig(rank, size, name, transport, PROTOCOL_VERSION, secret, needs)
             worker = StoreWorker(chosen, name, close_store=given is None)
         except OSError as error:

@@ -1,25 +1,25 @@
 """What the launcher left in the environment: who we are, and where the ranks can meet."""
 
+import contextlib
 import functools
 import os
 import re
 import socket
+from collections.abc import Iterator
 from datetime import timedelta
 
 from tensorwire._base import settings, sha256
+from tensorwire._base.typed import variable as _text
+from tensorwire._bootstrap import slurm
 from tensorwire._bootstrap.net import sockets
-from tensorwire.stores._base import Store, UnavailableError, check_endpoint
+from tensorwire._bootstrap.net.hosts import split_endpoint
+from tensorwire.stores._base import Store, UnavailableError
 from tensorwire.stores._served import LocalStore
 from tensorwire.stores._tcp import TCPEndpoint
-from tensorwire.stores._urls import open_url
+from tensorwire.stores._urls import open_url, split_query
 from tensorwire.stores._wrappers import TorchStore
 
 _DERIVED_PORTS = range(20000, 29000)  # Below torch's usual ports and the kernel's ephemeral ones.
-_SLURM_SPECIAL_STEPS = 0xFFFFFFF0  # From here up: the batch script, salloc's shell and the like.
-
-
-def _text(*variables: str) -> str:
-    return next(filter(None, (os.environ.get(name, "").strip() for name in variables)), "")
 
 
 def _number(variable: str) -> int | None:
@@ -30,21 +30,16 @@ def _number(variable: str) -> int | None:
     return int(text)
 
 
-def _in_slurm_step() -> bool:
-    """A batch script has task variables too, but a program that it runs without srun is alone."""
-    if step := _text("SLURM_STEP_ID", "SLURM_STEPID"):
-        return step.isdecimal() and int(step) < _SLURM_SPECIAL_STEPS
-    return bool(_text("SLURM_PROCID")) and _text("ENVIRONMENT") != "BATCH"
-
-
 def _identity_variables() -> tuple[str, str] | None:
     """The innermost launcher's pair: srun may start mpirun, and either may start torchrun."""
     pairs = [
         ("RANK", "WORLD_SIZE"),
         ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-        ("PMI_RANK", "PMI_SIZE"),
     ]
-    if _in_slurm_step():
+    alone = slurm.has_no_fellow_tasks()
+    if not alone or _text("MPI_LOCALNRANKS"):  # Else they are srun's, from --mpi=pmi2.
+        pairs.append(("PMI_RANK", "PMI_SIZE"))
+    if slurm.in_step() and not alone:
         tasks = "SLURM_STEP_NUM_TASKS" if _text("SLURM_STEP_NUM_TASKS") else "SLURM_NTASKS"
         pairs.append(("SLURM_PROCID", tasks))
     complete = (pair for pair in pairs if all(map(_text, pair)))
@@ -52,8 +47,13 @@ def _identity_variables() -> tuple[str, str] | None:
     return next(complete, None) or next(partial, None)
 
 
-def identify(rank: int | None, size: int | None) -> tuple[int, int]:
-    """Fill in what the caller left out."""
+def identify(rank: int | None, size: int | None, store: object = None) -> tuple[int, int]:
+    """Fill in what the caller left out, from the store's URL and then from the launcher."""
+    in_url = _identity_in_url(store)
+    for key, given in ("rank", rank), ("world_size", size):
+        if given is not None and in_url.get(key, given) != given:
+            raise ValueError(f"the store URL says {key}={in_url[key]}, but the call says {given}")
+    rank, size = in_url.get("rank", rank), in_url.get("world_size", size)
     variables = _identity_variables()
     if (size == 1 and rank is None) or (rank, size, variables) == (None, None, None):
         return 0, 1
@@ -71,40 +71,73 @@ def identify(rank: int | None, size: int | None) -> tuple[int, int]:
     return rank or 0, size
 
 
+def _identity_in_url(store: object) -> dict[str, int]:
+    if store is not None:
+        return split_query(store)[1] if isinstance(store, str) else {}
+    with _blaming_the_setting():
+        return split_query(settings.STORE.read())[1]
+
+
 def configured_store(*, may_serve: bool) -> Store | None:
     url = settings.STORE.read()
-    try:
+    with _blaming_the_setting():
         return open_url(url, may_serve=may_serve) if url else None
+
+
+@contextlib.contextmanager
+def _blaming_the_setting() -> Iterator[None]:
+    try:
+        yield
     except ValueError as error:
         raise type(error)(f"{settings.STORE.variable} is not valid: {error}") from None
 
 
-def master_port() -> int | None:
-    text = _text("MASTER_PORT")
-    return int(text) if re.fullmatch("[0-9]{1,5}", text) else None
+def master() -> tuple[str, int | None]:
+    """The host in `MASTER_ADDR`, and the port in it or in `MASTER_PORT`."""
+    text, port = _text("MASTER_ADDR"), _port_variable()
+    try:
+        host, its_port = split_endpoint(text) if text else ("", None)
+        if port and its_port and port != its_port:
+            raise ValueError(f"its port is not that of MASTER_PORT={port}")
+    except ValueError as error:
+        raise ValueError(f"MASTER_ADDR={text!r} is not valid: {error}") from None
+    return host, port or its_port
+
+
+def master_if_valid() -> tuple[str, int | None]:
+    """For uses that can do without it. A job that never needs `MASTER_ADDR` may have any."""
+    with contextlib.suppress(ValueError):
+        return master()
+    with contextlib.suppress(ValueError):
+        return "", _port_variable()
+    return "", None
+
+
+def _port_variable() -> int | None:
+    port = _number("MASTER_PORT")
+    if port is not None and not 0 < port < 65536:
+        raise ValueError(f"MASTER_PORT={port} is not valid: expected 1 to 65535")
+    return port
 
 
 def find_store(rank: int, name: str) -> Store:
     if store := configured_store(may_serve=rank == 0):
         return store
-    master, port = _text("MASTER_ADDR").strip("[]"), _number("MASTER_PORT")
-    if port is not None and not 0 < port < 65536:
-        raise ValueError(f"MASTER_PORT={port} is not valid: expected 1 to 65535")
-    if _text("TORCHELASTIC_USE_AGENT_STORE").lower() == "true" and master and port:
-        return _AgentStore(master, port)
-    if job := _job_on_one_host(master, port):
+    host, port = master_if_valid()
+    port = _port_variable() or port
+    if _text("TORCHELASTIC_USE_AGENT_STORE").lower() == "true" and _text("MASTER_ADDR") and port:
+        return _AgentStore(master()[0], port)
+    if job := _job_on_one_host(host, port):
         return LocalStore(f"tensorwire-store-{_digest(job, name).hex()}", may_serve=rank == 0)
+    host = master()[0] or (slurm.first_host() if slurm.in_step() else "")
     port = _store_port(port)
-    if not master and _in_slurm_step():
-        master = first_host(_text("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST"))
-    if not master or not port:
-        unset = " and ".join(["MASTER_ADDR"] * (not master) + ["MASTER_PORT"] * (not port))
+    if not host or not port:
+        unset = " and ".join(["MASTER_ADDR"] * (not host) + ["MASTER_PORT"] * (not port))
         raise ValueError(
             "the ranks have no store to meet in: pass store=, or set TENSORWIRE_STORE (such as "
             f"tcp://HOST:PORT, where HOST runs rank 0), or set {unset}"
         )
-    check_endpoint(master, port)
-    return TCPEndpoint(master, port, may_serve=rank == 0)
+    return TCPEndpoint(host, port, may_serve=rank == 0)
 
 
 def _store_port(master_port: int | None) -> int | None:
@@ -112,7 +145,7 @@ def _store_port(master_port: int | None) -> int | None:
     allowed = [port for port in settings.PORTS.read() if port != master_port]
     if master_port and not allowed:
         return master_port + 1 if master_port < 65535 else master_port - 1
-    job = str(master_port or "") or _slurm_job() or _open_mpi_job()
+    job = str(master_port or "") or slurm.job() or _open_mpi_job()
     ports = allowed or _DERIVED_PORTS
     return ports[int.from_bytes(_digest(job)) % len(ports)] if job else None
 
@@ -121,7 +154,7 @@ def _digest(*parts: str) -> bytes:
     return sha256.digest(ascii(parts).encode())[:16]
 
 
-def _job_on_one_host(master: str, port: int | None) -> str:
+def _job_on_one_host(host: str, port: int | None) -> str:
     """An id for the job if all its ranks are known to share this host, else nothing."""
 
     def same(local: str, world: str) -> bool:
@@ -133,18 +166,14 @@ def _job_on_one_host(master: str, port: int | None) -> str:
         return _open_mpi_job() or f"mpirun {os.getppid()}"
     if same("MPI_LOCALNRANKS", "PMI_SIZE"):
         return f"mpirun {_hydra_proxy()}"
-    if _slurm_job() and _text("SLURM_STEP_NUM_NODES", "SLURM_NNODES") == "1":
+    if slurm.job() and _text("SLURM_STEP_NUM_NODES", "SLURM_NNODES") == "1":
         under_mpirun = _text("OMPI_COMM_WORLD_SIZE", "MPI_LOCALNRANKS")
         if not under_mpirun and _text("WORLD_SIZE") in ("", _text("SLURM_NTASKS")):
-            return _slurm_job()
-    if master and port and (sockets.is_loopback(master) or same("LOCAL_WORLD_SIZE", "WORLD_SIZE")):
+            return slurm.job()
+    all_here = sockets.is_loopback(host) or same("LOCAL_WORLD_SIZE", "WORLD_SIZE")
+    if _text("MASTER_ADDR") and port and all_here:
         return f"port {port}"
     return ""
-
-
-def _slurm_job() -> str:
-    job = _text("SLURM_JOB_ID", "SLURM_JOBID") if _in_slurm_step() else ""
-    return job and f"slurm {job}.{_text('SLURM_STEP_ID', 'SLURM_STEPID')}"
 
 
 def _open_mpi_job() -> str:
@@ -161,15 +190,6 @@ def _hydra_proxy() -> int:
     except (OSError, ValueError):
         return os.getppid()
     return os.getppid() if pid == os.getpid() else pid  # Older gVisor answers with our own.
-
-
-def first_host(node_list: str) -> str:
-    """The first name in a Slurm node list such as `rack[1-2]-gpu[08-12,15],login`."""
-    ranges = r"\[(\d+)(?:-\d+)?(?:,\d+(?:-\d+)?)*\]"
-    host = re.split(r"[,\s]", re.sub(ranges, r"\1", node_list))[0]
-    if node_list and not re.fullmatch(r"[\w.:-]+", host):
-        raise ValueError(f"cannot read Slurm's node list {node_list!r}: set MASTER_ADDR")
-    return host
 
 
 class _AgentStore(Store):

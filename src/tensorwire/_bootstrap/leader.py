@@ -32,7 +32,7 @@ from tensorwire._bootstrap.role import (
     network_address,
     raise_if_failed,
 )
-from tensorwire._bootstrap.store_worker import Backoff, StoreWorker
+from tensorwire._bootstrap.store_worker import REFUSAL_GRACE_S, Backoff, StoreWorker
 
 _LINGER_S = 1.0  # How long a failed join stays to tell the ranks that are still on their way.
 _BULLETIN_S = 0.05
@@ -44,9 +44,9 @@ class Leader(JoinRole):
     def __init__(self, config: JoinConfig, store: StoreWorker, interfaces: Interfaces) -> None:
         super().__init__(config, store, interfaces)
         self.job = self.address.id
-        if not config.secret:
+        if not config.secret.is_required:
             self.address.secret = os.urandom(32).hex()
-        authenticator = Authenticator(self.address.id, self.secret_for(self.address))
+        authenticator = Authenticator(self.address.id, *self.secrets_for(self.address))
         self.acceptor = Acceptor(self.loop, authenticator, self._serve, self._starve)
         self._planned = False
         self._verdict = ""
@@ -109,7 +109,8 @@ class Leader(JoinRole):
         if self.handicap:
             self._fail_for_want(str(self.handicap))
         self.listen_on_host(self.acceptor, tcp=True)
-        chores = [self.loop.spawn(self._advertise()), self.loop.spawn(self._report_missing())]
+        duties = self._advertise(), self._report_missing(), self._report_refusal()
+        chores = list(map(self.loop.spawn, duties))
         while len(self.connections) < self.config.size - 1 and not self._verdict:
             await self.changed.wait()
         if self._verdict:
@@ -144,6 +145,15 @@ class Leader(JoinRole):
                 reported = set(self.connections)
                 self._broadcast(missing=self._missing())
 
+    async def _report_refusal(self) -> None:
+        """A stranger must not end the join. But it may be no stranger, so say why we wait on."""
+        while not self.acceptor.refusals:
+            await sleep(REFUSAL_GRACE_S / 3)
+        await sleep(REFUSAL_GRACE_S)
+        with contextlib.suppress(OSError):
+            text = f"tensorwire: rank 0 is still joining {self.config.name!r}: {self.holdup()}\n"
+            os.write(2, text.encode(errors="replace"))
+
     async def _advertise(self) -> None:
         """Keep our address in the store. Each key is set before it is read, so no `get` blocks."""
         backoff = Backoff()
@@ -176,7 +186,7 @@ class Leader(JoinRole):
     async def _challenge(self, rival: PeerAddress) -> None:
         """Ours was replaced. If the rival is alive and of this job, rank 0 is doubled."""
         try:
-            with contextlib.closing(await self.call(rival, self.secret_for(rival))) as connection:
+            with contextlib.closing(await self.call(rival, self.secrets_for(rival))) as connection:
                 self.introduce(connection)
                 if isinstance(verdict := (await connection.receive()).get("failed"), str):
                     self._callers.add(rival.id)

@@ -1,5 +1,7 @@
 """A member's side of a join: find rank 0, then connect to the other members."""
 
+import contextlib
+
 from tensorwire._base.deadline import Deadline
 from tensorwire._base.errors import Error, PeerLostError
 from tensorwire._bootstrap.interfaces import Interfaces
@@ -27,7 +29,7 @@ def _give_up(error: OSError) -> None:
 class Member(JoinRole):
     def __init__(self, config: JoinConfig, store: StoreWorker, interfaces: Interfaces) -> None:
         super().__init__(config, store, interfaces)
-        self._secret = b""
+        self._secrets: list[bytes] = []
         self._planned = self._connected = False
         self._missing = ""
         self._problems: dict[int, str] = {}
@@ -39,7 +41,7 @@ class Member(JoinRole):
         self._planned = True
         leader = self.connections[0]
         self.acceptor = Acceptor(
-            self.loop, Authenticator(self.address.id, self._secret), self._serve, _give_up
+            self.loop, Authenticator(self.address.id, *self._secrets), self._serve, _give_up
         )
         if self.config.rank < self.config.size - 1:  # Each calls those below it.
             self.listen_on_host(self.acceptor, tcp=bool(plan.get("tcp")))
@@ -126,7 +128,7 @@ class Member(JoinRole):
                 await self.changed.wait(backoff.seconds())
 
     async def _call_leader(self, address: PeerAddress) -> None:
-        self.job, self._secret = address.id, self.secret_for(address)
+        self.job, self._secrets = address.id, self.secrets_for(address)
         await self._keep_calling(0, address)
         self.changed.notify()
 
@@ -136,22 +138,38 @@ class Member(JoinRole):
         self._problems[rank] = f"rank {rank} does not answer at {places}"
         while True:
             try:
-                self.connections[rank] = await self.call(address, self._secret)
+                self.connections[rank] = await self.call(address, self._secrets)
                 return
             except OSError as error:
                 if out_of_descriptors(error):
                     raise
-                self._note(rank, address, error)
+                await self._note(rank, address, error)
             await backoff.pause()
 
-    def _note(self, rank: int, address: PeerAddress, error: OSError) -> None:
+    async def _note(self, rank: int, address: PeerAddress, error: OSError) -> None:
         self._problems[rank] = f"cannot reach rank {rank} ({error})"
         if isinstance(error, ElsewhereError):
             self._knocking = True
         if isinstance(error, RefusedError):
             grace = self._refusal_graces.setdefault(address.id, Deadline(REFUSAL_GRACE_S))
             if grace.has_passed():
-                raise Error(f"cannot join {self.config.name!r}: rank {rank} refused us ({error})")
+                refusal = f"cannot join {self.config.name!r}: rank {rank} refused us ({error})"
+                cause = "" if rank else self.config.secret.difference(address.secret)
+                if not rank and address.secret:
+                    await self._tell_leader_of_our_secret(address)
+                raise Error(f"{refusal}: {cause}" if cause else refusal)
+
+    async def _tell_leader_of_our_secret(self, leader: PeerAddress) -> None:
+        """It admits whoever reads the store, so it can be told that it waits for us in vain."""
+        with contextlib.suppress(OSError):
+            connection = await self.call(leader, [leader.secret.encode()])
+            with contextlib.closing(connection):
+                self.introduce(
+                    connection,
+                    f"rank {self.config.rank} requires its TENSORWIRE_SECRET, which rank 0 lacks: "
+                    "set the same one for every rank",
+                )
+                await connection.receive()
 
     async def _connect(self, addresses: list[PeerAddress]) -> None:
         for rank, address in enumerate(addresses[: self.config.rank - 1], start=1):

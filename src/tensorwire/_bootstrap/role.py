@@ -1,10 +1,11 @@
 """What rank 0 and the members have in common while they join."""
 
+import contextlib
 import os
 import socket
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from tensorwire._base import errors
 from tensorwire._bootstrap.interfaces import Interfaces
@@ -12,9 +13,10 @@ from tensorwire._bootstrap.needs import Needs
 from tensorwire._bootstrap.net import sockets
 from tensorwire._bootstrap.net.connection import Connection, Message
 from tensorwire._bootstrap.net.dial import dial
-from tensorwire._bootstrap.net.handshake import Acceptor, Authenticator
+from tensorwire._bootstrap.net.handshake import Acceptor, Authenticator, RefusedError
 from tensorwire._bootstrap.net.loop import Flag, Loop
 from tensorwire._bootstrap.peer_address import PeerAddress
+from tensorwire._bootstrap.secret import Secret
 from tensorwire._bootstrap.store_worker import StoreWorker
 
 
@@ -25,7 +27,7 @@ class JoinConfig:
     name: str
     transport: str
     version: int
-    secret: bytes = field(repr=False)
+    secret: Secret
     needs: Needs
 
 
@@ -62,10 +64,10 @@ class JoinRole(ABC):
             connection.close()
         self.store.close(failed=True)
 
-    def secret_for(self, leader: PeerAddress) -> bytes:
-        return self.config.secret or leader.secret.encode()
+    def secrets_for(self, leader: PeerAddress) -> list[bytes]:
+        return self.config.secret.choices(leader.secret)
 
-    def introduce(self, connection: Connection) -> None:
+    def introduce(self, connection: Connection, obstacle: str = "") -> None:
         config = self.config
         address = self.address
         connection.post(
@@ -75,7 +77,7 @@ class JoinRole(ABC):
             size=config.size,
             tcp=address.tcp_only,
             pid=os.getpid(),
-            handicap=str(self.handicap or ""),
+            handicap=str(self.handicap or obstacle),
         )
 
     def check_needs(self) -> None:
@@ -100,8 +102,14 @@ class JoinRole(ABC):
                 f"rank {self.config.rank} has peers on other hosts, but no network address"
             )
 
-    async def call(self, address: PeerAddress, secret: bytes) -> Connection:
-        """Connect to an address's owner by the best way that works."""
+    async def call(self, address: PeerAddress, secrets: Sequence[bytes]) -> Connection:
+        """Connect to an address's owner, by the best way and the first secret that work."""
+        for secret in secrets[:-1]:
+            with contextlib.suppress(RefusedError):
+                return await self._call_with(address, secret)
+        return await self._call_with(address, secrets[-1])
+
+    async def _call_with(self, address: PeerAddress, secret: bytes) -> Connection:
         authenticator = Authenticator(address.id, secret)
         try:
             probe = await sockets.connect(address.unix_name)

@@ -5,6 +5,7 @@ from typing import Self
 
 from tensorwire._base.arguments import checked_integer
 from tensorwire._base.errors import Error
+from tensorwire._bootstrap.net.hosts import checked_host
 
 
 class UnavailableError(Error):
@@ -53,13 +54,10 @@ def _checked(key: str) -> str:
     return key
 
 
-def check_endpoint(host: str, port: int, lowest_port: int = 1) -> int:
-    """Returns the port as an `int`."""
+def checked_endpoint(host: str, port: int, lowest_port: int = 1) -> tuple[str, int]:
     if not isinstance(host, str):
         raise TypeError(f"a store's host must be a str, not {type(host).__name__}")
-    if not host or not host.isprintable() or " " in host:
-        raise ValueError(f"{host!r} is not a host name or an address")
-    return checked_integer("a store's port", port, lowest_port, 65535)
+    return checked_host(host), checked_integer("a store's port", port, lowest_port, 65535)
 
 
 class MemoryStore(Store):

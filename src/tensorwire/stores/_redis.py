@@ -6,7 +6,7 @@ from typing import Any
 from tensorwire._base import importing
 from tensorwire._base.errors import Error
 from tensorwire._bootstrap.net.sockets import describe
-from tensorwire.stores._base import Store, UnavailableError, check_endpoint
+from tensorwire.stores._base import Store, UnavailableError, checked_endpoint
 
 _PATIENCE_S = 10.0
 
@@ -23,7 +23,7 @@ class RedisStore(Store):
         username: str | None = None,
         db: int = 0,
     ) -> None:
-        port = check_endpoint(host, port)
+        host, port = checked_endpoint(host, port)
         importing.require("redis", "redis", "a Redis store")
         from redis import Redis
         from redis.backoff import NoBackoff

@@ -7,7 +7,7 @@ from tensorwire._base.arguments import checked_timeout
 from tensorwire._base.errors import Error
 from tensorwire._bootstrap.net import sockets
 from tensorwire._bootstrap.net.sockets import Address
-from tensorwire.stores._base import UnavailableError, check_endpoint
+from tensorwire.stores._base import UnavailableError, checked_endpoint
 from tensorwire.stores._served import ServedStore
 
 
@@ -79,7 +79,7 @@ class TCPStore(TCPEndpoint):
     """
 
     def __init__(self, host: str, port: int, *, serve: bool = False, timeout: float = 60.0) -> None:
-        port = check_endpoint(host, port, lowest_port=0 if serve else 1)
+        host, port = checked_endpoint(host, port, lowest_port=0 if serve else 1)
         super().__init__(host, port, may_serve=False, timeout=checked_timeout(timeout))
         if serve and not self._serve():
             raise Error(f"cannot serve {self._title}: the address is already in use")

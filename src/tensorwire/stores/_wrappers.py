@@ -60,6 +60,7 @@ class TorchStore(UserStore):
         while hasattr(store, "underlying_store"):
             store = store.underlying_store
         self.host = getattr(store, "host", None)
+        self.served_port = getattr(store, "port", None)
         # A subclass written in Python may have nothing but set and get.
         self._can_check = type(store).__module__.startswith("torch.") or any(
             "check" in vars(kind)
@@ -72,6 +73,12 @@ class TorchStore(UserStore):
         if self._can_check and not self._store.check([key]):
             return None
         return super()._get(key)
+
+
+def torch_store_under(store: Store) -> TorchStore | None:
+    while isinstance(store, PrefixStore):
+        store = store._store
+    return store if isinstance(store, TorchStore) else None
 
 
 def as_store(store: object) -> Store:

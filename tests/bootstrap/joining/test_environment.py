@@ -39,6 +39,7 @@ def export(monkeypatch):
         ("SLURM_JOB_ID=7 SLURM_NTASKS=8", (0, 1)),
         ("SLURM_JOB_ID=7 SLURM_NTASKS=8 SLURM_PROCID=0 ENVIRONMENT=BATCH", (0, 1)),
         ("SLURM_NTASKS=8 SLURM_PROCID=0 SLURM_STEP_ID=4294967290", (0, 1)),
+        ("""RANK="1" WORLD_SIZE='4'""", (1, 4)),
     ],
 )
 def test_the_innermost_launcher_gives_rank_and_size(export, variables, identity):

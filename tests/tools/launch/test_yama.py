@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support.children import DEADLINE, Child, hear
+from support.meshes import finish, in_thread
 
 import tensorwire as tw
 from tensorwire import _core
@@ -169,3 +170,16 @@ def test_doctor_mentions_the_setting(tensorwire, yama, scope, ptracer, verdict, 
     del findings["settings"]
     assert result.returncode == 0 and findings["single copy"]["verdict"] == verdict
     assert [name for name in findings if "_PTRACER" in findings[name]["detail"]] == mentioned_by
+
+
+@pytest.mark.slow
+def test_ranks_of_two_jobs_talk_without_being_admitted_to_each_other(yama, tmp_path):
+    dist = pytest.importorskip("torch.distributed")
+    path = str(tmp_path / "store")
+
+    def job(rank):
+        return join_and_copy(rank, dist.FileStore(path, -1)), os.getppid()
+
+    jobs = [in_thread(tw.spawn, job, 1, [rank], timeout=DEADLINE, env=yama.env) for rank in (0, 1)]
+    direct, supervisors = zip(*(result for (result,) in finish(jobs)), strict=True)
+    assert direct == (False, False) and sorted(yama.ptracers()) == sorted(supervisors)

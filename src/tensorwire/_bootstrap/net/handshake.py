@@ -37,11 +37,15 @@ class RefusedError(ConnectionError):
 
 
 class Authenticator:
-    """Without a secret, on a Unix socket, it admits only this user's processes."""
+    """Without a secret, on a Unix socket, it admits only this user's processes.
 
-    def __init__(self, label: str, secret: bytes) -> None:
+    It calls with `secret`. A caller may prove that or one of the `others`.
+    """
+
+    def __init__(self, label: str, secret: bytes, *others: bytes) -> None:
         self._id = sha256.digest(label.encode())[:16]
         self._secret = secret
+        self._others = [Authenticator(label, other) for other in others]
 
     async def call(self, loop: Loop, sock: socket.socket) -> Connection:
         """Authenticate an outgoing connection, which is closed if that fails."""
@@ -72,10 +76,12 @@ class Authenticator:
         theirs += await connection.read(len(mine) - len(_CALL), deadline)
         connection.write(mine)
         proof = await connection.read(len(_REFUSAL), deadline)
-        if not hmac.compare_digest(proof, self._proof(_CALL, theirs + mine, connection.socket)):
-            connection.write(_REFUSAL)
-            raise RefusedError("wrong proof")
-        connection.write(self._proof(_ANSWER, theirs + mine, connection.socket))
+        for holder in (self, *self._others):
+            if hmac.compare_digest(proof, holder._proof(_CALL, theirs + mine, connection.socket)):
+                connection.write(holder._proof(_ANSWER, theirs + mine, connection.socket))
+                return
+        connection.write(_REFUSAL)
+        raise RefusedError("wrong proof")
 
     def _proof(self, role: bytes, greetings: bytes, sock: socket.socket) -> bytes:
         kind = b"unix" if sock.family == socket.AF_UNIX else b"tcp"

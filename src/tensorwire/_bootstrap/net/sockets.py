@@ -123,6 +123,22 @@ def is_loopback(host: str) -> bool:
     return host.lower() in ("localhost", "ip6-localhost", "localhost.localdomain")
 
 
+def is_this_host(host: str) -> bool:
+    """Whether a server here could be reached as `host`. Raises if the name does not resolve."""
+    if is_loopback(host):
+        return True
+    for address in resolve(host):
+        try:
+            with _new((address, 0)) as sock, sock:
+                sock.bind((address, 0))
+        except OSError as error:
+            if error.errno not in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
+                raise
+        else:
+            return True
+    return False
+
+
 def out_of_descriptors(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE)
 

@@ -5,6 +5,7 @@ import socket
 from collections.abc import Mapping
 
 from tensorwire._base import settings
+from tensorwire._bootstrap.secret import is_launchers, launchers_note
 
 
 def job_environment(size: int, extra: Mapping[str, str]) -> dict[str, str]:
@@ -15,9 +16,11 @@ def job_environment(size: int, extra: Mapping[str, str]) -> dict[str, str]:
     environment.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
     if size > 1:
         environment.setdefault("OMP_NUM_THREADS", "1")
-    if not settings.SECRET.read():
-        environment[settings.SECRET.variable] = os.urandom(32).hex()
-    return environment | {
+    inherited = settings.SECRET.read()
+    secret = inherited or os.urandom(32).hex().encode()
+    if not inherited:
+        environment[settings.SECRET.variable] = secret.decode()
+    environment |= {
         settings.JOB.variable: job,
         "WORLD_SIZE": str(size),
         "LOCAL_WORLD_SIZE": str(size),
@@ -33,6 +36,11 @@ def job_environment(size: int, extra: Mapping[str, str]) -> dict[str, str]:
         "TORCHELASTIC_USE_AGENT_STORE": "False",
         **extra,
     }
+    environment.pop(settings.LAUNCH.variable, None)
+    if settings.SECRET.variable not in extra and (not inherited or is_launchers(inherited)):
+        port = environment["MASTER_PORT"].strip().lstrip("+0")  # As torch's int() would read it.
+        environment[settings.LAUNCH.variable] = launchers_note(secret, size, port)
+    return environment
 
 
 def rank_environment(rank: int) -> dict[str, str]:
