@@ -1,4 +1,4 @@
-"""Whole scripts under `tensorwire run`, `--replace-gloo` and torchrun."""
+"""Whole scripts under `tensorwire run`, `tensorwire exec` and torchrun."""
 
 import os
 import subprocess
@@ -6,6 +6,7 @@ import sys
 import textwrap
 
 import pytest
+from support.meshes import finish, in_thread
 
 pytest.importorskip("torch")
 
@@ -24,6 +25,10 @@ dist.isend(x, 1) if rank == 0 else dist.recv(x, 0)
 """
 IMPORTS = "import sys, torch, torch.distributed as dist\n"
 TENSORWIRE_RUN = ["-m", "tensorwire", "run"]
+TORCHRUN = [
+    *("-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"),
+    *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"),
+]
 
 
 def output(tmp_path, launcher, script, **env):
@@ -43,13 +48,7 @@ def output(tmp_path, launcher, script, **env):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "launcher",
-    [
-        [*TENSORWIRE_RUN, "-n", "2"],
-        [
-            *("-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"),
-            *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"),
-        ],
-    ],
+    [[*TENSORWIRE_RUN, "-n", "2"], TORCHRUN],
     ids=["tensorwire-run", "torchrun"],
 )
 def test_a_script_with_one_word_changed(tmp_path, launcher):
@@ -123,3 +122,46 @@ def test_an_exit_handler_can_wait_for_a_future(tmp_path):
         future = reduce() if dist.get_rank() == 0 else None
     """
     assert output(tmp_path, [*TENSORWIRE_RUN, "-n", "2"], script).count("2.0") == 2
+
+
+EXEC = ["-m", "tensorwire", "exec", "--replace-gloo", "--"]
+OWN_RANKS = (
+    IMPORTS
+    + "def main(rank, url):\n"
+    + "    dist.init_process_group('gloo', url, rank=rank, world_size=2)"
+    + textwrap.indent(BODY, "    ")
+    + "    dist.destroy_process_group()\n"
+    + "if __name__ == '__main__':\n"
+    + "    torch.multiprocessing.spawn(main, [f'file://{sys.path[0]}/store'], 2)\n"
+)
+
+
+@pytest.mark.slow
+def test_exec_in_front_of_torchrun(tmp_path):
+    script = IMPORTS + "dist.init_process_group('gloo')" + BODY
+    launcher = [*EXEC, sys.executable, *TORCHRUN]
+    assert output(tmp_path, launcher, script).count("gloo is tensorwire") == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "launcher",
+    [[*EXEC, sys.executable], [*TENSORWIRE_RUN, "--replace-gloo", "-n", "1"]],
+    ids=["exec", "run"],
+)
+def test_a_script_that_spawns_its_own_ranks(tmp_path, launcher):
+    assert output(tmp_path, launcher, OWN_RANKS).count("gloo is tensorwire") == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", [0, 1], ids=["ours-leads", "torchruns-leads"])
+def test_jobs_of_two_launchers_form_a_group(tmp_path, first):
+    def job(rank, launcher):
+        (folder := tmp_path / str(rank)).mkdir()
+        store = f"dist.FileStore('{tmp_path}/store', 2)"
+        start = f"dist.init_process_group('gloo', store={store}, rank={rank}, world_size=2)"
+        return in_thread(output, folder, launcher, IMPORTS + start + BODY)
+
+    ours = job(first, [*TENSORWIRE_RUN, "--replace-gloo"])
+    theirs = job(1 - first, [*EXEC, sys.executable, *TORCHRUN, "--nproc-per-node=1"])
+    assert finish([ours, theirs]) == ["gloo is tensorwire\n"] * 2

@@ -1,6 +1,11 @@
 """Jobs under the real torchrun, mpirun and srun, across two test hosts."""
 
 import json
+import os
+import pty
+import re
+import select
+import shlex
 import shutil
 import subprocess
 import sys
@@ -100,11 +105,11 @@ def mpirun(request, network, tmp_path):
     cases = "\n".join(f"{host.name}) enter='{' '.join(host.prefix)}';;" for host in hosts)
     shell.write_text(
         '#!/bin/sh\nwhile [ "${1#-}" != "$1" ]; do shift; done\n'
-        f'case $1 in\n{cases}\nesac\nshift\nexec $enter sh -c "$*"\n'
+        f'case $1 in\n{cases}\nesac\nshift\nunset $SSH_DROPS\nexec $enter sh -c "$*"\n'
     )
     shell.chmod(0o755)
 
-    def start(slots, variables):
+    def start(slots, variables, before=(), rank=PROGRAM):
         if request.param == "openmpi":
             options = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
             options += ["--mca", "plm_rsh_agent", shell, "--mca", "rtc", "^hwloc", "--host", slots]
@@ -113,7 +118,7 @@ def mpirun(request, network, tmp_path):
             options = ["-launcher", "ssh", "-launcher-exec", shell, "-hosts", slots]
         count = sum(int(slot.split(":")[1]) for slot in slots.split(","))
         env = variables | {"TMPDIR": tmp_path}
-        return hosts[0].popen([program, *options, "-n", count, *PROGRAM], env, **CAPTURE)
+        return hosts[0].popen([*before, program, *options, "-n", count, *rank], env, **CAPTURE)
 
     return start
 
@@ -126,6 +131,15 @@ def test_mpirun_on_one_host_needs_no_setting_and_jobs_stay_apart(mpirun):
 def test_mpirun_on_two_hosts(mpirun):
     variables = {"TENSORWIRE_STORE": "tcp://host0:29400", "TENSORWIRE_SECRET": SECRET}
     check([mpirun("host0:2,host1:2", variables)], TWO_BY_TWO)
+
+
+def test_replacement_in_front_of_mpirun_reaches_another_host(mpirun):
+    code = "import os, sys; os.write(1, b'%d ' % ('_AfterTorch' in str(sys.meta_path)))"
+    before = [sys.executable, "-m", "tensorwire", "exec", "--replace-gloo", "--"]
+    job = mpirun(
+        "host0:1,host1:1", {"SSH_DROPS": "PYTHONPATH"}, before, [sys.executable, "-c", code]
+    )
+    assert job.communicate(timeout=DEADLINE)[0].split() == ["1", "1"]
 
 
 def start_slurm(hosts, folder):
@@ -180,3 +194,49 @@ def test_slurm(network, tmp_path):
     hosts[0].popen([sbatch, "-n2", "-o", output, "--wrap", " ".join(PROGRAM)], env)
     wait_until(lambda: output.exists() and output.read_text())
     assert '"via": ["self"]' in output.read_text()  # Without srun, the script is alone.
+
+
+def test_a_script_at_a_slurm_prompt_is_alone_and_real_steps_are_not(network, tmp_path):
+    srun, salloc, setsid = need("srun", "salloc", "setsid")
+    host = (hosts := network(2).hosts)[0]
+    env = start_slurm(hosts, tmp_path)
+    (script := tmp_path / "size.py").write_text(
+        "import sys, tensorwire as tw\n"
+        "with tw.init(timeout=20) as comm:\n"
+        "    if comm.rank == 0:\n"
+        f"        open(f'{tmp_path}/{{sys.argv[1]}}.size', 'w').write(str(comm.size))\n"
+    )
+    size = shlex.join([sys.executable, str(script)])
+
+    def on_a_terminal(command, *lines):
+        ours, theirs = pty.openpty()
+        with open(ours, "wb", buffering=0) as keyboard, open(theirs) as terminal:
+            streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal)
+            process = host.popen([setsid, "--ctty", "--wait", *command], env, **streams)
+            if lines:  # Whatever is typed before srun has set up the terminal may be lost.
+                shown = b""
+                while not re.search(rb"(\$|#|>>>) $", shown):
+                    assert select.select([ours], [], [], DEADLINE)[0], shown
+                    shown += os.read(ours, 4096)
+                keyboard.write("; ".join(lines).encode() + b"\n")
+            process.wait(DEADLINE)
+
+    shell, with_pty = ["bash", "--norc", "--noediting"], [srun, "-n2", "--pty"]
+    on_a_terminal(
+        [*with_pty, *shell],
+        f"{size} prompt",
+        f"sh -c '{size} wrapped; true'",
+        f"srun --overlap -n2 {size} step-from-prompt",
+        f"sbatch -n2 -o /dev/null --wrap '{size} batch; srun {size} step-from-batch'",
+        "exit",
+    )
+    wait_until((tmp_path / "step-from-batch.size").exists)
+    on_a_terminal([*with_pty, "--mpi=pmi2", "sh"], f"{size} pmi2", "exit")
+    run_script = f"import sys; sys.argv[1:] = ['python']; exec(open({str(script)!r}).read())"
+    on_a_terminal([*with_pty, sys.executable], run_script, "exit()")
+    on_a_terminal([salloc, "-n2", *shell], f"{size} salloc", "exit")
+    on_a_terminal([*with_pty, "bash", "-c", f"timeout 60 {size} step-on-terminal; true"])
+    assert {path.stem: path.read_text() for path in tmp_path.glob("*.size")} == {
+        **dict.fromkeys(["prompt", "wrapped", "batch", "pmi2", "python", "salloc"], "1"),
+        **dict.fromkeys(["step-from-prompt", "step-from-batch", "step-on-terminal"], "2"),
+    }

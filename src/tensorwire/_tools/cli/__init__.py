@@ -2,10 +2,11 @@
 
 import typer
 
-from tensorwire._tools.cli import bench, doctor, run, status
+from tensorwire._tools.cli import bench, doctor, execute, run, status
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command(context_settings=run.PARSING)(run.run)
+app.command("exec", context_settings=execute.PARSING)(execute.execute)
 app.command()(bench.bench)
 app.command()(status.status)
 app.command()(doctor.doctor)

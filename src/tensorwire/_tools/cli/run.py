@@ -9,13 +9,12 @@ from typing import Annotated
 
 import typer
 
-import tensorwire
+from tensorwire._tools.cli import torchrun
 
-PARSING = {"allow_interspersed_args": False}
+PARSING = {"allow_interspersed_args": False, "token_normalize_func": torchrun.option_name}
 """Whatever follows the program is the program's, even if it looks like one of our options."""
 
-_RANK_LIMIT = 4096
-_REPLACE_GLOO_FOLDER = os.path.join(tensorwire.__path__[0], "torch", "_startup")
+_TORCHRUNS = "As in torchrun"
 
 
 def run(
@@ -24,7 +23,13 @@ def run(
         typer.Argument(metavar="SCRIPT [ARGS]...", help="The script, and its own arguments."),
     ],
     ranks: Annotated[
-        int, typer.Option("-n", "--ranks", min=1, max=_RANK_LIMIT, help="How many ranks to start.")
+        int,
+        typer.Option(
+            *("-n", "--ranks", "--nproc-per-node"),
+            parser=lambda value: torchrun.rank_count(str(value)),
+            metavar="N",
+            help="How many ranks to start: a number, cpu, gpu, xpu or auto.",
+        ),
     ] = 1,
     module: Annotated[
         bool, typer.Option("-m", "--module", help="SCRIPT is a module, as in python -m.")
@@ -55,20 +60,34 @@ def run(
         Path | None,
         typer.Option(metavar="FILE", help="Write all ranks' messages as a trace for Perfetto."),
     ] = None,
+    master_addr: Annotated[
+        str | None,
+        typer.Option(
+            metavar="HOST", help="MASTER_ADDR: a name of this host.", rich_help_panel=_TORCHRUNS
+        ),
+    ] = None,
+    standalone: Annotated[
+        bool, typer.Option("--standalone", help="Always so.", rich_help_panel=_TORCHRUNS)
+    ] = False,
+    nnodes: Annotated[str, typer.Option(help="Only 1.", rich_help_panel=_TORCHRUNS)] = "1",
+    node_rank: Annotated[int, typer.Option(help="Only 0.", rich_help_panel=_TORCHRUNS)] = 0,
+    max_restarts: Annotated[int, typer.Option(help="Only 0.", rich_help_panel=_TORCHRUNS)] = 0,
 ) -> None:
     """Start a script as the ranks of a job on this host.
 
     Exits with the status of the first rank that failed, and leaves no process behind.
+    It takes torchrun's spellings for one node, such as --nproc-per-node.
     """
     from tensorwire._tools.cli.tracing import traced
+    from tensorwire._tools.launch import replacement
     from tensorwire._tools.launch.running import run_job
 
     if not grace >= 0:
         raise typer.BadParameter("expected a number of seconds", param_hint="--grace")
-    environment = {"MASTER_PORT": str(master_port)} if master_port else {}
+    torchrun.check_single_run(nnodes, node_rank, max_restarts)
+    environment = torchrun.master_variables(master_addr, master_port)
     if replace_gloo:
-        paths = [_REPLACE_GLOO_FOLDER, os.environ.get("PYTHONPATH")]
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+        environment |= replacement.variables()
     command = _command(program, module, no_python, label)
     if trace and os.path.realpath(trace) == os.path.realpath(program[0]):
         raise typer.BadParameter("the trace would overwrite the script", param_hint="--trace")

@@ -97,10 +97,8 @@ def _supervise(supervisor: Supervisor, command: Sequence[str], keep_going: bool)
 
 
 def _execute(command: Sequence[str]) -> NoReturn:
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them; a program should not.
-        signal.signal(number, signal.SIG_DFL)
     try:
-        os.execvp(command[0], list(command))
+        processes.become(command)
     except OSError as error:
         _say(f"cannot run {command[0]}: {error.strerror}")
         os._exit(127)

@@ -1,4 +1,4 @@
-"""`tensorwire run --replace-gloo` puts this folder on PYTHONPATH, so every Python runs this first.
+"""`--replace-gloo` puts this folder on PYTHONPATH, so every Python runs this first.
 
 It acts only once the program has imported torch: a script may set variables before it does so.
 """
@@ -42,8 +42,9 @@ def _replace_gloo() -> None:
 
 
 def _run_the_hidden_sitecustomize() -> None:
-    here = os.path.dirname(os.path.abspath(__file__))
-    elsewhere = [entry for entry in sys.path if os.path.abspath(entry) != here]
+    # Nested commands may have put this folder on the path again, from any installation.
+    ours = os.path.join("", "tensorwire", "torch", "_startup")
+    elsewhere = [entry for entry in sys.path if not os.path.abspath(entry).endswith(ours)]
     spec = importlib.machinery.PathFinder.find_spec("sitecustomize", elsewhere)
     if spec is not None and spec.loader is not None:
         sys.modules["sitecustomize"] = module = importlib.util.module_from_spec(spec)
