@@ -38,6 +38,8 @@ class Hold {
   // Null if all leaves are in host memory.
   OnDevice* on_device() const { return on_device_.get(); }
 
+  // What is captured so far is written without autograd's knowledge.
+  void keep_versions() { written_.clear(); }
   // The operation had its effect: written tensors get a new version, and gifts are gone.
   void confirm() {
     if (!written_.empty() || !gifts_.empty()) confirm_slowly();

@@ -38,6 +38,7 @@ void prepare(Endpoint& self, CollectiveCall& call, Hold& hold, const Planned& pl
     }
     collective.buffers.push_back(value);
   }
+  if (!self.state.collectives_bump) hold.keep_versions();
   if (given > 1) separate_buffers(collective, handle.in_place, planned.buffers);
 }
 

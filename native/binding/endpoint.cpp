@@ -117,6 +117,14 @@ nb::object set_fit(Endpoint& self, const Call& call) {
   return nb::none();
 }
 
+nb::object set_version_bumps(Endpoint& self, const Call& call) {
+  const auto [receives, collectives] =
+      bind(call, {"_set_version_bumps", 2, 2}, {"receives", "collectives"});
+  self.state.receives_bump = nb::cast<bool>(nb::handle(receives));
+  self.state.collectives_bump = nb::cast<bool>(nb::handle(collectives));
+  return nb::none();
+}
+
 nb::object is_closed(Endpoint& self, const Call& /*call*/) {
   return nb::bool_(self.engine().with_protocol(
       [&](Protocol&) { return self.group().state != Group::State::kOpen; }));
@@ -155,11 +163,13 @@ PyGetSetDef attributes[] = {
 }  // namespace
 
 void add_endpoint_type(nb::module_& module) {
-  static std::vector<PyMethodDef> methods{define<close>("_close($self, timeout)"),
-                                          define<set_fit>("_set_fit($self, rule, discard_misfits)"),
-                                          define<is_closed>("_is_closed($self)"),
-                                          define<stop_receiving>("_stop_receiving($self)"),
-                                          define<membership>("_membership($self)")};
+  static std::vector<PyMethodDef> methods{
+      define<close>("_close($self, timeout)"),
+      define<set_fit>("_set_fit($self, rule, discard_misfits)"),
+      define<set_version_bumps>("_set_version_bumps($self, receives, collectives)"),
+      define<is_closed>("_is_closed($self)"),
+      define<stop_receiving>("_stop_receiving($self)"),
+      define<membership>("_membership($self)")};
   for (const auto& more : {message_methods(), collective_methods(), inspection_methods()}) {
     methods.insert(methods.end(), more.begin(), more.end());
   }

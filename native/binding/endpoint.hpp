@@ -20,6 +20,8 @@ struct Endpoint {
     double timeout_seconds = 0;  // as it was given, or infinite
     Fit fit = Fit::kExact;
     bool discards_misfits = false;
+    bool receives_bump = true;  // the versions of the tensors that they fill
+    bool collectives_bump = true;
   };
 
   PyObject base;

@@ -100,6 +100,11 @@ nb::object send(Endpoint& self, const Call& call) {
   return nb::none();
 }
 
+void capture_out(const Endpoint& self, Hold& hold, PyObject* out, Operation& receive) {
+  hold.capture(out, Access::kWrite, receive.value);
+  if (!self.state.receives_bump) hold.keep_versions();
+}
+
 nb::object recv_into(Endpoint& self, const Call& call) {
   const auto [out, src, tag, timeout, stream] =
       bind(call, {"recv_into", 1, 3}, {"out", "src", "tag", "timeout", "stream"});
@@ -107,7 +112,7 @@ nb::object recv_into(Endpoint& self, const Call& call) {
   Hold hold;
   Operation receive(Kind::kReceive);
   prepare_receive(self, receive, source(self, src, tag));
-  hold.capture(out, Access::kWrite, receive.value);
+  capture_out(self, hold, out, receive);
   nb::object status = blank_status(receive.value);
   stage(self, receive, hold, stream);
   run_blocking(self, receive, hold, timeout_ns);
@@ -202,7 +207,7 @@ nb::object irecv_into(Endpoint& self, const Call& call) {
   nb::object request = Request::create(self, Kind::kReceive);
   Request::State& state = Request::from(request.ptr())->state;
   prepare_receive(self, state.transfer, source(self, src, tag));
-  state.hold.capture(out, Access::kWrite, state.transfer.value);
+  capture_out(self, state.hold, out, state.transfer);
   stage(self, state.transfer, state.hold, stream);
   return started(std::move(request));
 }

@@ -43,6 +43,7 @@ from tensorwire.stores._wrappers import as_store
 # The methods themselves. A function around one would cost time on every message, and give a
 # signal handler a place to raise between the call and its caller.
 set_fit = _Communicator._set_fit
+set_version_bumps = _Communicator._set_version_bumps
 loss_reasons = _Communicator._lost
 job_id = _Communicator._job_id
 stop_receiving = _Communicator._stop_receiving
@@ -115,6 +116,7 @@ __all__ = [
     "require",
     "run_collective",
     "set_fit",
+    "set_version_bumps",
     "start_collective",
     "stop_receiving",
     "stream_handle",

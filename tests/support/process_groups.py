@@ -1,10 +1,14 @@
 """Ranks that are in a process group of `torch.distributed`."""
 
 from datetime import timedelta
+from difflib import unified_diff
+from pprint import pformat
 
 import pytest
 from support.forker import Forker
 
+REPLACED = "gloo, replaced"
+"""A backend for `run_dist`."""
 SLOW_IMPORTS = [
     "torch._dynamo",
     "torch.distributed.checkpoint",
@@ -21,13 +25,18 @@ def _in_group(place, backend, timeout, fn, *args):
     if not hasattr(dist, "all_gather_single"):  # Their names before torch 2.13.
         dist.all_gather_single = dist.all_gather_into_tensor
         dist.reduce_scatter_single = dist.reduce_scatter_tensor
+    if is_replaced := backend == REPLACED:
+        from tensorwire.torch import _replace_gloo
+
+        _replace_gloo.install()
     dist.init_process_group(
-        backend,
+        "gloo" if is_replaced else backend,
         f"file://{place.folder}/store",
         timedelta(seconds=timeout),
         world_size=place.size,
         rank=place.rank,
     )
+    assert not is_replaced or dist.group.WORLD.name() == "tensorwire"
     place.meet()
     result = fn(place, *args)
     if dist.is_initialized():
@@ -50,5 +59,19 @@ def run_dist(dist_forker):
 
     def run(size, *call, backend="tensorwire", timeout=100, **options):
         return dist_forker.run(size, _in_group, backend, timeout, *call, **options)
+
+    return run
+
+
+@pytest.fixture
+def as_on_gloo(run_dist):
+    """Like `run_dist`, but it runs on gloo and then in its place, and the results must be equal."""
+
+    def run(size, *call, backend=REPLACED, **options):
+        expected = run_dist(size, *call, backend="gloo", **options)
+        results = run_dist(size, *call, backend=backend, **options)
+        lines = (pformat(one).splitlines() for one in (expected, results))
+        assert results == expected, "\n".join(unified_diff(*lines, "gloo", "ours", n=0))
+        return expected
 
     return run

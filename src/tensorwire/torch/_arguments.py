@@ -1,6 +1,6 @@
 """Torch's ways of passing tensors and options, brought to one form."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ from torch.distributed import ReduceOp
 
 from tensorwire.lowlevel import Op, Split, plain_tensor
 
-_OPS: dict[Any, Op] = {
+OPS: dict[Any, Op] = {
     ReduceOp.SUM: "sum",
     ReduceOp.AVG: "mean",
     ReduceOp.PRODUCT: "prod",
@@ -23,26 +23,93 @@ _OPS: dict[Any, Op] = {
 # Checked by exact type, because `isinstance` runs a slow hook of ReduceOp's metaclass.
 _OP_TYPES = frozenset([ReduceOp, ReduceOp.RedOpType])
 
-
-def plain(tensor: Tensor) -> Tensor:
-    """The tensor that holds the data. Torch hands a Python backend its wrappers unopened."""
-    return tensor if type(tensor) is Tensor else plain_tensor(tensor)
-
-
-def only(tensors: Tensor | Sequence[Tensor]) -> Tensor:
-    """The tensor in a list of one, or a bare one."""
-    if isinstance(tensors, Tensor):
-        return plain(tensors)
-    if len(tensors) != 1:
-        raise ValueError(f"tensorwire takes one tensor from each rank, not {len(tensors)}")
-    return plain(tensors[0])
+# Torch's names for what comes before the options differ between methods and their overloads.
+_KEYWORDS = [
+    "tensor tensors output outputs outputTensor output_tensor output_tensors output_lists",
+    "input inputs inputTensor input_tensor input_tensors input_list dstRank srcRank",
+    "output_split_sizes tag",
+    "input_split_sizes",
+]
+_PLACES = {name: place for place, names in enumerate(_KEYWORDS) for name in names.split()}
+_OPTION_KEYWORDS = frozenset(["opts", "root", "op", "timeout"])
 
 
-def one_for_each(tensors: Sequence[Any]) -> list[Tensor]:
-    """A list with a tensor for each rank, which may come inside a list of one."""
-    if len(tensors) == 1 and not isinstance(tensors[0], Tensor):
-        tensors = tensors[0]
-    return [plain(tensor) for tensor in tensors]
+class Parameter(NamedTuple):
+    """A kind of argument that comes before the options."""
+
+    is_usual: Callable[[Any], bool]
+    """Whether it is in its one form already, with tensors that autograd has no part in."""
+    read: Callable[[Any], Any]
+
+
+def _is_usual_tensor(x: Any) -> bool:
+    return type(x) is Tensor and not x.requires_grad
+
+
+def _is_usual_list(xs: Any) -> bool:
+    if type(xs) is not list:
+        return False
+    for x in xs:  # noqa: SIM110  (a generator would take twice as long)
+        if type(x) is not Tensor or x.requires_grad:
+            return False
+    return True
+
+
+def _tensor(x: Any) -> Tensor:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"expected a tensor, not {type(x).__name__}")
+    return x
+
+
+def _list(xs: Any) -> list[Tensor]:
+    return [xs] if isinstance(xs, Tensor) else [*map(_tensor, xs)]
+
+
+def _lists(given: Any) -> list[list[Tensor]]:
+    items = [*given]
+    return [_list(items)] if items and isinstance(items[0], Tensor) else [*map(_list, items)]
+
+
+TENSOR = Parameter(_is_usual_tensor, _tensor)
+LIST = Parameter(_is_usual_list, _list)
+LISTS = Parameter(lambda given: type(given) is list and all(map(_is_usual_list, given)), _lists)
+SIZES = Parameter(
+    lambda given: type(given) is list, lambda sizes: [] if sizes is None else [*sizes]
+)
+NUMBER = Parameter(lambda _: True, lambda number: number)
+
+
+def bind(
+    parameters: Sequence[Parameter], given: Sequence[Any], named: dict[str, Any]
+) -> tuple[list[Any], "Options"]:
+    """The leading arguments in their one form, and the options."""
+    count = len(parameters)
+    leading, options = dict(enumerate(given[:count])), [*given[count:]]
+    for name, argument in named.items():
+        if name in _OPTION_KEYWORDS:
+            options.append(argument)
+        elif (place := _PLACES.get(name, count)) < count and place not in leading:
+            leading[place] = argument
+        else:
+            raise TypeError(f"unexpected keyword argument {name!r}")
+    if len(leading) < count:
+        raise TypeError(f"expected {count} arguments before the options, not {len(leading)}")
+    return [one.read(leading[place]) for place, one in enumerate(parameters)], read_options(options)
+
+
+def tensors_in(arguments: Iterable[Any]) -> Iterator[Tensor]:
+    for argument in arguments:
+        if isinstance(argument, Tensor):
+            yield argument
+        elif isinstance(argument, list):
+            yield from tensors_in(argument)
+
+
+def plain(argument: Any) -> Any:
+    """With the tensors that hold the data. Torch hands a Python backend its wrappers unopened."""
+    if isinstance(argument, list):
+        return [*map(plain, argument)]
+    return plain_tensor(argument) if isinstance(argument, Tensor) else argument
 
 
 def seconds(timeout: timedelta | float | None) -> float | None:
@@ -55,27 +122,37 @@ def seconds(timeout: timedelta | float | None) -> float | None:
 class Options(NamedTuple):
     op: Op
     root: int
+    root_tensor: int
     timeout: float | None
     blocking: bool
 
 
-def read_options(*given: Any, **named: Any) -> Options:
+def op_name(op: Any) -> Op:
+    kind = getattr(op, "op", op)
+    if (name := OPS.get(kind)) is None:
+        raise ValueError(f"Cannot use ReduceOp.{kind.name} with tensorwire")
+    return name
+
+
+def read_options(given: Iterable[Any]) -> Options:
     """Read an options object, or the root, op and timeout that torch's shorter forms take."""
-    op, root, timeout, blocking = ReduceOp.SUM, 0, None, False
-    for argument in (*given, *named.values()):
+    op, root, root_tensor, timeout, blocking = None, 0, 0, None, False
+    for argument in given:
         if type(argument) in _OP_TYPES:
             op = argument
-        elif isinstance(argument, int):
-            root = argument
-        elif isinstance(argument, timedelta):
+        elif (limit := getattr(argument, "timeout", None)) is not None:
+            op, timeout = getattr(argument, "reduceOp", op), limit
+            if (rank := getattr(argument, "rootRank", None)) is not None:
+                root, root_tensor = rank, getattr(argument, "rootTensor", 0)
+            blocking = not getattr(argument, "asyncOp", True)
+        elif isinstance(argument, timedelta | float):
             timeout = argument
+        elif hasattr(argument, "__int__"):
+            root = int(argument)
         elif argument is not None:
-            op, root = getattr(argument, "reduceOp", op), getattr(argument, "rootRank", root)
-            timeout, blocking = argument.timeout, not getattr(argument, "asyncOp", True)
-    kind = getattr(op, "op", op)
-    if (name := _OPS.get(kind)) is None:
-        raise ValueError(f"tensorwire does not support ReduceOp.{kind.name}")
-    return Options(name, root, seconds(timeout), blocking)
+            raise TypeError(f"expected options, a root, an op or a timeout, not {argument!r}")
+    name = "sum" if op is None else op_name(op)
+    return Options(name, root, root_tensor, seconds(timeout), blocking)
 
 
 def split(tensor: Tensor, rows: Sequence[int], size: int) -> Tensor | Split:
@@ -85,7 +162,8 @@ def split(tensor: Tensor, rows: Sequence[int], size: int) -> Tensor | Split:
         if length % size:
             raise ValueError(f"axis 0 has {length} rows, which {size} ranks cannot share evenly")
         return tensor
-    if len(rows) != size or sum(rows) != length:
-        raise ValueError(f"split sizes {list(rows)} do not share {length} rows among {size} ranks")
+    counts = [*map(int, rows)]
+    if len(counts) != size or sum(counts) != length:
+        raise ValueError(f"split sizes {counts} do not share {length} rows among {size} ranks")
     row = torch.Size(tensor.shape[1:]).numel()
-    return Split(tensor, [int(count) * row for count in rows])
+    return Split(tensor, [count * row for count in counts])

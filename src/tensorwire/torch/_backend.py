@@ -1,5 +1,6 @@
 """Registration with torch, and the making of each group."""
 
+import re
 import sys
 from typing import Any
 
@@ -8,7 +9,9 @@ import torch.distributed as dist
 
 import tensorwire as tw
 from tensorwire.torch import _kernels, _mixed, _patches
-from tensorwire.torch._group import NAME, Group
+from tensorwire.torch._group import NAME, Group, Identity
+
+_HASHED_NAME = re.compile("[0-9a-f]{40}")
 
 
 def register() -> None:
@@ -27,17 +30,21 @@ def _create_group(options: Any, backend_options: Any) -> Group:
     ours = [device for device, backend in backends.items() if backend == NAME]
     for device in {"cpu", "cuda"}.intersection(ours):
         _kernels.register(device)
+    timeout, members = options.timeout.total_seconds(), options.global_ranks_in_group
+    identity = Identity(options.group_id, options.store, timeout, ours, members)
     if len(ours) == len(backends):
-        return Group(_join(options), options, ours)
+        return Group(_join(options), identity)
     others = _mixed.other_groups(caller["pg"], backends, options, backend_options)
-    return _mixed.MixedGroup(_join(options), options, ours, others)
+    return _mixed.MixedGroup(_join(options), identity, others)
 
 
 def _join(options: Any) -> tw.Communicator:
     world = dist.group.WORLD
     name = f"torch-{options.group_id}"
     if isinstance(world, Group) and options.global_ranks_in_group:
-        return world._comm.group(options.global_ranks_in_group, name)  # noqa: SLF001
+        # The name of a group that only its members make depends on what other groups each is in.
+        name = "torch" if _HASHED_NAME.fullmatch(options.group_id) else name
+        return world._comm.group(options.global_ranks_in_group, name)
     return tw.init(
         options.group_rank,
         options.group_size,

@@ -1,96 +1,192 @@
-"""The process group: its identity, its lifetime, and sends and receives."""
+"""The process group: its identity, its lifetime, and the short way for sends and receives."""
 
 # mypy: disable-error-code="override"
+import sys
+import weakref
+from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any
-from weakref import WeakValueDictionary
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import Store
+from torch._C import _len_torch_dispatch_stack
+from torch._C._distributed_c10d import Store, _allow_inflight_collective_as_graph_input
 from torch.autograd import profiler
 
 import tensorwire as tw
-from tensorwire.lowlevel import TORCH_LENIENT, Fit, set_fit, wait_or_withdraw
-from tensorwire.torch._arguments import only, seconds
-from tensorwire.torch._collective_methods import CollectiveMethods
+from tensorwire import lowlevel
+from tensorwire.lowlevel import TORCH_LENIENT, Fit, wait_or_withdraw
+from tensorwire.torch import _operators
+from tensorwire.torch._arguments import seconds
+from tensorwire.torch._backend_object import BackendObject
+from tensorwire.torch._calls import CALLS
 from tensorwire.torch._dynamo import opaque
+from tensorwire.torch._methods import group_method, run_in_full
 from tensorwire.torch._monitored_barrier import MonitoredBarrier
 from tensorwire.torch._profiling import profiled
+from tensorwire.torch._runner import Runner
+from tensorwire.torch._transfers import NOT_YET, RECV, SEND
 from tensorwire.torch._work import Finished, Transfer
 
 NAME = "tensorwire"
 # Making a `Work` takes longer than a small send, so all that are over at once share this one.
-_SENT = Finished([])
-_NOT_YET: Any = None
+_SENT = Finished(SEND, [], 0)
 
 
-@opaque
-class Group(CollectiveMethods):
-    # Torch asks these of what `_get_backend` returns.
-    supports_coalescing = supports_splitting = supports_time_estimate = False
+class Identity(NamedTuple):
+    name: str
+    store: Store
+    timeout: float
+    devices: Sequence[str]
+    global_ranks: Sequence[int] = ()
 
-    def __init__(self, comm: tw.Communicator, options: Any, devices: list[str]) -> None:
+
+class Group(dist.ProcessGroup):
+    use_pg_for_symm_mem_rendezvous = False
+
+    def __init__(self, comm: tw.Communicator, identity: Identity) -> None:
         super().__init__(comm.rank, comm.size)  # type: ignore[call-arg]
-        set_fit(comm, Fit.AT_MOST if TORCH_LENIENT.read() else Fit.SAME_COUNT, True)
+        lowlevel.set_fit(comm, Fit.AT_MOST if TORCH_LENIENT.read() else Fit.SAME_COUNT, True)
+        lowlevel.set_version_bumps(comm, True, False)
         self._comm = comm
+        self._runner = Runner(comm, identity.timeout)
         self._rank, self._size = comm.rank, comm.size
-        self._timeout = options.timeout.total_seconds()
-        self._store: Store = options.store
-        self._devices = devices
-        self._name: str = options.group_id
-        self._description = ""
-        self._sparse_sums = WeakValueDictionary()
+        self._identity = identity
+        self._name, self._description = identity.name, ""
+        self._backend_name = NAME
+        self._backend: weakref.ref[BackendObject] | None = None
+        self._options: Any = None
         self._monitor = MonitoredBarrier(comm)
+        _operators.served[self] = self._runner, identity.devices
+
+    def _stand_in_for(self, backend: str) -> None:
+        self._backend_name = backend
+        lowlevel.set_version_bumps(self._comm, False, False)
 
     # A small message spends most of its time in Python, so the usual case is tested for first.
+    # A bad argument has no effect, and is explained when the full way meets it again.
 
     def send(self, tensors: list[Tensor], dstRank: int, tag: int) -> dist.Work:
-        if len(tensors) == 1 and type(tensors[0]) is Tensor and not profiler._is_profiler_enabled:
-            request = self._comm.isend(tensors[0], dstRank, tag)
+        if (
+            type(tensors) is list
+            and len(tensors) == 1
+            and type(tensors[0]) is Tensor
+            and not (profiler._is_profiler_enabled or _len_torch_dispatch_stack())
+        ):
             try:
-                return Transfer(request, [], self._timeout) if request.status is None else _SENT
-            except MemoryError:
-                if request.cancel():
-                    raise
-            wait_or_withdraw(request, self._timeout)  # It has committed, so it must succeed.
-            return _SENT
-        with profiled("send"):
-            work = Transfer(_NOT_YET, [], self._timeout)
-            work._request = self._comm.isend(only(tensors), dstRank, tag)
-            return work
+                request = self._comm.isend(tensors[0], dstRank, tag)
+            except (ValueError, TypeError):
+                pass
+            else:
+                self._runner.transfers += 1
+                if request.status is not None:
+                    return _SENT
+                try:
+                    return Transfer(SEND, request, [], self._runner.timeout)
+                except MemoryError:
+                    if request.cancel():
+                        raise
+                wait_or_withdraw(request, self._runner.timeout)  # It has committed.
+                return _SENT
+        return run_in_full(self, CALLS["send"], (tensors, dstRank, tag), {})
 
     def recv(self, tensors: list[Tensor], srcRank: Any, tag: int) -> dist.Work:
-        # First, so that a `MemoryError` leaves no receive behind to swallow a message.
-        work = Transfer(_NOT_YET, tensors, self._timeout)
-        if len(tensors) == 1 and type(tensors[0]) is Tensor and not profiler._is_profiler_enabled:
-            work._request = self._comm.irecv_into(tensors[0], srcRank, tag)
-            return work
-        with profiled("recv"):
-            work._request = self._comm.irecv_into(only(tensors), srcRank, tag)
-            return work
-
-    def recv_anysource(self, tensors: list[Tensor], tag: int) -> dist.Work:
-        return self.recv(tensors, tw.ANY, tag)
+        if (
+            type(tensors) is list
+            and len(tensors) == 1
+            and type(tensors[0]) is Tensor
+            and not (profiler._is_profiler_enabled or _len_torch_dispatch_stack())
+            and not _allow_inflight_collective_as_graph_input()
+        ):
+            runner = self._runner
+            work = Transfer(RECV, NOT_YET, tensors, runner.timeout)
+            try:
+                work._request = self._comm.irecv_into(tensors[0], srcRank, tag)
+            except (ValueError, TypeError):
+                pass
+            else:
+                runner.transfers += 1
+                return work
+        return run_in_full(self, CALLS["recv"], (tensors, srcRank, tag), {})
 
     def monitored_barrier(
         self, timeout: timedelta | None = None, wait_all_ranks: bool = False
     ) -> None:
         """Every missing rank is named, since asking about the rest then takes no time."""
+        usual = self._runner.timeout
         with profiled("monitored_barrier"):
-            self._monitor.pass_through(seconds(timeout) or self._timeout, self._timeout)
+            self._monitor.pass_through(seconds(timeout) or usual, usual, _collectives_so_far)
 
-    def set_timeout(self, timeout: timedelta) -> None:
-        self._timeout = timeout.total_seconds()
+    def set_timeout(self, timeout: timedelta | float) -> None:
+        is_number = isinstance(timeout, int | float)
+        self._runner.timeout = timeout if is_number else timeout.total_seconds()  # type: ignore[assignment, union-attr]
+        if self._options is not None:
+            self._options._timeout = timedelta(seconds=self._runner.timeout)
 
     def shutdown(self) -> None:
-        self._monitor.close()
-        self._comm.close()
+        """In a handler, as after a failed `with` block, the peers may never take what is left."""
+        is_handling = lowlevel.is_failure(sys.exception())
+        for comm in (*self._monitor.communicators, self._comm):
+            lowlevel.close_after_failure(comm) if is_handling else comm.close()
 
     def abort(self) -> None:
-        self._comm.abort()
-        self.shutdown()
+        for comm in (self._comm, *self._monitor.communicators):
+            comm.abort()
+
+    def split_group(
+        self,
+        ranks: Sequence[int],
+        timeout: timedelta | None = None,
+        opts: Any = None,
+        group_name: str | None = None,
+        group_desc: str | None = None,
+        device_types: Any = None,
+    ) -> "Group | None":
+        members = [*map(int, ranks)]
+        if self._rank not in members:
+            return None
+        name = group_name or f"{self._name}:split:{members}"
+        known = self._identity.global_ranks or range(self._size)
+        identity = Identity(
+            name,
+            dist.PrefixStore(f"{name}/", self._identity.store),
+            seconds(timeout) or self._runner.timeout,
+            self._identity.devices,
+            [known[member] for member in members],
+        )
+        comm = self._comm.group(members, "split")
+        return self._derived(comm, identity, group_desc or f"{self._description}:split")
+
+    def merge_remote_group(
+        self,
+        store: Store,
+        size: int,
+        timeout: timedelta = dist.constants.default_pg_timeout,
+        group_name: str | None = None,
+        group_desc: str | None = None,
+    ) -> "Group":
+        """Ranks are numbered as they come."""
+        name, limit = group_name or f"{self._name}:merge", seconds(timeout) or self._runner.timeout
+        rank = (store.add("tensorwire/merged", 1) - 1) % size
+        comm = tw.init(rank, size, store, name="torch-merged", timeout=limit)
+        identity = Identity(name, store, limit, self._identity.devices)
+        group = self._derived(comm, identity, group_desc or f"{self._description}:merge")
+        lowlevel.close_when_dropped(comm, group)
+        return group
+
+    def _derived(self, comm: tw.Communicator, identity: Identity, description: str) -> "Group":
+        group = Group(comm, identity)
+        group._set_group_desc(description)
+        if self._backend_name != NAME:
+            group._stand_in_for(self._backend_name)
+        return group
+
+    def boxed(self) -> Any:
+        """Whoever asks for this is about to call an operator."""
+        for device in self._identity.devices:
+            _operators.register(device)
+        return super().boxed()
 
     # The base class would look for what follows in a C++ backend, and there is none.
 
@@ -101,10 +197,16 @@ class Group(CollectiveMethods):
         return self._size
 
     def getBackendName(self) -> str:
+        """Never "gloo", or DDP's C++ would look for gloo's own object."""
         return NAME
 
+    name = getBackendName
+
+    def _get_backend_name(self) -> str:
+        return self._backend_name
+
     def get_group_store(self) -> Store:
-        return self._store
+        return self._identity.store
 
     def getGroupName(self) -> str:
         return self._name
@@ -121,11 +223,37 @@ class Group(CollectiveMethods):
     group_name = property(getGroupName)
     group_desc = property(getGroupDesc)
 
+    def _set_sequence_number_for_group(self) -> None:
+        """Every rank counts from zero."""
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self._runner.collectives + self._runner.transfers
+
+    def _has_hooks(self) -> bool:
+        return False
+
+    def _backend_id(self, backend_type: Any) -> int:
+        return id(self._runner)
+
     @property
     def _device_types(self) -> list[torch.device]:
-        return [torch.device(device) for device in self._devices]
+        return [torch.device(device) for device in self._identity.devices]
 
     def _get_backend(self, device: torch.device) -> Any:
-        if device.type not in self._devices:
+        if device.type not in self._identity.devices:
             raise RuntimeError(f"No backend type associated with device type {device.type}")
-        return self
+        backend = self._backend and self._backend()
+        if backend is None:
+            self._backend = weakref.ref(backend := BackendObject(self))
+        return backend
+
+
+def _collectives_so_far() -> dict[str, int]:
+    groups = [one for one in [*dist.distributed_c10d._world.pg_names] if isinstance(one, Group)]
+    return {f"{g.group_name} {g._identity.global_ranks}": g._runner.collectives for g in groups}
+
+
+for _name, _call in CALLS.items():
+    if _name not in vars(Group):
+        setattr(Group, _name, group_method(_call))
+opaque(Group)

@@ -12,25 +12,25 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import _register_work, _resolve_process_group
 
-from tensorwire.torch._group import Group
+from tensorwire.torch._operators import served
 
 _NAMESPACE = "_c10d_functional"
 _library: Any = torch.library.Library(_NAMESPACE, "IMPL")  # type: ignore[no-untyped-call]
 
 
-def _all_gather_out(group: Group, input: Tensor, _size: int, *, out: Tensor) -> Tensor:
+def _all_gather_out(group: Any, input: Tensor, _size: int, *, out: Tensor) -> Tensor:
     _register_work(out, group.all_gather_single(out, input))
     return out
 
 
-def _reduce_scatter_out(group: Group, input: Tensor, op: str, _size: int, *, out: Tensor) -> Tensor:
+def _reduce_scatter_out(group: Any, input: Tensor, op: str, _size: int, *, out: Tensor) -> Tensor:
     reduce_op = getattr(dist.ReduceOp, op.upper())
     _register_work(out, group.reduce_scatter_single(out, input, reduce_op))
     return out
 
 
 def _batch_p2p(
-    group: Group, ops: list[str], peers: list[int], tags: list[int], tensors: list[Tensor]
+    group: Any, ops: list[str], peers: list[int], tags: list[int], tensors: list[Tensor]
 ) -> list[Tensor]:
     """Waiting for the tensor that stands for an operation waits for that operation."""
     if unknown := set(ops) - {"isend", "irecv"}:
@@ -63,7 +63,7 @@ def _for_our_groups(ours: Callable[..., Any], original: Any) -> Callable[..., An
         *leading, group = args
         if isinstance(group, str):
             group = _resolve_process_group(group)  # type: ignore[arg-type]
-        if isinstance(group, Group):
+        if group in served:
             return ours(group, *leading, **kwargs)
         return original.call_boxed(keys, *args, **kwargs)
 

@@ -9,9 +9,9 @@ from torch._C._distributed_c10d import PrefixStore
 from torch.distributed import distributed_c10d as c10d
 
 import tensorwire as tw
-from tensorwire.torch._collective_methods import CollectiveMethods
+from tensorwire.torch._calls import CALLS
 from tensorwire.torch._dynamo import opaque
-from tensorwire.torch._group import NAME, Group
+from tensorwire.torch._group import NAME, Group, Identity
 
 
 def other_groups(
@@ -60,7 +60,7 @@ def _create_backend(name: str, device: str, options: Any, backend_options: Any) 
         backend: Any = c10d.ProcessGroupGloo(*place, options.timeout)
     else:
         settings = backend_options or c10d.ProcessGroupNCCL.Options()
-        settings._timeout, settings.group_name = options.timeout, options.group_id  # noqa: SLF001
+        settings._timeout, settings.group_name = options.timeout, options.group_id
         settings.global_ranks_in_group = options.global_ranks_in_group
         backend = c10d.ProcessGroupNCCL(*place, settings)
     backend._set_sequence_number_for_group()
@@ -74,13 +74,9 @@ class MixedGroup(Group):
     """
 
     def __init__(
-        self,
-        comm: tw.Communicator,
-        options: Any,
-        devices: list[str],
-        others: dict[str, dist.ProcessGroup],
+        self, comm: tw.Communicator, identity: Identity, others: dict[str, dist.ProcessGroup]
     ) -> None:
-        super().__init__(comm, options, devices)
+        super().__init__(comm, identity)
         self._others = others
         for device, group in others.items():
             if type(group) is dist.ProcessGroup:
@@ -90,19 +86,22 @@ class MixedGroup(Group):
 
     @property
     def _device_types(self) -> list[torch.device]:
-        return [torch.device(device) for device in (*self._devices, *self._others)]
+        return [torch.device(device) for device in (*self._identity.devices, *self._others)]
 
     def _get_backend(self, device: torch.device) -> Any:
         other = self._others.get(device.type)
         return super()._get_backend(device) if other is None else other._get_backend(device)
 
+    def _derived(self, *_: Any) -> Group:
+        raise RuntimeError("a group that has another backend too cannot be split or merged")
 
-def _device_type(arguments: Iterable[Any]) -> str | None:
+
+def device_type(arguments: Iterable[Any]) -> str | None:
     for argument in arguments:
         if isinstance(argument, torch.device):
             return argument.type
         if isinstance(argument, list | tuple):
-            if found := _device_type(argument):
+            if found := device_type(argument):
                 return found
         elif isinstance(getattr(argument, "device", None), torch.device):
             return str(argument.device.type)  # of a tensor, or of a barrier's options
@@ -113,7 +112,7 @@ def _routed(name: str) -> Callable[..., Any]:
     ours = getattr(Group, name)
 
     def method(self: MixedGroup, *args: Any, **kwargs: Any) -> Any:
-        other = self._others.get(_device_type((*args, *kwargs.values())) or "")
+        other = self._others.get(device_type((*args, *kwargs.values())) or "")
         return (
             ours(self, *args, **kwargs) if other is None else getattr(other, name)(*args, **kwargs)
         )
@@ -132,11 +131,7 @@ def _sent_to_all(name: str) -> Callable[..., None]:
     return method
 
 
-_COLLECTIVES = [
-    name for name in vars(CollectiveMethods) if name in vars(dist.ProcessGroup) and "__" not in name
-]
-_OTHER_CALLS = ["send", "recv", "recv_anysource", "_start_coalescing", "_end_coalescing"]
-for _name in _COLLECTIVES + _OTHER_CALLS:
+for _name in {*CALLS, "_start_coalescing", "_end_coalescing"} & {*vars(dist.ProcessGroup)}:
     setattr(MixedGroup, _name, _routed(_name))
 for _name in ["_set_group_name", "_set_group_desc", "set_timeout", "shutdown", "abort"]:
     setattr(MixedGroup, _name, _sent_to_all(_name))

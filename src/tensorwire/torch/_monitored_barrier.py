@@ -1,10 +1,14 @@
 """A barrier that names the ranks that did not reach it."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
 
 import tensorwire as tw
 from tensorwire.lowlevel import Deadline
+
+Progress = Callable[[], dict[str, int]]
+"""Gives the number of collectives that this rank has begun in each group."""
 
 
 class MonitoredBarrier:
@@ -15,32 +19,40 @@ class MonitoredBarrier:
 
     def __init__(self, parent: tw.Communicator) -> None:
         self._parent = parent
-        self._comm: tw.Communicator | None = None
+        self.communicators: list[tw.Communicator] = []  # One, from its first use on.
         # Each barrier has its own tag, so a report that came too late counts for no other.
         self._tags = count()
 
-    def pass_through(self, timeout: float, patience: float) -> None:
+    def pass_through(self, timeout: float, patience: float, progress: Progress) -> None:
         """Rank 0 waits for `timeout` seconds. The others also give it `patience` to arrive."""
-        if self._comm is None:
-            self._comm = self._parent.group(range(self._parent.size), "monitored_barrier")
-        comm, tag = self._comm, next(self._tags)
+        if not self.communicators:
+            everyone = range(self._parent.size)
+            self.communicators.append(self._parent.group(everyone, "monitored_barrier"))
+        [comm] = self.communicators
         if comm.rank == 0:
-            missing = _roll_call(comm, tag, timeout)
+            missing = _roll_call(comm, next(self._tags), timeout, progress)
         else:
-            comm.send(None, 0, tag)
-            missing = comm.recv(0, tag, timeout=timeout + patience)
+            missing = self._report(comm, timeout + patience, progress())
         if missing:
             raise tw.Error(
                 f"Rank{'s' * (len(missing) > 1)} {', '.join(map(str, missing))} failed to pass "
                 f"monitoredBarrier in {round(timeout * 1000)} ms"
             )
 
-    def close(self) -> None:
-        if self._comm is not None:
-            self._comm.close()
+    def _report(self, comm: tw.Communicator, timeout: float, own: dict[str, int]) -> list[int]:
+        """A rank that is late for a barrier fails it. One that has skipped it goes on to the next.
+
+        It has skipped it if it has begun a collective that rank 0 had not when the barrier failed.
+        """
+        while True:
+            comm.send(None, 0, tag := next(self._tags))
+            missing, progress = comm.recv(0, tag, timeout=timeout)
+            is_ahead = any(own.get(group, 0) > calls for group, calls in progress.items())
+            if comm.rank not in missing or not is_ahead:
+                return list(missing)
 
 
-def _roll_call(comm: tw.Communicator, tag: int, timeout: float) -> list[int]:
+def _roll_call(comm: tw.Communicator, tag: int, timeout: float, progress: Progress) -> list[int]:
     deadline = Deadline(timeout)
     missing = []
     for peer in range(1, comm.size):
@@ -48,7 +60,8 @@ def _roll_call(comm: tw.Communicator, tag: int, timeout: float) -> list[int]:
             comm.recv(peer, tag, timeout=deadline.left())
         except (tw.TimeoutError, tw.PeerLostError):
             missing.append(peer)
+    verdict = missing, progress() if missing else {}
     for peer in range(1, comm.size):
         with suppress(tw.PeerLostError):
-            comm.send(missing, peer, tag)
+            comm.send(verdict, peer, tag)
     return missing

@@ -13,10 +13,12 @@ from torch.distributed import distributed_c10d as c10d
 from tensorwire.torch._group import Group
 from tensorwire.torch._mixed import MixedGroup
 
+_torchs_monitored_barrier = c10d.monitored_barrier
+
 
 def apply() -> None:
-    for replacement in (_monitored_barrier, _batch_isend_irecv):
-        setattr(dist, replacement.__name__, replacement)
+    dist.monitored_barrier = c10d.monitored_barrier = _monitored_barrier
+    dist.batch_isend_irecv = _batch_isend_irecv
 
 
 @functools.wraps(c10d.monitored_barrier)
@@ -30,7 +32,7 @@ def _monitored_barrier(
     if isinstance(chosen, Group):
         chosen.monitored_barrier(timeout, wait_all_ranks)
     else:
-        c10d.monitored_barrier(group, timeout, wait_all_ranks)
+        _torchs_monitored_barrier(group, timeout, wait_all_ranks)
 
 
 @functools.wraps(c10d.batch_isend_irecv)

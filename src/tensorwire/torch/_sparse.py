@@ -1,41 +1,47 @@
 """The sum of sparse tensors, which DDP needs for sparse embeddings."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 import tensorwire as tw
-from tensorwire.lowlevel import new_lock, prepare
+from tensorwire.lowlevel import prepare
+from tensorwire.torch._arguments import Options
+from tensorwire.torch._runner import Runner
+from tensorwire.torch._work import Kind
+
+_KIND = Kind("sparse_all_reduce", "_ALLREDUCE_SPARSE")
 
 
-def all_reduce(comm: tw.Communicator, tensor: Tensor, op: str) -> prepare.Call[None]:
+def all_reduce(runner: Runner, xs: list[Tensor], options: Options) -> dist.Work:
     """Every rank gets every other's entries and adds them up in rank order."""
-    if op != "sum":
-        raise ValueError(f"sparse tensors can only be summed, not reduced by {op}")
-    mine = tensor.detach().coalesce()
-    kind = f"{tensor.dtype}{list(tensor.shape)} with {tensor.sparse_dim()} sparse dimensions"
-    call = prepare.all_gather(comm, (kind, mine.indices(), mine.values()))
-    lock, written = new_lock(), False
+    if options.op != "sum":
+        raise ValueError(f"sparse tensors can only be summed, not reduced by {options.op}")
+    first = xs[0]
+    if earlier := runner.unwritten.get(id(first)):
+        earlier.wait()  # The entries are read here and now, not when the call's turn comes.
+    mine = functools.reduce(torch.add, [x.detach() for x in xs]).coalesce()
+    kind = f"{first.dtype}{list(first.shape)} with {first.sparse_dim()} sparse dimensions"
 
     def add_up(arrived: list[Any]) -> None:
-        nonlocal written
         kinds, indices, values = zip(*arrived, strict=True)
         if len(set(kinds)) > 1:
             raise tw.MismatchError(f"the ranks' sparse tensors differ: {'; '.join(kinds)}")
-        total = torch.sparse_coo_tensor(
-            torch.cat(indices, 1), torch.cat(values), tensor.shape, check_invariants=True
-        )
-        # The caller and the thread that completes futures may both get here.
-        with lock, torch.no_grad(), _keeping_denormals():
-            if not written:
-                tensor.copy_(total.coalesce())
-            written = True
+        for x in xs:
+            with torch.inference_mode(x.is_inference()), torch.no_grad(), _keeping_denormals():
+                total = torch.sparse_coo_tensor(
+                    torch.cat(indices, 1), torch.cat(values), x.shape, check_invariants=True
+                )
+                x.copy_(total.coalesce())
 
-    return prepare.then(call, add_up)
+    call = prepare.all_gather(runner.comm, (kind, mine.indices(), mine.values()))
+    return runner.run_and_write(_KIND, [call], add_up, xs, options)
 
 
 @contextlib.contextmanager

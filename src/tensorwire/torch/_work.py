@@ -1,12 +1,15 @@
 """`dist.Work` on top of requests."""
 
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import OpType, _register_work
 from torch.autograd import profiler
 from torch.futures import Future
 
@@ -15,20 +18,52 @@ from tensorwire.lowlevel import TORCH_LENIENT, Deadline, wait_or_withdraw
 from tensorwire.torch import _futures
 from tensorwire.torch._arguments import seconds
 from tensorwire.torch._dynamo import opaque
+from tensorwire.torch._errors import timed_out
 from tensorwire.torch._profiling import profiled
 
 _init_work = dist.Work.__init__
 
 
+class Kind(NamedTuple):
+    name: str
+    """For the profiler, and for errors."""
+    op_type: str
+    bumps_versions: bool = False
+    value: Callable[[list[Tensor], int], list[Any]] = lambda results, _: results
+    """What gloo's future holds, given the tensors that are written and the group's size."""
+
+
 @opaque
-class Transfer(dist.Work):
+class _Work(dist.Work):
+    _kind: Kind
+    _tensors: list[Tensor]
+    _size = 0
+
+    def _get_op_type(self) -> int:
+        return int(OpType.__members__[self._kind.op_type].value)
+
+    def _value(self) -> list[Any]:
+        self.wait()
+        return self._kind.value(self._tensors, self._size) if self._tensors else []
+
+    def result(self) -> list[Tensor]:
+        value = self._value()
+        return self._tensors if value and isinstance(value[0], list) else value
+
+
+@opaque
+class Transfer(_Work):
     """A send or a receive."""
 
     # Weak, since the collector cannot see a future's tensors, and one of them may hold this work.
     _future: "weakref.ref[Future[list[Tensor]]] | None" = None
+    _is_registered = False
 
-    def __init__(self, request: tw.Request[Any], tensors: list[Tensor], timeout: float) -> None:
+    def __init__(
+        self, kind: Kind, request: tw.Request[Any], tensors: list[Tensor], timeout: float
+    ) -> None:
         _init_work(self)
+        self._kind = kind
         self._request = request
         self._tensors = tensors
         self._timeout = timeout
@@ -46,6 +81,10 @@ class Transfer(dist.Work):
                 self._wait_in_full(seconds(timeout))
         except tw.MismatchError as error:
             raise _with_advice(error) from None
+        except tw.TimeoutError as error:
+            raise timed_out(error, seconds(timeout) or self._timeout) from None
+        if self._is_registered:
+            self._unregister()
         return True
 
     def _wait_in_full(self, timeout: float | None) -> None:
@@ -54,6 +93,17 @@ class Transfer(dist.Work):
                 wait_or_withdraw(self._request, self._timeout)
             else:
                 self._request.wait(timeout)
+
+    def register(self) -> None:
+        """So that a compiled graph which takes one of its tensors waits for it."""
+        for tensor in self._tensors:
+            _register_work(tensor, self)
+        self._is_registered = True
+
+    def _unregister(self) -> None:
+        self._is_registered = False
+        for tensor in self._tensors:
+            torch.ops._c10d_functional.wait_tensor(tensor)
 
     def is_completed(self) -> bool:
         return self._request.done()
@@ -70,10 +120,6 @@ class Transfer(dist.Work):
 
     def is_success(self) -> bool:
         return self.exception() is None
-
-    def result(self) -> list[Tensor]:
-        self.wait()
-        return self._tensors
 
     def _source_rank(self) -> int:
         self.wait()
@@ -92,7 +138,7 @@ class Transfer(dist.Work):
         return future
 
     def _new_future(self) -> Future[list[Tensor]]:
-        return _futures.after([self._request], self.result, self._tensors)
+        return _futures.after([self._request], self._value, self._tensors)
 
 
 def _with_advice(error: tw.MismatchError) -> tw.MismatchError:
@@ -113,9 +159,15 @@ class Collective(Transfer):
     """The collectives of one call. They run in order, but staged ones may finish later."""
 
     def __init__(
-        self, requests: list[tw.Request[Any]], tensors: list[Tensor], timeout: float
+        self,
+        kind: Kind,
+        requests: list[tw.Request[Any]],
+        tensors: list[Tensor],
+        timeout: float,
+        size: int,
     ) -> None:
         _init_work(self)
+        self._kind, self._size = kind, size
         self._requests, self._request = requests, requests[-1]
         self._tensors = tensors
         self._timeout = timeout
@@ -125,9 +177,16 @@ class Collective(Transfer):
         with profiled("wait"):
             deadline = Deadline(limit or self._timeout)
             left = deadline.seconds
-            for request in self._requests:
-                wait_or_withdraw(request, left) if limit is None else request.wait(left)
-                left = deadline.left()
+            try:
+                for request in self._requests:
+                    wait_or_withdraw(request, left) if limit is None else request.wait(left)
+                    left = deadline.left()
+            except tw.TimeoutError as error:
+                if deadline.has_passed():  # Or else it was another rank's time that ran out.
+                    raise timed_out(error, limit or self._timeout) from None
+                raise
+        if self._is_registered:
+            self._unregister()
         return True
 
     def _is_done(self) -> bool:
@@ -136,12 +195,12 @@ class Collective(Transfer):
     def is_completed(self) -> bool:
         if not self._is_done():
             return False
-        self.exception()  # a sparse sum is written to its tensor when it is first asked for
+        self.exception()  # What goes through a copy is written when it is first asked for.
         return True
 
     def _new_future(self) -> Future[list[Tensor]]:
         return _futures.after_collective(
-            self._requests, self.result, self._tensors, self._timeout, self._expire
+            self._requests, self._value, self._tensors, self._timeout, self._expire
         )
 
     def _expire(self) -> None:
@@ -152,12 +211,12 @@ class Collective(Transfer):
 
 
 @opaque
-class Finished(dist.Work):
+class Finished(_Work):
     """A call that was over before it returned."""
 
-    def __init__(self, tensors: list[Tensor]) -> None:
+    def __init__(self, kind: Kind, tensors: list[Tensor], size: int) -> None:
         _init_work(self)
-        self._tensors = tensors
+        self._kind, self._tensors, self._size = kind, tensors, size
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         return True
@@ -165,8 +224,5 @@ class Finished(dist.Work):
     def is_completed(self) -> bool:
         return True
 
-    def result(self) -> list[Tensor]:
-        return self._tensors
-
     def get_future(self) -> Future[list[Tensor]]:
-        return _futures.after([], self.result, self._tensors)
+        return _futures.after([], self._value, self._tensors)

@@ -229,6 +229,19 @@ def test_monitored_barrier_names_the_missing_ranks_and_can_be_repeated(run_dist)
     run_dist(3, check)
 
 
+def test_a_monitored_barrier_works_after_one_that_a_rank_skipped(run_dist):
+    def check(place):
+        group = dist.new_group()
+        for between in group, dist.group.WORLD:
+            for _ in range(2 if place.rank == 0 else 0):
+                with pytest.raises(RuntimeError, match="Ranks 1, 2 failed to pass"):
+                    dist.monitored_barrier(group, timedelta(seconds=0.01))
+            dist.barrier(between)
+            dist.monitored_barrier(group, timedelta(seconds=30))
+
+    run_dist(3, check)
+
+
 def test_bad_arguments_are_refused_and_change_nothing(run_dist):
     def check(place):
         x, three = torch.ones(2), torch.ones(3)
@@ -236,7 +249,7 @@ def test_bad_arguments_are_refused_and_change_nothing(run_dist):
             (lambda: dist.all_reduce(x, dist._make_nccl_premul_sum(2.0)), "PREMUL_SUM"),
             (lambda: dist.all_reduce(x.long(), dist.ReduceOp.AVG), "int64"),
             (lambda: dist.all_reduce(x.to_sparse(), dist.ReduceOp.MAX), "only be summed"),
-            (lambda: dist.group.WORLD.allreduce([x, x]), "one tensor from each rank"),
+            (lambda: dist.group.WORLD.reduce([x, x]), "a list of one from each rank"),
             (lambda: dist.broadcast(x, 2), "root"),
             (lambda: dist.all_gather([x], x), "each of 2 ranks"),
             (lambda: dist.all_gather([three, three], x), r"float32\[2\] against float32\[3\]"),
@@ -245,8 +258,9 @@ def test_bad_arguments_are_refused_and_change_nothing(run_dist):
             (lambda: dist.all_to_all_single(three, three), "3 rows"),
             (lambda: dist.all_to_all_single(x, three, [1, 1], [1, 1]), r"sizes \[1, 1\]"),
         ] * place.rank:
-            with pytest.raises(ValueError, match=text):
+            with pytest.raises(ValueError, match=text) as caught:
                 call()
+            assert isinstance(caught.value, RuntimeError)
         dist.barrier()
 
     run_dist(2, check)

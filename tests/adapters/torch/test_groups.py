@@ -169,3 +169,42 @@ def test_nccl_is_made_or_its_absence_is_named(dist_forker):
                 dist.init_process_group("cpu:tensorwire,cuda:nccl", **options)
 
     dist_forker.run(1, check)
+
+
+def test_members_alone_can_make_a_group_whatever_others_they_are_in(run_dist):
+    def check(place):
+        dist.new_group([0, 2])
+        for _ in range(2):
+            group = dist.new_group([0, 1, 2], use_local_synchronization=True)
+            dist.all_reduce(x := torch.ones(1), group=group)
+            assert x.item() == 3
+
+    run_dist(3, check, timeout=20)
+
+
+def test_destroy_in_a_handler_does_not_wait_for_a_peer(run_dist):
+    def check(place):
+        if place.rank == 0:
+            try:
+                dist.isend(torch.ones(1 << 20), 1)
+                raise KeyError("a bug in the training step")
+            except KeyError:
+                with pytest.warns(RuntimeWarning, match="rank 1"):
+                    dist.destroy_process_group()
+        place.meet()
+
+    run_dist(2, check, timeout=3600)
+
+
+def test_a_group_splits_and_merges(run_dist):
+    def check(place):
+        half = dist.group.WORLD.split_group([place.rank % 2, place.rank % 2 + 2])
+        assert dist.group.WORLD.split_group([(place.rank + 1) % 4]) is None
+        half.allreduce(x := torch.tensor([1.0 + place.rank])).wait()
+        store = dist.FileStore(str(place.folder / "merged"))
+        whole = half.merge_remote_group(store, place.size, group_name="whole")
+        whole.allreduce(y := x.clone()).wait()
+        place.meet()
+        return half.rank(), x.item(), y.item()
+
+    assert run_dist(4, check) == [(0, 4, 20), (0, 6, 20), (1, 4, 20), (1, 6, 20)]

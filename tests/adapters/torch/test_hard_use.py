@@ -18,19 +18,16 @@ dist = torch.distributed
 def overlap_in_coalesced_calls(place):
     group, ones = dist.group.WORLD, torch.ones
     x, y, wide = ones(4), ones(4), ones(8)
-    for call in [
-        lambda: group.allreduce_coalesced([x, y, x]),
-        lambda: group.allreduce_coalesced([wide[:5], wide[4:]]),
-        lambda: group.allreduce_coalesced([wide[::2], wide.view(2, 4)[:, 2]]),
-        lambda: group.allgather_coalesced([[x, ones(4)], [ones(4), x]], [y, y]),
-        lambda: group.allgather_into_tensor_coalesced([wide, wide], [x, y]),
-        lambda: group.allgather_into_tensor_coalesced([wide, ones(8)], [x, wide[4:]]),
-        lambda: group.reduce_scatter_tensor_coalesced([wide[:4], y], [ones(8), wide]),
-    ]:
-        with pytest.raises(ValueError, match="overlap in memory"):
-            call()
-    assert x.sum() + y.sum() + wide.sum() == 16
+    group.allreduce_coalesced([x, y, x, wide[:5], wide[4:]]).wait()
+    assert x.tolist() + y.tolist() + wide.tolist() == [2] * 16
+    group.allgather_into_tensor_coalesced([wide, other := ones(8)], [3 * x, wide[4:]]).wait()
+    assert wide.tolist() == [6] * 8 and other.tolist() == [2] * 8
+    group.reduce_scatter_tensor_coalesced([wide[:4], y], [ones(8), wide]).wait()
+    assert wide.tolist() == [2] * 4 + [6] * 4 and y.tolist() == [12] * 4
+    group.allgather_coalesced([[x, ones(4)], [ones(4), x]], [y, ones(4) * place.rank]).wait()
+    assert x.tolist() == [1] * 4
 
+    wide.fill_(1)
     group.allreduce_coalesced([*wide.view(4, 2).T, wide[:0], wide[:0]]).wait()
     assert wide.tolist() == [2] * 8
     group.allreduce_coalesced([x.mul_(place.rank), x], dist.ReduceOp.MAX).wait()
@@ -41,8 +38,21 @@ def overlap_in_coalesced_calls(place):
     assert wide.tolist() == other.tolist() == [4] * 8
 
 
-def test_a_coalesced_call_refuses_to_use_what_it_has_written(run_dist):
+def test_a_coalesced_call_reads_all_its_inputs_before_it_writes(run_dist):
     run_dist(2, overlap_in_coalesced_calls)
+
+
+def test_what_goes_through_copies_is_written_though_nobody_waits(run_dist):
+    def check(place):
+        x, y = torch.ones(4), torch.ones(4)
+        dist.group.WORLD.allreduce([x, torch.ones(4)])
+        wait_until(lambda: x.tolist() == [4] * 4)
+        for _ in range(100):
+            dist.group.WORLD.allreduce_coalesced([y.fill_(1), y])
+            dist.barrier()
+            assert y.tolist() == [2] * 4
+
+    run_dist(2, check)
 
 
 def chain_before_the_peer_calls(place):

@@ -21,8 +21,10 @@ def test_overlapping_tensors_give_the_right_result_or_raise(run_dist, count):
         assert torch.equal(flat[1 : count + 1], 3 * torch.arange(3 * count).chunk(3)[rank])
 
         repeated = [torch.zeros(count)] * 3
+        dist.all_gather(repeated, torch.full((count,), float(rank)))
+        assert (repeated[0] == 2).all()
         with pytest.raises(ValueError, match="overlap"):
-            dist.all_gather(repeated, torch.ones(count))
+            dist.all_gather([torch.zeros(1).expand(count)] * 3, torch.ones(count))
         grid = torch.zeros(count, 6)
         dist.all_gather(list(grid.chunk(3, dim=1)), torch.full((count, 2), float(rank)))
         assert (grid == torch.tensor([0, 0, 1, 1, 2, 2])).all()

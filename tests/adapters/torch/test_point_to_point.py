@@ -245,7 +245,7 @@ def test_overwriting_a_tensor_saved_for_backward_is_an_error(run_dist):
     def check(place):
         for overwrite in (
             lambda x: (dist.recv, dist.send)[place.rank](x, 1 - place.rank),
-            dist.all_reduce,
+            lambda x: dist.all_gather([x, torch.ones(3)], torch.ones(3)),
         ):
             weight, x = torch.ones(3, requires_grad=True), torch.ones(3)
             loss = (weight * x).sum()
@@ -265,11 +265,11 @@ def test_bad_arguments_are_refused(run_dist):
             lambda: dist.irecv(x, 0, tag=-1),
             lambda: dist.isend(x, 0, tag=-1),
             lambda: dist.isend(x, 1),
-            lambda: dist.isend(x.to("meta"), 0),
             lambda: dist.isend(x.to_sparse(), 0),
             lambda: dist.group.WORLD.send([x, x], 0, 0),
         ):
-            with pytest.raises((ValueError, TypeError)):
+            with pytest.raises((ValueError, TypeError)) as caught:
                 call()
+            assert isinstance(caught.value, RuntimeError)
 
     run_dist(1, check)

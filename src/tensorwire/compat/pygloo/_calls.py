@@ -38,7 +38,7 @@ def send(
     context: Context, sendbuf: int, size: int, datatype: glooDataType_t, peer: int, tag: int = 0
 ) -> None:
     """Send to `peer`, and return once the buffer may be changed."""
-    comm = context._comm or context._connected()  # noqa: SLF001
+    comm = context._comm or context._connected()
     if peer == context.rank:
         raise tw.Error(f"send: the peer is this very rank, {peer}")
     try:
@@ -51,7 +51,7 @@ def recv(
     context: Context, recvbuf: int, size: int, datatype: glooDataType_t, peer: int, tag: int = 0
 ) -> None:
     """Receive a message of at most as many bytes. A longer one raises, and stays waiting."""
-    comm = context._comm or context._connected()  # noqa: SLF001
+    comm = context._comm or context._connected()
     if peer == context.rank:
         raise tw.Error(f"recv: the peer is this very rank, {peer}")
     try:

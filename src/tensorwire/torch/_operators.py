@@ -1,0 +1,135 @@
+"""The `torch.ops.c10d` operators, which all of gloo's calls go through and most of ours go around.
+
+Autograd, dispatch modes and tensor subclasses act on these operators, so a call that concerns any
+of them takes this way. So does C++ code with a group that was built by hand. Our kernels slow
+other backends' calls, so those of a device are registered only when they are first needed.
+"""
+
+import functools
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from tensorwire.lowlevel import new_lock
+from tensorwire.torch import _boxed_ops
+from tensorwire.torch._arguments import Options, plain, seconds, tensors_in
+from tensorwire.torch._calls import CALLS, Call
+from tensorwire.torch._errors import refused
+from tensorwire.torch._runner import Runner
+
+_library: Any = torch.library.Library("c10d", "IMPL")  # type: ignore[no-untyped-call]
+_registering = new_lock()
+_registered: set[str] = set()
+_thread = threading.local()
+_NOT_LEADING = frozenset(
+    [
+        *("process_group", "reduce_op", "root_rank", "root_tensor", "async_op", "timeout"),
+        *("sparse_indices", "tensor", "device_ids"),
+    ]
+)
+
+served: weakref.WeakKeyDictionary[dist.ProcessGroup, tuple[Runner, Sequence[str]]]
+served = weakref.WeakKeyDictionary()
+"""The runner of each group that has one, and the devices that it serves."""
+
+
+def is_dtensor(x: Tensor) -> bool:
+    """It has no kernels for these operators, and our own error says more than torch's."""
+    return hasattr(x, "to_local")
+
+
+def may_have_own_kernel(x: Tensor) -> bool:
+    """For a tensor that has no data for us."""
+    is_subclass = type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    is_wrapper = is_subclass or torch._C._functorch.is_functorch_wrapped_tensor(x)
+    return (x.is_meta or is_wrapper) and not is_dtensor(x)
+
+
+def dispatch(group: dist.ProcessGroup, call: Call, leading: list[Any], options: Options) -> Any:
+    for device in {"cpu", *(x.device.type for x in tensors_in(leading))}:
+        register(device)
+    named = {
+        "process_group": dist.ProcessGroup.boxed(group),
+        "reduce_op": _boxed_ops.BOXED[options.op],
+        "root_rank": options.root,
+        "root_tensor": options.root_tensor,
+        "async_op": not options.blocking,
+        "timeout": -1 if options.timeout is None else max(round(options.timeout * 1000), 1),
+        "tensor": None if leading else torch.empty(1, dtype=torch.uint8, device="cpu"),
+        "device_ids": [],
+    }
+    operator, names = _schema_of(call.operator)
+    given = iter(leading)
+    _thread.work = None
+    result = operator(*(named.get(name) if name in _NOT_LEADING else next(given) for name in names))
+    if work := _thread.work and _thread.work():
+        return work
+    boxed = result[1] if isinstance(result, tuple) else result
+    return dist.Work.unbox(boxed) if isinstance(boxed, torch.ScriptObject) else boxed
+
+
+@functools.cache
+def _schema_of(name: str) -> tuple[Any, list[str]]:
+    operator = getattr(torch.ops.c10d, name).default
+    return operator, [argument.name for argument in operator._schema.arguments]
+
+
+def register(device: str) -> None:
+    if device in _registered or device not in ("cpu", "cuda"):
+        return
+    with _registering, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        for call in {*CALLS.values()} if device not in _registered else ():
+            for key in device.upper(), f"Sparse{device.upper()}":
+                name = f"c10d::{call.operator}"
+                if torch._C._dispatch_has_kernel_for_dispatch_key(name, key):
+                    kernel = _kernel(call, device, torch.library.get_kernel(name, key))
+                    _library.impl(call.operator, kernel, key, with_keyset=True)
+        _registered.add(device)
+
+
+def _kernel(call: Call, device: str, original: Any) -> Callable[..., Any]:
+    operator, names = _schema_of(call.operator)
+    returns_outputs = len(operator._schema.returns) > 1
+
+    def kernel(keys: torch.DispatchKeySet, *args: Any) -> Any:
+        named = dict(zip(names, args, strict=False))  # Trailing defaults are left out.
+        runner, devices = served.get(dist.ProcessGroup.unbox(named["process_group"]), (None, ()))
+        if runner is None or device not in devices:
+            return original.call_boxed(keys, *args)
+        leading = [argument for name, argument in named.items() if name not in _NOT_LEADING]
+        try:
+            work = call.run(runner, *plain(leading), _options_in(named))
+        except (ValueError, TypeError) as error:
+            raise refused(error) from None
+        _thread.work = weakref.ref(work)
+        boxed = dist.ProcessGroup.barrier(_courier).boxed()
+        return (args[0], boxed) if returns_outputs else boxed
+
+    return kernel
+
+
+def _options_in(named: dict[str, Any]) -> Options:
+    return Options(
+        _boxed_ops.name_of(named["reduce_op"]) if "reduce_op" in named else "sum",
+        named.get("root_rank", 0),
+        named.get("root_tensor", 0),
+        seconds(named.get("timeout", -1) / 1000),
+        not named.get("async_op", True),
+    )
+
+
+class _Courier(dist.ProcessGroup):
+    """C++ keeps a Python `Work` alive only if it has got it from a method of a Python group."""
+
+    def barrier(self, *_: Any, **__: Any) -> Any:
+        return _thread.work()
+
+
+_courier = _Courier(0, 1)  # type: ignore[call-arg, arg-type]
