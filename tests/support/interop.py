@@ -1,4 +1,4 @@
-"""Fixtures of `make test-interop`, whose environment has Ray, Paddle and JAX."""
+"""Fixtures of `make test-interop`, whose environment has Ray, Paddle, JAX and the trainers."""
 
 import os
 
