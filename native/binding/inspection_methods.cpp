@@ -37,7 +37,19 @@ struct PendingRow {
   uint64_t thread = 0;
   int64_t blocked_since_ns = 0;
   bool for_any = false;
+  bool watched = false;
+  std::vector<uint64_t> foreign_waits = {};
 };
+
+// The tokens of the waits outside the engine, by the operations that they are for.
+auto foreign_waits(const WaitLedger& ledger) {
+  std::unordered_map<const Operation*, std::vector<uint64_t>> tokens;
+  ledger.for_each_entry([&](const WaitLedger::Entry& entry) {
+    if (entry.token == 0) return;
+    for (const Operation* one : entry.operations) tokens[one].push_back(entry.token);
+  });
+  return tokens;
+}
 
 // Whether it has met its counterpart, so that only the copying is left.
 bool is_under_way(Protocol& protocol, const Operation& operation) {
@@ -62,8 +74,10 @@ nb::object pending(Endpoint& self, const Call& /*call*/) {
   const size_t total = self.engine().with_protocol([&](Protocol& protocol) {
     Operations all = protocol.operations.pending();
     size_t waits = 0;
-    std::ranges::stable_partition(
-        all, [](const Operation* one) { return one->waiter != nullptr || !one->detached; });
+    const auto foreign = foreign_waits(self.engine().locked_ledger());
+    std::ranges::stable_partition(all, [&](const Operation* one) {
+      return one->waiter != nullptr || !one->detached || foreign.contains(one);
+    });
     for (const Operation* one : std::span(all).first(std::min(all.size(), kMostListed))) {
       std::string text;
       if (one->kind == Kind::kCollective) {
@@ -78,6 +92,8 @@ nb::object pending(Endpoint& self, const Call& /*call*/) {
         rows.back().blocked_since_ns = one->waiter->since_ns;
         rows.back().for_any = one->waiter->for_any;
       }
+      rows.back().watched = one->watched;
+      if (foreign.contains(one)) rows.back().foreign_waits = foreign.at(one);
       waits += add_waits_for_posts(*one, rows);
     }
     return all.size() + waits;
@@ -86,7 +102,7 @@ nb::object pending(Endpoint& self, const Call& /*call*/) {
   for (const PendingRow& row : rows) {
     list.append(pending_record(row.kind, route_of(row.kind, row.address), row.nbytes, row.what,
                                row.under_way, row.sequence, row.thread, row.blocked_since_ns,
-                               row.for_any));
+                               row.for_any, row.watched, row.foreign_waits));
   }
   return new_tuple(list, total);
 }
@@ -134,6 +150,17 @@ nb::object traffic(Endpoint& self, const Call& /*call*/) {
     list.append(counters);
   }
   return new_tuple(list, budget_used);
+}
+
+nb::object waited(Endpoint& self, const Call& /*call*/) {
+  Engine& engine = self.engine();
+  const auto [peers_ns, total_ns, age_ns] = engine.with_protocol([&](Protocol& /*protocol*/) {
+    WaitLedger& ledger = engine.locked_ledger();
+    const int64_t now = now_ns();
+    ledger.sample(now);
+    return std::tuple(ledger.peers_ns(), ledger.total_ns(), now - engine.started_ns());
+  });
+  return new_tuple(peers_ns, total_ns, age_ns);
 }
 
 // In this one, ranks are the group's.
@@ -233,6 +260,7 @@ std::vector<PyMethodDef> inspection_methods() {
   return {define<pending>("_pending($self)"),
           define<unmatched>("_unmatched($self, most=1000)"),
           define<traffic>("_traffic($self)"),
+          define<waited>("_waited($self)"),
           define<lost>("_lost($self)"),
           define<groups>("_groups($self)"),
           define<trace>("_trace($self, on)"),
@@ -241,8 +269,9 @@ std::vector<PyMethodDef> inspection_methods() {
 
 void add_inspection_types(nb::module_& module) {
   route_record = {module, "Route", "context of_collective peer tag"};
-  pending_record = {module, "Pending",
-                    "kind route nbytes what under_way number thread since_ns for_any"};
+  pending_record = {
+      module, "Pending",
+      "kind route nbytes what under_way number thread since_ns for_any watched foreign_waits"};
   unmatched_record = {module, "Unmatched", "route nbytes what is_stored"};
   event_record = {module, "Event", "kind outcome route nbytes start_ns end_ns call"};
   module.attr("EVENT_BYTES") = sizeof(PackedEvent);

@@ -4,6 +4,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "binding/arrays.hpp"
+#include "binding/foreign_wait.hpp"
 #include "binding/request.hpp"
 #include "binding/staging.hpp"
 #include "binding/status.hpp"
@@ -130,6 +131,7 @@ NB_MODULE(_core, module) {
   add_failure_types(module);
   add_request_type(module);
   add_wait_functions(module);
+  add_foreign_wait_type(module);
   add_endpoint_type(module);
   add_inspection_types(module);
   add_plan_type(module);

@@ -63,10 +63,16 @@ bool Blocked::until(Condition is_over, bool polls) {
     const int64_t slice_end = std::min(deadline_, now + kSignalPeriod);
     if (without_gil([&] { return engine_.wait(is_over, wait_, slice_end); })) return true;
     check_signals();
+    wait_.uncounted_since = now_ns();  // a handler may have worked for long
   }
   if (interrupt_) return false;
   engine_.catch_up();
   return engine_.with_protocol([&](Protocol&) { return is_over(); });
+}
+
+bool Blocked::until(Condition is_over, const Waiter& waiter) {
+  wait_.entry.operations = waiter.marked();
+  return until(is_over);
 }
 
 void Blocked::until_finished(std::span<Operation* const> operations) {
@@ -78,7 +84,7 @@ void Blocked::until_finished(std::span<Operation* const> operations) {
       return one->finished() && one->outcome != Outcome::kDone;
     });
   };
-  const bool in_time = until([&] { return all_finished() || any_failed(); });
+  const bool in_time = until([&] { return all_finished() || any_failed(); }, waiter);
   if (in_time && all_finished()) return;
   Outcome outcome = in_time ? Outcome::kCancelled : Outcome::kTimedOut;
   if (interrupt_) outcome = Outcome::kInterrupted;

@@ -15,7 +15,7 @@ constexpr size_t kSelfRingBytes = size_t{128} << 10;
 constexpr int kTurnsToEmptyARing = 1 << 15;
 
 Engine::Engine(int rank, int size, size_t budget_bytes, size_t recycle_limit_bytes)
-    : protocol_(rank, size, budget_bytes), links_(protocol_) {
+    : protocol_(rank, size, budget_bytes), links_(protocol_), ledger_(protocol_) {
   protocol_.operations.on_watched = [this](Operation& operation) { notify_watchers(operation); };
   links_.attach(rank, std::make_unique<ShmLink>(ShmLink::Setup{
                           .rank = rank,
@@ -128,6 +128,7 @@ bool Engine::wait(Condition is_over, Wait& wait, int64_t until) {
     over = is_over();
     if (over) break;
     const int64_t now = now_ns();
+    account(wait, now);
     if (now >= until) break;
     const int64_t chores_due = do_chores(now, wait.since);
     announce_changes();
@@ -137,6 +138,10 @@ bool Engine::wait(Condition is_over, Wait& wait, int64_t until) {
     } else {
       idle(wait, now, std::min(until, chores_due));
     }
+  }
+  if (wait.entry.is_open()) {
+    wait.uncounted_since = now_ns();
+    ledger_.close(wait.entry, wait.uncounted_since);
   }
   waiters_.store(waiters_.load(std::memory_order_relaxed) - 1, std::memory_order_relaxed);
   protocol_.outbox.set_awaited(waiters_.load(std::memory_order_relaxed) > 0);
@@ -161,6 +166,14 @@ void Engine::check_sockets(int64_t now) {
   links_.check_sockets();
 }
 
+void Engine::account(Wait& wait, int64_t now) {
+  if (wait.entry.is_open()) {
+    ledger_.sample_if_due(now);
+  } else if (now - wait.since >= WaitLedger::kShortestWait) {
+    ledger_.open(wait.entry, wait.uncounted_since);
+  }
+}
+
 void Engine::idle(Wait& wait, int64_t now, int64_t wake_at) {
   const int64_t idle_ns = now - wait.idle_since;
   const bool mates_wait_too = spreader_.mates().is_part_of(protocol_.collectives.heard());
@@ -177,8 +190,14 @@ void Engine::idle(Wait& wait, int64_t now, int64_t wake_at) {
     const int64_t back = now_ns();
     lock_.lock();
     backoff_.yielded(now, back);
+    account(wait, back);  // before a poll ends the wait, which may have lasted a time slice
   } else {
     if (wait.polls) wake_at = std::min(wake_at, now + std::max(kMillisecond, idle_ns / 8));
+    if (wait.entry.is_open()) {
+      ledger_.sample_before_sleep(now);
+    } else {
+      ledger_.open(wait.entry, wait.uncounted_since);
+    }
     sleep(Sleeper::kWaiter, wake_at - now);
     backoff_.slept(now_ns() - wait.idle_since);
   }

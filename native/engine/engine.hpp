@@ -15,6 +15,7 @@
 #include "engine/link_set.hpp"
 #include "engine/notifier.hpp"
 #include "engine/spreader.hpp"
+#include "engine/wait_ledger.hpp"
 
 namespace tw {
 
@@ -23,6 +24,8 @@ struct Wait {
   int64_t since = now_ns();
   int64_t idle_since = since;
   bool polls = false;  // nothing announces its condition, so it looks again and again
+  int64_t uncounted_since = since;
+  WaitLedger::Entry entry;
 };
 
 // A reference to a callable that says, under the lock, whether a wait is over.
@@ -84,6 +87,9 @@ class Engine : public std::enable_shared_from_this<Engine> {
 
   // For a Condition, which runs under the lock.
   Protocol& locked_protocol() { return protocol_; }
+  // For the action of `with_protocol`.
+  WaitLedger& locked_ledger() { return ledger_; }
+  int64_t started_ns() const { return started_ns_; }
 
   bool has_finished() const { return protocol_.operations.has_finished(); }
   void take_finished(SmallVector<Operation*, 64>& out) {
@@ -134,6 +140,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   bool spin_locked(IsOver is_over);
   int64_t do_chores(int64_t now, int64_t blocked_since);
   void check_sockets(int64_t now);
+  void account(Wait& wait, int64_t now);
   void idle(Wait& wait, int64_t now, int64_t wake_at);
   void sleep(Sleeper who, int64_t duration_ns);
   void kick();
@@ -183,6 +190,9 @@ class Engine : public std::enable_shared_from_this<Engine> {
   std::function<void()> remind_;
   bool reminded_ = false;
   std::unordered_multimap<Operation*, Watch> watches_;
+
+  WaitLedger ledger_;
+  int64_t started_ns_ = 0;
 };
 
 }  // namespace tw

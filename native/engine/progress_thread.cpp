@@ -16,6 +16,7 @@ constexpr int64_t kSpin = 20 * kMicrosecond;
 void Engine::start_progress_thread(bool crowded) {
   const Guard guard(*this);
   backoff_.set_crowded(crowded);
+  started_ns_ = now_ns();
   progress_thread_ = start_thread("tensorwire", [this](std::promise<void> ready) {
     prepare_thread_to_throw();
     ready.set_value();
@@ -87,10 +88,12 @@ void Engine::run_progress_thread() {
     // A request that is awaited counts as a blocked call.
     const int64_t due = do_chores(now, watches_.empty() ? kNever : 0);
     if (moved) moved_at = now;
+    ledger_.sample_if_due(now);
     if (moved || due <= now || (!backoff_.gives_way() && now - moved_at < kSpin && is_busy())) {
       lock_.let_others_in();
     } else {
       remind_of_finished();
+      ledger_.sample_before_sleep(now);
       sleep(Sleeper::kProgressThread, std::min(due - now, kHouseKeepingPeriod));
     }
   }

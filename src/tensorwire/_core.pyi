@@ -150,6 +150,8 @@ class Pending(NamedTuple):
     thread: int  # the one that is blocked on it, or 0
     since_ns: int
     for_any: bool  # any one operation would end that wait
+    watched: bool  # a callback or an event loop is told when it finishes
+    foreign_waits: list[int]  # the token of each `ForeignWait` for it
 
 class Unmatched(NamedTuple):
     route: Route
@@ -422,6 +424,8 @@ class Endpoint:
     def _unmatched(self, most: int = 1000) -> tuple[list[Unmatched], int]: ...
     def _traffic(self) -> tuple[list[dict[str, int]], int]:
         """The counters of each rank in the world, and how much of the budget is in use."""
+    def _waited(self) -> tuple[list[int], int, int]:
+        """Nanoseconds: blocked on each rank in the world, blocked at all, and since joining."""
     def _groups(self) -> dict[int, list[int]]:
         """The members of each group that this rank knows, by context."""
     def _trace(self, on: bool) -> tuple[bytes, list[str], int]:
@@ -443,6 +447,22 @@ class Engine:
         """Map a rank's area, this rank's first. The descriptor stays the caller's."""
     def attach_tcp(self, peer: int, socket: int, host_timeout: float, /) -> None: ...
     def start(self, crowded: bool, /) -> None: ...
+
+@final
+class ForeignWait:
+    """A wait for requests that the core does not run. It lasts until `end`, or until freed."""
+
+    def end(self) -> None: ...
+    def has_ended(self) -> bool: ...
+    def saw_sigint(self) -> bool: ...
+    def withdraw(self, thread: int, /) -> bool:
+        """Its requests, and what that thread is blocked on. True if its requests have finished."""
+
+def foreign_wait(
+    requests: Iterable[Request[Any]], token: int, relays_sigint: bool, /
+) -> ForeignWait: ...
+def await_sigint() -> None:
+    """Return after each SIGINT that a `ForeignWait` relays, and sometimes without one."""
 
 @final
 class Notifier:

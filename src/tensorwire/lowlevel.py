@@ -23,6 +23,7 @@ from tensorwire._comm.communicator import Communicator as _Communicator
 from tensorwire._comm.communicator import init_on
 from tensorwire._comm.completion import call_when_done
 from tensorwire._comm.copying import copy_tree
+from tensorwire._comm.observe.foreign_waits import Waiting
 from tensorwire._core import Fit
 from tensorwire._core import Request as _Request
 from tensorwire._values.arrays import from_numpy, is_array, to_numpy
@@ -76,6 +77,7 @@ __all__ = [
     "Path",
     "Split",
     "Timeout",
+    "Waiting",
     "Wildcard",
     "abandon",
     "after_closing_at_exit",

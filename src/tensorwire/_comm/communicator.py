@@ -91,7 +91,7 @@ class Communicator(Collectives):
         return self._world.links.transports[self._members[checked_rank(peer, self.size)]]
 
     def stats(self) -> dict[str, Any]:
-        """This rank's counters, such as `messages_sent` and `bytes_received`, as plain data.
+        """This rank's counters, such as `bytes_sent` and `seconds_waited`, as plain data.
 
         `peers` has them for each member. A communicator and its groups count together.
         """

@@ -9,7 +9,7 @@ from typing import Any
 
 from tensorwire._base import threads
 from tensorwire._base.deadline import Deadline
-from tensorwire._core import Notifier, Request
+from tensorwire._core import Notifier, Request, foreign_wait
 
 _tokens = itertools.count()
 
@@ -74,6 +74,7 @@ def wait_across(requests: Sequence[Request[Any]], for_any: bool, seconds: float 
     deadline = Deadline(seconds)
     watcher = Watcher()
     finished: list[Request[Any]] = []
+    counted = foreign_wait(requests, 0, False)
     try:
         for request in requests:
             watcher.watch(request, functools.partial(finished.append, request))
@@ -88,6 +89,7 @@ def wait_across(requests: Sequence[Request[Any]], for_any: bool, seconds: float 
             if deadline.has_passed():
                 return False
     finally:
+        counted.end()
         watcher.unwatch_all()
 
 
@@ -97,14 +99,20 @@ def _serve(watcher: Watcher) -> None:
         watcher.run_callbacks()
 
 
-def _start_callback_thread() -> Watcher:
+def _start_callback_thread() -> tuple[Watcher, int]:
     watcher = Watcher()
     serve = functools.partial(threads.despite_shortage, _serve, watcher)
-    threads.Daemon("tensorwire-callbacks", serve).start()
-    return watcher
+    thread = threads.Daemon("tensorwire-callbacks", serve)
+    thread.start()
+    return watcher, thread.ident or 0
 
 
 _shared_watcher = threads.OnePerProcess(_start_callback_thread)
+
+
+def callback_thread() -> int:
+    """The id of the thread that `call_when_done` uses, or 0."""
+    return _shared_watcher.started[1] if _shared_watcher.started else 0
 
 
 def call_when_done(request: Request[Any], callback: Callable[[], object]) -> None:
@@ -116,4 +124,4 @@ def call_when_done(request: Request[Any], callback: Callable[[], object]) -> Non
         except Exception:  # One faulty callback must not strand the others.
             sys.excepthook(*sys.exc_info())
 
-    _shared_watcher.get().watch(request, run)
+    _shared_watcher.get()[0].watch(request, run)

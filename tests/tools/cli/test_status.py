@@ -1,6 +1,5 @@
 """`tensorwire status` on real jobs. Other jobs of this user may be running, and are ignored."""
 
-import json
 import os
 import re
 import signal
@@ -10,6 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 from support.children import DEADLINE, Child, hear, tell, wait_until
+from support.status import status, status_json
 from typer.testing import CliRunner
 
 import tensorwire as tw
@@ -18,12 +18,6 @@ from tensorwire._tools.cli import app
 
 NOBODY = 65534
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="becoming another user needs root")
-
-
-def status(*options):
-    result = CliRunner().invoke(app, ["status", "--timeout", "20", *options])
-    assert result.exit_code == 0, result.output
-    return result.output
 
 
 def sockets_of(job):
@@ -89,7 +83,7 @@ def test_it_shows_waits_messages_and_traffic_and_names_the_cycle(tensorwire, tra
     assert ": rank 0 -> rank 1 -> rank 2 -> rank 0\n" in text and text.count("Deadlock") == 1
     assert "rank 2 waits to receive from rank 0 on tag 9" in text and "rank 3 waits" not in text
 
-    answer = json.loads(status("--json"))
+    answer = status_json()
     cycle = [{"job": min(job.ids), "rank": rank} for rank in range(3)]
     assert {"cycle": cycle, "certain": True} in answer["deadlocks"]
 
@@ -283,6 +277,38 @@ def test_users_see_only_their_own_jobs():
             assert child.pid not in [rank.pid for rank in survey(1)]
         finally:
             child.close()
+
+
+def test_job_chooses_by_id_name_script_or_process(tensorwire):
+    code = """
+        [comm, tw.init(name=os.environ["SECOND"])][rank].recv(1 - rank, 1)
+    """
+    name = f"second{os.getpid()}"
+    job = Job(tensorwire, 2, code, env={"SECOND": name})
+    reports = [rank.report for rank in survey(20) if rank.pid in job.pids.values()]
+    both = {report["job"] for report in reports}
+    (second,) = {report["job"] for report in reports if report["name"] == name}
+
+    def chosen(wanted):
+        return {rank["job"] for rank in status_json("--job", wanted)["ranks"]}
+
+    for wanted in second, second[:9].upper(), name:
+        assert chosen(wanted) == {second}
+    for wanted in job.pids[1], job.process.pid:
+        assert chosen(wanted) == both
+    for wanted in "app.py", "app":
+        assert chosen(wanted) >= both
+    text = status("-j", name)
+    assert text.count("Job ") == 1 and "Deadlock in jobs " in text  # It leads through the other.
+
+    with tw.init(0, 1):
+        answer = status_json("--job", os.getpid())
+    assert len(answer["ranks"]) == 1 and answer["deadlocks"] == []
+
+    result = tensorwire("status", "--timeout", 20, "--json", "--job", "no such job")
+    assert (result.returncode, result.stdout) == (1, "")
+    assert "'no such job'" in result.stderr and f"Job {second} (app.py, " in result.stderr
+    assert CliRunner().invoke(app, ["status", "--job", ""]).exit_code == 2
 
 
 @pytest.mark.parametrize("seconds", ["0", "-1", "nan", "inf"])

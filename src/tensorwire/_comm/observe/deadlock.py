@@ -53,7 +53,8 @@ def cycles(earlier: Sequence[Report], later: Sequence[Report]) -> list[Cycle]:
     lasting = {_identity(report, one) for report in earlier for one in report["operations"]}
     calls = _calls(later, lasting)
     of_rank: dict[_Rank, list[_Call]] = {}
-    without_help: set[_Rank] = set()
+    without_help: dict[_Rank, list[_Call]] = {}
+    callbacks = _callbacks(later, lasting)
     for report in later:
         rank, blocked = (report["job"], report["rank"]), calls[report["process"]]
         others = [thread for thread in report["threads"] if thread["id"] not in blocked]
@@ -64,10 +65,10 @@ def cycles(earlier: Sequence[Report], later: Sequence[Report]) -> list[Cycle]:
         if own:
             of_rank[rank] = own
             if not others and len(own) == len(blocked):
-                without_help.add(rank)
-    certain = _stuck(of_rank, without_help)
+                without_help[rank] = own + callbacks[report["process"]]
+    certain = _stuck(without_help)
     found: dict[frozenset[int], Cycle] = {}
-    for stuck in (certain, _stuck(of_rank, set(of_rank))):
+    for stuck in (certain, _stuck(of_rank)):
         for steps in _loops(of_rank, stuck):
             key = frozenset(id(step.operation) for step in steps)
             found.setdefault(key, Cycle(steps, stuck is certain))
@@ -120,12 +121,28 @@ def _calls(
     return calls
 
 
+def _callbacks(
+    reports: Sequence[Report], lasting: set[tuple[object, ...]]
+) -> dict[str, list[_Call]]:
+    """By process. A future's callback is like a thread that waits for it, and then may send."""
+    calls: dict[str, list[_Call]] = defaultdict(list)
+    for report in reports:
+        for operation in report["operations"]:
+            wait = operation["wait"]
+            if operation["watched"] and (wait is None or wait["on_future"]):
+                lasts = _identity(report, operation) in lasting
+                choices = awaited(report, operation) if lasts else []
+                needs: list[Need | None] = [Need(report, operation, ranks) for ranks in choices]
+                calls[report["process"]].append(_Call(False, needs, set()))
+    return calls
+
+
 def _is_of(call: _Call, rank: _Rank) -> bool:
     return rank in call.ranks or all(job != rank[0] for job, _ in call.ranks)
 
 
-def _stuck(of_rank: dict[_Rank, list[_Call]], candidates: set[_Rank]) -> set[_Rank]:
-    stuck = set(candidates)
+def _stuck(of_rank: dict[_Rank, list[_Call]]) -> set[_Rank]:
+    stuck = set(of_rank)
     while free := {r for r in stuck if not all(call.obstacle(stuck) for call in of_rank[r])}:
         stuck -= free
     return stuck

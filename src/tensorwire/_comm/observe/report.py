@@ -11,9 +11,11 @@ from typing import Any, TypedDict
 
 from tensorwire import _core
 from tensorwire._base import sha256
+from tensorwire._comm.completion import Watcher, callback_thread
+from tensorwire._comm.observe.foreign_waits import blocked_threads
 from tensorwire._core import Endpoint, Pending, Unmatched
 
-FORMAT = 1
+FORMAT = 2
 """Raise it when a report changes shape: the reader may be of another version."""
 
 _PACKAGE = os.path.dirname(_core.__file__) + os.sep
@@ -45,12 +47,14 @@ class Wait(TypedDict):
     since_ns: int
     seconds: float
     for_any: bool
+    on_future: bool
 
 
 class Operation(Envelope):
     kind: str
     number: int
     under_way: bool
+    watched: bool
     wait: Wait | None
 
 
@@ -71,11 +75,12 @@ class Report(TypedDict):
     pid: int
     process: str
     program: str
+    age_seconds: float
     closing: bool
     lost: list[int]
     groups: dict[str, list[int]]
     threads: list[Thread]
-    operations: list[Operation]
+    operations: list[Operation]  # One that several threads wait for is there once for each.
     all_listed: bool
     unmatched: list[Envelope]
     stats: dict[str, Any]
@@ -100,14 +105,21 @@ def stats(endpoint: Endpoint, transports: Sequence[str]) -> dict[str, Any]:
     """`Communicator.stats`."""
     lost = endpoint._lost()  # This also reads what has arrived.
     traffic, budget_used = endpoint._traffic()
+    waited_ns, total_ns, _ = endpoint._waited()
     members = endpoint._membership()[1]
     return {
         **{name: sum(traffic[member][name] for member in members) for name in traffic[0]},
+        "seconds_waited": total_ns / 1e9,
         "pending": endpoint._pending()[1],
         "unmatched": endpoint._unmatched()[1],
         "budget_used": budget_used,
         "peers": [
-            {"transport": transports[member], "lost": rank in lost, **traffic[member]}
+            {
+                "transport": transports[member],
+                "lost": rank in lost,
+                **traffic[member],
+                "seconds_waited": waited_ns[member] / 1e9,
+            }
             for rank, member in enumerate(members)
         ],
     }
@@ -117,8 +129,9 @@ def report(subject: Subject, own_threads: Collection[int]) -> Report:
     endpoint = subject.endpoint
     counters = stats(endpoint, subject.transports)
     pending, total = endpoint._pending()
+    foreign = blocked_threads()
     now_ns = time.monotonic_ns()
-    operations = [_operation(one, now_ns) for one in pending]
+    operations = [_operation(one, wait) for one in pending for wait in _waits(one, foreign, now_ns)]
     unmatched = [_envelope(one) for one in endpoint._unmatched()[0]]
     named = {one["group"] for one in (*operations, *unmatched)}
     groups = {group_name(context): members for context, members in endpoint._groups().items()}
@@ -131,6 +144,7 @@ def report(subject: Subject, own_threads: Collection[int]) -> Report:
         "pid": os.getpid(),
         "process": _process,
         "program": sys.argv[0] if sys.argv else "",  # Its arguments may hold secrets.
+        "age_seconds": endpoint._waited()[2] / 1e9,
         "closing": endpoint._is_closed(),
         "lost": [rank for rank, peer in enumerate(counters["peers"]) if peer["lost"]],
         "groups": {group: members for group, members in groups.items() if group and group in named},
@@ -157,15 +171,35 @@ def _envelope(item: Pending | Unmatched) -> Envelope:
     }
 
 
-def _operation(one: Pending, now_ns: int) -> Operation:
-    seconds = (now_ns - one.since_ns) / 1e9
-    wait = Wait(thread=one.thread, since_ns=one.since_ns, seconds=seconds, for_any=one.for_any)
+def _waits(one: Pending, foreign: dict[int, tuple[int, int]], now_ns: int) -> Sequence[Wait | None]:
+    # Futures complete on one thread, so a callback that blocks holds up whoever waits for any.
+    in_callback = one.thread != 0 and one.thread == callback_thread()
+    tokens = foreign if in_callback else one.foreign_waits
+    since = dict(foreign[token] for token in sorted(tokens, reverse=True) if token in foreign)
+    waits = [_wait(thread, since[thread], now_ns, False, True) for thread in since]
+    if one.thread:
+        waits.append(_wait(one.thread, one.since_ns, now_ns, one.for_any, False))
+    return waits or [None]
+
+
+def _wait(thread: int, since_ns: int, now_ns: int, for_any: bool, on_future: bool) -> Wait:
+    return {
+        "thread": thread,
+        "since_ns": since_ns,
+        "seconds": (now_ns - since_ns) / 1e9,
+        "for_any": for_any,
+        "on_future": on_future,
+    }
+
+
+def _operation(one: Pending, wait: Wait | None) -> Operation:
     return {
         **_envelope(one),
         "kind": one.kind.name.lower(),
         "number": one.number,
         "under_way": one.under_way,
-        "wait": wait if one.thread else None,
+        "watched": one.watched,
+        "wait": wait,
     }
 
 
@@ -180,8 +214,14 @@ def _threads(own_threads: Collection[int]) -> list[Thread]:
             "waits_for_threads": frame.f_code.co_filename == threading.__file__,
         }
         for ident, frame in sys._current_frames().items()
-        if ident not in own_threads and not names.get(ident, "").startswith("tensorwire-")
+        if ident not in own_threads and _runs_the_program(ident, names.get(ident, ""), frame)
     ]
+
+
+def _runs_the_program(ident: int, name: str, frame: FrameType) -> bool:
+    if ident == callback_thread():
+        return frame.f_code is not Watcher.wait.__code__
+    return not name.startswith("tensorwire-")
 
 
 def _place(top: FrameType) -> str:

@@ -8,15 +8,21 @@ from collections.abc import Iterator, Sequence
 from tensorwire._base.settings import size_text
 from tensorwire._comm.observe.deadlock import Cycle, awaited
 from tensorwire._comm.observe.report import Envelope, Operation, Report
+from tensorwire._comm.observe.slowness import Slow
 from tensorwire._comm.observe.survey import Rank
 
+_LEAST_SHOWN_SECONDS = 0.05
 
-def lines(ranks: Sequence[Rank], cycles: Sequence[Cycle], most: int | None) -> Iterator[str]:
+
+def lines(
+    ranks: Sequence[Rank], cycles: Sequence[Cycle], slow: Sequence[Slow], most: int | None
+) -> Iterator[str]:
     """`most` bounds each list of a rank."""
     if not ranks:
         yield "No tensorwire job of this user is running on this host."
     paragraphs = [
         *([*_job([*job], most)] for _, job in itertools.groupby(ranks, lambda rank: rank.job)),
+        *([*_slow(one, ranks, most)] for one in slow),
         *([*_cycle(cycle)] for cycle in cycles),
     ]
     for count, paragraph in enumerate(paragraphs):
@@ -24,16 +30,27 @@ def lines(ranks: Sequence[Rank], cycles: Sequence[Cycle], most: int | None) -> I
         yield from map(_printable, paragraph)
 
 
+def no_match(wanted: str, ranks: Sequence[Rank]) -> Iterator[str]:
+    yield f"no job has the id, name, script or process {wanted!r}."
+    yield "These are running:" if ranks else "No job of this user is running on this host."
+    for _, job in itertools.groupby(ranks, lambda rank: rank.job):
+        yield _printable(f"  {_title([*job])}")
+
+
 def _printable(line: str) -> str:
     """Names come from the program, and must not steer the terminal."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)
 
 
-def _job(ranks: Sequence[Rank], most: int | None) -> Iterator[str]:
+def _title(ranks: Sequence[Rank]) -> str:
     title, size = f"Job {ranks[0].job}", ranks[0].size
     if report := next((rank.report for rank in ranks if rank.report), None):
         title += f" ({os.path.basename(report['program']) or 'python'}, {report['name']!r})"
-    yield f"{title}: {_count(size, 'rank')}" + f", {len(ranks)} found here" * (len(ranks) < size)
+    return f"{title}: {_count(size, 'rank')}" + f", {len(ranks)} found here" * (len(ranks) < size)
+
+
+def _job(ranks: Sequence[Rank], most: int | None) -> Iterator[str]:
+    yield _title(ranks)
     for rank in ranks:
         yield f"  rank {rank.rank}, pid {rank.pid}"
         details = _rank(rank.report, most) if rank.report else [f"no answer: {rank.silence}"]
@@ -65,6 +82,19 @@ def _rank(report: Report, most: int | None) -> Iterator[str]:
     if report["lost"]:
         yield f"has lost {_ranks(report['lost'])}"
     yield from _listing("traffic", [*_traffic(report)], most)
+    if report["stats"]["seconds_waited"] >= _LEAST_SHOWN_SECONDS:
+        waits = [f"{seconds:.1f} s for rank {rank}" for rank, seconds in _waits_by_peer(report)]
+        title = f"has waited {_share(report)}"
+        yield from _listing(title, waits, most) if waits else [title]
+
+
+def _waits_by_peer(report: Report) -> list[tuple[int, float]]:
+    waits = enumerate(peer["seconds_waited"] for peer in report["stats"]["peers"])
+    return sorted((one for one in waits if one[1] >= _LEAST_SHOWN_SECONDS), key=lambda one: -one[1])
+
+
+def _share(report: Report) -> str:
+    return f"{report['stats']['seconds_waited']:.1f} s of {report['age_seconds']:.1f} s"
 
 
 def _listing(title: str, items: list[str], most: int | None, total: int = 0) -> Iterator[str]:
@@ -118,6 +148,22 @@ def _traffic(report: Report) -> Iterator[str]:
                 for way in ("sent", "received")
             )
             yield f"rank {rank} by {peer['transport']}: sent {sent}, received {received}"
+
+
+def _slow(slow: Slow, ranks: Sequence[Rank], most: int | None) -> Iterator[str]:
+    reports = {rank.rank: rank.report for rank in ranks if rank.job == slow.job and rank.report}
+    if slow.certain:
+        yield f"Slow rank in job {slow.job}: rank {slow.rank}"
+        yield f"  rank {slow.rank} has waited {_share(reports[slow.rank])}"
+    else:
+        yield f"Possibly slow rank in job {slow.job}: rank {slow.rank}"
+        yield f"  rank {slow.rank} gave no report here, and may be waiting for another"
+    held = []
+    for rank in slow.holds_up:
+        waits = _waits_by_peer(reports[rank])
+        longest = f", longest for rank {waits[0][0]}" if waits else ""
+        held.append(f"rank {rank} has waited {_share(reports[rank])}{longest}")
+    yield from (f"  {line}" for line in _listing("it holds up", held, most))
 
 
 def _cycle(cycle: Cycle) -> Iterator[str]:

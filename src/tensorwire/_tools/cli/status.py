@@ -11,6 +11,15 @@ _SECOND_LOOK_SECONDS = 0.3
 
 
 def status(
+    job: Annotated[
+        str | None,
+        typer.Option(
+            "--job",
+            "-j",
+            metavar="JOB",
+            help="Show only this job: the start of its id, its name or script, or a process id.",
+        ),
+    ] = None,
     everything: Annotated[
         bool, typer.Option("--all", "-a", help=f"List more than {_MOST_LISTED} of each thing.")
     ] = False,
@@ -19,12 +28,14 @@ def status(
         float, typer.Option(metavar="SECONDS", help="How long a rank may take to answer.")
     ] = 3.0,
 ) -> None:
-    """Show what each rank of your jobs on this host is waiting for, and name any deadlock."""
-    from tensorwire._comm.observe import deadlock, wording
+    """Show what each of your ranks on this host waits for, and name slow ranks and deadlocks."""
+    from tensorwire._comm.observe import choosing, deadlock, slowness, wording
     from tensorwire._comm.observe.survey import survey
 
     if not 0 < timeout <= 3600:
         raise typer.BadParameter("expected above 0 and up to 3600 seconds", param_hint="--timeout")
+    if job == "":
+        raise typer.BadParameter("expected an id, a name, a script or a pid", param_hint="--job")
     try:
         ranks = survey(timeout)
         reports, cycles = [rank.report for rank in ranks if rank.report], []
@@ -34,8 +45,17 @@ def status(
             cycles = deadlock.cycles(reports, [rank.report for rank in ranks if rank.report])
     except OSError as error:
         raise SystemExit(f"tensorwire status: cannot look for jobs: {error}") from None
+    if job is not None:  # Only now, since a cycle may lead through other jobs.
+        chosen = choosing.jobs_matching(job, ranks)
+        if not chosen:
+            raise SystemExit("tensorwire status: " + "\n".join(wording.no_match(job, ranks)))
+        ranks = [rank for rank in ranks if rank.job in chosen]
+        cycles = [one for one in cycles if chosen & {step.report["job"] for step in one.steps}]
+    # The last rank to reach a deadlock has waited least, but that is not the news.
+    stuck = {step.report["job"] for one in cycles for step in one.steps}
+    slow = slowness.slow_ranks([one.report for one in ranks if one.report and one.job not in stuck])
     if not as_json:
-        print(*wording.lines(ranks, cycles, None if everything else _MOST_LISTED), sep="\n")
+        print(*wording.lines(ranks, cycles, slow, None if everything else _MOST_LISTED), sep="\n")
         return
     deadlocks = [
         {
@@ -44,4 +64,5 @@ def status(
         }
         for one in cycles
     ]
-    print(json.dumps({"ranks": [vars(rank) for rank in ranks], "deadlocks": deadlocks}, indent=2))
+    answer = {"ranks": [*map(vars, ranks)], "deadlocks": deadlocks, "slow": [*map(vars, slow)]}
+    print(json.dumps(answer, indent=2))

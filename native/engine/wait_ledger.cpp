@@ -1,0 +1,80 @@
+#include "engine/wait_ledger.hpp"
+
+namespace tw {
+
+// A wait for thousands of requests is sampled less often, and so spends as small a share on it.
+constexpr int64_t kPeriodPerItem = kMicrosecond;
+constexpr size_t kMostCheapItems = 256;
+
+WaitLedger::WaitLedger(const Protocol& protocol)
+    : protocol_(protocol), peers_ns_(protocol.peers.size()), is_needed_(protocol.peers.size()) {
+  needed_.reserve(protocol.peers.size());
+}
+
+void WaitLedger::open(Entry& entry, int64_t since) {
+  entries_.insert(entry, 0);
+  sample(since);
+}
+
+void WaitLedger::close(Entry& entry, int64_t now) {
+  entries_.remove(entry, 0);
+  sample(now);
+}
+
+void WaitLedger::charge(int64_t now) {
+  // Another thread may have read its time later, and brought it first.
+  const int64_t elapsed_ns = std::max<int64_t>(now - sampled_ns_, 0);
+  sampled_ns_ += elapsed_ns;
+  if (std::exchange(is_blocked_, false)) total_ns_ += elapsed_ns;
+  for (const int peer : needed_) {
+    peers_ns_[static_cast<size_t>(peer)] += elapsed_ns;
+    is_needed_[static_cast<size_t>(peer)] = false;
+  }
+  needed_.clear();
+}
+
+void WaitLedger::sample(int64_t now) {
+  charge(now);
+  size_t items = 0;
+  for_each_entry([&](const Entry& entry) { items += note_needs(entry); });
+  const int64_t period = kShortestWait + kPeriodPerItem * static_cast<int64_t>(items);
+  is_cheap_ = is_blocked_ && items <= kMostCheapItems;
+  next_sample_ns_ = is_blocked_ ? sampled_ns_ + period : kNever;
+}
+
+// Returns how many things it looked at.
+size_t WaitLedger::note_needs(const Entry& entry) {
+  size_t items = entry.operations.size();
+  is_blocked_ |= entry.operations.empty();
+  const Operation* previous = nullptr;
+  for (const Operation* one : entry.operations) {
+    if (one->finished()) continue;
+    is_blocked_ = true;
+    const bool is_collective = one->kind == Kind::kCollective;
+    if (!is_collective && one->address.peer != kAny) {
+      note(one->address.peer);
+      continue;
+    }
+    const Group& group = *one->group;
+    if (previous != nullptr && previous->group == &group && previous->kind == one->kind) continue;
+    previous = one;
+    items += group.members.size();
+    if (!is_collective) {
+      for (const int member : group.members) {
+        if (member != protocol_.peers.rank && !protocol_.peers.is_gone(group, member)) note(member);
+      }
+    } else if (group.collectives && group.collectives->run) {
+      // The run is that of the first in the queue, which holds up the others.
+      for (const int peer : group.collectives->run->awaited()) note(peer);
+    }
+  }
+  return items;
+}
+
+void WaitLedger::note(int peer) {
+  if (is_needed_[static_cast<size_t>(peer)]) return;
+  is_needed_[static_cast<size_t>(peer)] = true;
+  needed_.push_back(peer);
+}
+
+}  // namespace tw
