@@ -1,9 +1,10 @@
 """Torch futures for requests, which is how DDP and its hooks wait."""
 
+import functools
 import os
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from torch import Tensor
 from torch.futures import Future
@@ -11,6 +12,8 @@ from torch.futures import Future
 import tensorwire as tw
 from tensorwire import lowlevel
 from tensorwire.lowlevel import Bell, Daemon, Deadline, despite_shortage
+from tensorwire.torch import _future_waits, _reducer_waits
+from tensorwire.torch._future_waits import Flight
 
 T = TypeVar("T")
 _EXIT_SECONDS = 10
@@ -26,34 +29,56 @@ def after(
     """A future for what `outcome` returns or raises, once all of `requests` are done."""
     # Torch orders the streams of its callbacks and waiters only on the GPUs that it is told of.
     held: list[Future[Any]] = [Future(devices=[*{x.device for x in tensors if x.is_cuda}])]
-    # `set_exception` stores the error as a value, which DDP reads as tensors and crashes on.
-    future = held[0].then(lambda _: outcome())
     pending = [request for request in requests if not request.done()]
     if not pending or _exiting.is_set():
-        held.pop().set_result(None)
-    else:
-        held.append(future)  # Its work refers to it weakly, and must find it while it is pending.
-        _pull_after(pending, held)
+        future = _finished(held[0], outcome)
+        _future_waits.follow(future, ())
+        return future
+    # `set_exception` stores the error as a value, which DDP reads as tensors and crashes on.
+    future = held[0].then(lambda _: outcome())
+    held.append(future)  # Its work refers to it weakly, and must find it while it is pending.
+    flight = pending.copy()
+    _future_waits.follow(future, [flight])
+    _pull_after(pending, held, flight)
+    _future_waits.note_flight(flight)
+    _reducer_waits.note_if_bucket(flight, tensors)
     return future
 
 
-def _pull_after(pending: list[tw.Request[Any]], held: list[Future[Any]]) -> None:
+def _finished(future: Future[Any], outcome: Callable[[], T]) -> Future[T]:
+    """Not in a callback, where torch would take a Ctrl-C for the future's failure."""
+    try:
+        value = outcome()
+    except Exception as error:
+        future.set_result(None)
+        return future.then(functools.partial(_raise, error))
+    future.set_result(value)
+    return future
+
+
+def _raise(error: Exception, _: object) -> NoReturn:
+    raise error
+
+
+def _pull_after(pending: list[tw.Request[Any]], held: list[Future[Any]], flight: Flight) -> None:
     """It watches the last first, since the others are nearly always done by then."""
 
     def go_on() -> None:
         rest = [request for request in pending[:-1] if not request.done()]
-        _pull_after(rest, held) if rest else _pull(held)
+        _pull_after(rest, held, flight) if rest else _pull(held, flight)
 
     lowlevel.call_when_done(pending[-1], lambda: despite_shortage(go_on))
 
 
-def _pull(held: list[Future[Any]]) -> None:
-    """Completes the first future, and empties the list so that all are freed under the lock."""
+def _pull(held: list[Future[Any]], flight: Flight) -> None:
+    """Completes the first future, and empties the lists so that all are freed under the lock."""
     _thread.runs_callbacks = True
     with _completing:
         if not _exiting.is_set():
+            _future_waits.completing[:] = [flight]
             held[0].set_result(None)
             held.clear()
+            flight.clear()
 
 
 @lowlevel.after_closing_at_exit
@@ -84,7 +109,7 @@ def after_collective(
 
 
 class _Watchdog:
-    """Nothing can time out or interrupt a wait for a future, so its request must be stopped."""
+    """Nothing can time out a wait for a future, so its request must be stopped."""
 
     def __init__(self) -> None:
         self._reset()
@@ -132,3 +157,5 @@ class _Watchdog:
 
 
 _watchdog = _Watchdog()
+_future_waits.apply()
+_reducer_waits.apply()

@@ -1,0 +1,154 @@
+"""Python's waits for our futures, and for those that are made from them.
+
+Torch waits on a condition variable, where no signal handler runs and nothing shows what for. It
+cannot be given a subclass either, since `then` makes its own. So its methods are wrapped, and each
+wrapper leaves any future that does not come from us to the original.
+"""
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.futures import Future
+
+import tensorwire as tw
+from tensorwire import lowlevel
+from tensorwire.torch._dynamo import opaque
+
+Flight = list[tw.Request[Any]]
+"""The requests of one of our futures. It is emptied once that future's callbacks have run."""
+
+# A signal may be delivered to another thread, which leaves the main one asleep.
+_SIGNAL_SECONDS = 0.05
+
+_native: Any = torch._C
+_wait, _then, _jit_wait = _native.Future.wait, _native.Future.then, _native.wait
+_collect_all = _native._collect_all  # noqa: SLF001
+
+
+class _Origin(NamedTuple):
+    flights: Sequence[Flight]
+    gate: Any  # A lock that is released when the future completes.
+
+
+_FINISHED = _Origin((), None)
+_origins: "dict[weakref.ref[Future[Any]], _Origin]" = {}
+_thread = threading.local()
+completing: list[Flight] = []
+"""The flight whose callbacks are running, or ran last."""
+
+
+def follow(future: Future[Any], flights: Iterable[Flight]) -> None:
+    """Notes what a new future waits for. Call it before the program can add a callback."""
+    origin = _FINISHED
+    if not future.done():
+        origin = _Origin([flight for flight in flights if flight], lowlevel.new_lock())
+        origin.gate.acquire()
+        # This callback and the next are native, since Ctrl-C in either would be swallowed.
+        future.add_done_callback(functools.partial(origin.gate.__exit__, None, None))
+    _origins[weakref.ref(future, _origins.pop)] = origin
+
+
+def note_flight(flight: Flight) -> None:
+    if (made := getattr(_thread, "made", None)) is not None:
+        made.append(flight)
+
+
+def flights_of(future: object) -> Sequence[Flight]:
+    origin = _origin_of(future)
+    return origin.flights if origin else ()
+
+
+def requests_of(flights: Iterable[Flight]) -> list[tw.Request[Any]]:
+    return [request for flight in flights for request in flight.copy()]
+
+
+def call_and_follow(function: Callable[..., Any], *arguments: Any) -> Any:
+    """For a function that hides how its future comes from those that we make meanwhile."""
+    outer, made = getattr(_thread, "made", None), list[Flight]()
+    try:
+        _thread.made = made
+        future = function(*arguments)
+    finally:
+        _thread.made = outer
+    if outer is not None:
+        outer += made
+    if made and isinstance(future, _native.Future) and not _origin_of(future):
+        follow(future, made)
+    return future
+
+
+def _origin_of(future: object) -> _Origin | None:
+    is_future = isinstance(future, _native.Future)
+    return _origins.get(weakref.ref(future)) if is_future else None  # type: ignore[arg-type]
+
+
+def _block(future: Future[Any]) -> None:
+    """As a blocking call does: whatever a signal handler raises withdraws the requests."""
+    origin = _origin_of(future)
+    if origin is None or future.done():
+        return
+    waiting = None
+    try:
+        waiting = lowlevel.Waiting(requests_of(origin.flights))
+        _pass_gate(future, origin.gate)
+    except BaseException as error:
+        if waiting is not None and not isinstance(error, MemoryError):
+            waiting.withdraw(any(a is b for a in completing.copy() for b in origin.flights))
+        raise
+    finally:
+        if waiting is not None:
+            waiting.end()
+
+
+def _pass_gate(future: Future[Any], gate: Any) -> None:
+    while not future.done():
+        if gate.acquire(timeout=_SIGNAL_SECONDS):
+            gate.release()
+
+
+@opaque
+class _Wrappers:
+    def wait(self: Any) -> Any:
+        _block(self)
+        return _wait(self)
+
+    def jit_wait(self: Any) -> Any:
+        _block(self)
+        return _jit_wait(self)
+
+    def then(self: Any, callback: Callable[[Any], Any]) -> Any:
+        origin = _origin_of(self)
+        if origin is None or not callable(callback):
+            return _then(self, callback)
+        caller, interrupts = threading.get_ident(), list[BaseException]()
+
+        def run(parent: Any) -> Any:
+            try:
+                return callback(parent)
+            except (KeyboardInterrupt, SystemExit) as error:
+                # A finished future calls it at once, and torch would keep this from the program.
+                if threading.get_ident() == caller:
+                    interrupts.append(error)
+                raise
+
+        child = _then(self, run)
+        if interrupts:
+            raise interrupts.pop()
+        follow(child, origin.flights)
+        return child
+
+    def collect_all(self: Any) -> Any:
+        collected = _collect_all(self)
+        if flights := [flight for future in self for flight in flights_of(future)]:
+            follow(collected, flights)
+        return collected
+
+
+def apply() -> None:
+    _native.Future.wait, _native.Future.then = _Wrappers.wait, _Wrappers.then
+    _native.wait = _Wrappers.jit_wait
+    _native._collect_all = _Wrappers.collect_all  # noqa: SLF001
