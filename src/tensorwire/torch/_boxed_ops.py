@@ -26,7 +26,7 @@ def _box(op: Any) -> Any:
 
     with suppress(_Caught):
         bait = torch.Tensor._make_subclass(Bait, torch.empty(0, device="cpu"))
-        dist.ProcessGroup(0, 1).allreduce([bait], op)  # type: ignore[call-arg, arg-type]
+        dist.ProcessGroup(0, 1).allreduce([bait], op)  # type: ignore[call-arg]
     return caught[0]
 
 

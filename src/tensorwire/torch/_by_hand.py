@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import Backend, ProcessGroupGloo
+from torch._C._distributed_c10d import Backend, ProcessGroupGloo, Store
 
 import tensorwire as tw
 from tensorwire.lowlevel import close_when_dropped
@@ -47,10 +47,24 @@ _native_name = dist.ProcessGroup.name
 _native_devices = vars(dist.ProcessGroup)["_device_types"].__get__
 
 
+# From then on, C++ asks a group's default backend even for its size.
+_CAN_MAKE_BACKENDS = "rank" in (Backend.__init__.__doc__ or "")
+_placeholders: weakref.WeakKeyDictionary[Group, Backend] = weakref.WeakKeyDictionary()
+
+
+class _Placeholder(Backend):
+    """It knows its rank and size. Any call that reached it would raise."""
+
+
+def _other_devices(adopted: dist.ProcessGroup) -> list[torch.device]:
+    ours = _operators.served[adopted][1]
+    return [device for device in _native_devices(adopted) if device.type not in ours]
+
+
 def install() -> None:
-    ProcessGroupGloo.__new__ = staticmethod(_new_backend)  # type: ignore[method-assign, assignment]
-    dist.ProcessGroup._register_backend = _register_or_adopt  # type: ignore[method-assign, assignment]
-    dist.ProcessGroup._set_default_backend = _set_default  # type: ignore[method-assign, assignment]
+    ProcessGroupGloo.__new__ = staticmethod(_new_backend)  # type: ignore[method-assign]
+    dist.ProcessGroup._register_backend = _register_or_adopt  # type: ignore[method-assign]
+    dist.ProcessGroup._set_default_backend = _set_default  # type: ignore[method-assign]
 
 
 @functools.cache
@@ -80,7 +94,7 @@ def _new_backend(cls: type, *args: Any, **kwargs: Any) -> Any:
 
 
 def _build(
-    store: dist.Store,
+    store: Store,
     rank: int,
     size: int,
     timeout: Any = None,
@@ -99,7 +113,7 @@ def _build(
     group._options = options
     group._stand_in_for("gloo")
     close_when_dropped(comm, group)
-    return group._get_backend(torch.device("cpu"))
+    return group._backend_object()
 
 
 def _register_or_adopt(
@@ -109,6 +123,9 @@ def _register_or_adopt(
         return _register_backend(self, device, backend_type, backend)
     _redirect_members()
     group = _adopted.setdefault(self, backend._group)
+    if _CAN_MAKE_BACKENDS:
+        placeholder = _placeholders.setdefault(group, _Placeholder(group.rank(), group.size()))
+        _register_backend(self, device, _TYPES.UNDEFINED, placeholder)
     if _native_name(self) == "gloo":
         _set_default(self, _TYPES.GLOO)
     _, devices = _operators.served.get(self, (None, ()))
@@ -121,7 +138,7 @@ def _register_or_adopt(
 def _set_default(self: dist.ProcessGroup, backend_type: Any) -> None:
     """Where the default is gloo, DDP's C++ looks for gloo's own object."""
     is_ours = backend_type == _TYPES.GLOO and self in _adopted
-    _set_default_backend(self, _TYPES.CUSTOM if is_ours else backend_type)
+    _set_default_backend(self, _TYPES.UNDEFINED if is_ours else backend_type)
 
 
 @functools.cache
@@ -142,10 +159,10 @@ class _Redirected:
         group = None if instance is None else _adopted.get(instance)
         if group is None:
             return self._original.__get__(instance, owner)
-        devices, others = _operators.served[instance][1], _native_devices(instance)
+        devices, others = _operators.served[instance][1], _other_devices(instance)
         if self._name == "_device_types":
             return [*map(torch.device, devices), *others]
-        if others and self._name in _BY_DEFAULT and _native_name(instance) != "custom":
+        if others and self._name in _BY_DEFAULT and _native_name(instance) != "undefined":
             return self._original.__get__(instance, owner)
         ours = getattr(group, self._name)
         if self._name in _BY_DEFAULT or (not others and not self._name.endswith("get_backend")):
@@ -164,7 +181,7 @@ class _Redirected:
 
 class _RedirectedProperty(_Redirected):
     def __set__(self, instance: Any, value: Any) -> None:
-        if instance in _adopted and not _native_devices(instance):
+        if instance in _adopted and not _other_devices(instance):
             setattr(_adopted[instance], self._name, value)
         else:
             self._original.__set__(instance, value)

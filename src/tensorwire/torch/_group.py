@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._C import _len_torch_dispatch_stack
-from torch._C._distributed_c10d import Store, _allow_inflight_collective_as_graph_input
+from torch._C._distributed_c10d import PrefixStore, Store, _allow_inflight_collective_as_graph_input
 from torch.autograd import profiler
 
 import tensorwire as tw
@@ -31,7 +31,7 @@ from tensorwire.torch._work import Finished, Transfer
 
 NAME = "tensorwire"
 # Making a `Work` takes longer than a small send, so all that are over at once share this one.
-_SENT = Finished(SEND, [], 0)
+_SENT = Finished(SEND, [], 0, 0)
 
 
 class Identity(NamedTuple):
@@ -44,6 +44,7 @@ class Identity(NamedTuple):
 
 class Group(dist.ProcessGroup):
     use_pg_for_symm_mem_rendezvous = False
+    supports_abort_hooks = supports_reconfigure = supports_window = False
 
     def __init__(self, comm: tw.Communicator, identity: Identity) -> None:
         super().__init__(comm.rank, comm.size)  # type: ignore[call-arg]
@@ -119,10 +120,10 @@ class Group(dist.ProcessGroup):
             self._monitor.pass_through(seconds(timeout) or usual, usual, _collectives_so_far)
 
     def set_timeout(self, timeout: timedelta | float) -> None:
-        is_number = isinstance(timeout, int | float)
-        self._runner.timeout = timeout if is_number else timeout.total_seconds()  # type: ignore[assignment, union-attr]
+        timeout = timeout if isinstance(timeout, timedelta) else timedelta(seconds=timeout)
+        self._runner.timeout = timeout.total_seconds()
         if self._options is not None:
-            self._options._timeout = timedelta(seconds=self._runner.timeout)
+            self._options._timeout = timeout
 
     def shutdown(self) -> None:
         """In a handler, as after a failed `with` block, the peers may never take what is left."""
@@ -150,13 +151,14 @@ class Group(dist.ProcessGroup):
         known = self._identity.global_ranks or range(self._size)
         identity = Identity(
             name,
-            dist.PrefixStore(f"{name}/", self._identity.store),
+            PrefixStore(f"{name}/", self._identity.store),
             seconds(timeout) or self._runner.timeout,
             self._identity.devices,
             [known[member] for member in members],
         )
-        comm = self._comm.group(members, "split")
-        return self._derived(comm, identity, group_desc or f"{self._description}:split")
+        group = self._derived(self._comm.group(members, "split"), identity)
+        group._set_group_desc(group_desc or f"{self._description}:split")
+        return group
 
     def merge_remote_group(
         self,
@@ -167,17 +169,20 @@ class Group(dist.ProcessGroup):
         group_desc: str | None = None,
     ) -> "Group":
         """Ranks are numbered as they come."""
-        name, limit = group_name or f"{self._name}:merge", seconds(timeout) or self._runner.timeout
         rank = (store.add("tensorwire/merged", 1) - 1) % size
+        group = self._merged(store, rank, size, timeout, group_name or f"{self._name}:merge")
+        group._set_group_desc(group_desc or f"{self._description}:merge")
+        return group
+
+    def _merged(self, store: Store, rank: int, size: int, timeout: timedelta, name: str) -> "Group":
+        limit = seconds(timeout) or self._runner.timeout
         comm = tw.init(rank, size, store, name="torch-merged", timeout=limit)
-        identity = Identity(name, store, limit, self._identity.devices)
-        group = self._derived(comm, identity, group_desc or f"{self._description}:merge")
+        group = self._derived(comm, Identity(name, store, limit, self._identity.devices))
         lowlevel.close_when_dropped(comm, group)
         return group
 
-    def _derived(self, comm: tw.Communicator, identity: Identity, description: str) -> "Group":
+    def _derived(self, comm: tw.Communicator, identity: Identity) -> "Group":
         group = Group(comm, identity)
-        group._set_group_desc(description)
         if self._backend_name != NAME:
             group._stand_in_for(self._backend_name)
         return group
@@ -232,6 +237,11 @@ class Group(dist.ProcessGroup):
     def _has_hooks(self) -> bool:
         return False
 
+    def register_pre_hook(self, hook_id: int, hook: Any) -> None:
+        raise RuntimeError("tensorwire's collectives cannot call torch's pre and post hooks")
+
+    register_post_hook = register_pre_hook
+
     def _backend_id(self, backend_type: Any) -> int:
         return id(self._runner)
 
@@ -242,7 +252,10 @@ class Group(dist.ProcessGroup):
     def _get_backend(self, device: torch.device) -> Any:
         if device.type not in self._identity.devices:
             raise RuntimeError(f"No backend type associated with device type {device.type}")
-        backend = self._backend and self._backend()
+        return self._backend_object()
+
+    def _backend_object(self) -> BackendObject:
+        backend = self._backend() if self._backend else None
         if backend is None:
             self._backend = weakref.ref(backend := BackendObject(self))
         return backend

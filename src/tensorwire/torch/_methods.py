@@ -37,7 +37,7 @@ def group_method(call: Call) -> Callable[..., dist.Work]:
     return method
 
 
-def run_in_full(group: Any, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def run_in_full(group: Any, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dist.Work:
     leading, options = _bind(call, args, kwargs)
     tensors = [*tensors_in(leading)]
     has_grad = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
@@ -55,7 +55,7 @@ def run_in_full(group: Any, call: Call, args: tuple[Any, ...], kwargs: dict[str,
 
 def _after_refusal(
     group: Any, call: Call, leading: list[Any], options: Options, error: ValueError | TypeError
-) -> Any:
+) -> dist.Work:
     """The call has had no effect."""
     if isinstance(error, TypeError) and any(
         map(_operators.may_have_own_kernel, tensors_in(leading))

@@ -92,8 +92,10 @@ class MixedGroup(Group):
         other = self._others.get(device.type)
         return super()._get_backend(device) if other is None else other._get_backend(device)
 
-    def _derived(self, *_: Any) -> Group:
+    def split_group(self, *_: Any, **__: Any) -> Group:
         raise RuntimeError("a group that has another backend too cannot be split or merged")
+
+    merge_remote_group = split_group
 
 
 def device_type(arguments: Iterable[Any]) -> str | None:

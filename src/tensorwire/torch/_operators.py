@@ -10,7 +10,7 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
@@ -27,12 +27,6 @@ _library: Any = torch.library.Library("c10d", "IMPL")  # type: ignore[no-untyped
 _registering = new_lock()
 _registered: set[str] = set()
 _thread = threading.local()
-_NOT_LEADING = frozenset(
-    [
-        *("process_group", "reduce_op", "root_rank", "root_tensor", "async_op", "timeout"),
-        *("sparse_indices", "tensor", "device_ids"),
-    ]
-)
 
 served: weakref.WeakKeyDictionary[dist.ProcessGroup, tuple[Runner, Sequence[str]]]
 served = weakref.WeakKeyDictionary()
@@ -51,7 +45,9 @@ def may_have_own_kernel(x: Tensor) -> bool:
     return (x.is_meta or is_wrapper) and not is_dtensor(x)
 
 
-def dispatch(group: dist.ProcessGroup, call: Call, leading: list[Any], options: Options) -> Any:
+def dispatch(
+    group: dist.ProcessGroup, call: Call, leading: list[Any], options: Options
+) -> dist.Work:
     for device in {"cpu", *(x.device.type for x in tensors_in(leading))}:
         register(device)
     named = {
@@ -63,21 +59,30 @@ def dispatch(group: dist.ProcessGroup, call: Call, leading: list[Any], options: 
         "timeout": -1 if options.timeout is None else max(round(options.timeout * 1000), 1),
         "tensor": None if leading else torch.empty(1, dtype=torch.uint8, device="cpu"),
         "device_ids": [],
+        "sparse_indices": None,
     }
-    operator, names = _schema_of(call.operator)
-    given = iter(leading)
+    schema = _schema_of(call)
+    arguments = {name: named[name] for name in schema.names if name in named}
     _thread.work = None
-    result = operator(*(named.get(name) if name in _NOT_LEADING else next(given) for name in names))
-    if work := _thread.work and _thread.work():
-        return work
-    boxed = result[1] if isinstance(result, tuple) else result
-    return dist.Work.unbox(boxed) if isinstance(boxed, torch.ScriptObject) else boxed
+    result = schema.operator(**arguments | dict(zip(schema.leading, leading, strict=True)))
+    # A mode or a subclass may have answered without our kernel.
+    work = (_thread.work and _thread.work()) or (result[1] if isinstance(result, tuple) else result)
+    return dist.Work.unbox(work) if isinstance(work, torch.ScriptObject) else cast(dist.Work, work)
+
+
+class _Schema(NamedTuple):
+    operator: Any
+    names: list[str]
+    leading: list[str]
+    """The names of the arguments that the method has before its options."""
 
 
 @functools.cache
-def _schema_of(name: str) -> tuple[Any, list[str]]:
-    operator = getattr(torch.ops.c10d, name).default
-    return operator, [argument.name for argument in operator._schema.arguments]
+def _schema_of(call: Call) -> _Schema:
+    operator = getattr(torch.ops.c10d, call.operator).default
+    names = [argument.name for argument in operator._schema.arguments]
+    others = [name for name in names if name != "process_group"]
+    return _Schema(operator, names, others[: len(call.parameters)])
 
 
 def register(device: str) -> None:
@@ -95,7 +100,7 @@ def register(device: str) -> None:
 
 
 def _kernel(call: Call, device: str, original: Any) -> Callable[..., Any]:
-    operator, names = _schema_of(call.operator)
+    operator, names, leading = _schema_of(call)
     returns_outputs = len(operator._schema.returns) > 1
 
     def kernel(keys: torch.DispatchKeySet, *args: Any) -> Any:
@@ -103,9 +108,8 @@ def _kernel(call: Call, device: str, original: Any) -> Callable[..., Any]:
         runner, devices = served.get(dist.ProcessGroup.unbox(named["process_group"]), (None, ()))
         if runner is None or device not in devices:
             return original.call_boxed(keys, *args)
-        leading = [argument for name, argument in named.items() if name not in _NOT_LEADING]
         try:
-            work = call.run(runner, *plain(leading), _options_in(named))
+            work = call.run(runner, *(plain(named[name]) for name in leading), _options_in(named))
         except (ValueError, TypeError) as error:
             raise refused(error) from None
         _thread.work = weakref.ref(work)
@@ -132,4 +136,4 @@ class _Courier(dist.ProcessGroup):
         return _thread.work()
 
 
-_courier = _Courier(0, 1)  # type: ignore[call-arg, arg-type]
+_courier = _Courier(0, 1)  # type: ignore[call-arg]

@@ -1,4 +1,4 @@
-"""Two functions of `torch.distributed` that pass over a Python backend by its name or its type.
+"""The functions of `torch.distributed` that pass over a Python backend by its name or its type.
 
 Each replacement leaves every group that is not ours to the original.
 """
@@ -19,6 +19,14 @@ _torchs_monitored_barrier = c10d.monitored_barrier
 def apply() -> None:
     dist.monitored_barrier = c10d.monitored_barrier = _monitored_barrier
     dist.batch_isend_irecv = _batch_isend_irecv
+    if attach := getattr(c10d, "_maybe_attach_flight_recorder", None):
+        vars(c10d)[attach.__name__] = functools.partial(_attach_flight_recorder, attach)
+
+
+def _attach_flight_recorder(attach: Any, group: dist.ProcessGroup, *args: Any) -> None:
+    """Newer versions of torch give one to every group, and it needs a C++ backend."""
+    if not isinstance(group, Group):
+        attach(group, *args)
 
 
 @functools.wraps(c10d.monitored_barrier)

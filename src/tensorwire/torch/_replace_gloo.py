@@ -15,8 +15,8 @@ _wrap_in_checks = c10d._create_process_group_wrapper
 
 
 def install() -> None:
-    c10d._new_process_group_helper = _create_group_without_gloo  # type: ignore[assignment]
-    c10d._create_process_group_wrapper = _wrap_others_in_checks  # type: ignore[assignment]
+    c10d._new_process_group_helper = _create_group_without_gloo
+    c10d._create_process_group_wrapper = _wrap_others_in_checks
     _by_hand.install()
 
 

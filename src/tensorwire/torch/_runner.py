@@ -63,14 +63,14 @@ class Runner:
             self._break_group(self._broken_by)
         comm, timeout = self.comm, options.timeout or self.timeout
         began, has_begun = monotonic(), False
-        work: dist.Work
+        work: Finished | Collective
         try:
             with profiled(kind.name):
                 if options.blocking or not steps:
                     for arguments in steps:
                         method.blocking(comm, *arguments, timeout=timeout)
                         has_begun = True
-                    work = Finished(kind, results, self.size)
+                    work = Finished(kind, results, timeout, self.size)
                 else:
                     requests: list[Any] = [None] * len(steps)
                     for index, arguments in enumerate(steps):
@@ -81,6 +81,7 @@ class Runner:
             if kind.bumps_versions:
                 _increment_version(results)
             self.collectives += 1
+            work._number = self.collectives + self.transfers
             return work
         except BaseException as error:
             if has_begun or not isinstance(error, _WITHOUT_EFFECT):

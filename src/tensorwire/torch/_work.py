@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import OpType, _register_work
+from torch._C._distributed_c10d import OpType, WorkResult, _register_work  # type: ignore[attr-defined]
 from torch.autograd import profiler
 from torch.futures import Future
 
@@ -37,7 +37,23 @@ class Kind(NamedTuple):
 class _Work(dist.Work):
     _kind: Kind
     _tensors: list[Tensor]
-    _size = 0
+    _timeout: float
+    _size = _number = 0
+
+    @property
+    def timeout(self) -> timedelta:
+        return timedelta(seconds=self._timeout)
+
+    def _get_sequence_number(self) -> int:
+        return self._number
+
+    def get_future_result(self) -> Future[int]:
+        def code(_: object) -> int:
+            error = self.exception()
+            name = "TIMEOUT" if isinstance(error, tw.TimeoutError) else "COMM_ERROR"
+            return int(WorkResult.__members__[name if error else "SUCCESS"].value)
+
+        return self.get_future().then(code)
 
     def _get_op_type(self) -> int:
         return int(OpType.__members__[self._kind.op_type].value)
@@ -214,9 +230,9 @@ class Collective(Transfer):
 class Finished(_Work):
     """A call that was over before it returned."""
 
-    def __init__(self, kind: Kind, tensors: list[Tensor], size: int) -> None:
+    def __init__(self, kind: Kind, tensors: list[Tensor], timeout: float, size: int) -> None:
         _init_work(self)
-        self._kind, self._tensors, self._size = kind, tensors, size
+        self._kind, self._tensors, self._timeout, self._size = kind, tensors, timeout, size
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         return True

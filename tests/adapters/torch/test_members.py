@@ -1,5 +1,6 @@
-"""Every member of torch's `ProcessGroup`, `Backend`, `ProcessGroupGloo` and `Work` does on ours what
-it does on gloo's. A member that a new torch adds fails here until it is served or listed.
+"""Each member of torch's `ProcessGroup`, `Backend`, `ProcessGroupGloo` and `Work` acts as on gloo.
+
+One that a new torch adds fails here until it is served or listed.
 """
 
 import re
@@ -26,8 +27,17 @@ EXEMPT = {
     "name": "ours says tensorwire",
     "supports_splitting": "torch would pass ours to NCCL",
     "create_default_device": "it looks up this host's name",
+    "reconfigure": "a group that asks for it keeps gloo",
+    "get_reconfigure_handle": "likewise",
+    "supports_reconfigure": "likewise",
+    "register_pre_hook": "ours raises, since only C++ can call such a hook",
+    "register_post_hook": "likewise",
     "block_current_stream": "it needs a GPU",
 }
+if torch.__version__ < "2.16":
+    EXEMPT["get_future_result"] = "ours has one, and gloo's may raise"
+if torch.__version__ < "2.13":
+    EXEMPT |= {"exception": "gloo's cannot be called", "alltoall": "gloo may have none"}
 CALLS_WITH_TENSORS = re.compile(r"gather|scatter|reduce|broadcast|all_?to|barrier$|^send|^recv")
 
 
@@ -44,6 +54,8 @@ def outcome(owner, name, arguments):
             value = value(*arguments.get(name, ()))
     except RuntimeError:
         return "raises"
+    except AttributeError:
+        return "is missing"
     if isinstance(value, dist.ProcessGroup):
         return value.size(), value.group_name
     if isinstance(value, torch.Future):
@@ -63,6 +75,8 @@ def try_plain_members(place):
         "_set_default_timeout": [2 * SECONDS],
         "_add_ephemeral_timeout": [SECONDS],
         "_register_on_completion_hook": [print],
+        "register_abort_hook": [1, list],
+        **dict.fromkeys([f"unregister_{one}_hook" for one in ("abort", "pre", "post")], (1,)),
     }
     of_group = {
         **dict.fromkeys(["_get_backend", "get_backend"], (CPU,)),
@@ -75,6 +89,9 @@ def try_plain_members(place):
         **dict.fromkeys(["supports_tensor_alloc", "eager_connect_single_device"], (CPU,)),
         "setUsePgForSymmMemRendezvous": [False],
         "shrink": [[1]],
+        "_set_group_uid": ["1"],
+        "split": [dist.HashStore(), [place.rank], dist.new_group()._get_backend(CPU).options],
+        "merge": [dist.HashStore(), dist.new_group()._get_backend(CPU).options, 0, 1],
     }
     backend_names = members(c10d.Backend, c10d.ProcessGroupGloo)
     seen = {}
@@ -165,6 +182,10 @@ def try_overloads(place):
             for number, parameters in enumerate(overloads(getattr(cls, method))):
                 for odd in False, True:
                     named = {n: argument_for(method, n, k, place.rank, odd) for n, k in parameters}
+                    if method in ("gather_single", "gather_into_tensor"):
+                        with pytest.raises(RuntimeError):  # Torch has them, and gloo has not.
+                            call(owner, method, named, odd)
+                        continue
                     works = [call(owner, method, named, by_name=odd and "arg0" not in named)]
                     if method.startswith(("send", "recv")):
                         other = owner.recv if method == "send" else owner.send
