@@ -6,6 +6,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BUILD ?= build
 TESTS ?=
+# Another needs an environment of its own: make test TORCH=2.9.0 VENV=.venv-2.9 TESTS=tests/adapters/torch
+TORCH ?= 2.13.0
 
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
@@ -81,7 +83,7 @@ $(VENV)/.installed: $(VENV)/.tools CMakeLists.txt $(SOURCES)
 
 # First and by itself, so that no other package chooses the version.
 $(VENV)/.torch: $(VENV)/.made
-	$(PIP) torch==2.13.0
+	$(PIP) torch==$(TORCH)
 	touch $@
 
 $(VENV)/.extra-%: pyproject.toml $(VENV)/.torch
