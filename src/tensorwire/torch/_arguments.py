@@ -61,6 +61,10 @@ def _tensor(x: Any) -> Tensor:
     return x
 
 
+def _number(given: Any) -> Any:
+    return int(given) if hasattr(given, "__index__") else given
+
+
 def _list(xs: Any) -> list[Tensor]:
     return [xs] if isinstance(xs, Tensor) else [*map(_tensor, xs)]
 
@@ -76,7 +80,7 @@ LISTS = Parameter(lambda given: type(given) is list and all(map(_is_usual_list, 
 SIZES = Parameter(
     lambda given: type(given) is list, lambda sizes: [] if sizes is None else [*sizes]
 )
-NUMBER = Parameter(lambda _: True, lambda number: number)
+NUMBER = Parameter(lambda number: type(number) is int, _number)
 
 
 def bind(
@@ -125,6 +129,7 @@ class Options(NamedTuple):
     root_tensor: int
     timeout: float | None
     blocking: bool
+    defers_bumps: bool = False
 
 
 def op_name(op: Any) -> Op:

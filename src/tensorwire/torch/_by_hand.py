@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import Backend, ProcessGroupGloo, Store
+from torch._C._distributed_c10d import Backend, ProcessGroupGloo, Store, _ProcessGroupWrapper
 
 import tensorwire as tw
 from tensorwire.lowlevel import close_when_dropped
@@ -63,6 +63,7 @@ def _other_devices(adopted: dist.ProcessGroup) -> list[torch.device]:
 
 def install() -> None:
     ProcessGroupGloo.__new__ = staticmethod(_new_backend)  # type: ignore[method-assign]
+    _ProcessGroupWrapper.__new__ = staticmethod(_new_wrapper)  # type: ignore[method-assign]
     dist.ProcessGroup._register_backend = _register_or_adopt  # type: ignore[method-assign]
     dist.ProcessGroup._set_default_backend = _set_default  # type: ignore[method-assign]
 
@@ -91,6 +92,12 @@ def _new_backend(cls: type, *args: Any, **kwargs: Any) -> Any:
         return backend
     say_gloo_is_kept(where or RECONFIGURED)
     return Backend.__new__(cls)
+
+
+def _new_wrapper(cls: type, *args: Any, **kwargs: Any) -> Any:
+    """It makes a backend check its collectives, which ours do anyway."""
+    wrapped = args[0] if args else kwargs.get("backend")
+    return wrapped if type(wrapped) is BackendObject else Backend.__new__(cls)
 
 
 def _build(
@@ -143,10 +150,16 @@ def _set_default(self: dist.ProcessGroup, backend_type: Any) -> None:
 
 @functools.cache
 def _redirect_members() -> None:
-    for name in {*_BY_DEVICE, *_FOR_ALL, *_BY_DEFAULT, "_device_types"}:
+    for name in {*_BY_DEVICE, *_FOR_ALL, *_BY_DEFAULT, "_device_types", "boxed"}:
         if original := vars(dist.ProcessGroup).get(name):
             kind = _RedirectedProperty if isinstance(original, property) else _Redirected
             setattr(dist.ProcessGroup, name, kind(name, original))
+
+
+def _keeping_alive(adopted: dist.ProcessGroup, boxed: Any) -> Any:
+    """The adoption lasts as long as the Python object, which the box alone would let go of."""
+    weakref.finalize(boxed, id, adopted).atexit = False
+    return boxed
 
 
 class _Redirected:
@@ -159,6 +172,8 @@ class _Redirected:
         group = None if instance is None else _adopted.get(instance)
         if group is None:
             return self._original.__get__(instance, owner)
+        if self._name == "boxed":
+            return lambda: _keeping_alive(instance, self._original.__get__(instance, owner)())
         devices, others = _operators.served[instance][1], _other_devices(instance)
         if self._name == "_device_types":
             return [*map(torch.device, devices), *others]

@@ -101,7 +101,7 @@ class Group(dist.ProcessGroup):
             and not _allow_inflight_collective_as_graph_input()
         ):
             runner = self._runner
-            work = Transfer(RECV, NOT_YET, tensors, runner.timeout)
+            work = Transfer(RECV, NOT_YET, [*tensors], runner.timeout)
             try:
                 work._request = self._comm.irecv_into(tensors[0], srcRank, tag)
             except (ValueError, TypeError):

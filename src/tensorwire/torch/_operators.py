@@ -63,11 +63,18 @@ def dispatch(
     }
     schema = _schema_of(call)
     arguments = {name: named[name] for name in schema.names if name in named}
-    _thread.work = None
-    result = schema.operator(**arguments | dict(zip(schema.leading, leading, strict=True)))
-    # A mode or a subclass may have answered without our kernel.
-    work = (_thread.work and _thread.work()) or (result[1] if isinstance(result, tuple) else result)
-    return dist.Work.unbox(work) if isinstance(work, torch.ScriptObject) else cast(dist.Work, work)
+    outer, made = getattr(_thread, "made", None), dict[int, tuple[Any, Any]]()
+    try:
+        _thread.made = made
+        result = schema.operator(**arguments | dict(zip(schema.leading, leading, strict=True)))
+    finally:
+        _thread.made = outer
+        for _, work in made.values():
+            work.bump_versions()  # As gloo's, only once autograd has looked at the outputs.
+    boxed = result[1] if isinstance(result, tuple) else result
+    if not isinstance(boxed, torch.ScriptObject):  # A mode or a subclass has answered by itself.
+        return cast(dist.Work, boxed)
+    return made[hash(boxed)][1] if hash(boxed) in made else dist.Work.unbox(boxed)
 
 
 class _Schema(NamedTuple):
@@ -108,32 +115,35 @@ def _kernel(call: Call, device: str, original: Any) -> Callable[..., Any]:
         runner, devices = served.get(dist.ProcessGroup.unbox(named["process_group"]), (None, ()))
         if runner is None or device not in devices:
             return original.call_boxed(keys, *args)
+        made = getattr(_thread, "made", None)
         try:
-            work = call.run(runner, *(plain(named[name]) for name in leading), _options_in(named))
+            arguments = [plain(_unwrapped(named[name])) for name in leading]
+            work = call.run(runner, *arguments, _options_in(named, made is not None))
         except (ValueError, TypeError) as error:
             raise refused(error) from None
-        _thread.work = weakref.ref(work)
-        boxed = dist.ProcessGroup.barrier(_courier).boxed()
+        boxed = work.boxed()
+        if made is not None:  # `dispatch` wants the work itself. The hash is the box's address.
+            made[hash(boxed)] = boxed, work
         return (args[0], boxed) if returns_outputs else boxed
 
     return kernel
 
 
-def _options_in(named: dict[str, Any]) -> Options:
+def _unwrapped(argument: Any) -> Any:
+    """`torch.func` overlooks the tensors in a list of lists."""
+    if isinstance(argument, list):
+        return [*map(_unwrapped, argument)]
+    while isinstance(argument, Tensor) and torch._C._functorch.is_gradtrackingtensor(argument):
+        argument = torch._C._functorch.get_unwrapped(argument)
+    return argument
+
+
+def _options_in(named: dict[str, Any], defers_bumps: bool) -> Options:
     return Options(
         _boxed_ops.name_of(named["reduce_op"]) if "reduce_op" in named else "sum",
         named.get("root_rank", 0),
         named.get("root_tensor", 0),
         seconds(named.get("timeout", -1) / 1000),
         not named.get("async_op", True),
+        defers_bumps,
     )
-
-
-class _Courier(dist.ProcessGroup):
-    """C++ keeps a Python `Work` alive only if it has got it from a method of a Python group."""
-
-    def barrier(self, *_: Any, **__: Any) -> Any:
-        return _thread.work()
-
-
-_courier = _Courier(0, 1)  # type: ignore[call-arg]

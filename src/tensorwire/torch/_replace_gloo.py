@@ -49,6 +49,8 @@ def _create_group_without_gloo(
         group._stand_in_for("nccl" if "nccl" in named.values() else "gloo")
         c10d._world.pg_map[group] = backend, store
         c10d._world.pg_backend_config[group] = str(config)
+        if global_ranks_in_group:  # On gloo, to make a group is to meet its members.
+            group._comm.barrier(timeout=group._runner.timeout)
     return group, store
 
 

@@ -62,6 +62,7 @@ class Runner:
         if self._broken_by is not None:
             self._break_group(self._broken_by)
         comm, timeout = self.comm, options.timeout or self.timeout
+        results = [*results]  # The caller may use its list again.
         began, has_begun = monotonic(), False
         work: Finished | Collective
         try:
@@ -78,7 +79,7 @@ class Runner:
                     work = Collective(kind, requests, results, timeout, self.size)
                     if _allow_inflight_collective_as_graph_input():
                         work.register()
-            if kind.bumps_versions:
+            if kind.bumps_versions and not options.defers_bumps:
                 _increment_version(results)
             self.collectives += 1
             work._number = self.collectives + self.transfers

@@ -23,6 +23,7 @@ def all_reduce(runner: Runner, xs: list[Tensor], options: Options) -> dist.Work:
     """Every rank gets every other's entries and adds them up in rank order."""
     if options.op != "sum":
         raise ValueError(f"sparse tensors can only be summed, not reduced by {options.op}")
+    xs = [*xs]  # The caller may use its list again.
     first = xs[0]
     if earlier := runner.unwritten.get(id(first)):
         earlier.wait()  # The entries are read here and now, not when the call's turn comes.

@@ -1,5 +1,6 @@
 """`dist.Work` on top of requests."""
 
+import threading
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -22,6 +23,17 @@ from tensorwire.torch._errors import timed_out
 from tensorwire.torch._profiling import profiled
 
 _init_work = dist.Work.__init__
+
+
+class _Courier(dist.ProcessGroup):
+    """C++ keeps a Python `Work` alive only if it has got it from a method of a Python group."""
+
+    def barrier(self, *_: Any, **__: Any) -> Any:
+        return _thread.work
+
+
+_thread = threading.local()
+_courier = _Courier(0, 1)  # type: ignore[call-arg]
 
 
 class Kind(NamedTuple):
@@ -58,13 +70,24 @@ class _Work(dist.Work):
     def _get_op_type(self) -> int:
         return int(OpType.__members__[self._kind.op_type].value)
 
+    def boxed(self) -> Any:
+        try:
+            _thread.work = self
+            return dist.ProcessGroup.barrier(_courier).boxed()
+        finally:
+            _thread.work = None
+
+    def bump_versions(self) -> None:
+        if self._kind.bumps_versions:
+            torch.autograd.graph.increment_version(self._tensors)
+
     def _value(self) -> list[Any]:
         self.wait()
-        return self._kind.value(self._tensors, self._size) if self._tensors else []
+        return self._kind.value([*self._tensors], self._size) if self._tensors else []
 
     def result(self) -> list[Tensor]:
         value = self._value()
-        return self._tensors if value and isinstance(value[0], list) else value
+        return [*self._tensors] if value and isinstance(value[0], list) else value
 
 
 @opaque

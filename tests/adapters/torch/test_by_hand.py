@@ -169,3 +169,27 @@ def test_ddp_trains_with_torchs_detailed_debugging_on(run_dist):
 
     expected = run_dist(2, check, "OFF", backend="gloo")
     assert run_dist(2, check, "DETAIL", backend=REPLACED) == expected
+
+
+@replaces_by_hand
+def test_a_group_lives_as_long_as_its_box_and_a_backend_can_be_wrapped(as_on_gloo):
+    def check(place):
+        boxed, x = build(place).boxed(), torch.ones(1)
+        gc.collect()
+        dist.ProcessGroup.unbox(boxed).allreduce(x).wait()
+        two = [dist.ProcessGroupGloo(store_for(place, one), place.rank, place.size) for one in "ab"]
+        torch._C._distributed_c10d._ProcessGroupWrapper(*two).allreduce(x).wait()
+        place.meet()
+        return x.item()
+
+    assert as_on_gloo(2, check) == [4, 4]
+
+
+def test_a_new_group_waits_for_its_members(as_on_gloo):
+    def check(place):
+        if place.rank == 0:
+            with pytest.raises(RuntimeError):
+                dist.new_group(timeout=timedelta(seconds=0.2))
+        place.meet()
+
+    as_on_gloo(2, check)

@@ -237,3 +237,21 @@ def test_a_tensor_that_holds_its_work_is_collected_after_get_future(run_dist):
         wait_until(lambda: gc.collect() >= 0 and alive() is None)
 
     run_dist(2, check)
+
+
+def use_the_list_again(place):
+    group, works, one = dist.group.WORLD, [], torch.ones(2)
+    for x in one.clone(), one.to_sparse():
+        if place.rank == 1:
+            place.meet()
+        work = group.allreduce(bucket := [x])
+        bucket[0] = other = x * 0
+        if place.rank == 0:
+            place.meet()
+        work.get_future().wait().clear()
+        works.append([each.to_dense().tolist() for each in (*work.result(), x, other)])
+    return works
+
+
+def test_a_call_does_not_keep_the_callers_list(as_on_gloo):
+    assert as_on_gloo(2, use_the_list_again)[0] == [[[2, 2], [2, 2], [0, 0]]] * 2

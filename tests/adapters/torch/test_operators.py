@@ -1,6 +1,7 @@
 """What sees gloo's calls as torch operators sees ours: autograd, modes and subclasses."""
 
 import warnings
+from datetime import timedelta
 
 import pytest
 from support.process_groups import REPLACED
@@ -52,9 +53,10 @@ def test_what_autograd_stops_on_gloo_still_works(run_dist):
         leaf, out = torch.full([2], 2.0 * place.rank, requires_grad=True), torch.empty(4)
         dist.all_gather_single(out, leaf)
         dist.all_reduce(leaf, dist.ReduceOp.AVG)
-        return out.numpy().tolist(), leaf.tolist()
+        dist.all_reduce(view := (leaf * place.rank).chunk(2)[0], dist.ReduceOp.AVG)
+        return out.numpy().tolist(), leaf.tolist(), view.data.item()
 
-    assert run_dist(2, check)[0] == ([0, 0, 2, 2], [1, 1])
+    assert run_dist(2, check)[0] == ([0, 0, 2, 2], [1, 1], 0.5)
 
 
 def test_under_replacement_a_receive_is_hidden_from_autograd(as_on_gloo):
@@ -149,3 +151,45 @@ def wait_inside_a_graph(place):
 
 def test_a_graph_can_wait_for_a_collective_that_began_outside(as_on_gloo):
     assert as_on_gloo(2, wait_inside_a_graph)[0] == ([2, 2], [2, 0])
+
+
+def test_a_boxed_work_outlives_its_python_object(as_on_gloo):
+    def check(place):
+        boxed = dist.all_reduce(x := torch.ones(1), async_op=True).boxed()
+        return dist.Work.unbox(boxed).wait(timedelta(seconds=30)), x.item()
+
+    assert as_on_gloo(2, check)[0] == (True, 2)
+
+
+def test_a_mode_may_make_calls_of_its_own(as_on_gloo):
+    def check(place):
+        from torch.utils._python_dispatch import TorchDispatchMode
+
+        class Passes(TorchDispatchMode):
+            def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+                return function(*args, **kwargs or {})
+
+        class AddsOne(TorchDispatchMode):
+            def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+                result = function(*args, **kwargs or {})
+                if function.namespace == "c10d":
+                    dist.barrier()
+                return result
+
+        x = torch.ones(1)
+        with Passes(), AddsOne():
+            work = dist.all_reduce(x, async_op=True)
+        return work.wait(), work.result()[0] is x
+
+    assert as_on_gloo(2, check)[0] == (True, True)
+
+
+def test_a_function_transform_may_gather(as_on_gloo):
+    def check(place):
+        def loss(x):
+            dist.all_gather(parts := [torch.zeros(1), torch.zeros(1)], x.detach())
+            return (x * sum(parts)).sum()
+
+        return torch.func.grad(loss)(torch.tensor([1.0 + place.rank])).item()
+
+    assert as_on_gloo(2, check) == [3, 3]
