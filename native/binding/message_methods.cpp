@@ -161,8 +161,9 @@ nb::object probe(Endpoint& self, const Call& call) {
     look.outcome = self.engine().locked_protocol().inbox.probe(look);
     return look.finished();
   };
+  const std::array awaited{&look};
   Blocked blocked(self.engine(), timeout_ns);
-  blocked.until(is_over);
+  blocked.until(is_over, awaited);
   blocked.pass_on_interrupt();
   reap(self.engine());
   if (look.outcome == Outcome::kDone) return status_of(look);

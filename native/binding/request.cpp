@@ -104,7 +104,7 @@ nb::object wait(Request& request, const Call& call) {
     Blocked blocked(endpoint.engine(), timeout_ns);
     Waiter waiter;
     waiter.mark(request.operation());
-    const bool in_time = blocked.until(finished, waiter);
+    const bool in_time = blocked.until(finished, waiter.marked());
     blocked.pass_on_interrupt();
     if (!in_time) raise_still_pending(endpoint, operation, timeout_ns, 0);
   }

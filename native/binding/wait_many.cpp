@@ -93,7 +93,7 @@ class Batch {
     Blocked blocked(engine, timeout_ns_);
     Waiter waiter(any);
     for (Request* request : requests_) waiter.mark(request->operation());
-    const bool in_time = blocked.until(is_over, waiter);
+    const bool in_time = blocked.until(is_over, waiter.marked());
     blocked.pass_on_interrupt();
     return in_time;
   }

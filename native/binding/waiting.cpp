@@ -70,8 +70,8 @@ bool Blocked::until(Condition is_over, bool polls) {
   return engine_.with_protocol([&](Protocol&) { return is_over(); });
 }
 
-bool Blocked::until(Condition is_over, const Waiter& waiter) {
-  wait_.entry.operations = waiter.marked();
+bool Blocked::until(Condition is_over, std::span<Operation* const> awaited) {
+  wait_.entry.operations = awaited;
   return until(is_over);
 }
 
@@ -84,7 +84,7 @@ void Blocked::until_finished(std::span<Operation* const> operations) {
       return one->finished() && one->outcome != Outcome::kDone;
     });
   };
-  const bool in_time = until([&] { return all_finished() || any_failed(); }, waiter);
+  const bool in_time = until([&] { return all_finished() || any_failed(); }, waiter.marked());
   if (in_time && all_finished()) return;
   Outcome outcome = in_time ? Outcome::kCancelled : Outcome::kTimedOut;
   if (interrupt_) outcome = Outcome::kInterrupted;

@@ -41,8 +41,8 @@ class Blocked {
 
   // Waits until the condition holds (true), the time is up, or a signal handler raises.
   bool until(Condition is_over, bool polls = false);
-  // The same, and the time counts for the peers of the waiter's operations.
-  bool until(Condition is_over, const Waiter& waiter);
+  // The same, and the time counts for the peers of these operations.
+  bool until(Condition is_over, std::span<Operation* const> awaited);
   // Waits for operations as a blocking call does: at the timeout, or when a signal handler raises,
   // they are withdrawn, and those that have committed are waited for. One
   // failure withdraws the others too. All have finished when this returns.

@@ -45,7 +45,8 @@ CALLS = {
     "wait_all": (lambda comm: tw.wait_all([comm.irecv(1), comm.isend(1, 2)]), send, [1]),
     "wait_any": (lambda comm: tw.wait_any([comm.irecv(1), comm.irecv(2)]), send, [1, 2]),
     "any rank": (lambda comm: comm.recv(), send, [1, 2]),
-    "probe": (lambda comm: comm.probe(1, timeout=DEADLINE), send, []),
+    "probe": (lambda comm: comm.probe(1, timeout=DEADLINE), send, [1]),
+    "probe of any rank": (lambda comm: comm.probe(timeout=DEADLINE), send, [1, 2]),
     "a group": (lambda comm: comm.group([1, 0]).barrier(),) * 2 + ([1],),
     "elsewhere": (elsewhere, send, [1]),
 }
@@ -147,6 +148,7 @@ def job_of(size, **waited):
         {
             "job": "a",
             "rank": int(name[1:]),
+            "process": name,
             "age_seconds": 100,
             "stats": {
                 "seconds_waited": total,
@@ -178,3 +180,11 @@ def job_of(size, **waited):
 )
 def test_which_ranks_count_as_slow(reports, expected):
     assert [(one.rank, one.holds_up, one.certain) for one in slow_ranks(reports)] == expected
+
+
+@pytest.mark.parametrize(("age", "expected"), [(100, [("b", 2)]), (200, [("a", 1), ("b", 2)])])
+def test_waits_in_another_communicator_excuse_a_rank_unless_they_may_be_older(age, expected):
+    other = job_of(3, r1=(80, {2: 80}), r2=(0, {}))
+    reports = job_of(2, r0=(80, {1: 80}), r1=(0, {}))
+    reports += [one | {"job": "b", "age_seconds": age} for one in other]
+    assert [(one.job, one.rank) for one in slow_ranks(reports)] == expected

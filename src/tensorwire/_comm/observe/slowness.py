@@ -27,12 +27,21 @@ class Slow:
 
 def slow_ranks(reports: Sequence[Report]) -> list[Slow]:
     by_job = itertools.groupby(sorted(reports, key=lambda one: one["job"]), lambda one: one["job"])
-    return [slow for job, ones in by_job for slow in _of_job(job, [*ones])]
+    return [slow for job, ones in by_job for slow in _of_job(job, [*ones], reports)]
 
 
-def _of_job(job: str, reports: Sequence[Report]) -> list[Slow]:
+def _waited(rank: Report, everyone: Sequence[Report]) -> float:
+    """With what its process has surely waited meanwhile in its other communicators."""
+    return rank["stats"]["seconds_waited"] + sum(  # type: ignore[no-any-return]
+        max(0, one["stats"]["seconds_waited"] - max(0, one["age_seconds"] - rank["age_seconds"]))
+        for one in everyone
+        if one["process"] == rank["process"] and one["job"] != rank["job"]
+    )
+
+
+def _of_job(job: str, reports: Sequence[Report], everyone: Sequence[Report]) -> list[Slow]:
     margin = max(_LEAST_SECONDS, _LEAST_SHARE_OF_AGE * max(one["age_seconds"] for one in reports))
-    total = {one["rank"]: one["stats"]["seconds_waited"] for one in reports}
+    total = {one["rank"]: _waited(one, everyone) for one in reports}
     waiters: dict[int, dict[int, float]] = {}
     for report in reports:
         for rank, peer in enumerate(report["stats"]["peers"]):

@@ -45,15 +45,17 @@ def status(
             cycles = deadlock.cycles(reports, [rank.report for rank in ranks if rank.report])
     except OSError as error:
         raise SystemExit(f"tensorwire status: cannot look for jobs: {error}") from None
-    if job is not None:  # Only now, since a cycle may lead through other jobs.
+    slow = slowness.slow_ranks([one.report for one in ranks if one.report])
+    # The last rank to reach a deadlock has waited least, but that is not the news.
+    stuck = {step.report["job"] for one in cycles for step in one.steps}
+    slow = [one for one in slow if one.job not in stuck]
+    if job is not None:  # Only now, since waits may lead through other jobs.
         chosen = choosing.jobs_matching(job, ranks)
         if not chosen:
             raise SystemExit("tensorwire status: " + "\n".join(wording.no_match(job, ranks)))
         ranks = [rank for rank in ranks if rank.job in chosen]
+        slow = [one for one in slow if one.job in chosen]
         cycles = [one for one in cycles if chosen & {step.report["job"] for step in one.steps}]
-    # The last rank to reach a deadlock has waited least, but that is not the news.
-    stuck = {step.report["job"] for one in cycles for step in one.steps}
-    slow = slowness.slow_ranks([one.report for one in ranks if one.report and one.job not in stuck])
     if not as_json:
         print(*wording.lines(ranks, cycles, slow, None if everything else _MOST_LISTED), sep="\n")
         return
