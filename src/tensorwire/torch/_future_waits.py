@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.futures import Future
+from torch.jit._builtins import _register_builtin
 
 import tensorwire as tw
 from tensorwire import lowlevel
@@ -96,7 +97,9 @@ def _block(future: Future[Any]) -> None:
         waiting = lowlevel.Waiting(requests_of(origin.flights))
         _pass_gate(future, origin.gate)
     except BaseException as error:
-        if waiting is not None and not isinstance(error, MemoryError):
+        if not isinstance(error, MemoryError):
+            # The handler may have run while the first was being made.
+            waiting = waiting or lowlevel.Waiting(requests_of(origin.flights))
             waiting.withdraw(any(a is b for a in completing.copy() for b in origin.flights))
         raise
     finally:
@@ -150,5 +153,7 @@ class _Wrappers:
 
 def apply() -> None:
     _native.Future.wait, _native.Future.then = _Wrappers.wait, _Wrappers.then
-    _native.wait = _Wrappers.jit_wait
+    # The original keeps the GIL while it waits, so nothing could complete our future.
+    _native.wait = vars(torch)["wait"] = _Wrappers.jit_wait
+    _register_builtin(_Wrappers.jit_wait, "aten::wait")  # TorchScript knows it by its identity.
     _native._collect_all = _Wrappers.collect_all  # noqa: SLF001

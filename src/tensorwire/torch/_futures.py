@@ -104,7 +104,7 @@ def after_collective(
     future = after(requests, outcome, tensors)
     if not future.done():
         _watchdog.watch(expire, timeout)
-        future.add_done_callback(lambda _: _watchdog.forget(expire))
+        future.add_done_callback(_watchdog.forgetting(expire))
     return future
 
 
@@ -133,8 +133,9 @@ class _Watchdog:
                 self._next_look = deadline
             self._deadlines[expire] = deadline
 
-    def forget(self, expire: Callable[[], None]) -> None:
-        self._deadlines.pop(expire, None)
+    def forgetting(self, expire: Callable[[], None]) -> Callable[[Any], Any]:
+        """Native, since a finished future runs it at once, and would swallow a Ctrl-C in it."""
+        return functools.partial(self._deadlines.pop, expire)
 
     def _run(self) -> None:
         while True:
@@ -143,7 +144,7 @@ class _Watchdog:
     def _look(self) -> None:
         if expire := self._overdue():
             expire()
-            self.forget(expire)
+            self._deadlines.pop(expire, None)
         else:
             self._bell.wait(self._next_look.left())
 

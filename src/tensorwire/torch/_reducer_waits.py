@@ -53,6 +53,10 @@ class _Buckets:
             _queue_callback(self.mark_all)
             self._queued_in = graph_task
 
+    def forget(self) -> None:
+        """Nothing will wait for those of a pass that failed."""
+        self._flights = []
+
     def mark_all(self) -> None:
         self._mark(self._flights)
 
@@ -105,8 +109,8 @@ class _Hook:
 
 @opaque
 class _Wrappers:
-    def register_comm_hook(self: Any, state: Any, comm_hook: Any) -> None:
-        _register_comm_hook(self, state, _Hook(comm_hook))
+    def register_comm_hook(reducer: Any, state: Any, comm_hook: Any) -> None:
+        _register_comm_hook(reducer, state, _Hook(comm_hook))
 
     # These two return a new handle on a future, which `join` and some hooks wait for.
     def run_comm_hook(self: Any, bucket: Any) -> Any:
@@ -126,9 +130,16 @@ class _Wrappers:
     def run_backward(*arguments: Any, **keywords: Any) -> Any:
         try:
             return _run_backward(*arguments, **keywords)
-        except RuntimeError as error:
-            _raise_any_interrupt(error)
+        except BaseException as error:
+            _Wrappers.end_failed_pass(error)
             raise
+
+    def end_failed_pass(error: Any) -> None:
+        _on_cpu.buckets.forget()
+        if threading.current_thread() is threading.main_thread():
+            _on_gpu.forget()
+        if isinstance(error, RuntimeError):
+            _raise_any_interrupt(error)
 
 
 def _raise_any_interrupt(error: RuntimeError) -> None:
@@ -139,7 +150,16 @@ def _raise_any_interrupt(error: RuntimeError) -> None:
         raise KeyboardInterrupt from None
 
 
+def _hide_only_its_own_frame(function: Callable[..., Any]) -> None:
+    """What a checkpoint computes again must be compiled as it was in the forward pass."""
+    frames = _native._dynamo.eval_frame
+    with suppress(AttributeError):
+        strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+        frames.set_code_exec_strategy(function.__code__, strategy)
+
+
 def apply() -> None:
+    _hide_only_its_own_frame(_Wrappers.run_backward)
     _dist._register_comm_hook = _Wrappers.register_comm_hook
     _dist.Reducer._run_comm_hook = _Wrappers.run_comm_hook
     _dist.Reducer._run_allreduce_hook = _Wrappers.run_allreduce_hook

@@ -138,7 +138,8 @@ IN_PYTHON = {
     "then": lambda: lambda: reduced().then(lambda done: done.value()).wait(),
     "wait_all": lambda: lambda: torch.futures.wait_all([reduced(), reduced()]),
     "collect_all": lambda: lambda: torch.futures.collect_all([reduced()]).then(id).wait(),
-    "jit.wait": lambda: lambda: torch.jit.wait(reduced()),
+    "jit.wait": lambda: lambda: torch.jit._wait(reduced()),
+    "torch.wait": lambda: lambda: torch.wait(reduced()),
     "a receive": lambda: lambda: dist.irecv(torch.ones(1), 1, tag=3).get_future().wait(),
     "a send": lambda: lambda: dist.isend(torch.ones(1 << 20), 1, tag=3).get_future().wait(),
     "DDP's join": joined_early,
@@ -152,7 +153,9 @@ WAITS = IN_REDUCER | IN_PYTHON
 def test_a_deadlock_through_a_future_is_named_and_ctrl_c_ends_it(side, case):
     if join(side):
         place, _ = side.hear(0), side.hear(1)
-        wait_until(lambda: status_json("--job", side.pids[0])["deadlocks"])
+        # While a callback is still on its way to its wait, the deadlock is only possible.
+        found = functools.partial(status_json, "--job", side.pids[0])
+        wait_until(lambda: any(one["certain"] for one in found()["deadlocks"]))
         text = status("--job", side.pids[0])
         assert re.search(rf"\n    waiting \S+ s at {re.escape(place)} (to|for all)", text), text
         assert re.search(r"\nDeadlock in job \w+: rank 0 -> rank 1 -> rank 0\n", text), text
@@ -288,6 +291,45 @@ def test_ctrl_c_in_backward_leaves_the_programs_own_future_alone(side):
         dist.send(torch.ones(1), 0)
 
 
+@watched(2)
+def test_the_buckets_of_a_pass_that_failed_are_no_part_of_a_later_wait(side):
+    if join(side):
+        side.hear(0)
+        waits = until_blocked(side.pids[0])
+        assert sum(one["kind"] == "collective" for one in waits) == 1
+        side.tell(1)
+        return
+    failing = trained(layers(), process_group=dist.new_group())
+    loss, other = loss_of(failing), loss_of(DDP(layers()))
+    if side.rank == 0:
+        next(failing.parameters()).register_hook(lambda _: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            loss.backward()
+        side.tell(2)
+    else:
+        side.hear(2)
+    other.backward()
+
+
+@pytest.mark.slow
+@watched(1)
+def test_the_wrappers_change_nothing_for_torchs_compilers_or_for_keywords(side):
+    if join(side):
+        return
+
+    class Sine(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: x * 2)
+        backward = staticmethod(lambda _, x: x.sin())
+
+    loss, graphs = Sine.apply(torch.ones(2, requires_grad=True)).sum(), []
+    torch.compile(lambda: loss.backward(), backend=lambda graph, _: graphs.append(graph) or graph)()
+    assert len(graphs) == 1
+    assert torch.jit._builtins._find_builtin(torch.wait) == "aten::wait"
+    model = DDP(layers())
+    dist._register_comm_hook(reducer=model.reducer, state=None, comm_hook=chained)
+    loss_of(model).backward()
+
+
 @pytest.mark.parametrize("handler", ["a flag", "ignored"])
 @pytest.mark.parametrize("case", ["DDP", "wait"])
 @watched(2)
@@ -329,14 +371,18 @@ def test_another_handler_that_raises_ends_pythons_wait_and_outlasts_the_reducers
         with pytest.raises(RuntimeError if case == "DDP" else SystemExit, match=r"\b3\b"):
             side.tell(2)
             block()
-        side.tell(1)
+        if case not in IN_REDUCER:
+            dist.send(torch.ones(1), 1)
+            side.hear(1)
     elif case in IN_REDUCER:
         side.hear(2)
         block()
     else:
-        side.hear(0)
+        # It comes behind the news. Until then, what rank 0 had posted could still serve.
+        dist.recv(torch.ones(1), 0)
         with pytest.raises(RuntimeError, match="rank 0 was interrupted"):
             block()
+        side.tell(0)
 
 
 @watched(2)
