@@ -14,6 +14,7 @@ from tensorwire._base.settings import TORCH_LENIENT
 from tensorwire._base.sha256 import digest_of_pieces
 from tensorwire._base.threads import Bell, Daemon, despite_shortage
 from tensorwire._bootstrap.interfaces import own_addresses
+from tensorwire._bootstrap.net.hosts import split_endpoint
 from tensorwire._bootstrap.peer_address import JOIN_KEYS
 from tensorwire._comm.collectives import calls as prepare
 from tensorwire._comm.collectives.arithmetic import Op
@@ -119,6 +120,7 @@ __all__ = [
     "run_collective",
     "set_fit",
     "set_version_bumps",
+    "split_endpoint",
     "start_collective",
     "stop_receiving",
     "stream_handle",

@@ -165,3 +165,49 @@ def test_jobs_of_two_launchers_form_a_group(tmp_path, first):
     ours = job(first, [*TENSORWIRE_RUN, "--replace-gloo"])
     theirs = job(1 - first, [*EXEC, sys.executable, *TORCHRUN, "--nproc-per-node=1"])
     assert finish([ours, theirs]) == ["gloo is tensorwire\n"] * 2
+
+
+@pytest.mark.slow
+def test_under_replacement_torch_reads_addresses_as_typed(tmp_path):
+    script = """
+        import os, pytest, sys
+
+        class Legacy:
+            find_module = staticmethod(lambda *_: None)
+
+        sys.meta_path.insert(1, Legacy)
+        import torch.distributed as dist
+        del sys.meta_path[1]
+
+        def only_loopback(host_name, **options):
+            assert host_name == "127.0.0.1", f"{host_name!r} would have been looked up"
+            return dist.TCPStore(host_name, **options)
+
+        sys.modules["torch.distributed.rendezvous"].TCPStore = only_loopback
+        port = os.environ["MASTER_PORT"]
+        for typed in f"127.0.0.1:{port}", "tcp://127.0.0.1", '"127.0.0.1"', "127.0.0.1\\r":
+            os.environ["MASTER_ADDR"] = typed
+            dist.init_process_group("gloo")
+            dist.destroy_process_group()
+        for typed, cause in ("node[01-04]", "not a list"), ("127.0.0.1:1", f"is not {port}"):
+            os.environ["MASTER_ADDR"] = typed
+            with pytest.raises(ValueError, match=f"MASTER_ADDR=.*{cause}"):
+                dist.init_process_group("gloo")
+        with pytest.raises(RuntimeError, match="the host .* not expanded"):
+            dist.init_process_group("gloo", f"tcp://$head:{port}", rank=0, world_size=1)
+    """
+    output(tmp_path, [*TENSORWIRE_RUN, "--replace-gloo"], script)
+
+
+@pytest.mark.slow
+def test_gloo_is_replaced_even_if_torch_was_imported_before_our_hook(tmp_path):
+    """As by a .pth file. Under -S the program does Python's start-up itself."""
+    script = """
+        import torch.distributed as dist, sitecustomize
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        print(dist.group.WORLD.name())
+    """
+    path = os.pathsep.join(filter(None, sys.path))
+    assert (
+        output(tmp_path, [*EXEC, sys.executable, "-S"], script, PYTHONPATH=path) == "tensorwire\n"
+    )

@@ -3,12 +3,17 @@
 It acts only once the program has imported torch: a script may set variables before it does so.
 """
 
+import functools
 import importlib.machinery
 import importlib.util
 import os
 import sys
 from collections.abc import Sequence
 from types import ModuleType
+
+
+class _AddressError(ValueError, RuntimeError):
+    """Ours are a `ValueError`, and torch's would have been a `RuntimeError` in the end."""
 
 
 class _AfterTorch:
@@ -20,6 +25,7 @@ class _AfterTorch:
         if name != "torch":
             return None
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        later = [finder for finder in later if hasattr(finder, "find_spec")]
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
         if spec is not None and spec.loader is not None:
             load = spec.loader.exec_module
@@ -39,6 +45,28 @@ def _replace_gloo() -> None:
         print(f"{sys.executable} has no tensorwire, so it keeps gloo", file=sys.stderr)
     else:
         importlib.import_module("tensorwire.torch._replace_gloo").install()
+        _read_addresses_as_typed()
+
+
+def _read_addresses_as_typed() -> None:
+    """Torch takes any text for a host's name, and tries to reach it until its timeout."""
+    from tensorwire.lowlevel import split_endpoint
+
+    rendezvous = vars(importlib.import_module("torch.distributed.rendezvous"))
+    create = rendezvous["_create_c10d_store"]
+
+    @functools.wraps(create)
+    def create_store(hostname: str, port: int, *args: object, **kwargs: object) -> object:
+        try:
+            host, its_port = split_endpoint(hostname)
+            if its_port not in (None, port):
+                raise ValueError(f"its port is not {port}")
+        except ValueError as error:
+            named = "MASTER_ADDR=" if hostname == os.environ.get("MASTER_ADDR") else "the host "
+            raise _AddressError(f"{named}{hostname!r} is not valid: {error}") from None
+        return create(host, port, *args, **kwargs)
+
+    rendezvous["_create_c10d_store"] = create_store
 
 
 def _run_the_hidden_sitecustomize() -> None:
@@ -52,5 +80,8 @@ def _run_the_hidden_sitecustomize() -> None:
 
 
 if __name__ == "sitecustomize":
-    sys.meta_path.insert(0, _AfterTorch())
+    if "torch" in sys.modules:  # A .pth file has imported it.
+        _replace_gloo()
+    else:
+        sys.meta_path.insert(0, _AfterTorch())
     _run_the_hidden_sitecustomize()
