@@ -38,10 +38,10 @@ def after(
     future = held[0].then(lambda _: outcome())
     held.append(future)  # Its work refers to it weakly, and must find it while it is pending.
     flight = pending.copy()
-    _future_waits.follow(future, [flight])
     _pull_after(pending, held, flight)
     _future_waits.note_flight(flight)
-    _reducer_waits.note_if_bucket(flight, tensors)
+    if not _reducer_waits.note_if_bucket(flight, tensors):  # Else Python never sees the future.
+        _future_waits.follow(future, [flight])
     return future
 
 

@@ -84,15 +84,16 @@ def _add(flights: Sequence[Flight], tensors: Sequence[torch.Tensor]) -> None:
         (_on_gpu if any(x.is_cuda for x in tensors) else _on_cpu.buckets).add(flights, graph_task)
 
 
-def note_if_bucket(flight: Flight, tensors: Sequence[torch.Tensor]) -> None:
+def note_if_bucket(flight: Flight, tensors: Sequence[torch.Tensor]) -> bool:
     """Without a hook in Python, the reducer asks for its futures straight from the engine."""
     if _native._current_graph_task_id() == -1:
-        return
+        return False
     frame: FrameType | None = sys._getframe(1)
     while frame and frame.f_globals.get("__package__") in (__package__, "torch._dynamo"):
         frame = frame.f_back
-    if frame is None or frame.f_code is _run_backward.__code__:
+    if is_bucket := frame is None or frame.f_code is _run_backward.__code__:
         _add([flight], tensors)
+    return is_bucket
 
 
 @opaque

@@ -37,7 +37,8 @@ def test_it_sets_only_the_path_and_only_once(tensorwire):
         SHOW_ENVIRONMENT, env=clean_environment(COLUMNS=200), timeout=DEADLINE
     )
     assert json.loads(tensorwire("exec", *SHOW_ENVIRONMENT).stdout) == json.loads(plain)
-    nested = tensorwire(*REPLACE, sys.executable, "-m", "tensorwire", *REPLACE, *SHOW_ENVIRONMENT)
+    inner = ("-m", "tensorwire", "exec", "--replace_gloo")
+    nested = tensorwire(*REPLACE, sys.executable, *inner, *SHOW_ENVIRONMENT)
     assert json.loads(nested.stdout) == json.loads(plain) | replacement.variables()
 
 

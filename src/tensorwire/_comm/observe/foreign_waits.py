@@ -1,5 +1,6 @@
 """Waits for requests that happen outside our calls, such as on a torch future."""
 
+import _signal  # type: ignore[import-not-found]
 import itertools
 import os
 import signal
@@ -77,7 +78,8 @@ def _all() -> list[tuple[int, Waiting]]:
 def _can_relay_to(thread: int) -> bool:
     """Only of Python's default handler is it known that it will raise."""
     is_main = thread == threading.main_thread().ident
-    if is_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+    # `signal.getsignal` tries to make an enum of it, which costs more than all the rest of a wait.
+    if is_main and _signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         with suppress(RuntimeError):  # Without a thread to spare, the wait must still happen.
             return _interrupter.get() is not None
     return False

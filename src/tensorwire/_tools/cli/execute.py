@@ -8,7 +8,10 @@ from typing import Annotated
 
 import typer
 
-PARSING = {"allow_interspersed_args": False}
+PARSING = {
+    "allow_interspersed_args": False,
+    "token_normalize_func": lambda name: name.replace("_", "-"),
+}
 
 
 def execute(
