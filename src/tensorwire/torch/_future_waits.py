@@ -8,7 +8,7 @@ wrapper leaves any future that does not come from us to the original.
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -113,6 +113,20 @@ def _pass_gate(future: Future[Any], gate: Any) -> None:
             gate.release()
 
 
+def _running(
+    callback: Callable[[Any], Any], interrupts: list[BaseException]
+) -> Generator[Any, Any, None]:
+    """A generator resumes inside its `try`. A function could be interrupted before it got there."""
+    caller = threading.get_ident()
+    try:
+        yield callback((yield None))
+    except (KeyboardInterrupt, SystemExit) as error:
+        # A finished future calls it at once, and torch would keep this from the program.
+        if threading.get_ident() == caller:
+            interrupts.append(error)
+        raise
+
+
 @opaque
 class _Wrappers:
     def wait(self: Any) -> Any:
@@ -127,18 +141,9 @@ class _Wrappers:
         origin = _origin_of(self)
         if origin is None or not callable(callback):
             return _then(self, callback)
-        caller, interrupts = threading.get_ident(), list[BaseException]()
-
-        def run(parent: Any) -> Any:
-            try:
-                return callback(parent)
-            except (KeyboardInterrupt, SystemExit) as error:
-                # A finished future calls it at once, and torch would keep this from the program.
-                if threading.get_ident() == caller:
-                    interrupts.append(error)
-                raise
-
-        child = _then(self, run)
+        interrupts = list[BaseException]()
+        next(run := _running(callback, interrupts))
+        child = _then(self, run.send)
         if interrupts:
             raise interrupts.pop()
         follow(child, origin.flights)

@@ -51,6 +51,7 @@ def _finished(future: Future[Any], outcome: Callable[[], T]) -> Future[T]:
         value = outcome()
     except Exception as error:
         future.set_result(None)
+        _future_waits.follow(future, ())
         return future.then(functools.partial(_raise, error))
     future.set_result(value)
     return future

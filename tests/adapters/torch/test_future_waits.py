@@ -5,6 +5,8 @@ The last process of each test is in no group. It looks at the others, and signal
 
 import ctypes
 import functools
+import itertools
+import operator
 import os
 import re
 import signal
@@ -431,7 +433,7 @@ def test_ctrl_c_is_not_lost_when_the_reducer_reads_a_finished_bucket(side):
     model = trained(layers())
     loss = loss_of(model)
     # Native, so that the handler is still due when the reducer's own callback begins.
-    send = functools.partial(ctypes.CDLL(None).kill, os.getpid(), signal.SIGINT.value)
+    send = functools.partial(ctypes.CDLL(None)["raise"], signal.SIGINT.value)
     queue = torch.autograd.Variable._execution_engine.queue_callback
     next(model.parameters()).register_hook(lambda _: queue(send))
     with pytest.raises(KeyboardInterrupt):
@@ -454,6 +456,19 @@ def test_ctrl_c_is_not_lost_in_the_callback_of_a_finished_future(side):
         side.tell(1)
     else:
         side.hear(0)
+
+
+@watched(1)
+def test_ctrl_c_is_not_lost_as_such_a_callback_begins(side):
+    if join(side):
+        return
+    future, waits = reduced(), sys.modules["tensorwire.torch._future_waits"]
+    future.wait()
+    then, send = waits._then, (ctypes.CDLL(None)["raise"], signal.SIGINT.value)
+    # No Python runs between the signal and the callback.
+    waits._then = lambda *given: [*itertools.starmap(operator.call, [send, (then, *given)])][1]
+    with pytest.raises(KeyboardInterrupt):
+        future.then(id)
 
 
 @watched(3)
