@@ -16,13 +16,13 @@ from tensorwire._base.threads import Bell, Daemon, despite_shortage
 from tensorwire._bootstrap.interfaces import own_addresses
 from tensorwire._bootstrap.net.hosts import split_endpoint
 from tensorwire._bootstrap.peer_address import JOIN_KEYS
+from tensorwire._comm.callbacks import call_when_done
 from tensorwire._comm.collectives import calls as prepare
 from tensorwire._comm.collectives.arithmetic import Op
 from tensorwire._comm.collectives.methods import Collectives as _Collectives
 from tensorwire._comm.collectives.parts import Split
 from tensorwire._comm.communicator import Communicator as _Communicator
 from tensorwire._comm.communicator import init_on
-from tensorwire._comm.completion import call_when_done
 from tensorwire._comm.copying import copy_tree
 from tensorwire._comm.observe.foreign_waits import Waiting
 from tensorwire._core import Fit

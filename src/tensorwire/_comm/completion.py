@@ -3,11 +3,9 @@
 import functools
 import itertools
 import select
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tensorwire._base import threads
 from tensorwire._base.deadline import Deadline
 from tensorwire._core import Notifier, Request, foreign_wait
 
@@ -24,6 +22,13 @@ class Watcher:
 
     def fileno(self) -> int:
         return self._notifier.fileno()
+
+    def requests(self) -> list[Request[Any]]:
+        """Those whose callbacks have not returned."""
+        return [request for request, _ in [*self._watched.values()]]
+
+    def load(self) -> int:
+        return len(self._watched)
 
     def watch(self, request: Request[Any], callback: Callable[[], object]) -> int:
         """If an interrupt ends `callback`, or comes just after it, it is run again."""
@@ -91,37 +96,3 @@ def wait_across(requests: Sequence[Request[Any]], for_any: bool, seconds: float 
     finally:
         counted.end()
         watcher.unwatch_all()
-
-
-def _serve(watcher: Watcher) -> None:
-    while True:
-        watcher.wait()
-        watcher.run_callbacks()
-
-
-def _start_callback_thread() -> tuple[Watcher, int]:
-    watcher = Watcher()
-    serve = functools.partial(threads.despite_shortage, _serve, watcher)
-    thread = threads.Daemon("tensorwire-callbacks", serve)
-    thread.start()
-    return watcher, thread.ident or 0
-
-
-_shared_watcher = threads.OnePerProcess(_start_callback_thread)
-
-
-def callback_thread() -> int:
-    """The id of the thread that `call_when_done` uses, or 0."""
-    return _shared_watcher.started[1] if _shared_watcher.started else 0
-
-
-def call_when_done(request: Request[Any], callback: Callable[[], object]) -> None:
-    """Run `callback` on a shared thread once the request has finished, failed or been cancelled."""
-
-    def run() -> None:
-        try:
-            callback()
-        except Exception:  # One faulty callback must not strand the others.
-            sys.excepthook(*sys.exc_info())
-
-    _shared_watcher.get()[0].watch(request, run)

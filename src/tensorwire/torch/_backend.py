@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 import tensorwire as tw
 from tensorwire.torch import _kernels, _mixed, _patches
-from tensorwire.torch._group import NAME, Group, Identity
+from tensorwire.torch._group import NAME, Group, Identity, join
 
 _HASHED_NAME = re.compile("[0-9a-f]{40}")
 
@@ -45,10 +45,5 @@ def _join(options: Any) -> tw.Communicator:
         # The name of a group that only its members make depends on what other groups each is in.
         name = "torch" if _HASHED_NAME.fullmatch(options.group_id) else name
         return world._comm.group(options.global_ranks_in_group, name)
-    return tw.init(
-        options.group_rank,
-        options.group_size,
-        options.store,
-        name=name,
-        timeout=options.timeout.total_seconds(),
-    )
+    timeout = options.timeout.total_seconds()
+    return join(options.store, options.group_rank, options.group_size, name, timeout)

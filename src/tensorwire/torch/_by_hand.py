@@ -18,12 +18,11 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import Backend, ProcessGroupGloo, Store, _ProcessGroupWrapper
 
-import tensorwire as tw
 from tensorwire.lowlevel import close_when_dropped
 from tensorwire.torch import _boxed_ops, _kernels, _operators
 from tensorwire.torch._backend_object import BackendObject
 from tensorwire.torch._calls import CALLS
-from tensorwire.torch._group import Group, Identity
+from tensorwire.torch._group import Group, Identity, join
 from tensorwire.torch._mixed import device_type
 
 RECONFIGURED = "in a group that can be reconfigured"
@@ -115,7 +114,7 @@ def _build(
         return None
     timeout = options._timeout if options else timeout or dist.constants.default_pg_timeout
     limit = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
-    comm = tw.init(int(rank), int(size), store, name="torch-gloo", timeout=limit)
+    comm = join(store, int(rank), int(size), "torch-gloo", limit)
     group = Group(comm, Identity(options.group_name if options else "", store, limit, _DEVICES))
     group._options = options
     group._stand_in_for("gloo")

@@ -9,6 +9,7 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Generator, Iterable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -38,8 +39,16 @@ class _Origin(NamedTuple):
 _FINISHED = _Origin((), None)
 _origins: "dict[weakref.ref[Future[Any]], _Origin]" = {}
 _thread = threading.local()
-completing: list[Flight] = []
-"""The flight whose callbacks are running, or ran last."""
+
+
+class Completing(NamedTuple):
+    flight: Flight
+    depth: int
+    """One more than that of the callback which made its future, if any did."""
+
+
+completing: dict[int, Completing] = {}
+"""What each thread is running the callbacks of."""
 
 
 def follow(future: Future[Any], flights: Iterable[Flight]) -> None:
@@ -94,17 +103,27 @@ def _block(future: Future[Any]) -> None:
         return
     waiting = None
     try:
+        if threading.get_ident() in completing:
+            _wait_in_a_callback(requests_of(origin.flights))
         waiting = lowlevel.Waiting(requests_of(origin.flights))
         _pass_gate(future, origin.gate)
     except BaseException as error:
         if not isinstance(error, MemoryError):
             # The handler may have run while the first was being made.
             waiting = waiting or lowlevel.Waiting(requests_of(origin.flights))
-            waiting.withdraw(any(a is b for a in completing.copy() for b in origin.flights))
+            running = [one.flight for one in completing.copy().values()]
+            waiting.withdraw(any(a is b for a in running for b in origin.flights))
         raise
     finally:
         if waiting is not None:
             waiting.end()
+
+
+def _wait_in_a_callback(requests: list[tw.Request[Any]]) -> None:
+    """As a call of ours, this is seen and ended with the waits that the callback holds up."""
+    for request in requests:
+        with suppress(RuntimeError):  # The future has the error.
+            request.wait(None)
 
 
 def _pass_gate(future: Future[Any], gate: Any) -> None:

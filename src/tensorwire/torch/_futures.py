@@ -3,6 +3,7 @@
 import functools
 import os
 import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar
 
@@ -13,20 +14,25 @@ import tensorwire as tw
 from tensorwire import lowlevel
 from tensorwire.lowlevel import Bell, Daemon, Deadline, despite_shortage
 from tensorwire.torch import _future_waits, _reducer_waits
-from tensorwire.torch._future_waits import Flight
+from tensorwire.torch._future_waits import Completing
 
 T = TypeVar("T")
 _EXIT_SECONDS = 10
 
-_thread = threading.local()
-_completing = lowlevel.new_lock()
 _exiting = threading.Event()
 
 
 def after(
-    requests: Sequence[tw.Request[Any]], outcome: Callable[[], T], tensors: Sequence[Tensor]
+    requests: Sequence[tw.Request[Any]],
+    outcome: Callable[[], T],
+    tensors: Sequence[Tensor],
+    group: object = None,
 ) -> Future[T]:
-    """A future for what `outcome` returns or raises, once all of `requests` are done."""
+    """A future for what `outcome` returns or raises, once all of `requests` are done.
+
+    A group's futures complete in order, on a thread of their own. Hooks such as PowerSGD make and
+    wait for a future inside another's callback, so those have a further one.
+    """
     # Torch orders the streams of its callbacks and waiters only on the GPUs that it is told of.
     held: list[Future[Any]] = [Future(devices=[*{x.device for x in tensors if x.is_cuda}])]
     pending = [request for request in requests if not request.done()]
@@ -38,7 +44,8 @@ def after(
     future = held[0].then(lambda _: outcome())
     held.append(future)  # Its work refers to it weakly, and must find it while it is pending.
     flight = pending.copy()
-    _pull_after(pending, held, flight)
+    outer = _future_waits.completing.get(threading.get_ident())
+    _pull_after(pending, held, Completing(flight, outer.depth + 1 if outer else 0), id(group))
     _future_waits.note_flight(flight)
     if not _reducer_waits.note_if_bucket(flight, tensors):  # Else Python never sees the future.
         _future_waits.follow(future, [flight])
@@ -61,48 +68,50 @@ def _raise(error: Exception, _: object) -> NoReturn:
     raise error
 
 
-def _pull_after(pending: list[tw.Request[Any]], held: list[Future[Any]], flight: Flight) -> None:
+def _pull_after(
+    pending: list[tw.Request[Any]], held: list[Future[Any]], what: Completing, group: int
+) -> None:
     """It watches the last first, since the others are nearly always done by then."""
 
     def go_on() -> None:
         rest = [request for request in pending[:-1] if not request.done()]
-        _pull_after(rest, held, flight) if rest else _pull(held, flight)
+        _pull_after(rest, held, what, group) if rest else _pull(held, what)
 
-    lowlevel.call_when_done(pending[-1], lambda: despite_shortage(go_on))
+    lowlevel.call_when_done(pending[-1], lambda: despite_shortage(go_on), (group, what.depth))
 
 
-def _pull(held: list[Future[Any]], flight: Flight) -> None:
-    """Completes the first future, and empties the lists so that all are freed under the lock."""
-    _thread.runs_callbacks = True
-    with _completing:
+def _pull(held: list[Future[Any]], what: Completing) -> None:
+    """Completes the first future, and empties the lists so that all are freed before an exit."""
+    thread = threading.get_ident()
+    _future_waits.completing[thread] = what
+    try:
         if not _exiting.is_set():
-            _future_waits.completing[:] = [flight]
             held[0].set_result(None)
             held.clear()
-            flight.clear()
+            what.flight.clear()
+    finally:
+        del _future_waits.completing[thread]
 
 
 @lowlevel.after_closing_at_exit
 def _stop_completing() -> None:
     """A daemon thread that is inside torch's C++ when Python ends aborts the process."""
     _exiting.set()
-    if _completing.acquire(timeout=_EXIT_SECONDS):
-        _completing.release()
+    deadline = Deadline(_EXIT_SECONDS)
+    while _future_waits.completing and not deadline.has_passed():
+        time.sleep(0.001)
 
 
 def after_collective(
     requests: Sequence[tw.Request[Any]],
     outcome: Callable[[], T],
     tensors: Sequence[Tensor],
+    group: object,
     timeout: float,
     expire: Callable[[], None],
 ) -> Future[T]:
     """The same, but `expire` is called if any is still running after `timeout` seconds."""
-    if getattr(_thread, "runs_callbacks", False):
-        # Hooks such as PowerSGD wait for a future inside another's callback. That occupies the
-        # thread that would complete it, so `outcome` does the waiting now.
-        return after([], outcome, tensors)
-    future = after(requests, outcome, tensors)
+    future = after(requests, outcome, tensors, group)
     if not future.done():
         _watchdog.watch(expire, timeout)
         future.add_done_callback(_watchdog.forgetting(expire))
@@ -159,5 +168,6 @@ class _Watchdog:
 
 
 _watchdog = _Watchdog()
+os.register_at_fork(after_in_child=_future_waits.completing.clear)
 _future_waits.apply()
 _reducer_waits.apply()

@@ -42,6 +42,14 @@ class Identity(NamedTuple):
     global_ranks: Sequence[int] = ()
 
 
+def join(store: Store, rank: int, size: int, name: str, timeout: float) -> tw.Communicator:
+    try:
+        return tw.init(rank, size, store, name=name, timeout=timeout)
+    except tw.TimeoutError as error:
+        error.add_note("A rank that uses gloo itself never comes. Every member needs tensorwire.")
+        raise
+
+
 class Group(dist.ProcessGroup):
     use_pg_for_symm_mem_rendezvous = False
     supports_abort_hooks = supports_reconfigure = supports_window = False
@@ -84,7 +92,7 @@ class Group(dist.ProcessGroup):
                 if request.status is not None:
                     return _SENT
                 try:
-                    return Transfer(SEND, request, [], self._runner.timeout)
+                    return Transfer(SEND, request, [], self._runner.timeout, self._comm)
                 except MemoryError:
                     if request.cancel():
                         raise
@@ -101,9 +109,9 @@ class Group(dist.ProcessGroup):
             and not _allow_inflight_collective_as_graph_input()
         ):
             runner = self._runner
-            work = Transfer(RECV, NOT_YET, [*tensors], runner.timeout)
+            work = Transfer(RECV, NOT_YET, [*tensors], runner.timeout, runner.comm)
             try:
-                work._request = self._comm.irecv_into(tensors[0], srcRank, tag)
+                work._request = runner.comm.irecv_into(tensors[0], srcRank, tag)
             except (ValueError, TypeError):
                 pass
             else:
@@ -176,7 +184,7 @@ class Group(dist.ProcessGroup):
 
     def _merged(self, store: Store, rank: int, size: int, timeout: timedelta, name: str) -> "Group":
         limit = seconds(timeout) or self._runner.timeout
-        comm = tw.init(rank, size, store, name="torch-merged", timeout=limit)
+        comm = join(store, rank, size, "torch-merged", limit)
         group = self._derived(comm, Identity(name, store, limit, self._identity.devices))
         lowlevel.close_when_dropped(comm, group)
         return group

@@ -1,26 +1,46 @@
-"""The functions of `torch.distributed` that pass over a Python backend by its name or its type.
+"""The functions of `torch.distributed` that pass over a Python backend, or hang on a typing error.
 
-Each replacement leaves every group that is not ours to the original.
+Each replacement leaves every group that is not ours, and every clean address, to the original.
 """
 
 import functools
+import importlib
+import os
 from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
+from tensorwire.lowlevel import split_endpoint
+from tensorwire.torch._errors import ArgumentValueError
 from tensorwire.torch._group import Group
 from tensorwire.torch._mixed import MixedGroup
 
 _torchs_monitored_barrier = c10d.monitored_barrier
+_rendezvous = vars(importlib.import_module("torch.distributed.rendezvous"))
+_torchs_create_store = _rendezvous["_create_c10d_store"]
 
 
 def apply() -> None:
     dist.monitored_barrier = c10d.monitored_barrier = _monitored_barrier
     dist.batch_isend_irecv = _batch_isend_irecv
+    _rendezvous["_create_c10d_store"] = _create_store
     if attach := getattr(c10d, "_maybe_attach_flight_recorder", None):
         vars(c10d)[attach.__name__] = functools.partial(_attach_flight_recorder, attach)
+
+
+@functools.wraps(_torchs_create_store)
+def _create_store(hostname: str, port: int, *args: Any, **kwargs: Any) -> Any:
+    """The original takes any text for a host's name, and tries to reach it until its timeout."""
+    try:
+        host, its_port = split_endpoint(hostname)
+        if its_port not in (None, port):
+            raise ValueError(f"its port is not {port}")
+    except ValueError as error:
+        named = "MASTER_ADDR=" if hostname == os.environ.get("MASTER_ADDR") else "the host "
+        raise ArgumentValueError(f"{named}{hostname!r} is not valid: {error}") from None
+    return _torchs_create_store(host, port, *args, **kwargs)
 
 
 def _attach_flight_recorder(attach: Any, group: dist.ProcessGroup, *args: Any) -> None:

@@ -76,7 +76,7 @@ class Runner:
                     requests: list[Any] = [None] * len(steps)
                     for index, arguments in enumerate(steps):
                         requests[index], has_begun = method.starting(comm, *arguments), True
-                    work = Collective(kind, requests, results, timeout, self.size)
+                    work = Collective(kind, requests, results, timeout, comm)
                     if _allow_inflight_collective_as_graph_input():
                         work.register()
             if kind.bumps_versions and not options.defers_bumps:

@@ -22,7 +22,7 @@ NOT_YET: Any = None
 
 def send(runner: Runner, xs: list[Tensor], peer: int, tag: int, _: Options) -> dist.Work:
     with profiled(SEND.name):
-        work = Transfer(SEND, NOT_YET, [], runner.timeout)
+        work = Transfer(SEND, NOT_YET, [], runner.timeout, runner.comm)
         work._request = runner.comm.isend(only(xs), peer, tag)
     runner.transfers += 1
     return work
@@ -30,7 +30,9 @@ def send(runner: Runner, xs: list[Tensor], peer: int, tag: int, _: Options) -> d
 
 def recv(runner: Runner, outs: list[Tensor], peer: Any, tag: int, _: Options) -> dist.Work:
     with profiled(RECV.name):
-        work = Transfer(_RECV_FROM_ANY if peer is tw.ANY else RECV, NOT_YET, outs, runner.timeout)
+        work = Transfer(
+            _RECV_FROM_ANY if peer is tw.ANY else RECV, NOT_YET, outs, runner.timeout, runner.comm
+        )
         work._request = runner.comm.irecv_into(only(outs), peer, tag)
     runner.transfers += 1
     if _allow_inflight_collective_as_graph_input():

@@ -99,10 +99,16 @@ class Transfer(_Work):
     _is_registered = False
 
     def __init__(
-        self, kind: Kind, request: tw.Request[Any], tensors: list[Tensor], timeout: float
+        self,
+        kind: Kind,
+        request: tw.Request[Any],
+        tensors: list[Tensor],
+        timeout: float,
+        comm: tw.Communicator,
     ) -> None:
         _init_work(self)
         self._kind = kind
+        self._comm = comm
         self._request = request
         self._tensors = tensors
         self._timeout = timeout
@@ -177,7 +183,7 @@ class Transfer(_Work):
         return future
 
     def _new_future(self) -> Future[list[Tensor]]:
-        return _futures.after([self._request], self._value, self._tensors)
+        return _futures.after([self._request], self._value, self._tensors, self._comm)
 
 
 def _with_advice(error: tw.MismatchError) -> tw.MismatchError:
@@ -203,10 +209,10 @@ class Collective(Transfer):
         requests: list[tw.Request[Any]],
         tensors: list[Tensor],
         timeout: float,
-        size: int,
+        comm: tw.Communicator,
     ) -> None:
         _init_work(self)
-        self._kind, self._size = kind, size
+        self._kind, self._comm, self._size = kind, comm, comm.size
         self._requests, self._request = requests, requests[-1]
         self._tensors = tensors
         self._timeout = timeout
@@ -239,7 +245,7 @@ class Collective(Transfer):
 
     def _new_future(self) -> Future[list[Tensor]]:
         return _futures.after_collective(
-            self._requests, self._value, self._tensors, self._timeout, self._expire
+            self._requests, self._value, self._tensors, self._comm, self._timeout, self._expire
         )
 
     def _expire(self) -> None:

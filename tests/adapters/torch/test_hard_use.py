@@ -2,8 +2,10 @@
 
 import gc
 import sys
+import threading
 import weakref
 from datetime import timedelta
+from functools import partial
 
 import pytest
 from support.children import wait_until
@@ -255,3 +257,49 @@ def use_the_list_again(place):
 
 def test_a_call_does_not_keep_the_callers_list(as_on_gloo):
     assert as_on_gloo(2, use_the_list_again)[0] == [[[2, 2], [2, 2], [0, 0]]] * 2
+
+
+def reduce_again_in_callbacks(place):
+    groups = [dist.new_group(), dist.new_group()]
+    started = [threading.Event(), threading.Event()]
+
+    def again(number, _):
+        started[number].set()
+        assert started[1 - number].wait(30), "the other group's callback is held up"
+        for _ in range(3):
+            dist.all_reduce(
+                x := torch.ones(1), group=groups[number], async_op=True
+            ).get_future().wait()
+        return x.item()
+
+    if place.rank == 1:
+        place.meet()
+    futures = [dist.barrier(group, async_op=True).get_future() for group in groups]
+    if place.rank == 1:
+        return [dist.all_reduce(torch.ones(1), group=group) for group in groups for _ in range(3)]
+    futures = [future.then(partial(again, number)) for number, future in enumerate(futures)]
+    place.meet()
+    return [future.wait() for future in futures]
+
+
+def test_a_callback_that_blocks_holds_up_no_other_group(as_on_gloo):
+    assert as_on_gloo(2, reduce_again_in_callbacks)[0] == [2, 2]
+
+
+def start_in_a_callback(place):
+    x = torch.ones(1)
+    if place.rank == 1:
+        place.meet()
+        dist.barrier()
+        place.meet()
+        return dist.all_reduce(x)
+    first = dist.barrier(async_op=True).get_future()
+    second = first.then(lambda _: [dist.all_reduce(x, async_op=True).get_future()])
+    place.meet()
+    [started] = second.wait()
+    place.meet()
+    return started.wait()[0].item()
+
+
+def test_a_callback_may_start_a_collective_and_leave_it(as_on_gloo):
+    assert as_on_gloo(2, start_in_a_callback)[0] == 2

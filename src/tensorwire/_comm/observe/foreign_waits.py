@@ -12,11 +12,11 @@ from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensorwire import _core
 from tensorwire._base import threads
-from tensorwire._comm.completion import callback_thread
+from tensorwire._comm.callbacks import callback_threads
 
 _PACKAGE = os.path.dirname(_core.__file__) + os.sep
 _RETRY_SECONDS = 0.005
@@ -42,6 +42,7 @@ class Waiting:
         self._thread = thread or threading.get_ident()
         self._inside = inside
         self._since_ns = time.monotonic_ns()
+        self._requests = requests = [*requests]
         token = next(_tokens)
         relays = inside is not None and _can_relay_to(self._thread)
         self._native = _core.foreign_wait(requests, token, relays)
@@ -52,8 +53,12 @@ class Waiting:
     def withdraw(self, with_callback: bool = False) -> None:
         """As Ctrl-C does to a blocking call, so it waits for those that have committed."""
         # Again and again, since a receive returns to waiting if its sender withdraws.
-        while not self._native.withdraw(callback_thread() if with_callback else 0):
+        while not self._try_to_withdraw(with_callback):
             time.sleep(_RETRY_SECONDS)
+
+    def _try_to_withdraw(self, with_callback: bool) -> bool:
+        blocked = callback_threads(self._requests) if with_callback else []
+        return [self._native.withdraw(thread) for thread in blocked or [0]][-1]
 
     def _is_blocked(self) -> bool:
         if self._native.has_ended():
@@ -66,9 +71,20 @@ class Waiting:
         return frame is not None and frame.f_code is self._inside
 
 
-def blocked_threads() -> dict[int, tuple[int, int]]:
-    """For each token, the thread that is blocked and since when."""
-    return {token: (one._thread, one._since_ns) for token, one in _all() if one._is_blocked()}
+class Blocked(NamedTuple):
+    thread: int
+    since_ns: int
+    behind: list[int]
+    """The threads whose callbacks hold it up if they block."""
+
+
+def blocked_threads() -> dict[int, Blocked]:
+    """By token."""
+    return {
+        token: Blocked(one._thread, one._since_ns, callback_threads(one._requests))
+        for token, one in _all()
+        if one._is_blocked()
+    }
 
 
 def _all() -> list[tuple[int, Waiting]]:
@@ -113,5 +129,5 @@ def _withdraw(token: int) -> bool:
     one = ref() if (ref := _waits.get(token)) else None
     if one is None or one._native.has_ended():
         return False
-    one._native.withdraw(callback_thread())
+    one._try_to_withdraw(True)
     return True

@@ -11,8 +11,9 @@ from typing import Any, TypedDict
 
 from tensorwire import _core
 from tensorwire._base import sha256
-from tensorwire._comm.completion import Watcher, callback_thread
-from tensorwire._comm.observe.foreign_waits import blocked_threads
+from tensorwire._comm.callbacks import callback_threads
+from tensorwire._comm.completion import Watcher
+from tensorwire._comm.observe.foreign_waits import Blocked, blocked_threads
 from tensorwire._core import Endpoint, Pending, Unmatched
 
 FORMAT = 2
@@ -171,11 +172,10 @@ def _envelope(item: Pending | Unmatched) -> Envelope:
     }
 
 
-def _waits(one: Pending, foreign: dict[int, tuple[int, int]], now_ns: int) -> Sequence[Wait | None]:
-    # Futures complete on one thread, so a callback that blocks holds up whoever waits for any.
-    in_callback = one.thread != 0 and one.thread == callback_thread()
-    tokens = foreign if in_callback else one.foreign_waits
-    since = dict(foreign[token] for token in sorted(tokens, reverse=True) if token in foreign)
+def _waits(one: Pending, foreign: dict[int, Blocked], now_ns: int) -> Sequence[Wait | None]:
+    behind = [token for token, blocked in foreign.items() if one.thread in blocked.behind]
+    tokens = sorted({*behind, *one.foreign_waits} & {*foreign}, reverse=True)
+    since = {foreign[token].thread: foreign[token].since_ns for token in tokens}
     waits = [_wait(thread, since[thread], now_ns, False, True) for thread in since]
     if one.thread:
         waits.append(_wait(one.thread, one.since_ns, now_ns, one.for_any, False))
@@ -219,7 +219,7 @@ def _threads(own_threads: Collection[int]) -> list[Thread]:
 
 
 def _runs_the_program(ident: int, name: str, frame: FrameType) -> bool:
-    if ident == callback_thread():
+    if ident in callback_threads():
         return frame.f_code is not Watcher.wait.__code__
     return not name.startswith("tensorwire-")
 

@@ -3,17 +3,12 @@
 It acts only once the program has imported torch: a script may set variables before it does so.
 """
 
-import functools
 import importlib.machinery
 import importlib.util
 import os
 import sys
 from collections.abc import Sequence
 from types import ModuleType
-
-
-class _AddressError(ValueError, RuntimeError):
-    """Ours are a `ValueError`, and torch's would have been a `RuntimeError` in the end."""
 
 
 class _AfterTorch:
@@ -45,28 +40,6 @@ def _replace_gloo() -> None:
         print(f"{sys.executable} has no tensorwire, so it keeps gloo", file=sys.stderr)
     else:
         importlib.import_module("tensorwire.torch._replace_gloo").install()
-        _read_addresses_as_typed()
-
-
-def _read_addresses_as_typed() -> None:
-    """Torch takes any text for a host's name, and tries to reach it until its timeout."""
-    from tensorwire.lowlevel import split_endpoint
-
-    rendezvous = vars(importlib.import_module("torch.distributed.rendezvous"))
-    create = rendezvous["_create_c10d_store"]
-
-    @functools.wraps(create)
-    def create_store(hostname: str, port: int, *args: object, **kwargs: object) -> object:
-        try:
-            host, its_port = split_endpoint(hostname)
-            if its_port not in (None, port):
-                raise ValueError(f"its port is not {port}")
-        except ValueError as error:
-            named = "MASTER_ADDR=" if hostname == os.environ.get("MASTER_ADDR") else "the host "
-            raise _AddressError(f"{named}{hostname!r} is not valid: {error}") from None
-        return create(host, port, *args, **kwargs)
-
-    rendezvous["_create_c10d_store"] = create_store
 
 
 def _run_the_hidden_sitecustomize() -> None:
