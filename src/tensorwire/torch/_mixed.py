@@ -48,9 +48,10 @@ def _create_backend(name: str, device: str, options: Any, backend_options: Any) 
         if not plugin.extended_api:
             return plugin.creator_fn(*place, options.timeout)
         theirs = type(options)()
-        theirs.store, theirs.group_rank, theirs.group_size = place
-        theirs.timeout, theirs.group_id = options.timeout, options.group_id
-        theirs.global_ranks_in_group = options.global_ranks_in_group
+        for field, member in vars(type(options)).items():
+            if isinstance(member, property) and (value := getattr(options, field)) is not None:
+                setattr(theirs, field, value)
+        theirs.store = store
         return plugin.creator_fn(theirs, backend_options)
     if name not in (dist.Backend.GLOO, dist.Backend.NCCL):
         raise ValueError(f"name '{device}:{name}' before {NAME} in the backend string")

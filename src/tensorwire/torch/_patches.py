@@ -65,13 +65,16 @@ def _monitored_barrier(
 
 @functools.wraps(c10d.batch_isend_irecv)
 def _batch_isend_irecv(p2p_op_list: list[dist.P2POp]) -> Any:
-    """The original coalesces only in a C++ group, and NCCL can deadlock unless it does."""
+    """In torch 2.13 the original coalesces only in a C++ group, and NCCL may deadlock."""
     first = p2p_op_list[0] if isinstance(p2p_op_list, list) and p2p_op_list else None
     if isinstance(first, dist.P2POp) and isinstance(first.group, MixedGroup):
         device = first.tensor.device
         backend = first.group._get_backend(device) if device.type in first.group._others else None
         if getattr(backend, "supports_coalescing", False):
+            c10d._check_p2p_op_list(p2p_op_list)  # noqa: SLF001
             with c10d._coalescing_manager(first.group, device, async_ops=True) as coalesced:
-                c10d.batch_isend_irecv(p2p_op_list)
+                for one in p2p_op_list:
+                    side = "group_dst" if one.op == dist.isend else "group_src"
+                    one.op(one.tensor, group=one.group, tag=one.tag, **{side: one.group_peer})
             return coalesced.works
     return c10d.batch_isend_irecv(p2p_op_list)

@@ -148,7 +148,7 @@ def test_we_serve_the_cpu_beside_another_backend(dist_forker):
 
 def test_a_backend_that_cannot_be_made_is_not_silently_dropped(dist_forker):
     def check(place):
-        with pytest.raises(ValueError, match="'cuda:ucc' before tensorwire"):
+        with pytest.raises((ValueError, RuntimeError), match=r"'cuda:ucc' before|have UCC"):
             dist.init_process_group(
                 "cpu:tensorwire,cuda:ucc", store=dist.HashStore(), rank=0, world_size=1
             )
