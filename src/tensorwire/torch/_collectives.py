@@ -103,12 +103,16 @@ def _through_copies(
     """The calls fill `copies`, which then go to `outs` in order, so that the last write stands."""
     if any(map(is_expanded, outs)):
         raise ValueError("an output's elements overlap in memory, as those of an expanded one do")
+    devices = {out.device.index for out in outs if out.is_cuda}
     targets = [out.data for out in outs]  # These have versions of their own.
 
     def write(_: object) -> None:
         with torch.inference_mode():
             for target, copy in zip(targets, copies, strict=True):
                 target.copy_(copy)
+        # This thread's stream may not be the caller's.
+        for device in devices:
+            torch.cuda.current_stream(device).synchronize()
 
     return runner.run_and_write(kind, calls, write, outs, options)
 

@@ -108,10 +108,13 @@ def test_the_backend_chains_and_covers_a_coalesced_call(side):
     dist, x = join(side), gpu.holding(values)
     works = [dist.all_reduce(x, async_op=True) for _ in range(2)]
     assert all(work.wait() for work in works) and gpu.holds(x, 4 * values)
-    with pytest.raises(ValueError, match="overlap"):
-        dist.all_gather([x, x], gpu.holding(values))
-    with pytest.raises(ValueError, match="overlap"):
-        dist.group.WORLD.allreduce_coalesced([x, x[1:]])
+    dist.all_gather([x, x], gpu.holding(values + side.rank))
+    assert gpu.holds(x, values + 1)
+    dist.all_gather([x, x], gpu.holding(2 * values))
+    blocking = dist.AllreduceCoalescedOptions()
+    blocking.asyncOp = False  # Torch's futures need a real GPU.
+    dist.group.WORLD.allreduce_coalesced([x, x[1:]], blocking)
+    assert gpu.holds(x, 4 * values)
 
     # The first tensor's upload is held up, and the last one's collective is over.
     (own,) = (one for one in simulator.Stream.by_handle.values() if one.handle > 0)

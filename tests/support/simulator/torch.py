@@ -34,6 +34,9 @@ class Stream:
         self.cuda_stream = max(inner.handle, 0)
         return self
 
+    def synchronize(self):
+        self.inner.synchronize()
+
     def record_event(self):
         return types.SimpleNamespace(query=self.inner.event())
 
@@ -108,6 +111,10 @@ class CudaTensor(torch.Tensor):
 
     def data_ptr(self):
         return gpu.device_address(_inner.data_ptr(self))
+
+    def clone(self, memory_format):
+        assert memory_format == torch.contiguous_format
+        return _copy(_empty(self.shape, dtype=self.dtype, device=self.device), self)
 
     def cpu(self):
         current_stream(self.device.index).inner.synchronize()
