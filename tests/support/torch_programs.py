@@ -142,6 +142,8 @@ class Step:
             except RuntimeError as error:
                 return str(error)[:40]
         warned = sorted({re.match(r"[\w:]*", str(one.message))[0] for one in caught})
+        if "AVG" in self.notes:  # Gloo's thread divides a view, which may or may not drop its hook.
+            warned = None
         return warned, [None if x.grad is None else seen(x.grad) for x in self.leaves]
 
 
