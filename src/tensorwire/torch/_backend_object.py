@@ -18,7 +18,7 @@ _NOT_IN_GLOO_EITHER = [
 
 
 class BackendObject:
-    """Torch's `Backend` cannot be subclassed, but `isinstance` believes `__class__`."""
+    """Torch 2.13's `Backend` cannot be subclassed, but `isinstance` believes `__class__`."""
 
     supports_coalescing = supports_shrinking = supports_time_estimate = False
     _supports_time_estimate = False

@@ -46,7 +46,7 @@ _native_name = dist.ProcessGroup.name
 _native_devices = vars(dist.ProcessGroup)["_device_types"].__get__
 
 
-# From then on, C++ asks a group's default backend even for its size.
+# A torch that lets Python make a backend may ask a group's default one even for its size.
 _CAN_MAKE_BACKENDS = "rank" in (Backend.__init__.__doc__ or "")
 _placeholders: weakref.WeakKeyDictionary[Group, Backend] = weakref.WeakKeyDictionary()
 
