@@ -251,6 +251,7 @@ def use_the_list_again(place):
         if place.rank == 0:
             place.meet()
         work.get_future().wait().clear()
+        work.wait()  # gloo completes a work only after its future
         works.append([each.to_dense().tolist() for each in (*work.result(), x, other)])
     return works
 
