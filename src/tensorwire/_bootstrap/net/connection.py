@@ -38,6 +38,8 @@ class Connection:
         self.socket = sock
         self.kept = False
         """Set by whoever takes the connection over from the acceptor that accepted it."""
+        self.secret = b""
+        """The one that the caller proved, once an acceptor has admitted it."""
         self._loop = loop
         self._outbox = bytearray()
         self._flusher: Task | None = None

@@ -79,6 +79,7 @@ class Authenticator:
         for holder in (self, *self._others):
             if hmac.compare_digest(proof, holder._proof(_CALL, theirs + mine, connection.socket)):
                 connection.write(holder._proof(_ANSWER, theirs + mine, connection.socket))
+                connection.secret = holder._secret
                 return
         connection.write(_REFUSAL)
         raise RefusedError("wrong proof")
