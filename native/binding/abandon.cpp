@@ -35,7 +35,7 @@ void warn_of_unseen_message(const Operation& receive) {
           PyExc_RuntimeWarning, 1,
           "a message from rank %d on tag %lld filled the buffer of an irecv_into whose "
           "await was cancelled too late. Keep the request, and wait() for its Status.",
-          receive.group->rank_of[static_cast<size_t>(receive.matched.peer)],
+          receive.group->rank_of(receive.matched.peer),
           static_cast<long long>(receive.matched.tag)) != 0) {
     PyErr_WriteUnraisable(nullptr);
   }

@@ -19,7 +19,7 @@ namespace {
 [[noreturn, gnu::noinline]] void refuse_rank(PyObject* rank, const Group& group, const char* name) {
   raise(PyExc_ValueError, std::string(name) + "=" + repr_of(rank) +
                               " is not a rank of this communicator, whose ranks are 0 to " +
-                              std::to_string(group.members.size() - 1));
+                              std::to_string(group.size() - 1));
 }
 
 // Negative if it is out of range.
@@ -32,8 +32,19 @@ int64_t integer_of(PyObject* value, const char* name) {
   return number;
 }
 
+int member_of_star(PyObject* rank, size_t number, const Group& group, const char* name) {
+  if (group.takes_clients()) {
+    if (number >= group.size()) refuse_rank(rank, group, name);
+  } else if (number != kServerRank && std::cmp_not_equal(number, group.members.back())) {
+    raise(PyExc_ValueError, std::string(name) + "=" + repr_of(rank) +
+                                " is out of reach: a client talks only to its server, rank 0");
+  }
+  return static_cast<int>(number);
+}
+
 int member_of(PyObject* rank, const Group& group, const char* name) {
   const auto number = static_cast<size_t>(integer_of(rank, name));
+  if (group.is_star()) return member_of_star(rank, number, group, name);
   if (number >= group.members.size()) refuse_rank(rank, group, name);
   return group.members[number];
 }

@@ -12,6 +12,7 @@ namespace {
 using Arguments = std::span<PyObject* const>;
 
 void prepare(Endpoint& self, CollectiveCall& call, Hold& hold, const Planned& planned) {
+  if (self.group().is_star()) raise(hooks.no_collectives());
   Collective& collective = call.collective;
   collective.group = &self.group();
   collective.address.context = self.group().context + 1;
@@ -136,6 +137,7 @@ struct Method {
 auto& methods = *new std::array<Method, 2 * kCollectiveForms.size()>();
 
 [[gnu::noinline]] nb::object call_method(const Method& method, Endpoint& self, const Call& call) {
+  if (self.group().is_star()) raise(hooks.no_collectives());
   std::array<PyObject*, Method::kAbsent + 1> values{};
   const auto given = static_cast<size_t>(call.positional);
   if (call.keywords == nullptr && given >= method.required && given <= method.count) {

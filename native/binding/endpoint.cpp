@@ -42,7 +42,6 @@ nb::object join(Endpoint::State& state, nb::handle arguments) {
       !std::ranges::all_of(members, is_rank)) {
     raise(PyExc_ValueError, "this rank cannot join such a group");
   }
-  state.rank = static_cast<int>(own - members.begin());
   set_timeout(state, nb::object(arguments[3]).ptr());
   state.is_world = nb::cast<bool>(arguments[4]);
   state.placement = arguments[5];
@@ -50,6 +49,7 @@ nb::object join(Endpoint::State& state, nb::handle arguments) {
   if (state.is_world && Py_IsInitialized() != 0) state.reaper = std::make_unique<Reaper>(engine);
   state.group =
       engine->with_protocol([&](Protocol& protocol) { return protocol.join(context, members); });
+  state.rank = state.group->rank_of(engine->rank());
   state.engine = std::move(engine);
   return nb::none();
 }
@@ -133,7 +133,11 @@ nb::object is_closed(Endpoint& self, const Call& /*call*/) {
 PyObject* rank(PyObject* self, void* /*closure*/) { return PyLong_FromLong(state_of(self).rank); }
 
 PyObject* size(PyObject* self, void* /*closure*/) {
-  return PyLong_FromSize_t(state_of(self).group ? state_of(self).group->members.size() : 0);
+  return PyLong_FromSize_t(state_of(self).group ? state_of(self).group->size() : 0);
+}
+
+PyObject* is_star(PyObject* self, void* /*closure*/) {
+  return PyBool_FromLong(state_of(self).group && state_of(self).group->is_star() ? 1 : 0);
 }
 
 PyObject* placement(PyObject* self, void* /*closure*/) {
@@ -152,6 +156,7 @@ int assign_timeout(PyObject* self, PyObject* seconds, void* /*closure*/) {
 PyGetSetDef attributes[] = {
     {"rank", rank, nullptr, "This member's number, from 0.", nullptr},
     {"size", size, nullptr, "The number of members, lost ones included.", nullptr},
+    {"_is_star", is_star, nullptr, nullptr, nullptr},
     {"_placement", placement, nullptr, nullptr, nullptr},
     {"timeout", timeout, assign_timeout,
      "Seconds that a blocking call waits unless it is given its own, or None for no limit.\n\n"
@@ -170,12 +175,12 @@ void add_endpoint_type(nb::module_& module) {
       define<is_closed>("_is_closed($self)"),
       define<stop_receiving>("_stop_receiving($self)"),
       define<membership>("_membership($self)")};
-  for (const auto& more : {message_methods(), collective_methods(), inspection_methods()}) {
+  for (const auto& more :
+       {message_methods(), collective_methods(), inspection_methods(), star_methods()}) {
     methods.insert(methods.end(), more.begin(), more.end());
   }
   methods.emplace_back();
-  module.def("context_from",
-             [](uint64_t hash) { return std::max<uint64_t>(hash & ~uint64_t{1}, 2); });
+  module.def("context_from", context_from);
   add_type(module, "Endpoint", sizeof(Endpoint), Py_TPFLAGS_BASETYPE,
            {slot(Py_tp_doc,
                  "Endpoint(engine, context, members, timeout, is_world, placement, /)\n--\n\n"),

@@ -57,6 +57,7 @@ PyMethodDef define(const char* signature, const char* doc = "") {
 std::vector<PyMethodDef> message_methods();
 std::vector<PyMethodDef> collective_methods();
 std::vector<PyMethodDef> inspection_methods();
+std::vector<PyMethodDef> star_methods();
 
 void add_endpoint_type(nb::module_& module);
 void add_inspection_types(nb::module_& module);

@@ -29,6 +29,7 @@ struct Hooks : HookTable {
   nb::handle prepare = take("prepare");
   nb::handle error_of = take("error_of");
   nb::handle forked = take("forked");
+  nb::handle no_collectives = take("no_collectives");
   nb::handle taken = take("taken");
   nb::handle wait_across = take("wait_across");
 

@@ -132,49 +132,54 @@ nb::object unmatched(Endpoint& self, const Call& call) {
 }
 
 nb::object traffic(Endpoint& self, const Call& /*call*/) {
-  const auto [peers, budget_used] = self.engine().with_protocol([](Protocol& protocol) {
-    return std::pair(protocol.peers.entries, protocol.inbox.budget_used());
+  std::vector<std::pair<int, Traffic>> rows;
+  const size_t budget_used = self.engine().with_protocol([&](Protocol& protocol) {
+    rows.emplace_back(kAny, protocol.peers.entries.forgotten().traffic);
+    for (const Peer& peer : protocol.peers.entries) {
+      if (peer.rank >= 0) rows.emplace_back(peer.rank, peer.traffic);
+    }
+    return protocol.inbox.budget_used();
   });
-  nb::list list = new_list();
-  for (const Peer& peer : peers) {
+  nb::dict by_rank = new_dict();
+  for (const auto& [rank, traffic] : rows) {
     nb::dict counters = new_dict();
-    counters["messages_sent"] = to_python(peer.traffic.messages_sent);
-    counters["bytes_sent"] = to_python(peer.traffic.bytes_sent);
-    counters["messages_received"] = to_python(peer.traffic.messages_received);
-    counters["bytes_received"] = to_python(peer.traffic.bytes_received);
-    counters["taken_in"] = to_python(peer.traffic.taken_in);
-    counters["streamed"] = to_python(peer.traffic.streamed);
-    counters["copied_directly"] = to_python(peer.traffic.copied_directly);
-    counters["copied_from_view"] = to_python(peer.traffic.copied_from_view);
-    counters["handed_off"] = to_python(peer.traffic.handed_off);
-    list.append(counters);
+    for (const auto& [name, counter] : Traffic::kCounters) {
+      counters[name] = to_python(traffic.*counter);
+    }
+    by_rank[to_python(rank)] = counters;
   }
-  return new_tuple(list, budget_used);
+  return new_tuple(by_rank, budget_used);
 }
 
 nb::object waited(Endpoint& self, const Call& /*call*/) {
   Engine& engine = self.engine();
-  const auto [peers_ns, total_ns, age_ns] = engine.with_protocol([&](Protocol& /*protocol*/) {
+  std::vector<std::pair<int, int64_t>> rows;
+  const auto [total_ns, age_ns] = engine.with_protocol([&](Protocol& protocol) {
     WaitLedger& ledger = engine.locked_ledger();
     const int64_t now = now_ns();
     ledger.sample(now);
-    return std::tuple(ledger.peers_ns(), ledger.total_ns(), now - engine.started_ns());
+    for (const Peer& peer : protocol.peers.entries) {
+      if (peer.rank >= 0) rows.emplace_back(peer.rank, ledger.waited_ns_for(peer.rank));
+    }
+    return std::pair(ledger.total_ns(), now - engine.started_ns());
   });
-  return new_tuple(peers_ns, total_ns, age_ns);
+  nb::dict by_rank = new_dict();
+  for (const auto& [rank, waited_ns] : rows) by_rank[to_python(rank)] = to_python(waited_ns);
+  return new_tuple(by_rank, total_ns, age_ns);
 }
 
-// In this one, ranks are the group's.
+// In this one, ranks are the group's. A server lists only the clients that it remembers.
 nb::object lost(Endpoint& self, const Call& /*call*/) {
   self.engine().catch_up();
   const Group& group = self.group();
-  std::vector<std::pair<size_t, std::string>> gone;
+  std::vector<std::pair<int, std::string>> gone;
   self.engine().with_protocol([&](Protocol& protocol) {
-    for (size_t rank = 0; rank < group.members.size(); ++rank) {
-      const int member = group.members[rank];
-      if (protocol.peers.is_gone(group, member)) {
-        gone.emplace_back(rank, protocol.peers.why_gone(member));
-      }
-    }
+    const auto note_if_gone = [&](int member) {
+      if (member < 0 || !protocol.peers.is_gone(group, member)) return;
+      gone.emplace_back(group.rank_of(member), protocol.peers.why_gone(member));
+    };
+    if (!group.is_star()) return void(std::ranges::for_each(group.members, note_if_gone));
+    for (const Peer& peer : protocol.peers.entries) note_if_gone(peer.rank);
   });
   reap(self.engine());
   nb::dict reasons = new_dict();

@@ -20,6 +20,24 @@ namespace {
   return {.context = self.group().context, .tag = tag_of(tag, true), .peer = peer};
 }
 
+bool is_within_servers_limits(const Endpoint& self, const Value& value, const Address& to) {
+  const Star& star = self.engine().star();
+  return star.end != Star::End::kClient || to.peer != kServerRank ||
+         (value.layout.nbytes() <= star.max_message_bytes &&
+          value.description.size() <= kMaxClientDescriptionBytes);
+}
+
+[[noreturn, gnu::noinline]] void refuse_as_too_large(const Star& star, const Value& value) {
+  const size_t nbytes = value.layout.nbytes();
+  const Text text =
+      nbytes > star.max_message_bytes
+          ? text_of("this message has ", nbytes, " bytes, and the server's max_message_bytes is ",
+                    star.max_message_bytes)
+          : text_of("this message's keys, numbers and shapes take ", value.description.size(),
+                    " bytes, and a server accepts at most ", kMaxClientDescriptionBytes);
+  raise(PyExc_ValueError, std::string(text));
+}
+
 void prepare_send(Endpoint& self, Operation& send, Hold& hold, PyObject* value, Address to,
                   PyObject* copy) {
   const int copies = copy == nullptr ? 1 : PyObject_IsTrue(copy);
@@ -28,6 +46,9 @@ void prepare_send(Endpoint& self, Operation& send, Hold& hold, PyObject* value, 
   send.address = to;
   send.gives_away = copies == 0;
   hold.capture(value, send.gives_away ? Access::kGiveAway : Access::kRead, send.value);
+  if (!is_within_servers_limits(self, send.value, to)) {
+    refuse_as_too_large(self.engine().star(), send.value);
+  }
 }
 
 void prepare_receive(Endpoint& self, Operation& receive, Address from) {
@@ -73,7 +94,8 @@ nb::object delivering(Endpoint& self, const Call& call) {
 // Most sends are of one array that is buffered at once, and need no operation.
 [[gnu::hot]] bool send_at_once(Endpoint& self, PyObject* object, const Address& to) {
   Value value;
-  return capture_plain_array(object, value) && self.engine().try_eager(self.group(), to, value);
+  return capture_plain_array(object, value) && is_within_servers_limits(self, value, to) &&
+         self.engine().try_eager(self.group(), to, value);
 }
 
 nb::object send(Endpoint& self, const Call& call) {

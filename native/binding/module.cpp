@@ -16,10 +16,11 @@
 namespace tw {
 namespace {
 
-void attach_shm(Engine& engine, int peer, int socket, int memory, int doorbell, int pid) {
-  engine.attach(peer, std::make_unique<ShmLink>(
-                          ShmLink::Setup{engine.rank(), peer, Descriptor(socket),
-                                         Descriptor(memory), Descriptor(doorbell), pid}));
+void attach_shm(Engine& engine, int peer, int socket, int memory, int doorbell, int pid,
+                int own_doorbell) {
+  engine.attach(peer, std::make_unique<ShmLink>(ShmLink::Setup{
+                          engine.rank(), peer, Descriptor(socket), Descriptor(memory),
+                          Descriptor(doorbell), pid, Descriptor(own_doorbell)}));
 }
 
 void attach_area(Engine& engine, int peer, int memory) {
@@ -36,6 +37,13 @@ void attach_tcp(Engine& engine, int peer, int socket, double host_timeout) {
                                                 timeout_ns_of(nb::float_(host_timeout).ptr(), 0)));
 }
 
+template <Star::End kEnd>
+void make_star(Engine& engine, size_t max_message_bytes, size_t max_backlog_bytes) {
+  engine.with_protocol([&](Protocol& protocol) {
+    protocol.make_star({kEnd, max_message_bytes, max_backlog_bytes});
+  });
+}
+
 void add_engine(nb::module_& module) {
   nb::class_<Engine>(module, "Engine")
       .def(nb::new_([](int rank, int size, size_t budget_bytes, size_t recycle_limit_bytes) {
@@ -43,6 +51,8 @@ void add_engine(nb::module_& module) {
       }))
       .def_prop_ro("doorbell", &Engine::doorbell_fd)
       .def_prop_ro("forked", &Engine::is_forked)
+      .def("become_server", make_star<Star::End::kServer>)
+      .def("become_client", make_star<Star::End::kClient>)
       .def("attach_shm", attach_shm)
       .def("attach_area", attach_area)
       .def("attach_tcp", attach_tcp)
@@ -136,6 +146,7 @@ NB_MODULE(_core, module) {
   add_inspection_types(module);
   add_plan_type(module);
   add_staging_type(module);
+  module.attr("ADMISSION_CONTEXT") = kAdmissionContext;
   module.def("describe", describe, nb::arg("x").none(), nb::arg("writable") = false);
   module.attr("NUMPY_NUMBER") = static_cast<int>(Library::kNumpy);
   module.attr("TORCH_NUMBER") = static_cast<int>(Library::kTorch);

@@ -156,8 +156,8 @@ nb::object blank_status(const Value& buffer) {
 }
 
 nb::object filled(nb::object status, const Operation& receive) {
-  fill(self_of(status.ptr()), receive.group->rank_of[static_cast<size_t>(receive.matched.peer)],
-       receive.matched.tag, receive.matched_bytes, view(receive.matched_description));
+  fill(self_of(status.ptr()), receive.group->rank_of(receive.matched.peer), receive.matched.tag,
+       receive.matched_bytes, view(receive.matched_description));
   return status;
 }
 

@@ -30,10 +30,9 @@ nb::object explain(Endpoint& endpoint, const Operation& operation, Outcome outco
   const int lost = outcome == Outcome::kPeerLost ? operation.matched.peer : kAny;
   const nb::object failure = failure_record(
       outcome, operation.kind, aim_of(operation), transfers && operation.address.peer == kAny,
-      lost == kAny ? kAny : operation.group->rank_of[static_cast<size_t>(lost)],
-      ended ? ByteView(operation.detail) : "", met ? status_of(operation) : nb::none(),
-      misfits ? misfit_of(operation) : nb::none(), static_cast<double>(timeout_ns) / kSecond,
-      others);
+      lost == kAny ? kAny : operation.group->rank_of(lost), ended ? ByteView(operation.detail) : "",
+      met ? status_of(operation) : nb::none(), misfits ? misfit_of(operation) : nb::none(),
+      static_cast<double>(timeout_ns) / kSecond, others);
   return hooks.error_of(nb::handle(endpoint.object()), failure);
 }
 
@@ -160,9 +159,10 @@ std::string aim_of(const Operation& operation) {
     return "finish " + *static_cast<const Collective&>(operation).plan->call;
   }
   const Address& address = operation.address;
+  if (address.context == kAdmissionContext) return "accept a client";
   std::string peer = "any rank";
   if (address.peer != kAny) {
-    peer = "rank " + std::to_string(operation.group->rank_of[static_cast<size_t>(address.peer)]);
+    peer = "rank " + std::to_string(operation.group->rank_of(address.peer));
   }
   return (operation.kind == Kind::kSend ? "send to " : "receive from ") + peer +
          (address.tag == kAny ? " on any tag" : " on tag " + std::to_string(address.tag));

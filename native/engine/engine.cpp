@@ -35,7 +35,16 @@ Engine::~Engine() {
 
 void Engine::attach(int peer, std::unique_ptr<SocketLink> link) {
   const Guard guard(*this);
+  if (!protocol_.peers.is_server()) return links_.attach(peer, std::move(link));
+  if (protocol_.is_closing()) return;
+  protocol_.forget_old_departures();
   links_.attach(peer, std::move(link));
+  protocol_.admit(peer);
+}
+
+void Engine::disconnect(int client, std::string_view because) {
+  const Guard guard(*this);
+  links_.dismiss(client, because);
 }
 
 bool Engine::progress() {
@@ -59,7 +68,21 @@ bool Engine::try_eager(Group& group, const Address& to, const Value& value) {
   return sent;
 }
 
+void Engine::begin_serving(const Operation& operation) {
+  const int peer = operation.address.peer;
+  if (operation.kind == Kind::kReceive && peer == kAny) links_.poll_if_due();
+  if (operation.kind != Kind::kSend || peer == rank()) return;
+  const auto is_behind = [&] {
+    return protocol_.outbox.backlog_bytes(peer) > star().max_backlog_bytes;
+  };
+  if (is_behind()) links_.poll_peer(peer, kTurnsToEmptyARing);
+  if (is_behind()) {
+    links_.dismiss(peer, "it left more sends unreceived than the server's max_backlog_bytes");
+  }
+}
+
 void Engine::begin(Operation& operation) {
+  if (protocol_.peers.is_server()) begin_serving(operation);
   const int peer = operation.address.peer;
   const bool sends = operation.kind == Kind::kSend;
   // The credit may be back already, unread.
@@ -152,6 +175,7 @@ bool Engine::wait(Condition is_over, Wait& wait, int64_t until) {
 int64_t Engine::do_chores(int64_t now, int64_t blocked_since) {
   if (links_.is_starved()) links_.check_starved(now);
   int64_t due = protocol_.collectives.is_running() ? protocol_.collectives.watch(now) : kNever;
+  if (protocol_.inbox.has_arrivals()) due = std::min(due, protocol_.inbox.relieve_receives(now));
   if (blocked_since == kNever || !protocol_.inbox.can_take_in()) return due;
   if (now < blocked_since + kBlockedBeforeTakeIn) {
     return std::min(due, blocked_since + kBlockedBeforeTakeIn);

@@ -52,14 +52,17 @@ class Engine : public std::enable_shared_from_this<Engine> {
   Engine(int rank, int size, size_t budget_bytes, size_t recycle_limit_bytes);
   ~Engine();
 
-  // Setting up: attach a link for every other rank, then start.
+  // Setting up: attach a link for every other rank, then start. A server attaches each client as it
+  // comes, under the next rank.
   int doorbell_fd() const { return links_.doorbell().fd(); }
   void attach(int peer, std::unique_ptr<SocketLink> link);
   // `crowded` says that the host has more ranks than cores.
   void start_progress_thread(bool crowded);
 
   int rank() const { return protocol_.peers.rank; }
-  int size() const { return static_cast<int>(protocol_.peers.size()); }
+  int size() const { return protocol_.peers.size; }
+  // It is set before anything else is called, and needs no lock.
+  const Star& star() const { return protocol_.peers.star; }
   // In a forked child nothing else may be called.
   bool is_forked() const { return forked_; }
 
@@ -107,6 +110,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void watch(Operation& operation, std::shared_ptr<Notifier> notifier, uint64_t token);
   void unwatch(Operation& operation, uint64_t token);
 
+  void disconnect(int client, std::string_view because);
+
   // Ends a staged operation whose device has failed.
   void fail(Staging& staging, std::string_view reason);
 
@@ -135,6 +140,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   bool progress();
   bool is_busy();
   void begin(Operation& operation);
+  void begin_serving(const Operation& operation);
   void count_wait();
   template <class IsOver>
   bool spin_locked(IsOver is_over);

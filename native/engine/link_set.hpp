@@ -1,5 +1,6 @@
 // A rank's links: polling them, sleeping on them, and turning their end into a lost peer.
-// The engine's lock guards all but `block`.
+// A server parks its idle local links: they stay armed, and are not polled until their own
+// doorbells ring. The engine's lock guards all but `block`.
 #pragma once
 
 #include "link/socket_link.hpp"
@@ -8,27 +9,36 @@
 
 namespace tw {
 
-class LinkSet {
+class LinkSet final : public OutputWatcher {
  public:
   explicit LinkSet(Protocol& protocol);
 
+  // A peer that is new is added to the protocol. If it throws, it is not.
   void attach(int peer, std::unique_ptr<SocketLink> link);
   const Doorbell& doorbell() const { return doorbell_; }
 
   // Gives each link one turn, and says whether anything moved.
   bool poll();
+  // So that a server with messages to hand still hears of other clients'.
+  void poll_if_due() {
+    if (now_ns() >= next_look_ns_) poll();
+  }
   // Reads a little of what has arrived from one peer.
   void poll_peer(int peer, int most_turns);
   // Notices the deaths that polling a ring does not show.
   void check_sockets();
   void check_hosts(int64_t now);
+  void rest();
   void end(int peer, std::string_view because, bool peer_has_stopped);
+  // Ends a client's link, and tells it why if the link has room.
+  void dismiss(int client, std::string_view because);
   bool has_backlog() const;
+  void on_output_waits(int peer) override;
   // Whether a link has no memory for its next record. Nothing will announce the end of that.
   bool is_starved() const { return starved_; }
   // Fails the blocked calls that such a link has held up for long.
   void check_starved(int64_t now);
-  // This rank is among them.
+  // Those that are not parked. This rank is among them.
   std::span<const int> local_peers() const { return local_; }
   SocketLink& link_to(int peer) { return *entry(peer).link; }
   bool has_remote() const { return !remote_.empty(); }
@@ -55,22 +65,39 @@ class LinkSet {
     uint32_t events = 0;
     bool starved = false;
     int64_t starved_since = 0;
+    bool is_writer = false;
+    bool is_parked = false;
+    bool has_moved = true;  // since `park_the_idle`
   };
 
-  Entry& entry(int peer) { return entries_[static_cast<size_t>(peer)]; }
+  Entry& entry(int peer) { return entries_[peer]; }
   template <class Action>
   bool guarded(int peer, Action action);
   bool turn(int peer);
   bool retry_starved();
+  bool poll_sockets();
+  bool poll_the_quiet();
+  void park_the_idle();
+  void unpark(int peer);
+  int notice(const epoll_event& event, bool was_blocked);
+  void refresh_writers();
+  void unwatch(const SocketLink& link);
 
   Protocol& protocol_;
   Poller poller_;
   Doorbell doorbell_;
-  std::vector<Entry> entries_;
-  std::vector<int> local_;
-  std::vector<int> remote_;
+  PerPeer<Entry> entries_;
+  SureVector<int> local_;
+  SureVector<int> remote_;
+  SureVector<int> writers_;  // all that have a backlog, and some that had one
+  size_t parked_ = 0;
+  int64_t next_look_ns_ = 0;
+  int64_t next_parking_ns_ = 0;
+  int64_t remote_moved_ns_ = 0;
+  bool is_blocked_ = false;  // some thread is
   size_t first_turn_ = 0;
-  bool armed_ = false;
+  bool armed_ = false;  // all of `local_` are
+  bool some_armed_ = false;
   bool starved_ = false;
 };
 

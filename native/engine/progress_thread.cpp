@@ -47,6 +47,8 @@ void Engine::keep_house(int64_t now) {
   house_kept_ns_ = now;
   remind_of_finished();
   links_.check_hosts(now);
+  if (star().end != Star::End::kNone) links_.rest();
+  if (protocol_.peers.is_server()) protocol_.announce_clients();
   protocol_.outbox.recall_freed_pages();
   protocol_.operations.headroom.trim();
   protocol_.collectives.posts().shown.hide_freed();

@@ -6,9 +6,8 @@ namespace tw {
 constexpr int64_t kPeriodPerItem = kMicrosecond;
 constexpr size_t kMostCheapItems = 256;
 
-WaitLedger::WaitLedger(const Protocol& protocol)
-    : protocol_(protocol), peers_ns_(protocol.peers.size()), is_needed_(protocol.peers.size()) {
-  needed_.reserve(protocol.peers.size());
+WaitLedger::WaitLedger(Protocol& protocol) : protocol_(protocol), accounts_(protocol.peers.slots) {
+  needed_.reserve(protocol.peers.slots.count());
 }
 
 void WaitLedger::open(Entry& entry, int64_t since) {
@@ -27,8 +26,8 @@ void WaitLedger::charge(int64_t now) {
   sampled_ns_ += elapsed_ns;
   if (std::exchange(is_blocked_, false)) total_ns_ += elapsed_ns;
   for (const int peer : needed_) {
-    peers_ns_[static_cast<size_t>(peer)] += elapsed_ns;
-    is_needed_[static_cast<size_t>(peer)] = false;
+    accounts_[peer].waited_ns += elapsed_ns;
+    accounts_[peer].is_needed = false;
   }
   needed_.clear();
 }
@@ -72,9 +71,7 @@ size_t WaitLedger::note_needs(const Entry& entry) {
 }
 
 void WaitLedger::note(int peer) {
-  if (is_needed_[static_cast<size_t>(peer)]) return;
-  is_needed_[static_cast<size_t>(peer)] = true;
-  needed_.push_back(peer);
+  if (!std::exchange(accounts_[peer].is_needed, true)) needed_.push_back(peer);
 }
 
 }  // namespace tw

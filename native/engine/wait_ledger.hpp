@@ -23,7 +23,7 @@ class WaitLedger {
     static constexpr uint64_t sequence = 0;
   };
 
-  explicit WaitLedger(const Protocol& protocol);
+  explicit WaitLedger(Protocol& protocol);
 
   // Its operations have needed the same peers ever since `since`.
   void open(Entry& entry, int64_t since);
@@ -48,9 +48,14 @@ class WaitLedger {
 
   // Up to the latest sample.
   int64_t total_ns() const { return total_ns_; }
-  const std::vector<int64_t>& peers_ns() const { return peers_ns_; }
+  int64_t waited_ns_for(int peer) const { return accounts_[peer].waited_ns; }
 
  private:
+  struct Account {
+    int64_t waited_ns = 0;
+    bool is_needed = false;
+  };
+
   void charge(int64_t now);
   size_t note_needs(const Entry& entry);
   void note(int peer);
@@ -58,10 +63,8 @@ class WaitLedger {
   const Protocol& protocol_;
   IntrusiveList<Entry> entries_;
   int64_t total_ns_ = 0;
-  std::vector<int64_t> peers_ns_;
-  // What the latest sample found. Both have room for every peer from the start.
-  std::vector<int> needed_;
-  std::vector<bool> is_needed_;
+  PerPeer<Account> accounts_;
+  SureVector<int> needed_;  // as the latest sample found
   bool is_blocked_ = false;
   bool is_cheap_ = false;
   int64_t sampled_ns_ = 0;

@@ -20,8 +20,8 @@ enum class FrameType : uint32_t {
   kDone,    // the receiver has no more use for the sender's memory
   kCredit,  // `number` more bytes may be sent unasked
   // About the group whose context is `number`.
-  kLeave,     // the rank has closed it, or with kAllGroups its whole communicator
-  kCheck,     // CollectiveHead, call: "I am waiting for you in this collective"
+  kLeave,  // the rank has closed it, or with kAllGroups its whole communicator; a reason may follow
+  kCheck,  // CollectiveHead, call: "I am waiting for you in this collective"
   kRollCall,  // CollectiveHead, call: "have you entered this collective?"
   kPresence,  // CollectiveHead, whose outcome is 1 for yes
   kAbort,     // CollectiveHead, reason: that collective and all later ones fail
@@ -31,6 +31,8 @@ enum class FrameType : uint32_t {
   kShow,  // the descriptor of the pages with id `number` was passed
   kSeen,  // `id` is 1 if those pages are mapped now
   kHide,  // those pages are gone from their owner
+  // From a server.
+  kAdmit,  // it knows of its new client now
 };
 
 // How the payload of an offer travels.

@@ -64,6 +64,8 @@ struct Message : BorrowsFromReserve {
   bool came_back = false;    // from a receive, so it may be older than others that wait
   bool is_void = false;      // withdrawn, or its sender was lost
   bool peer_may_write = false;
+  bool lags = false;               // a server's receive has parted with it, and it has yet to land
+  bool keeps_its_receive = false;  // there, since a later receive would have had it otherwise
 
   size_t credit_cost = 0;
   size_t budget_cost = 0;

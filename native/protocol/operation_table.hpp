@@ -67,6 +67,9 @@ class OperationTable {
     if (watched) on_watched(operation);
   }
 
+  // It now counts as the latest to have begun.
+  void renew(Operation& operation) { operation.sequence = ++begun_; }
+
   bool any_pending() const { return pending_.front() != nullptr; }
   // Those of a group, or with null all.
   Operations pending(const Group* group = nullptr) const {

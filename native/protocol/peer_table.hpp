@@ -4,7 +4,9 @@
 
 #include "link/link.hpp"
 #include "protocol/frames.hpp"
-#include "protocol/intrusive_list.hpp"
+#include "protocol/group.hpp"
+#include "protocol/peer_slots.hpp"
+#include "protocol/star.hpp"
 
 namespace tw {
 
@@ -17,9 +19,6 @@ class RankHints {
  private:
   uint64_t bits_ = 0;
 };
-
-struct CollectiveQueue;
-struct Operation;
 
 // The counters of one peer. The last four say how received payloads travelled.
 struct Traffic {
@@ -41,15 +40,32 @@ struct Traffic {
     ++messages_received;
     bytes_received += nbytes;
   }
+  void add(const Traffic& other) {
+    for (const auto& [name, counter] : kCounters) this->*counter += other.*counter;
+  }
+
+  static constexpr std::array<std::pair<const char*, uint64_t Traffic::*>, 9> kCounters{{
+      {"messages_sent", &Traffic::messages_sent},
+      {"bytes_sent", &Traffic::bytes_sent},
+      {"messages_received", &Traffic::messages_received},
+      {"bytes_received", &Traffic::bytes_received},
+      {"taken_in", &Traffic::taken_in},
+      {"streamed", &Traffic::streamed},
+      {"copied_directly", &Traffic::copied_directly},
+      {"copied_from_view", &Traffic::copied_from_view},
+      {"handed_off", &Traffic::handed_off},
+  }};
 };
 
 struct Peer {
   Link* link = nullptr;  // null once it has ended
+  int rank = -1;         // in a vacant slot, and in that of the forgotten
   // A peer that has closed is gone, though its last offers can still be received.
   uint64_t gone_order = 0;
   bool said_goodbye = false;
   Text gone_because;
   Traffic traffic;
+  size_t unjoined_groups = 0;  // that a client's frames have made
 
   bool gone() const { return gone_order != 0; }
   void send_control(FrameType type, uint32_t id, uint64_t number, ByteView body = {}) const {
@@ -59,58 +75,31 @@ struct Peer {
   }
 };
 
-// A communicator's share of the protocol. Its messages carry `context`, which is even, and its
-// collectives `context + 1`. Frames may make it before this rank does; it then has no members yet.
-struct Group {
-  enum class State : uint8_t { kOpen, kClosing, kLeft };
-
-  uint64_t context = 0;
-  std::vector<int> members;
-  std::vector<int> rank_of;  // in the group, or -1
-  SureVector<int> leavers;
-  State state = State::kOpen;
-  IntrusiveList<Operation> pending;
-  std::shared_ptr<CollectiveQueue> collectives;
-  // For a `GroupQueue`. All are equal in sequence, so it is first in, first out.
-  enum : uint8_t { kReadyHook, kMovedHook, kStalledHook, kInquiryHook, kRoomHook };
-  std::array<Hook<Group>, 5> hooks;
-  static constexpr uint64_t sequence = 0;
-
-  Text name_of(int rank) const { return text_of("rank ", rank_of[static_cast<size_t>(rank)]); }
-  bool is_idle() const { return pending.front() == nullptr; }
-  bool has_left(int rank) const { return std::ranges::find(leavers, rank) != leavers.end(); }
-};
-
-// Adding a group that is there already, or removing one that is not, does nothing.
-template <int kHook>
-class GroupQueue {
- public:
-  Group* front() const { return list_.front(); }
-  size_t size() const { return size_; }
-  void add(Group& group) {
-    if (holds(group)) return;
-    list_.insert(group, kHook);
-    ++size_;
-  }
-  void remove(Group& group) {
-    if (!holds(group)) return;
-    list_.remove(group, kHook);
-    --size_;
-  }
-
- private:
-  static bool holds(const Group& group) { return group.hooks[kHook].next != nullptr; }
-
-  IntrusiveList<Group> list_;
-  size_t size_ = 0;
-};
-
 struct PeerTable {
-  PeerTable(int rank, int size) : rank(rank), entries(static_cast<size_t>(size)) {}
+  // It starts with the ranks below `founders`, and this one.
+  PeerTable(int rank, int founders) : rank(rank), size(founders), slots(founders), entries(slots) {
+    for (int peer = 0; peer < founders; ++peer) entries[peer].rank = peer;
+    entries.forgotten().gone_order = 1;
+    entries.forgotten().gone_because = "it left a long time ago";
+    if (rank >= founders) add(rank);
+  }
 
-  size_t size() const { return entries.size(); }
-  Peer& operator[](int peer) { return entries[static_cast<size_t>(peer)]; }
-  const Peer& operator[](int peer) const { return entries[static_cast<size_t>(peer)]; }
+  Peer& operator[](int peer) { return entries[peer]; }
+  const Peer& operator[](int peer) const { return entries[peer]; }
+  // If it throws std::bad_alloc, it has had no effect.
+  void add(int peer) {
+    slots.add(peer);
+    entries[peer].rank = peer;
+    size = std::max(size.load(), peer + 1);
+  }
+  void forget(int peer) {
+    entries.forgotten().traffic.add(entries[peer].traffic);
+    slots.forget(peer);
+  }
+
+  bool is_server() const { return star.end == Star::End::kServer; }
+  bool is_client() const { return star.end == Star::End::kClient; }
+  bool is_our_client(int peer) const { return is_server() && peer != rank; }
 
   const std::shared_ptr<Group>& group(uint64_t context) {
     std::shared_ptr<Group>& found = groups[context & ~uint64_t{1}];
@@ -134,8 +123,9 @@ struct PeerTable {
     return (*this)[peer].gone() || (!group.leavers.empty() && group.has_left(peer));
   }
   bool all_others_gone(const Group& group) const {
-    return std::ranges::all_of(
-        group.members, [&](int member) { return member == rank || is_gone(group, member); });
+    return !group.takes_clients() && std::ranges::all_of(group.members, [&](int member) {
+      return member == rank || is_gone(group, member);
+    });
   }
   std::string_view why_gone(int peer) const {
     return (*this)[peer].gone() ? std::string_view((*this)[peer].gone_because)
@@ -143,7 +133,10 @@ struct PeerTable {
   }
 
   int rank;
-  std::vector<Peer> entries;
+  std::atomic<int> size;  // above every rank that it has known
+  Star star;
+  PeerSlots slots;
+  PerPeer<Peer> entries;
   SureHashMap<uint64_t, std::shared_ptr<Group>> groups;
   uint64_t departures = 0;
   bool left_any = false;

@@ -1,17 +1,24 @@
 #include "protocol/protocol.hpp"
 
+#include <numeric>
+
 namespace tw {
 
 std::shared_ptr<Group> Protocol::join(uint64_t context, std::vector<int> members) {
-  std::vector<int> rank_of(peers.size(), -1);
-  for (size_t rank = 0; rank < members.size(); ++rank) {
-    rank_of[static_cast<size_t>(members[rank])] = static_cast<int>(rank);
-  }
+  std::vector<int> by_world_rank(members.size());
+  std::iota(by_world_rank.begin(), by_world_rank.end(), 0);
+  std::ranges::sort(by_world_rank, {},
+                    [&](int rank) { return members[static_cast<size_t>(rank)]; });
   operations.headroom.admit_call();
   const std::shared_ptr<Group>& group = peers.group(context);
   if (group->state != Group::State::kLeft) operations.headroom.add(members.size());
   group->members = std::move(members);
-  group->rank_of = std::move(rank_of);
+  group->by_world_rank = std::move(by_world_rank);
+  if (peers.star.end != Star::End::kNone && is_star_context(context)) {
+    group->star_size = &peers.size;
+    if (peers.is_server()) stars_.push_back(group);
+  }
+  if (group->introduced_by >= 0) --peers[std::exchange(group->introduced_by, -1)].unjoined_groups;
   if (closing_all_ && group->state == Group::State::kOpen) group->state = Group::State::kClosing;
   return group;
 }
@@ -23,7 +30,9 @@ void Protocol::start(Operation& operation) {
   } else if (operation.kind == Kind::kCollective) {
     collectives.start(static_cast<Collective&>(operation));
   } else {
+    const bool accepts = operation.address.context == kAdmissionContext;
     PointToPoint::start(operation);
+    if (accepts) announce_clients();
   }
 }
 
@@ -67,7 +76,7 @@ void Protocol::on_frame(int peer, ByteView frame) {
   if (type == FrameType::kPost) {
     const auto post = reader.get<PostHead>();
     const bool is_wanted = !peers.has_left(post.context, peer);
-    return collectives.on_post(peer, is_wanted ? group_in_frame(post.context).get() : nullptr,
+    return collectives.on_post(peer, is_wanted ? group_in_frame(peer, post.context).get() : nullptr,
                                post);
   }
   const auto head = reader.get<Control>();
@@ -80,7 +89,8 @@ void Protocol::on_frame(int peer, ByteView frame) {
     case FrameType::kGo: return outbox.on_go(peer, head, reader.rest());
     case FrameType::kDone: return outbox.on_done(peer, head.id);
     case FrameType::kCredit: return outbox.on_credit(peer, head.number);
-    case FrameType::kLeave: return on_leave(peer, head.number);
+    case FrameType::kLeave: return on_leave(peer, head.number, reader.rest());
+    case FrameType::kAdmit: return on_admit(peer);
     case FrameType::kRoom: return collectives.on_room();
     case FrameType::kShow:
     case FrameType::kSeen:
@@ -91,18 +101,24 @@ void Protocol::on_frame(int peer, ByteView frame) {
     case FrameType::kAbort: {
       const auto about = reader.get<CollectiveHead>();
       if (peers.has_left(head.number, peer)) return;
-      return collectives.on_frame(peer, head.type, *group_in_frame(head.number), about,
+      return collectives.on_frame(peer, head.type, *group_in_frame(peer, head.number), about,
                                   reader.rest());
     }
     default: throw Malformed("unknown kind of frame");
   }
 }
 
-const std::shared_ptr<Group>& Protocol::group_in_frame(uint64_t context) {
+const std::shared_ptr<Group>& Protocol::group_in_frame(int peer, uint64_t context) {
   if (const auto found = peers.groups.find(context); found != peers.groups.end()) {
     return found->second;
   }
   operations.headroom.admit_arrival();
+  if (!peers.is_our_client(peer)) return peers.group(context);
+  require(context % 2 == 0, "a group has no such context");
+  require(peers[peer].unjoined_groups < kMaxUnjoinedGroups,
+          "it used too many groups that the server never made");
+  ++peers[peer].unjoined_groups;
+  peers.group(context)->introduced_by = peer;
   return peers.group(context);
 }
 
@@ -112,13 +128,14 @@ void Protocol::mark_gone(int peer, std::string_view because) {
   peers[peer].gone_because = because;
 }
 
-void Protocol::on_leave(int peer, uint64_t context) {
+void Protocol::on_leave(int peer, uint64_t context, ByteView reason) {
   if (context == kAllGroups) {
     peers[peer].said_goodbye = true;
-    mark_gone(peer, "it closed its communicator or exited");
+    mark_gone(peer,
+              reason.empty() ? "it closed its communicator or exited" : reason.substr(0, 1024));
     return fail_what_needs_the_gone();
   }
-  const std::shared_ptr<Group> group = group_in_frame(context);
+  const std::shared_ptr<Group> group = group_in_frame(peer, context);
   if (!group->has_left(peer)) group->leavers.push_back(peer);
   ++peers.departures;
   fail_what_needs_the_gone(group.get());
@@ -161,11 +178,12 @@ void Protocol::lose(int peer, std::string_view because, bool peer_has_stopped) {
   std::erase_if(peers.groups, [&](const auto& entry) {
     return entry.second->state == Group::State::kLeft && peers.all_others_gone(*entry.second);
   });
+  if (peers.is_server()) note_departure(peer);
 }
 
 void Protocol::give_up_waiting_for(int peer) {
   for (Operation* operation : pending_in(nullptr)) {
-    if (operation->detached || operation->group->rank_of[static_cast<size_t>(peer)] < 0) continue;
+    if (operation->detached || operation->group->rank_of(peer) < 0) continue;
     const int needed = operation->kind == Kind::kCollective ? kAny : operation->address.peer;
     if (needed != peer && needed != kAny) continue;
     withdraw(*operation, Outcome::kNoMemory);
@@ -204,6 +222,7 @@ bool Protocol::try_leave(Group* group) {
   if (group == nullptr ? collectives.is_running() : has_collective_pending(*group)) {
     return false;
   }
+  if (outbox.holds_back(group)) return false;  // the server would stop waiting for those
   peers.left_any = true;
   const auto say_goodbye = [&](int peer) {
     const uint64_t context = group == nullptr ? kAllGroups : group->context;
@@ -213,8 +232,10 @@ bool Protocol::try_leave(Group* group) {
     collectives.leave(one);
     one.state = Group::State::kLeft;
   };
+  if (group == nullptr || group->takes_clients()) {
+    for (const Peer& peer : peers.entries) say_goodbye(peer.rank);
+  }
   if (group == nullptr) {
-    for (int peer = 0; peer < static_cast<int>(peers.size()); ++peer) say_goodbye(peer);
     peers.left_all = true;
     for (const auto& [context, one] : peers.groups) leave(*one);
   } else {
@@ -246,8 +267,8 @@ SureVector<Address> Protocol::end_close(Group* group) {
   }
   try_leave(group);
   if (group != nullptr) return given_up;
-  for (int peer = 0; peer < static_cast<int>(peers.size()); ++peer) {
-    if (peers[peer].link != nullptr) end_link(peer, Outcome::kClosed, false);
+  for (const Peer& peer : peers.entries) {
+    if (peer.link != nullptr) end_link(peer.rank, Outcome::kClosed, false);
   }
   for (Operation* operation : operations.pending()) {
     if (operation->kind == Kind::kReceive) inbox.withdraw(*operation, Outcome::kClosed);

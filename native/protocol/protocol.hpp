@@ -43,6 +43,18 @@ class Protocol final : public LinkSink, public PointToPoint {
   }
   bool has_work() { return inbox.has_work() || outbox.has_work() || collectives.has_work(); }
 
+  // A server or a client says which it is before anything else.
+  void make_star(const Star& star);
+  // The server's new client has been added to `peers`, and has its link.
+  void admit(int client);
+  // Call now and then: it tells a waiting `accept` what a shortage kept from it.
+  void announce_clients();
+  // Call before adding a client, where nothing holds a reference into a table of peers.
+  void forget_old_departures();
+  // What waits here from the clients that have gone.
+  size_t bytes_left_behind() const;
+  bool is_closing() const { return closing_all_; }
+
   // The link has ended or must end. `peer_has_stopped` says that it cannot write to our memory.
   void lose(int peer, std::string_view because, bool peer_has_stopped);
   // The link has long had no memory for its next record. A blocked call cannot free any, so those
@@ -73,14 +85,20 @@ class Protocol final : public LinkSink, public PointToPoint {
  private:
   Operations pending_in(const Group* group) const;
   void note_arrival(int peer, uint32_t stream, size_t nbytes);
-  const std::shared_ptr<Group>& group_in_frame(uint64_t context);
-  void on_leave(int peer, uint64_t context);
+  const std::shared_ptr<Group>& group_in_frame(int peer, uint64_t context);
+  void on_leave(int peer, uint64_t context, ByteView reason);
   void mark_gone(int peer, std::string_view because);
   void fail_what_needs_the_gone(const Group* group = nullptr);
   void forget_if_deserted(const Group& group);
   void end_link(int peer, Outcome outcome, bool peer_has_stopped);
 
+  // protocol_serving.cpp
+  void on_admit(int peer);
+  void note_departure(int client);
+
   bool closing_all_ = false;
+  SureVector<std::shared_ptr<Group>> stars_;  // of a server, closed ones too
+  SureDeque<int> departed_;  // the clients whose links have ended, until they are forgotten
 };
 
 }  // namespace tw

@@ -12,6 +12,7 @@ from tensorwire._base.errors import ClosedError, Error, MismatchError, PeerLostE
 from tensorwire._base.sentinels import ANY
 from tensorwire._comm import hooks as _hooks
 from tensorwire._comm.communicator import Communicator, init
+from tensorwire._comm.star import ClientCommunicator, ServerCommunicator, aconnect, connect, listen
 from tensorwire._core import Request, Status, wait_all, wait_any
 from tensorwire._tools.launch.spawning import spawn
 from tensorwire._values.allocation import empty
@@ -28,17 +29,22 @@ __version__ = "0.1.0"
 __all__ = [
     "ANY",
     "Channel",
+    "ClientCommunicator",
     "ClosedError",
     "Communicator",
     "Error",
     "MismatchError",
     "PeerLostError",
     "Request",
+    "ServerCommunicator",
     "Status",
     "TimeoutError",
+    "aconnect",
     "codecs",
+    "connect",
     "empty",
     "init",
+    "listen",
     "lowlevel",
     "spawn",
     "stores",

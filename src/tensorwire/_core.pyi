@@ -58,6 +58,7 @@ class _Hooks(Protocol):
         """Has a function for each collective, of the same name."""
     def error_of(self, comm: Endpoint, failure: Failure, /) -> Exception: ...
     def forked(self) -> Exception: ...
+    def no_collectives(self) -> Exception: ...
     def taken(self, status: Status, /) -> Exception: ...
     def wait_across(
         self, requests: tuple[Request[Any], ...], for_any: bool, seconds: float | None, /
@@ -204,6 +205,7 @@ class Endpoint:
     size: Final[int]
     timeout: float | None
     _placement: Final[Placement]
+    _is_star: Final[bool]
     def __init__(
         self,
         engine: Engine,
@@ -416,22 +418,30 @@ class Endpoint:
         """Return the (peer, tag) of each send given up, and the peers with bytes still to take."""
     def _is_closed(self) -> bool: ...
     def _membership(self) -> tuple[int, list[int]]:
-        """Its context, and its members' ranks in the world."""
+        """Its context, and its members' ranks in the world. A star lists the server and itself."""
     def _lost(self) -> dict[int, str]:
-        """Why each lost member was lost."""
+        """Why each lost member was lost. A server leaves out the clients that it has forgotten."""
     def _pending(self) -> tuple[list[Pending], int]:
         """The first 1,000 operations of the whole engine, and how many there are."""
     def _unmatched(self, most: int = 1000) -> tuple[list[Unmatched], int]: ...
-    def _traffic(self) -> tuple[list[dict[str, int]], int]:
-        """The counters of each rank in the world, and how much of the budget is in use."""
-    def _waited(self) -> tuple[list[int], int, int]:
+    def _traffic(self) -> tuple[dict[int, dict[str, int]], int]:
+        """The counters by rank in the world, with -1 for the forgotten, and the budget in use."""
+    def _waited(self) -> tuple[dict[int, int], int, int]:
         """Nanoseconds: blocked on each rank in the world, blocked at all, and since joining."""
     def _groups(self) -> dict[int, list[int]]:
         """The members of each group that this rank knows, by context."""
     def _trace(self, on: bool) -> tuple[bytes, list[str], int]:
         """Take the packed events, their calls and the number dropped. Go on recording or stop."""
+    def _admission(self) -> Request[int]:
+        """For a server's next new client. For a client itself, once its server knows of it."""
+    def _clients(self) -> list[int]: ...
+    def _occupancy(self) -> tuple[int, int]:
+        """How many clients have links, and the bytes that wait from those that have gone."""
+    def _disconnect(self, rank: int, reason: str) -> None: ...
 
-def context_from(hash: int, /) -> int:
+ADMISSION_CONTEXT: int
+
+def context_from(hash: int, for_star: bool, /) -> int:
     """A context for a group, which is neither the world's nor that of any collectives."""
 
 @final
@@ -441,8 +451,15 @@ class Engine:
     def doorbell(self) -> int: ...
     @property
     def forked(self) -> bool: ...
-    def attach_shm(self, peer: int, socket: int, memory: int, doorbell: int, pid: int, /) -> None:
-        """Take over the descriptors. A `pid` of 0 turns cross-memory attach off."""
+    def become_server(self, max_message_bytes: int, max_backlog_bytes: int, /) -> None: ...
+    def become_client(self, max_message_bytes: int, max_backlog_bytes: int, /) -> None: ...
+    def attach_shm(
+        self, peer: int, socket: int, memory: int, doorbell: int, pid: int, own_doorbell: int, /
+    ) -> None:
+        """Take over the descriptors. A `pid` of 0 turns cross-memory attach off.
+
+        `own_doorbell` is what the peer rings, or -1 for the engine's.
+        """
     def attach_area(self, peer: int, memory: int, /) -> None:
         """Map a rank's area, this rank's first. The descriptor stays the caller's."""
     def attach_tcp(self, peer: int, socket: int, host_timeout: float, /) -> None: ...

@@ -61,6 +61,12 @@ wait_or_withdraw = _Request._wait_or_withdraw
 has_failed = _Request._failed
 abandon = _Request._abandon
 
+
+def duplicate(comm: _Communicator, name: str = "") -> _Communicator:
+    """A group of all the ranks, as they are numbered here. A server's takes new clients too."""
+    return comm._duplicate(name)
+
+
 __all__ = [
     "DEFAULT",
     "JOIN_KEYS",
@@ -95,6 +101,7 @@ __all__ = [
     "despite_shortage",
     "digest_of_pieces",
     "dtype_name",
+    "duplicate",
     "fail_collectives",
     "from_numpy",
     "has_failed",

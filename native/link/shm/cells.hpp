@@ -5,6 +5,10 @@
 // the lines are still in its cache. What a side holds beyond its share goes back by a bit mask.
 #pragma once
 
+#include <sys/mman.h>
+
+#include <utility>
+
 #include "data/bytes.hpp"
 #include "os/containers.hpp"
 
@@ -22,14 +26,15 @@ class Cells {
  public:
   struct Taken {
     uint32_t index;
-    bool read_here;  // last of all, so that writing to it is cheap
+    bool read_here;         // last of all, so that writing to it is cheap
+    bool is_blank = false;  // it has no pages
   };
 
   // The `first` side starts with the lower half.
   Cells(char* memory, size_t count, bool first, ReturnedCells& ours, ReturnedCells& theirs)
       : memory_(memory), count_(count), ours_(ours), theirs_(theirs) {
     for (size_t index = 0; index < count / 2; ++index) {
-      held_.push_front({static_cast<uint32_t>(first ? index : count / 2 + index), false});
+      held_.push_front({static_cast<uint32_t>(first ? index : count / 2 + index), false, true});
     }
   }
 
@@ -47,14 +52,24 @@ class Cells {
   Taken take() {
     const Taken cell = held_.back();
     held_.pop_back();
+    was_used_ = true;
     return cell;
   }
   void keep(uint32_t index) {
     held_.push_back({index, true});
+    was_used_ = true;
     if (held_.size() * kCellBytes <= most_held_bytes()) return;
     const uint32_t oldest = held_.front().index;
     held_.pop_front();
     theirs_.bits[oldest / 64].fetch_or(uint64_t{1} << oldest % 64, std::memory_order_release);
+  }
+  // Frees the pages of the cells that this side holds, unless any was used since the last call.
+  void blank_if_idle() {
+    if (std::exchange(was_used_, false)) return;
+    collect();
+    for (Taken& cell : held_) {
+      if (!std::exchange(cell.is_blank, true)) madvise(data(cell.index), kCellBytes, MADV_REMOVE);
+    }
   }
 
  private:
@@ -74,6 +89,7 @@ class Cells {
   ReturnedCells& ours_;
   ReturnedCells& theirs_;
   SureDeque<Taken> held_;  // the most recently read is last
+  bool was_used_ = false;
 };
 
 }  // namespace tw

@@ -98,6 +98,7 @@ ShmLink::ShmLink(Setup setup)
       route_tuner_(kCellBytes, cells_.most_held_bytes() / 2),
       swap_router_(takes_front_, cells_.most_held_bytes() > 0),
       doorbell_(std::move(setup.doorbell)),
+      own_doorbell_(std::move(setup.own_doorbell)),
       pid_(setup.pid) {
   madvise(mapping_.data(), mapping_.size(), MADV_DONTFORK);
 }
@@ -135,6 +136,7 @@ void ShmLink::put(RecordHeader header, Fill fill) {
       return;
     }
     wake_peer();  // the peer may be far from any call, and only its progress thread can make room
+    note_output_waits();
   }
   backlog_.push_back({.header = header, .body = SureVector<char>(header.nbytes)});
   fill(backlog_.back().body.data());
@@ -194,7 +196,7 @@ size_t ShmLink::write_piece(uint32_t stream, const Layout& data, size_t offset) 
   }
   if (taken == 0) taken = put_in_ring(stream, data, offset);
   stream_waits_ = taken == 0;
-  if (taken > 0) wake_if(kForFrames);
+  stream_waits_ ? note_output_waits() : wake_if(kForFrames);
   return taken;
 }
 
@@ -361,6 +363,7 @@ bool ShmLink::copy(Direction direction, const Layout& ours, const Layout& theirs
 void ShmLink::close_descriptors() {
   SocketLink::close_descriptors();
   doorbell_.close();
+  own_doorbell_.close();
 }
 
 }  // namespace tw

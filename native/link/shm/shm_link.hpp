@@ -22,9 +22,10 @@ class ShmLink final : public SocketLink, public LocalPeer {
     int rank;
     int peer;  // may equal `rank`
     Descriptor socket;
-    Descriptor memory;    // from `create_memory`
-    Descriptor doorbell;  // the peer's
-    pid_t pid;            // the peer's, or 0 if its memory is out of reach
+    Descriptor memory;          // from `create_memory`
+    Descriptor doorbell;        // the peer's
+    pid_t pid;                  // the peer's, or 0 if its memory is out of reach
+    Descriptor own_doorbell{};  // if the peer was given another than the engine's
   };
 
   static Descriptor create_memory(size_t ring_bytes, size_t cells = 0);
@@ -47,10 +48,12 @@ class ShmLink final : public SocketLink, public LocalPeer {
 
   uint32_t wanted_events() const override { return EPOLLRDHUP; }
   void on_events(uint32_t /*events*/) override { hung_up_ = true; }
+  int own_doorbell() const override { return own_doorbell_.fd(); }
   bool arm() override;
   void disarm() override;
   void tell_whereabouts(Whereabouts ours) override;
   Whereabouts peer_whereabouts() const override;
+  void rest() override { cells_.blank_if_idle(); }
   void close_descriptors() override;
 
   std::span<OfferSlot> our_slots() override;
@@ -117,6 +120,7 @@ class ShmLink final : public SocketLink, public LocalPeer {
   RouteTuner route_tuner_;  // cells copy twice, but on two cores at once
   SwapRouter swap_router_;
   Doorbell doorbell_;
+  Doorbell own_doorbell_;
   pid_t pid_;
   SureDeque<BacklogRecord> backlog_;
   Chars<Need::kMayFail> partial_frame_;

@@ -98,6 +98,7 @@ uint32_t TcpLink::wanted_events() const {
 }
 
 char* TcpLink::queue(Header header, size_t room) {
+  note_output_waits();
   SureVector<char>* chunk = overflow_.empty() ? &output_ : &overflow_.back();
   if (chunk->size() >= kChunkBytes) chunk = &overflow_.emplace_back();
   const size_t start = chunk->size();

@@ -185,7 +185,7 @@ void Collectives::on_frame(int peer, FrameType type, Group& group, const Collect
 void Collectives::on_abort(Group& group, const CollectiveHead& about, ByteView reason) {
   auto outcome = static_cast<Outcome>(about.outcome);
   require(outcome > Outcome::kDone && outcome <= Outcome::kNoMemory && about.rank >= 0 &&
-              static_cast<size_t>(about.rank) < p2p_.peers.size(),
+              about.rank < p2p_.peers.size,
           "an abort makes no sense");
   if (outcome == Outcome::kClosed) outcome = Outcome::kPeerLost;
   if (outcome == Outcome::kNoMemory) outcome = Outcome::kInterrupted;

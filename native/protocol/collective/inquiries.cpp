@@ -69,7 +69,7 @@ std::optional<Collectives::Stray> Collectives::find_stray(const Group& group, ui
                                                           int64_t except_tag) {
   const auto stray_from = [&](int peer, int64_t tag) -> std::optional<Stray> {
     const auto number = sent_for(tag, last_over);
-    if (!number || group.rank_of[static_cast<size_t>(peer)] < 0) return std::nullopt;
+    if (!number || group.rank_of(peer) < 0) return std::nullopt;
     const std::string* ours = own_call(*group.collectives, *number);
     return Stray{
         *number, peer, ours,

@@ -40,7 +40,7 @@ class Posts {
   };
 
   Posts(PeerTable& peers, OperationTable& operations)
-      : area(peers), shown(peers), peers_(peers), operations_(operations), others_(peers.size()) {}
+      : area(peers), shown(peers), peers_(peers), operations_(operations), others_(peers.slots) {}
 
   // This rank's own comes first. A peer that is given one must be given ours.
   void attach_area(int peer, Mapping memory);
@@ -91,14 +91,14 @@ class Posts {
     bool is_trusted = true;  // to leave its posts alone
   };
 
-  const Other& other(int peer) const { return others_[static_cast<size_t>(peer)]; }
-  Other& other(int peer) { return others_[static_cast<size_t>(peer)]; }
+  const Other& other(int peer) const { return others_[peer]; }
+  Other& other(int peer) { return others_[peer]; }
   void announce(const Sending& sending, PostHead head);
   void trace(Kind kind, int peer, const PostHead& head);
 
   PeerTable& peers_;
   OperationTable& operations_;
-  std::vector<Other> others_;
+  PerPeer<Other> others_;
   CopyTuner copy_tuner_;
   SureVector<Post> posts_;
   uint32_t first_unused_ = kNone;

@@ -24,7 +24,7 @@ RollCall::RollCall(const PeerTable& peers, const Group& group)
 }
 
 void RollCall::note_answer(int rank, bool has_entered) {
-  const int place = group_.rank_of[static_cast<size_t>(rank)];
+  const int place = group_.rank_of(rank);
   require(place >= 0, "a rank answered for a group that it is not in");
   Answer& answer = answers_[static_cast<size_t>(place)];
   if (answer == Answer::kNone) --unanswered_;

@@ -20,7 +20,7 @@ void Matcher::remove_returned(const Message& message) {
   for (int form = 0; form < kForms; ++form) {
     if (returned_.erase({in_form(message.address, form), message.sequence}) == 0) return;
   }
-  --unexpected_count_;
+  count_out(message);
 }
 
 Message* Matcher::oldest_with_returned(const Address& receive, Message* first) const {

@@ -3,7 +3,8 @@
 // apart, in a search tree. Guarded by the engine's lock.
 #pragma once
 
-#include "protocol/matching/receive_index.hpp"
+#include "protocol/matching/turns.hpp"
+#include "protocol/star.hpp"
 
 namespace tw {
 
@@ -17,6 +18,7 @@ class Matcher {
 
   void add(Message& message) {
     ++unexpected_count_;
+    if (has_turn(message)) turns_.add(message.address);
     if (message.came_back) [[unlikely]] {
       return add_returned(message);
     }
@@ -33,7 +35,7 @@ class Matcher {
     for (int form = 0; form < kForms; ++form) {
       if (indexed_[form]) unexpected_[form].remove(in_form(message.address, form), message, form);
     }
-    --unexpected_count_;
+    count_out(message);
   }
   Message* first_message(const Address& receive) {
     const int wanted = form_of(receive);
@@ -46,6 +48,10 @@ class Matcher {
   // Null unless that message came back, and is still waiting.
   Message* find_returned(const Address& from, uint64_t sequence) const;
 
+  // For a server, before any message has come. Only those of its stars have turns.
+  void take_turns() { takes_turns_ = true; }
+  Turns& turns() { return turns_; }
+
   size_t unexpected_count() const { return unexpected_count_; }
   // Up to `most` unmatched messages, those of `context` first.
   Messages unexpected(uint64_t context = 0, size_t most = SIZE_MAX) const;
@@ -55,6 +61,13 @@ class Matcher {
   using Place = std::pair<Address, uint64_t>;  // a queue, and a sequence in it
   static constexpr int kWholeContext = kForms - 1;
 
+  bool has_turn(const Message& message) const {
+    return takes_turns_ && is_star_context(message.address.context);
+  }
+  void count_out(const Message& message) {
+    --unexpected_count_;
+    if (has_turn(message)) turns_.remove(message.address);
+  }
   void index(int form);
   void add_returned(Message& message);
   void remove_returned(const Message& message);
@@ -66,6 +79,8 @@ class Matcher {
   std::array<bool, kForms> indexed_ = {true, false, false, true};
   SureMap<Place, Message*> returned_;  // each under all its forms
   size_t unexpected_count_ = 0;
+  bool takes_turns_ = false;
+  Turns turns_;
 };
 
 }  // namespace tw

@@ -79,6 +79,13 @@ Messages ProvisionalPairings::undo(Message& message) {
   return {remove(*message.receive)};
 }
 
+void ProvisionalPairings::undo_alone(Message& message) {
+  for (const Operation* leader : pairings_.at(message.receive).leaders) {
+    std::erase(pairings_.at(leader).followers, &message);
+  }
+  remove(*message.receive);
+}
+
 Messages ProvisionalPairings::undo_all() {
   Messages messages;
   while (!empty()) messages.push_back(remove(*pairings_.begin()->first));

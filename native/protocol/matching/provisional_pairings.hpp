@@ -32,6 +32,12 @@ class ProvisionalPairings {
   // may pass those that are not. Returns them in their new order, or none if this one cannot pass.
   Messages undo_to_let_pass(const Message& message, const Matcher& matcher);
 
+  bool has_followers(const Message& message) const {
+    return !pairings_.at(message.receive).followers.empty();
+  }
+  // Removes one that has none, and leaves its leaders as they are.
+  void undo_alone(Message& message);
+
   // Whether it is sure to come, waits for another sender, and may be taken from its receive.
   bool is_held_up(const Message& message) const;
 

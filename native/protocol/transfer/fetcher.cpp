@@ -36,7 +36,7 @@ char* address_in(const Pages& pages, const SharedSpan& span) {
 }  // namespace
 
 Fetcher::Fetcher(PeerTable& peers, std::function<void(Message&)> on_landed)
-    : peers_(peers), on_landed_(std::move(on_landed)), sources_(peers.size()) {}
+    : peers_(peers), on_landed_(std::move(on_landed)), sources_(peers.slots) {}
 
 void Fetcher::track(Message& message) {
   require(source(message.address.peer).tracked.emplace(message.fetch->id, &message).second,

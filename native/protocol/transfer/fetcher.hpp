@@ -54,7 +54,7 @@ class Fetcher {
     PagesById views;
   };
 
-  Source& source(int peer) { return sources_[static_cast<size_t>(peer)]; }
+  Source& source(int peer) { return sources_[peer]; }
   static Message& moving(Message* message);
   void ask(Message& message, Route route, ByteView body = {});
   void fall_back(Message& message);
@@ -75,7 +75,7 @@ class Fetcher {
 
   PeerTable& peers_;
   std::function<void(Message&)> on_landed_;
-  std::vector<Source> sources_;
+  PerPeer<Source> sources_;
   SureDeque<Message*> copying_;
   CopyTuner copy_tuner_;
   HugePages huge_pages_;

@@ -15,10 +15,6 @@ constexpr size_t kSmallBytes = size_t{128} << 10;
 constexpr int64_t kTakeInDelay = 300 * kMicrosecond;
 constexpr int64_t kPauseInShortage = 50 * kMillisecond;
 
-size_t cost_of(const Message& message) {
-  return holding_cost(message.description.size(), message.nbytes);
-}
-
 void note_match(Operation& receive, const Address& from, ByteView description, size_t nbytes) {
   receive.matched = from;
   receive.matched_bytes = nbytes;
@@ -49,14 +45,15 @@ Inbox::Inbox(PeerTable& peers, OperationTable& operations, size_t budget_bytes)
     : peers_(peers),
       operations_(operations),
       flow_control_(peers, budget_bytes),
-      fetcher_(peers, [this](Message& message) { on_landed(message); }) {}
+      fetcher_(peers, [this](Message& message) { on_landed(message); }),
+      offers_(peers.slots) {}
 
 Inbox::~Inbox() {
   for (const Message* message : matcher_.unexpected()) delete message;
 }
 
 void Inbox::post(Operation& receive) {
-  while (Message* message = matcher_.first_message(receive.address)) {
+  while (Message* message = next_for(receive.address)) {
     if (pair(receive, *message) != Pairing::kMessageGone) return;
   }
   matcher_.add(receive);
@@ -68,6 +65,7 @@ bool Inbox::withdraw(Operation& receive, Outcome outcome) {
     operations_.finish(receive, outcome);
     return true;
   }
+  if (has_arrivals() && withdraw_from_slow_arrival(receive, outcome)) return true;
   Message* message = provisional_.message_of(receive);
   if (message == nullptr || !provisional_.is_held_up(*message)) return false;
   leave_pairing(*message, outcome);
@@ -97,7 +95,7 @@ void Inbox::fail_if_hopeless(Operation& receive) {
 
 Outcome Inbox::probe(Operation& look) {
   if (look.group->state != Group::State::kOpen) return Outcome::kClosed;
-  while (Message* message = matcher_.first_message(look.address)) {
+  while (Message* message = next_for(look.address)) {
     if (!is_withdrawn(*message)) {
       note_match(look, message->address, view(message->description), message->nbytes);
       return Outcome::kDone;
@@ -162,6 +160,7 @@ void Inbox::on_envelope(int peer, ByteView frame) {
   }
   message->description.assign(description);
   check_description(view(message->description), message->nbytes);
+  if (peers_.is_our_client(peer)) check_clients_limits(*message);
   if (whole) {
     message->storage.allocate(view(message->description), message->nbytes);
     message->storage.layout().scatter(0, reader.rest().data(), message->nbytes);
@@ -213,7 +212,7 @@ void Inbox::arrive(Message& message) {
   } else {
     matcher_.add(message);
     operations_.note_change();
-    if (message.stage == Stage::kOffered) offers_.emplace(cost_of(message), &message);
+    if (message.stage == Stage::kOffered) offers_.add(message);
   }
   keep_moving(message);
 }
@@ -228,7 +227,7 @@ bool Inbox::commit(Message& message) {
   if (message.stage != Stage::kOffered) return true;
   const Fetch& fetch = *message.fetch;
   if (fetch.slot != kNoSlot && !fetcher_.slot_of(message).claim(fetch.id)) return false;
-  offers_.erase({cost_of(message), &message});
+  offers_.remove(message);
   message.stage = fetch.slot != kNoSlot ? Stage::kCommitted : Stage::kAsked;
   if (message.stage == Stage::kAsked) {
     peers_[message.address.peer].send_control(FrameType::kGo, fetch.id,
@@ -244,7 +243,8 @@ Inbox::Pairing Inbox::pair(Operation& receive, Message& message) {
   };
   const bool compared = receive.allocates() || try_allocating(compare);
   const bool refused = !fitting.misfit.empty() && !receive.discards_misfit;
-  const bool needs_storage = receive.allocates() || !fitting.misfit.empty();
+  const bool needs_storage =
+      receive.allocates() || !fitting.misfit.empty() || serves(receive.address);
   const bool fails = !compared || refused || (needs_storage && !try_allocate(message));
   if (fails ? is_withdrawn(message) : !commit(message)) {
     drop(message);
@@ -254,6 +254,7 @@ Inbox::Pairing Inbox::pair(Operation& receive, Message& message) {
   if (fails) {
     note_match(receive, message.address, view(message.description), message.nbytes);
     receive.detail = fitting.misfit;
+    if (serves(receive.address)) matcher_.turns().pass(message.address);
     operations_.finish(receive, refused ? Outcome::kMismatch : Outcome::kNoMemory);
     return Pairing::kReceiveFailed;
   }
@@ -270,7 +271,9 @@ bool Inbox::bind(Operation& receive, Message& message, Fitting fitting) {
   receive.transfer_id = message.fetch ? message.fetch->id : 0;
   receive.matched_sequence = message.sequence;
   message.receive = &receive;
-  if (provisional_.try_add(message)) return true;
+  const bool is_provisional = provisional_.try_add(message);
+  if (is_servers_own(receive.address)) watch_arrival(message);
+  if (is_provisional) return true;
   make_final(message);
   deliver(message);
   return false;
@@ -284,7 +287,9 @@ void Inbox::make_final(const Message& message) {
 // The pairing is final.
 void Inbox::deliver(Message& message) {
   const Operation& receive = *message.receive;
-  if (!fills_buffer(receive)) {
+  // A server's buffer stays untouched until the message is whole, so that another can take its
+  // place.
+  if (!fills_buffer(receive) || (serves(receive.address) && message.stage != Stage::kStored)) {
     return message.stage == Stage::kStored ? complete(message) : keep_moving(message);
   }
   if (message.stage == Stage::kMoving) return;  // to storage; we are back when it has landed
@@ -317,6 +322,7 @@ Landing Inbox::landing(int peer, uint32_t id, size_t nbytes) {
 
 void Inbox::on_landed(Message& message) {
   message.stage = Stage::kStored;
+  message.lags = false;
   if (message.unwanted) {
     drop(message);
   } else if (message.into_buffer) {
@@ -332,8 +338,7 @@ void Inbox::complete(Message& message) {
   final_.remove(receive);
   final_.overtake_with(receive);
   peers_[message.address.peer].traffic.count_received(message.nbytes);
-  flow_control_.release(message);
-  operations_.headroom.remove();
+  release(message);
   if (receive.allocates()) receive.message = std::move(owned);
   operations_.finish(receive, receive.detail.empty() ? Outcome::kDone : Outcome::kMismatch);
 }
@@ -342,11 +347,13 @@ int64_t Inbox::take_in(int64_t now) {
   flow_control_.cover();
   if (now < take_in_again_ns_) return take_in_again_ns_;
   int64_t due = kNever;
-  for (auto offer = offers_.begin();
-       offer != offers_.end() && flow_control_.affords(offer->first);) {
-    const auto [cost, message] = *offer++;
+  for (auto offer = offers_.after(); offer && flow_control_.affords(offer->first);
+       offer = offers_.after(*offer)) {
+    const auto [cost, message] = *offer;
     if (message->noticed_ns == 0) message->noticed_ns = now;
-    if (message->nbytes > kSmallBytes && now < message->noticed_ns + kTakeInDelay) {
+    if (!flow_control_.is_within_share(message->address.peer, cost)) {
+      offers_.set_aside(*offer);
+    } else if (message->nbytes > kSmallBytes && now < message->noticed_ns + kTakeInDelay) {
       due = std::min(due, message->noticed_ns + kTakeInDelay);
     } else if (!try_allocate(*message)) {
       return take_in_again_ns_ = now + kPauseInShortage;  // the rest are larger still
@@ -363,15 +370,22 @@ int64_t Inbox::take_in(int64_t now) {
 
 void Inbox::unlist(Message& message) {
   matcher_.remove(message);
-  if (message.stage == Stage::kOffered) offers_.erase({cost_of(message), &message});
+  if (message.stage == Stage::kOffered) offers_.remove(message);
 }
 
 void Inbox::drop(Message& message) {
   unlist(message);
   fetcher_.untrack(message);
+  release(message);
+  if (!message.peer_may_write) delete &message;
+}
+
+void Inbox::release(Message& message) {
   flow_control_.release(message);
   operations_.headroom.remove();
-  if (!message.peer_may_write) delete &message;
+  if (!peers_.is_server()) return;
+  offers_.reconsider(message.address.peer);
+  arriving_.erase(&message);
 }
 
 void Inbox::drop_unwanted(const Group* group) {

@@ -9,7 +9,7 @@
 #include "protocol/matching/provisional_pairings.hpp"
 #include "protocol/operation_table.hpp"
 #include "protocol/transfer/fetcher.hpp"
-#include "protocol/transfer/flow_control.hpp"
+#include "protocol/transfer/offers.hpp"
 
 namespace tw {
 
@@ -51,9 +51,19 @@ class Inbox {
   // For a blocked rank. Returns when to call again, or kNever.
   int64_t take_in(int64_t now);
   bool can_take_in() const {
-    return (!offers_.empty() && flow_control_.affords(offers_.begin()->first)) ||
-           flow_control_.can_cover();
+    const std::optional<Offers::Entry> cheapest = offers_.after();
+    return (cheapest && flow_control_.affords(cheapest->first)) || flow_control_.can_cover();
   }
+
+  // For a server: before any message has come, and whenever it `has_arrivals`. The last returns
+  // when to call again, or kNever.
+  void take_turns() { matcher_.take_turns(); }
+  bool has_arrivals() const { return !arriving_.empty(); }
+  int64_t relieve_receives(int64_t now);
+  // Makes a message of one integer. If it throws std::bad_alloc, it has not.
+  void announce(const Address& from, int64_t number);
+  size_t bytes_held_for(int peer) const { return flow_control_.bytes_held_for(peer); }
+  void forget(int peer) { flow_control_.forget(peer); }
 
   // Fails a posted receive if no rank is left that could satisfy it.
   void fail_if_hopeless(Operation& receive);
@@ -69,7 +79,22 @@ class Inbox {
 
  private:
   enum class Pairing : uint8_t { kPaired, kMessageGone, kReceiveFailed };
+  // A message that one of a server's receives is waiting for.
+  struct Arrival {
+    int64_t since_ns = 0;
+    bool is_overdue = false;
+    bool is_overtaken = false;  // a later receive has a message that its receive accepts
+  };
 
+  bool is_servers_own(const Address& address) const {
+    return peers_.is_server() && is_star_context(address.context);
+  }
+  bool serves(const Address& receive) const {
+    return is_servers_own(receive) && receive.peer == kAny;
+  }
+  Message* next_for(const Address& receive) {
+    return serves(receive) ? next_in_turn(receive) : matcher_.first_message(receive);
+  }
   bool deliver_inline(const Address& from, ByteView description, ByteView payload);
   void read_transfer(Reader& reader, Message& message, bool offered);
   void arrive(Message& message);
@@ -85,6 +110,7 @@ class Inbox {
   void complete(Message& message);
   void unlist(Message& message);
   void drop(Message& message);
+  void release(Message& message);
 
   // inbox_rematch.cpp
   void pass_or_wait(Message& message);
@@ -95,6 +121,13 @@ class Inbox {
   void leave_pairing(Message& message, Outcome outcome);
   void note_overtaking(const Messages& broken);
 
+  // inbox_serving.cpp
+  void check_clients_limits(const Message& message) const;
+  Message* next_in_turn(const Address& receive, int except_peer = kAny);
+  void watch_arrival(Message& message);
+  bool withdraw_from_slow_arrival(Operation& receive, Outcome outcome);
+  bool try_another_sender(Message& slow);
+
   PeerTable& peers_;
   OperationTable& operations_;
   Matcher matcher_;
@@ -102,7 +135,8 @@ class Inbox {
   Fetcher fetcher_;
   ProvisionalPairings provisional_;
   FinalPairings final_;
-  SureSet<std::pair<size_t, Message*>> offers_;  // unmatched and not taken in, cheapest first
+  Offers offers_;
+  SureMap<Message*, Arrival> arriving_;  // some may have lost their receives since
   uint64_t arrivals_ = 0;
   int64_t take_in_again_ns_ = 0;
   bool has_void_pairings_ = false;

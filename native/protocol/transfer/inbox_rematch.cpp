@@ -184,6 +184,11 @@ void Inbox::lose(int peer, Outcome outcome, bool peer_has_stopped) {
     receive->wrote_partly = message->into_buffer && message->fetch->touched_target;
     // Where it can, a receive goes back to waiting: another message may serve it.
     if (final_.remove(*receive) && !receive->wrote_partly) continue;
+    // One client's loss is no reason for a server's receive to fail.
+    if (serves(receive->address) && outcome == Outcome::kPeerLost) {
+      operations_.renew(*receive);
+      continue;
+    }
     message->receive = nullptr;
     receive->peer_may_write = receive->wrote_partly && message->peer_may_write;
     receive->detail = peers_.why_gone(peer);

@@ -21,6 +21,10 @@ size_t cost_of(const Value& value) {
   return holding_cost(value.description.size(), value.layout.nbytes());
 }
 
+size_t backlog_cost_of(const Value& value) {
+  return offer_cost(value.description.size()) + value.layout.nbytes();
+}
+
 }  // namespace
 
 uint32_t Outbox::next_id() {
@@ -31,7 +35,7 @@ uint32_t Outbox::next_id() {
 }
 
 bool Outbox::lacks_credit(int peer, const Value& value) const {
-  return cost_of(value) > destinations_[static_cast<size_t>(peer)].credit &&
+  return cost_of(value) > destinations_[peer].credit &&
          value.layout.nbytes() <= peers_[peer].link->eager_limit();
 }
 
@@ -39,7 +43,7 @@ bool Outbox::try_eager(const Address& to, const Value& value) {
   Link& link = *peers_[to.peer].link;
   const size_t nbytes = value.layout.nbytes();
   size_t& credit = destination(to.peer).credit;
-  if (cost_of(value) > credit) return false;
+  if (cost_of(value) > credit || (!held_back_.empty() && to.peer == kServerRank)) return false;
   const bool has_room = nbytes > kAlwaysInlineBytes && link.has_room_for(nbytes);
   if (nbytes <= kInlineBytes && !has_room) {
     link.write({.head = bytes_of(envelope(FrameType::kMessage, to, value)),
@@ -71,14 +75,37 @@ void Outbox::start(Operation& send) {
   send.transfer_id = next_id();
   Outgoing& outgoing = outgoing_[send.transfer_id];
   outgoing.send = &send;
-  outgoing.slot = take_slot(send.address.peer);
+  destination(send.address.peer).backlog_bytes += backlog_cost_of(send.value);
+  const bool waits = peers_.is_client() && send.address.peer == kServerRank &&
+                     (!held_back_.empty() || !has_room_to_offer(send));
   try {
-    write_offer(outgoing);
+    if (!waits) offer(outgoing);
   } catch (const std::bad_alloc&) {
     forget(outgoing);
     throw;
   }
   operations_.begin(send);
+  if (waits) held_back_.emplace(send.sequence, &outgoing);
+}
+
+bool Outbox::has_room_to_offer(const Operation& send) const {
+  const size_t offered = destinations_[send.address.peer].offered_bytes;
+  return offered == 0 || offered + offer_cost(send.value.description.size()) <= kMaxOfferedBytes;
+}
+
+bool Outbox::holds_back(const Group* group) const {
+  return std::ranges::any_of(held_back_, [&](const auto& entry) {
+    return group == nullptr || entry.second->send->group == group;
+  });
+}
+
+// If it throws std::bad_alloc, nothing was written.
+void Outbox::offer(Outgoing& outgoing) {
+  const Operation& send = *outgoing.send;
+  if (outgoing.slot == kNoSlot) outgoing.slot = take_slot(send.address.peer);
+  write_offer(outgoing);
+  outgoing.is_offered = true;
+  destination(send.address.peer).offered_bytes += offer_cost(send.value.description.size());
 }
 
 void Outbox::resume(const Operation& send) {
@@ -140,7 +167,9 @@ bool Outbox::withdraw(Operation& send, Outcome outcome) {
   Outgoing& outgoing = outgoing_.at(send.transfer_id);
   if (outgoing.committed) return false;
   if (outgoing.slot != kNoSlot && !slot_of(outgoing).withdraw(send.transfer_id)) return false;
-  peers_[send.address.peer].send_control(FrameType::kWithdraw, send.transfer_id, 0);
+  if (outgoing.is_offered) {
+    peers_[send.address.peer].send_control(FrameType::kWithdraw, send.transfer_id, 0);
+  }
   finish(outgoing, outcome);
   return true;
 }
@@ -148,7 +177,7 @@ bool Outbox::withdraw(Operation& send, Outcome outcome) {
 Outbox::Outgoing* Outbox::find(int peer, uint32_t id) {
   const auto found = outgoing_.find(id);
   if (found == outgoing_.end() || found->second.send->address.peer != peer) return nullptr;
-  return &found->second;
+  return found->second.is_offered ? &found->second : nullptr;
 }
 
 void Outbox::on_go(int peer, const Control& head, ByteView body) {
@@ -201,8 +230,9 @@ void Outbox::read_route(Outgoing& outgoing, Route route, ByteView body) {
 void Outbox::move(Outgoing& outgoing, Route route) {
   outgoing.route = route;
   if (std::exchange(outgoing.moving, true)) return;
-  destination(outgoing.send->address.peer).moving.push_back(&outgoing);
-  ++moving_;
+  const int peer = outgoing.send->address.peer;
+  if (destination(peer).moving.empty()) moving_.push_back(peer);
+  destination(peer).moving.push_back(&outgoing);
 }
 
 void Outbox::pass_pages(Outgoing& outgoing, Route route) {
@@ -218,19 +248,20 @@ void Outbox::pass_pages(Outgoing& outgoing, Route route) {
     fds.push_back(pages.fd());
     if (route == Route::kView) destination(send.address.peer).viewed[pages.id()] = pages.segment();
   }
+  if (route == Route::kView) viewers_.insert(send.address.peer);
   const bool passed = peer.link->local_peer()->pass(fds);
   peer.send_control(FrameType::kPages, send.transfer_id, passed ? fds.size() : 0);
 }
 
 void Outbox::recall_freed_pages() {
-  for (size_t index = 0; index < destinations_.size(); ++index) {
-    const Peer& peer = peers_.entries[index];
+  for (const int viewer : viewers_) {
+    const Peer& peer = peers_[viewer];
     const auto recall = [&](const auto& viewed) {
       if (!viewed.second.expired()) return false;
       peer.send_control(FrameType::kForget, 0, viewed.first);
       return true;
     };
-    if (std::erase_if(destinations_[index].viewed, recall) > 0) peer.link->wake_peer();
+    if (std::erase_if(destination(viewer).viewed, recall) > 0) peer.link->wake_peer();
   }
 }
 
@@ -301,34 +332,47 @@ Outbox::Step Outbox::push(Outgoing& outgoing) {
   return outgoing.receiver_done ? Step::kFinished : Step::kRests;
 }
 
+bool Outbox::advance(Destination& to, bool is_copying) {
+  Outgoing& outgoing = *to.moving.front();
+  if (outgoing.route == Route::kDirect && is_copying && to.moving.size() == 1) return false;
+  const Step step = outgoing.route == Route::kDirect ? push(outgoing) : stream(outgoing);
+  if (step == Step::kBlocked) return false;
+  if (step == Step::kMovedLast) return true;
+  to.moving.pop_front();
+  if (step == Step::kMoved) {
+    to.moving.push_back(&outgoing);  // so that a short transfer need not wait out a long one
+  } else {
+    outgoing.moving = false;
+    if (step == Step::kFinished) finish(outgoing, Outcome::kDone);
+  }
+  return true;
+}
+
 bool Outbox::advance(bool is_copying) {
   bool moved = false;
-  for (Destination& to : destinations_) {
-    if (to.moving.empty()) continue;
-    Outgoing& outgoing = *to.moving.front();
-    if (outgoing.route == Route::kDirect && is_copying && to.moving.size() == 1) continue;
-    const Step step = outgoing.route == Route::kDirect ? push(outgoing) : stream(outgoing);
-    if (step == Step::kBlocked) continue;
+  for (const int peer : moving_) moved |= advance(destination(peer), is_copying);
+  if (moved) std::erase_if(moving_, [&](int peer) { return destination(peer).moving.empty(); });
+  while (can_offer_more() && try_allocating([&] { offer(*held_back_.begin()->second); })) {
+    held_back_.erase(held_back_.begin());
     moved = true;
-    if (step == Step::kMovedLast) continue;
-    to.moving.pop_front();
-    if (step == Step::kMoved) {
-      to.moving.push_back(&outgoing);  // so that a short transfer need not wait out a long one
-    } else {
-      outgoing.moving = false;
-      --moving_;
-      if (step == Step::kFinished) finish(outgoing, Outcome::kDone);
-    }
   }
   return moved;
 }
 
 void Outbox::forget(const Outgoing& outgoing) {
+  const Operation& send = *outgoing.send;
+  Destination& to = destination(send.address.peer);
+  to.backlog_bytes -= backlog_cost_of(send.value);
+  if (outgoing.is_offered) {
+    to.offered_bytes -= offer_cost(send.value.description.size());
+  } else {
+    held_back_.erase(send.sequence);
+  }
   if (outgoing.slot != kNoSlot) {
     slot_of(outgoing).vacate();
-    destination(outgoing.send->address.peer).free_slots.push_back(outgoing.slot);
+    to.free_slots.push_back(outgoing.slot);
   }
-  outgoing_.erase(outgoing.send->transfer_id);
+  outgoing_.erase(send.transfer_id);
 }
 
 void Outbox::finish(Outgoing& outgoing, Outcome outcome) {
@@ -342,7 +386,8 @@ void Outbox::finish(Outgoing& outgoing, Outcome outcome) {
 }
 
 void Outbox::lose(int peer, Outcome outcome) {
-  moving_ -= destination(peer).moving.size();
+  std::erase(moving_, peer);
+  viewers_.erase(peer);
   for (auto entry = outgoing_.begin(); entry != outgoing_.end();) {
     Outgoing& outgoing = (entry++)->second;
     if (outgoing.send->address.peer != peer) continue;

@@ -11,7 +11,7 @@ namespace tw {
 class Outbox {
  public:
   Outbox(PeerTable& peers, OperationTable& operations)
-      : peers_(peers), operations_(operations), destinations_(peers.size()) {}
+      : peers_(peers), operations_(operations), destinations_(peers.slots) {}
 
   // True if the message is on its way and `value` is free again. The peer must not be gone.
   bool try_eager(const Address& to, const Value& value);
@@ -34,7 +34,11 @@ class Outbox {
   // Moves one piece to each peer that is due one. A rank that `is_copying` for itself leaves direct
   // copies to their receivers, which then have the data in their own caches.
   bool advance(bool is_copying);
-  bool has_work() const { return moving_ > 0; }
+  bool has_work() const { return !moving_.empty() || can_offer_more(); }
+  // What the unfinished sends to a peer hold.
+  size_t backlog_bytes(int peer) const { return destinations_[peer].backlog_bytes; }
+  // Whether a client has yet to offer some send of this group, or with null of any.
+  bool holds_back(const Group* group) const;
   // Ends every send to a peer whose link has ended.
   void lose(int peer, Outcome outcome);
   // Lets peers drop their views of pages that this process has unmapped.
@@ -44,6 +48,7 @@ class Outbox {
   struct Outgoing {
     Operation* send = nullptr;
     uint32_t slot = kNoSlot;
+    bool is_offered = false;
     bool committed = false;
     bool moving = false;          // it is in its peer's queue
     Route route = Route::kLocal;  // kLocal until this side has something to move
@@ -57,6 +62,8 @@ class Outbox {
   };
   struct Destination {
     size_t credit = kCreditBytes;
+    size_t offered_bytes = 0;  // as `offer_cost` counts them
+    size_t backlog_bytes = 0;
     SureDeque<Outgoing*> moving;
     SureVector<uint32_t> free_slots;
     uint32_t fresh_slot = 0;
@@ -71,8 +78,13 @@ class Outbox {
     kFinished,
   };
 
-  Destination& destination(int peer) { return destinations_[static_cast<size_t>(peer)]; }
+  Destination& destination(int peer) { return destinations_[peer]; }
   uint32_t next_id();
+  bool has_room_to_offer(const Operation& send) const;
+  bool can_offer_more() const {
+    return !held_back_.empty() && has_room_to_offer(*held_back_.begin()->second->send);
+  }
+  void offer(Outgoing& outgoing);
   void write_offer(const Outgoing& outgoing);
   void read_route(Outgoing& outgoing, Route route, ByteView body);
   uint32_t take_slot(int peer);
@@ -80,6 +92,7 @@ class Outbox {
   Outgoing* find(int peer, uint32_t id);
   void move(Outgoing& outgoing, Route route);
   void pass_pages(Outgoing& outgoing, Route route);
+  bool advance(Destination& to, bool is_copying);
   Step stream(Outgoing& outgoing);
   Step push(Outgoing& outgoing);
   void forget(const Outgoing& outgoing);
@@ -87,10 +100,12 @@ class Outbox {
 
   PeerTable& peers_;
   OperationTable& operations_;
-  std::vector<Destination> destinations_;
+  PerPeer<Destination> destinations_;
   SureHashMap<uint32_t, Outgoing> outgoing_;
   uint32_t last_id_ = 0;
-  size_t moving_ = 0;
+  SureVector<int> moving_;                  // the peers whose queue is not empty
+  SureMap<uint64_t, Outgoing*> held_back_;  // a client's sends to its server, by sequence
+  SureSet<int> viewers_;                    // the peers that have views of our pages
   bool is_awaited_ = false;
 };
 

@@ -26,7 +26,7 @@ from tensorwire._bootstrap.store_worker import StoreWorker
 from tensorwire.stores._urls import open_url
 from tensorwire.stores._wrappers import as_store
 
-PROTOCOL_VERSION = 3
+PROTOCOL_VERSION = 4
 """Raise it with any change to what ranks say to each other, here or in the native core."""
 
 _NAME_LIMIT = 1024

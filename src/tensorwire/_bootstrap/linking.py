@@ -122,11 +122,19 @@ def _connect(
     # Ranks that TCP joins on one host do not tell each other their CPUs.
     usable = cpus.bit_count() + (ranks_here - 1 - transports.count("shm")) * (cpus.bit_count() == 1)
     crowded = ranks_here > min(usable, os.cpu_count() or 1, cgroups.cpu_quota())
+    start(engine, mesh.rank, crowded)
+    return links
+
+
+def start(engine: _core.Engine, rank: int, crowded: bool) -> None:
     try:
         engine.start(crowded)
     except (OSError, RuntimeError):
-        raise no_thread(mesh.rank) from None
-    return links
+        raise no_thread(rank) from None
+
+
+def attach_tcp(engine, peer, connection, host_timeout):  # MERGE
+    engine.attach_tcp(peer, connection.socket.detach(), host_timeout)
 
 
 def _attach_shm(
@@ -166,7 +174,8 @@ def _attach_shm(
         unless_attached.pop_all()
     os.close(passed.pop(1))
     doorbell, memory = *passed, *made
-    engine.attach_shm(peer, sock.detach(), memory, doorbell, pid if peer in links.reached else 0)
+    pid = pid if peer in links.reached else 0
+    engine.attach_shm(peer, sock.detach(), memory, doorbell, pid, -1)
     return int.from_bytes(cpus, "little")
 
 

@@ -6,10 +6,10 @@ import math
 import traceback
 import warnings
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any, Literal, Self, SupportsIndex
+from typing import Any, Literal, Self, SupportsIndex, TypeVar
 
 from tensorwire import _core
 from tensorwire._base import errors, lifetime, locks, settings
@@ -24,19 +24,29 @@ from tensorwire._comm.observe.report import Subject, stats
 
 _CLOSE_SECONDS_AFTER_EXCEPTION = 1.0
 
+_Kind = TypeVar("_Kind", bound="Communicator")
+_GroupKey = tuple[tuple[int, ...] | None, str]  # Its ranks, or None for a star, and its name.
+
 _shared_list: Callable[[tuple[int, ...]], list[int]] = lru_cache(maxsize=512)(list)
 
 
 @dataclass(frozen=True, eq=False)
 class World:
-    """What a communicator from `init` shares with all its groups."""
+    """What a communicator from `init`, `listen` or `connect` shares with all its groups."""
 
     name: str
     engine: _core.Engine
-    mesh: joining.Mesh
-    links: linking.Links
+    job: str
+    rank: int
+    host_of: Callable[[int], int]
+    transport_of: Callable[[int], str]
+    """Empty for a rank of a star that is out of reach, or long gone."""
+    release: Callable[[], None] = lambda: None
+    """Called once it has closed."""
+    links: linking.Links | None = None
+    """A job's."""
     grouping: "locks.RLock" = field(default_factory=locks.new_rlock)
-    unreturned: "dict[tuple[str, int], Communicator]" = field(default_factory=dict)
+    unreturned: "dict[tuple[int, _GroupKey, int], Communicator]" = field(default_factory=dict)
     """Groups that were made by a call that then raised."""
 
 
@@ -64,11 +74,11 @@ class Communicator(Collectives):
         self._world = world
         self._context = context
         self._members = _shared_list(tuple(members))
-        self._groups_made: dict[str, int] = {}
+        self._groups_made: dict[_GroupKey, int] = {}
         self._observer: Observer | None = None
         self._copier: Communicator | None = None  # An idle group, for `copy_tree`.
         self._has_closed = False
-        placement = place(members.index(world.mesh.rank), [world.mesh.hosts[m] for m in members])
+        placement = place(members.index(world.rank), [*map(world.host_of, members)])
         # Last, so that one which has a size is whole.
         super().__init__(world.engine, context, members, timeout, context == 0, placement)
 
@@ -88,14 +98,17 @@ class Communicator(Collectives):
 
     def transport(self, peer: SupportsIndex) -> str:
         """How messages travel to `peer`: "self", "shm" or "tcp"."""
-        return self._world.links.transports[self._members[checked_rank(peer, self.size)]]
+        rank = checked_rank(peer, self.size)
+        if transport := self._world.transport_of(*self._members_at([rank])):
+            return transport
+        raise ValueError(f"rank {self.rank} has no link to rank {rank}")
 
     def stats(self) -> dict[str, Any]:
         """This rank's counters, such as `bytes_sent` and `seconds_waited`, as plain data.
 
         `peers` has them for each member. A communicator and its groups count together.
         """
-        return stats(self, self._world.links.transports)
+        return stats(self, self._world.transport_of)
 
     def group(self, ranks: Iterable[SupportsIndex], name: str = "") -> "Communicator":
         """Return at once a communicator of these ranks, numbered in list order, with its own tags.
@@ -103,36 +116,46 @@ class Communicator(Collectives):
         Only members call it. A member's nth call with the same ranks and name joins the others'
         nth. Closing or dropping a group leaves its parent open.
         """
-        if not isinstance(name, str):
-            raise TypeError(f"a group's name must be a str, not {name!r}")
         chosen = [checked_rank(rank, self.size) for rank in ranks]
         if len(set(chosen)) < len(chosen):
             raise ValueError(f"a rank appears twice in the group {chosen}")
         if self.rank not in chosen:
             raise ValueError(f"rank {self.rank} is not a member of the group {chosen}")
+        return self._new_group(tuple(chosen), self._members_at(chosen), name)
+
+    def _duplicate(self, name: str = "") -> "Communicator":
+        return self.group(range(self.size), name)
+
+    def _members_at(self, ranks: list[int]) -> list[int]:
+        """Their ranks in the world."""
+        return [self._members[rank] for rank in ranks]
+
+    def _new_group(
+        self, ranks: tuple[int, ...] | None, members: list[int], name: str
+    ) -> "Communicator":
+        if not isinstance(name, str):
+            raise TypeError(f"a group's name must be a str, not {name!r}")
         if self.closed:
             raise errors.ClosedError("cannot make a group: the communicator is closed")
-        key = json.dumps([self._context, chosen, name])
-        members = [self._members[rank] for rank in chosen]
+        key, kind = (ranks, name), type(self) if ranks is None else Communicator
         # A call that raises, by Ctrl-C say, does not count. It leaves its group for the next one,
         # because dropping that would close it.
         group = None
         try:
             with self._world.grouping:
                 number = self._groups_made.setdefault(key, 0)
-                group = self._world.unreturned.setdefault(
-                    (key, number), Communicator.__new__(Communicator)
-                )
+                turn = self._context, key, number
+                group = self._world.unreturned.setdefault(turn, kind.__new__(kind))
                 if not group.size:
-                    context = _context_of(key, number)
+                    context = _context_of(*turn)
                     Communicator.__init__(group, self._world, context, members, self.timeout)
                 self._groups_made[key] = number + 1
-                del self._world.unreturned[key, number]
+                del self._world.unreturned[turn]
             return group
         except BaseException:
             if group is not None and self._groups_made[key] == number + 1:
                 self._groups_made[key] = number
-                self._world.unreturned[key, number] = group
+                self._world.unreturned[turn] = group
             raise
 
     def close(self) -> None:
@@ -167,7 +190,7 @@ class Communicator(Collectives):
 
     def _job_id(self) -> str:
         """Text that is the same on every rank of one `init`, and differs for any other."""
-        return self._world.mesh.job
+        return self._world.job
 
     def _close_before(self, close: Callable[[bool], None]) -> Callable[[], object]:
         """Call `close(after_failure)` before the job closes. What this returns takes that back."""
@@ -201,7 +224,7 @@ class Communicator(Collectives):
         finally:
             # If Ctrl-C came before the closing began, the exit has still to do it.
             if self._context == 0 and self._is_closed():
-                self._world.mesh.close()
+                self._world.release()
                 if self._observer is not None:
                     self._observer.stop()
                 lifetime.forget(self)
@@ -210,7 +233,7 @@ class Communicator(Collectives):
         if dispute := self._untold_disagreement():
             texts.append(f"the members of a collective disagreed, though it returned: {dispute}")
         if sends or unflushed:
-            texts.append(explain.undelivered(self._world.mesh.rank, seconds, sends, unflushed))
+            texts.append(explain.undelivered(self._world.rank, seconds, sends, unflushed))
         return texts
 
 
@@ -264,20 +287,33 @@ def _open(
     mesh: joining.Mesh, name: str, timeout: float | None, chosen: settings.RankSettings
 ) -> Communicator:
     links = linking.connect(mesh, chosen, timeout)
-    world = World(name, links.engine, mesh, links)
+    host_of, transport_of = mesh.hosts.__getitem__, links.transports.__getitem__
+    world = World(name, links.engine, mesh.job, mesh.rank, host_of, transport_of, mesh.close, links)
+    peer_pids = {pid for rank, pid in mesh.pids.items() if rank != mesh.rank}
+    return open_world(Communicator, world, [*range(mesh.size)], timeout, chosen, peer_pids)
+
+
+def open_world(
+    kind: type[_Kind],
+    world: World,
+    members: list[int],
+    timeout: float | None,
+    chosen: settings.RankSettings,
+    peer_pids: Collection[int] = (),
+) -> _Kind:
     try:
-        comm = Communicator(world, 0, [*range(mesh.size)], timeout)
+        comm = kind(world, 0, members, timeout)
     except BlockingIOError:  # What pthread_create says.
-        raise no_thread(mesh.rank) from None
+        raise no_thread(world.rank) from None
     try:
-        lifetime.close_at_exit(comm, {pid for rank, pid in mesh.pids.items() if rank != mesh.rank})
-        comm._observer = Observer(Subject(comm, name, mesh.job, links.transports), chosen)
+        lifetime.close_at_exit(comm, peer_pids)
+        comm._observer = Observer(Subject(comm, world.name, world.job, world.transport_of), chosen)
     except BaseException:
         comm._close_after_failure()
         raise
     return comm
 
 
-def _context_of(key: str, number: int) -> int:
-    digest = hashlib.blake2b(f"{key}{number}".encode(), digest_size=8)
-    return _core.context_from(int.from_bytes(digest.digest()))
+def _context_of(parent: int, key: _GroupKey, number: int) -> int:
+    digest = hashlib.blake2b(json.dumps([parent, key, number]).encode(), digest_size=8)
+    return _core.context_from(int.from_bytes(digest.digest()), key[0] is None)

@@ -6,6 +6,17 @@ from tensorwire._core import Endpoint, Failure, Kind, Misfit, Outcome, Status
 _MOST_LISTED = 10
 
 
+class _NoCollectivesError(errors.Error, ValueError):
+    """The communicator is a star."""
+
+
+def no_collectives() -> Exception:
+    return _NoCollectivesError(
+        "a server and its clients have no collectives, because clients come and go. "
+        "Use comm.group([0, k]) for those between the server and its client k"
+    )
+
+
 def forked() -> Exception:
     return errors.ClosedError(
         "this communicator belongs to the parent process: a forked child needs its own tw.init()"
@@ -28,7 +39,7 @@ def error_of(comm: Endpoint, failure: Failure) -> Exception:
         case Outcome.MISMATCH if failure.misfit and failure.status:
             return _mismatch(rank, failure.status, failure.misfit)
         case Outcome.PEER_LOST:
-            alone = failure.from_any and len(comm._lost()) == comm.size - 1
+            alone = failure.from_any and not comm._is_star and len(comm._lost()) == comm.size - 1
             others = "every other rank is lost, and " if alone else ""
             return errors.PeerLostError(
                 f"{cannot}: {others}rank {failure.lost} was lost ({failure.detail})", failure.lost
@@ -96,7 +107,7 @@ def _unmatched(comm: Endpoint) -> str:
     lines = [f"Waiting unmatched at rank {comm.rank}:"]
     for route, nbytes, what, _ in messages:
         if route.context == context and route.peer is not None:
-            origin = f"from rank {members.index(route.peer)}"
+            origin = f"from rank {route.peer if comm._is_star else members.index(route.peer)}"
         else:
             origin = f"in another group, from world rank {route.peer}"
         rest = ": part of a collective" if route.of_collective else f" on tag {route.tag}: {what}"

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from tensorwire._base.sentinels import ANY, DEFAULT
 from tensorwire._comm.collectives import calls as prepare
 from tensorwire._comm.completion import wait_across
-from tensorwire._comm.explain import error_of, forked, taken
+from tensorwire._comm.explain import error_of, forked, no_collectives, taken
 from tensorwire._values.arrays import build, dtype_of, export
 from tensorwire._values.dtypes import numpy_dtype
 from tensorwire._values.extents import Extent
@@ -26,6 +26,7 @@ __all__ = [
     "load_awaiting",
     "load_gifts",
     "load_staging",
+    "no_collectives",
     "numpy_dtype",
     "prepare",
     "taken",

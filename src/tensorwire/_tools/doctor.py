@@ -110,6 +110,10 @@ def _try_handing_off(comm: Communicator) -> Finding:
     return Finding("zero copy", "no", "the receiver could not map the pages, and copied them")
 
 
+def _reaches_memory(comm: Communicator) -> bool:
+    return bool(comm._world.links and comm._world.links.reached)
+
+
 def _try_cross_memory(comm: Communicator) -> Finding:
     subject, fallback = "single copy", "so large messages are copied twice, through shared memory"
     if not settings.CROSS_MEMORY.read():
@@ -117,7 +121,7 @@ def _try_cross_memory(comm: Communicator) -> Finding:
     probe = linking.new_probe()
     ours = (os.getpid(), probe.ctypes.data, probe.tobytes())
     pid, address, expected = comm.all_gather(ours)[1 - comm.rank]
-    if comm._world.links.reached:
+    if _reaches_memory(comm):
         refusal = None
     elif linking.finds_probe(pid, address, expected):
         refusal = "the kernel gives the wrong process id for a socket's peer, as older gVisor does"
@@ -130,7 +134,7 @@ def _try_cross_memory(comm: Communicator) -> Finding:
 
 def _try_unadmitted(comm: Communicator) -> list[Finding]:
     """As under another launcher. Ranks with CAP_SYS_PTRACE, such as root's, need no admitting."""
-    if all(comm.all_gather(bool(comm._world.links.reached))):
+    if all(comm.all_gather(_reaches_memory(comm))):
         return []
     detail = "under torchrun, mpirun or srun it blocks single copy unless TENSORWIRE_PTRACER=parent"
     return [Finding("Yama", "note", detail)]

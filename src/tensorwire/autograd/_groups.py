@@ -9,7 +9,7 @@ from typing import Any, SupportsIndex, TypeAlias
 
 import tensorwire as tw
 from tensorwire.codecs import Codec, ErrorFeedback
-from tensorwire.lowlevel import Deadline, Wildcard, new_lock
+from tensorwire.lowlevel import Deadline, Wildcard, duplicate, new_lock
 
 Reply: TypeAlias = tuple[tuple[int, object], int, int]
 """The arguments for `isend`: a kind with its body, the peer and the message's id."""
@@ -45,9 +45,9 @@ class Groups:
         if not hasattr(self, "gradients"):
             with self._joining:
                 if not hasattr(self, "values"):
-                    self.values = comm.group(range(comm.size), "tensorwire.autograd values")
+                    self.values = duplicate(comm, "tensorwire.autograd values")
                 if not hasattr(self, "gradients"):
-                    self.gradients = comm.group(range(comm.size), "tensorwire.autograd gradients")
+                    self.gradients = duplicate(comm, "tensorwire.autograd gradients")
         for reply in [*self.postponed]:
             self.gradients.isend(*reply)  # Sending it twice does no harm.
             with contextlib.suppress(ValueError):

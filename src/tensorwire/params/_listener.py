@@ -1,13 +1,14 @@
 """Taking in a server's requests. One that there is no memory for holds up only its own rank."""
 
 import time
-from typing import Any
+from typing import Any, cast
 
 import tensorwire as tw
 from tensorwire.lowlevel import Deadline, abandon
 from tensorwire.params import _protocol as protocol
 from tensorwire.params._memory import RETRY_SECONDS, Reserve
 
+_NEWCOMERS = -1  # In the place of a rank.
 _NOTHING = 0, 0, protocol.request(protocol.WAKE)
 
 
@@ -17,6 +18,9 @@ class Listener:
         # A receive for each rank, because one from ANY would not report a death.
         self._listening: dict[tw.Request[Any], int] = {}
         self._unheard = [*range(requests.size)]
+        self._known = len(self._unheard)
+        if isinstance(requests, tw.ServerCommunicator):
+            self._unheard.append(_NEWCOMERS)
         self._resting: list[int] = []
         """Ranks whose next message there was no memory for, until `_rest_ends`."""
         self._rest_ends = Deadline(0)
@@ -25,6 +29,14 @@ class Listener:
         self.refused: set[tuple[int, int]] = set()
         """The ranks and tags of those that must be dropped, should memory be found after all."""
 
+    def newcomers(self) -> range:
+        """The ranks that have connected since the last call, which are listened to from now on."""
+        ranks = range(self._known, self._requests.size)
+        if ranks:
+            self._unheard += ranks
+            self._known = ranks.stop
+        return ranks
+
     def take(self, timeout: float | None) -> tuple[int, int, protocol.Request]:
         """The next rank, tag and request. That may be a WAKE, LOST or REFUSED that is made here."""
         listening, unheard = self._listening, self._unheard
@@ -32,7 +44,7 @@ class Listener:
             if self._resting:
                 timeout = self._rest(timeout)
             while unheard:
-                listening[self._requests.irecv(unheard[-1], tw.ANY)] = unheard[-1]
+                listening[self._listen_to(unheard[-1])] = unheard[-1]
                 unheard.pop()
             if not listening:
                 time.sleep(RETRY_SECONDS)
@@ -45,9 +57,14 @@ class Listener:
             time.sleep(RETRY_SECONDS)
             return _NOTHING
         rank = listening.pop(arrived)
+        if rank == _NEWCOMERS:
+            unheard.append(rank)
+            return _NOTHING
         try:
             message = arrived.wait()
         except tw.PeerLostError:
+            self._stuck.pop(rank, None)
+            self.refused -= {one for one in self.refused if one[0] == rank}
             return rank, 0, protocol.request(protocol.LOST)
         except (MemoryError, TypeError, ValueError) as error:  # It cannot be built here.
             if isinstance(error, MemoryError):
@@ -69,6 +86,11 @@ class Listener:
         for request in [*self._listening]:
             if request.cancel():
                 self._unheard.append(self._listening.pop(request))
+
+    def _listen_to(self, rank: int) -> tw.Request[Any]:
+        if rank == _NEWCOMERS:
+            return cast(tw.ServerCommunicator, self._requests).iaccept()
+        return self._requests.irecv(rank, tw.ANY)
 
     def _rest(self, timeout: float | None) -> float | None:
         if left := self._rest_ends.left():

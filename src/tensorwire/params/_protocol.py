@@ -24,7 +24,7 @@ from dataclasses import dataclass
 from typing import Any, SupportsIndex, TypeAlias
 
 import tensorwire as tw
-from tensorwire.lowlevel import checked_integer, close_after_failure, is_failure
+from tensorwire.lowlevel import checked_integer, close_after_failure, duplicate, is_failure
 
 # Operations on the data.
 GET, STORE, SWAP, ADD, DELETE, KEYS, PULL_ROWS, PUSH_ROWS, PUSH, CONFIGURE, SAVE, LOAD = range(12)
@@ -128,8 +128,10 @@ class Groups:
             raise ValueError("there must be at least one server")
         if not isinstance(name, str):
             raise TypeError(f"name must be a str, not {name!r}")
-        requests = comm.group(range(comm.size), f"tensorwire.params requests {name}")
-        replies = comm.group(range(comm.size), f"tensorwire.params replies {name}")
+        if isinstance(comm, tw.ServerCommunicator | tw.ClientCommunicator) and servers != [0]:
+            raise ValueError(f"among a server and its clients, servers must be 0, not {servers}")
+        requests = duplicate(comm, f"tensorwire.params requests {name}")
+        replies = duplicate(comm, f"tensorwire.params replies {name}")
         return cls(servers, requests, replies)
 
     def close(self, error: BaseException | None = None) -> None:

@@ -27,7 +27,7 @@ class Server:
 
     It starts with a copy of `values`. `servers` lists the ranks that share the keys among them, by
     default this one alone. Each may be given all the values, and keeps its share. `clients` are by
-    default all other ranks. `name` tells apart several services on one communicator.
+    default all other ranks, or on a communicator from `tw.listen` whoever connects. `name` tells apart several services on one communicator.
 
     `optimizer` is a `torch.optim` optimizer whose parameters are among the values. They are not
     copied, so the model that they belong to is trained in place. It steps on each push, or with
@@ -54,8 +54,9 @@ class Server:
         )
         if comm.rank not in ranks:
             raise ValueError(f"rank {comm.rank} is not one of the servers {ranks}")
+        takes_all = clients is None and isinstance(comm, tw.ServerCommunicator)
         if clients is None:
-            clients = set(range(comm.size)) - set(ranks)
+            clients = () if takes_all else set(range(comm.size)) - set(ranks)
         self._clients = protocol.checked_ranks("clients", clients, comm.size)
         if sync and optimizer is None:
             raise ValueError("sync=True needs an optimizer to step")
@@ -65,7 +66,8 @@ class Server:
         self._shard = _first_shard(comm, ranks, values or {}, optimizer, bool(sync))
         # Last, so that a constructor that fails does not use up the groups that clients wait on.
         self._groups = protocol.Groups.open(comm, ranks, name)
-        self._serving = Serving(self._groups, self._shard, self._clients, bool(sync), codecs)
+        listed = None if takes_all else self._clients
+        self._serving = Serving(self._groups, self._shard, listed, bool(sync), codecs)
         self._busy = new_lock()
         self._served = self._has_client = False
 
@@ -82,6 +84,7 @@ class Server:
     def serve(self) -> None:
         """Answer requests until every client has joined, closed or died.
 
+        One that takes whoever connects answers until its communicator is closed.
         Ctrl-C ends it between two requests. It can then be called again, to go on.
         """
         with self._idle("serve()"):
@@ -100,19 +103,22 @@ class Server:
                 self._serving.run()
         except BaseException as error:
             self._served = True
+            is_closed = isinstance(error, tw.ClosedError) and self._groups.requests.closed
             self._groups.close(error)
-            raise
+            if not (is_closed and self._serving.takes_all):
+                raise
 
     def client(self, *, codec: Codec | None = None) -> Client:
         """The client on this server's own rank, for use while another thread runs `serve`."""
         rank = self._groups.requests.rank
-        if rank not in self._clients:
+        if rank not in self._clients and not self._serving.takes_all:
             raise ValueError(f"rank {rank} must be among the clients, as in clients=range(size)")
         if self._has_client:
             raise ValueError("a rank has one client, which its threads may share")
         checked(codec)
         client = ColocatedClient(self._groups, codec)
         self._has_client = True
+        self._serving.add_own_client()
         return client
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -25,15 +25,20 @@ class Serving:
         self,
         groups: protocol.Groups,
         shard: Shard,
-        clients: list[int],
+        clients: list[int] | None,
         sync: bool,
         codecs: list[Codec],
     ) -> None:
+        """Without `clients` it takes whoever connects, for as long as the groups are open."""
         self._groups, self._shard, self._sync, self._codecs = groups, shard, sync, codecs
         self._rank, self._lead = groups.requests.rank, groups.servers[0]
         self._reserve = Reserve()
         self._listener = Listener(groups.requests, self._reserve)
-        self._pending = PendingCommits(clients)
+        self.takes_all = clients is None
+        # After the listener has counted them, so that none falls between the two.
+        self._pending = PendingCommits(
+            range(1, groups.requests.size) if clients is None else clients
+        )
         self._prepared, self._deferred = HeldParts(), HeldParts()
         self._syncing: deque[tuple[int, int, int, bool]] = deque()
         """For each deferred request: its SYNC's number, client, id, and if it is a PREPARE."""
@@ -51,8 +56,10 @@ class Serving:
         """Until nobody is left to serve, or `pause`."""
         pending, take, handlers = self._pending, self._listener.take, self._HANDLERS
         try:
-            while (pending.clients or self._follows) and not self.pausing:
+            while (pending.clients or self._follows or self.takes_all) and not self.pausing:
                 rank, tag, message = take(pending.soonest.left() if pending.waiting else None)
+                if (newcomers := self._listener.newcomers()) and self.takes_all:
+                    pending.clients.update(newcomers)
                 handler = handlers.get(message[0])
                 if handler is None:
                     self._on_request(rank, tag, message)
@@ -65,9 +72,13 @@ class Serving:
                     self._release()
         finally:
             self._listener.stop()
-        if self._leads and not pending.clients:
+        if self._leads and not pending.clients and not self.takes_all:
             self._leads = False
             self._tell(self._groups.servers, protocol.RETIRE)
+
+    def add_own_client(self) -> None:
+        """Any thread may call it."""
+        self._pending.clients.add(self._rank)
 
     def holds_parts(self) -> bool:
         return bool(self._prepared.parts)
@@ -310,6 +321,10 @@ class Serving:
 
     def _on_lost(self, rank: int, *_: Any) -> None:
         self._drop(rank)
+        if self.takes_all:  # Nothing more can come from it, and there is no end to such ranks.
+            self._forgotten.discard(rank)
+            self._answering.pop(rank, None)
+            self._fed_back.pop(rank, None)
         if rank == self._lead:
             self._lose_lead()
 

@@ -1,6 +1,5 @@
 """Our own store over TCP, and the rule for where it may listen."""
 
-import errno
 import socket
 
 from tensorwire._base.arguments import checked_timeout
@@ -46,27 +45,11 @@ class TCPEndpoint(ServedStore):
         return [(host, self.port) for host in self._hosts()]
 
     def _listen(self) -> list[socket.socket]:
-        hosts = self._hosts()
-        own_name = any(map(sockets.is_loopback, hosts)) and not sockets.is_loopback(self.host)
-        if own_name and self._secret:
-            # Debian maps a host's name to 127.0.1.1. Other hosts know it by an address of ours
-            # that we cannot tell from here.
-            return self._listen_on(["::"]) or self._listen_on(["0.0.0.0"])
-        if listeners := self._listen_on(hosts):
-            return listeners
-        raise Error(f"cannot serve {self._title}: that is not an address of this host")
-
-    def _listen_on(self, hosts: list[str]) -> list[socket.socket]:
-        listeners: list[socket.socket] = []
-        for host in hosts:
-            try:
-                listeners.append(sockets.listen((host, self.port)))
-                self.port = listeners[-1].getsockname()[1]
-            except OSError as error:
-                if error.errno not in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
-                    for listener in listeners:
-                        listener.close()
-                    raise
+        may_widen = bool(self._secret)
+        listeners = sockets.listen_as(self.host, self._hosts(), self.port, may_widen=may_widen)
+        if not listeners:
+            raise Error(f"cannot serve {self._title}: that is not an address of this host")
+        self.port = listeners[0].getsockname()[1]
         return listeners
 
 

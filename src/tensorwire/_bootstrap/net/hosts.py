@@ -14,7 +14,7 @@ from tensorwire._bootstrap.net import sockets
 _BAD_PORT = "the port must be a number up to 65535, and an IPv6 address goes in brackets"
 
 
-def split_endpoint(text: str) -> tuple[str, int | None]:
+def split_endpoint(text: str, *, lowest_port: int = 1) -> tuple[str, int | None]:
     """From `host`, `host:port` or `[address]:port`, perhaps with a scheme and a last slash."""
     text = re.sub(f"[{typed.QUOTES}]", "", text).strip()  # Each part may have brought its own.
     text = re.sub(r"^(?:tcp|https?)://", "", text, flags=re.IGNORECASE).rstrip("/")
@@ -25,7 +25,7 @@ def split_endpoint(text: str) -> tuple[str, int | None]:
     bare_address = ":" in host and not re.fullmatch(r"\[.*\]", host)
     if bare_address or not re.fullmatch("[0-9]{1,5}", port) or int(port) > 65535:
         raise ValueError(_BAD_PORT)
-    return checked_host(host), checked_integer("the port", int(port), 1, 65535)
+    return checked_host(host), checked_integer("the port", int(port), lowest_port, 65535)
 
 
 def checked_host(text: str) -> str:

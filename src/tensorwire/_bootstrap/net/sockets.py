@@ -72,6 +72,29 @@ def listen(address: Address) -> socket.socket:
         return sock
 
 
+def listen_as(name: str, hosts: list[str], port: int, *, may_widen: bool) -> list[socket.socket]:
+    """On one port of those `hosts` that are ours, which are what `name` resolves to."""
+    if may_widen and any(map(is_loopback, hosts)) and not is_loopback(name):
+        # Debian maps a host's name to 127.0.1.1. Other hosts know it by an address of ours that we
+        # cannot tell from here.
+        return _listen_on(["::"], port) or _listen_on(["0.0.0.0"], port)
+    return _listen_on(hosts, port)
+
+
+def _listen_on(hosts: list[str], port: int) -> list[socket.socket]:
+    listeners: list[socket.socket] = []
+    for host in hosts:
+        try:
+            listeners.append(listen((host, port)))
+            port = listeners[-1].getsockname()[1]
+        except OSError as error:
+            if error.errno not in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
+                for listener in listeners:
+                    listener.close()
+                raise
+    return listeners
+
+
 def accept(listener: socket.socket) -> socket.socket:
     with _forking:
         return _adopt(listener.accept()[0])

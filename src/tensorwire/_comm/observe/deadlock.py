@@ -85,7 +85,7 @@ def awaited(report: Report, operation: Operation) -> list[list[int]]:
             if not part["under_way"]
         }
         return [[peer] for peer in sorted(peer for peer in peers if peer is not None)]
-    if operation["under_way"]:
+    if operation["under_way"] or report["is_server"]:  # A client may always come, or act.
         return []
     if operation["peer"] is not None:
         return [[operation["peer"]]]

@@ -4,7 +4,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any, TypedDict
@@ -14,11 +14,12 @@ from tensorwire._base import sha256
 from tensorwire._comm.callbacks import callback_threads
 from tensorwire._comm.completion import Watcher
 from tensorwire._comm.observe.foreign_waits import Blocked, blocked_threads
-from tensorwire._core import Endpoint, Pending, Unmatched
+from tensorwire._core import ADMISSION_CONTEXT, Endpoint, Pending, Unmatched
 
-FORMAT = 2
+FORMAT = 3
 """Raise it when a report changes shape: the reader may be of another version."""
 
+_FORGOTTEN = -1
 _PACKAGE = os.path.dirname(_core.__file__) + os.sep
 _LIBRARIES = (_PACKAGE, os.path.dirname(os.__file__) + os.sep, "<frozen")
 
@@ -73,6 +74,8 @@ class Report(TypedDict):
     name: str
     rank: int
     size: int
+    is_server: bool
+    """Its `name` is then its address."""
     pid: int
     process: str
     program: str
@@ -89,12 +92,12 @@ class Report(TypedDict):
 
 @dataclass(frozen=True)
 class Subject:
-    """The communicator that `tw.init` made."""
+    """The communicator that `tw.init`, `tw.listen` or `tw.connect` made."""
 
     endpoint: Endpoint
     name: str
     job: str
-    transports: Sequence[str]
+    transport_of: Callable[[int], str]
 
     @property
     def public_id(self) -> str:
@@ -102,33 +105,47 @@ class Subject:
         return sha256.digest(self.job.encode()).hex()[:12]
 
 
-def stats(endpoint: Endpoint, transports: Sequence[str]) -> dict[str, Any]:
+def stats(endpoint: Endpoint, transport_of: Callable[[int], str]) -> dict[str, Any]:
     """`Communicator.stats`."""
     lost = endpoint._lost()  # This also reads what has arrived.
     traffic, budget_used = endpoint._traffic()
     waited_ns, total_ns, _ = endpoint._waited()
-    members = endpoint._membership()[1]
+    nothing = dict.fromkeys(traffic[_FORGOTTEN], 0)
+
+    def of_peer(rank: int, member: int) -> dict[str, Any]:
+        return {
+            "transport": transport_of(member),
+            "lost": rank in lost,
+            **traffic.get(member, nothing),
+            "seconds_waited": waited_ns.get(member, 0) / 1e9,
+        }
+
+    peers: Any
+    if endpoint._is_star:
+        counted = [*traffic.values()]
+        peers = {rank: of_peer(rank, rank) for rank in sorted(traffic) if rank != _FORGOTTEN}
+    else:
+        counted = peers = [of_peer(*pair) for pair in enumerate(endpoint._membership()[1])]
     return {
-        **{name: sum(traffic[member][name] for member in members) for name in traffic[0]},
+        **{name: sum(one[name] for one in counted) for name in nothing},
         "seconds_waited": total_ns / 1e9,
         "pending": endpoint._pending()[1],
         "unmatched": endpoint._unmatched()[1],
         "budget_used": budget_used,
-        "peers": [
-            {
-                "transport": transports[member],
-                "lost": rank in lost,
-                **traffic[member],
-                "seconds_waited": waited_ns[member] / 1e9,
-            }
-            for rank, member in enumerate(members)
-        ],
+        "peers": peers,
     }
+
+
+def peers_in(counters: dict[str, Any]) -> list[tuple[int, dict[str, Any]]]:
+    """With their ranks. A server's are a dict, whose keys JSON has made into text."""
+    peers = counters["peers"]
+    pairs = peers.items() if isinstance(peers, dict) else enumerate(peers)
+    return [(int(rank), peer) for rank, peer in pairs]
 
 
 def report(subject: Subject, own_threads: Collection[int]) -> Report:
     endpoint = subject.endpoint
-    counters = stats(endpoint, subject.transports)
+    counters = stats(endpoint, subject.transport_of)
     pending, total = endpoint._pending()
     foreign = blocked_threads()
     now_ns = time.monotonic_ns()
@@ -142,12 +159,13 @@ def report(subject: Subject, own_threads: Collection[int]) -> Report:
         "name": subject.name,
         "rank": endpoint.rank,
         "size": endpoint.size,
+        "is_server": endpoint._is_star,
         "pid": os.getpid(),
         "process": _process,
         "program": sys.argv[0] if sys.argv else "",  # Its arguments may hold secrets.
         "age_seconds": endpoint._waited()[2] / 1e9,
         "closing": endpoint._is_closed(),
-        "lost": [rank for rank, peer in enumerate(counters["peers"]) if peer["lost"]],
+        "lost": [rank for rank, peer in peers_in(counters) if peer["lost"]],
         "groups": {group: members for group, members in groups.items() if group and group in named},
         "threads": _threads(own_threads),
         "operations": operations,
@@ -195,7 +213,7 @@ def _wait(thread: int, since_ns: int, now_ns: int, for_any: bool, on_future: boo
 def _operation(one: Pending, wait: Wait | None) -> Operation:
     return {
         **_envelope(one),
-        "kind": one.kind.name.lower(),
+        "kind": "accept" if one.route.context == ADMISSION_CONTEXT else one.kind.name.lower(),
         "number": one.number,
         "under_way": one.under_way,
         "watched": one.watched,

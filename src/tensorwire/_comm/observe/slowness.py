@@ -26,7 +26,8 @@ class Slow:
 
 
 def slow_ranks(reports: Sequence[Report]) -> list[Slow]:
-    by_job = itertools.groupby(sorted(reports, key=lambda one: one["job"]), lambda one: one["job"])
+    ranks = [one for one in reports if not one["is_server"]]  # Its clients owe it nothing.
+    by_job = itertools.groupby(sorted(ranks, key=lambda one: one["job"]), lambda one: one["job"])
     return [slow for job, ones in by_job for slow in _of_job(job, [*ones], reports)]
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from tensorwire._base.settings import size_text
 from tensorwire._comm.observe.deadlock import Cycle, awaited
-from tensorwire._comm.observe.report import Envelope, Operation, Report
+from tensorwire._comm.observe.report import Envelope, Operation, Report, peers_in
 from tensorwire._comm.observe.slowness import Slow
 from tensorwire._comm.observe.survey import Rank
 
@@ -45,7 +45,12 @@ def _printable(line: str) -> str:
 def _title(ranks: Sequence[Rank]) -> str:
     title, size = f"Job {ranks[0].job}", ranks[0].size
     if report := next((rank.report for rank in ranks if rank.report), None):
-        title += f" ({os.path.basename(report['program']) or 'python'}, {report['name']!r})"
+        program = os.path.basename(report["program"]) or "python"
+        if report["is_server"]:
+            clients = sum(not peer["lost"] for _, peer in peers_in(report["stats"])) - 1
+            counts = f"{_count(clients, 'client')}, of {report['size'] - 1:,} so far"
+            return f"Server {ranks[0].job} ({program}) at {report['name']}: {counts}"
+        title += f" ({program}, {report['name']!r})"
     return f"{title}: {_count(size, 'rank')}" + f", {len(ranks)} found here" * (len(ranks) < size)
 
 
@@ -79,7 +84,7 @@ def _rank(report: Report, most: int | None) -> Iterator[str]:
         yield f"{report['stats']['pending']:,} operations are pending in all"
     messages = [_message(report, one) for one in report["unmatched"]]
     yield from _listing("unmatched messages", messages, most, report["stats"]["unmatched"])
-    if report["lost"]:
+    if report["lost"] and not report["is_server"]:
         yield f"has lost {_ranks(report['lost'])}"
     yield from _listing("traffic", [*_traffic(report)], most)
     if report["stats"]["seconds_waited"] >= _LEAST_SHOWN_SECONDS:
@@ -89,7 +94,7 @@ def _rank(report: Report, most: int | None) -> Iterator[str]:
 
 
 def _waits_by_peer(report: Report) -> list[tuple[int, float]]:
-    waits = enumerate(peer["seconds_waited"] for peer in report["stats"]["peers"])
+    waits = ((rank, peer["seconds_waited"]) for rank, peer in peers_in(report["stats"]))
     return sorted((one for one in waits if one[1] >= _LEAST_SHOWN_SECONDS), key=lambda one: -one[1])
 
 
@@ -110,6 +115,8 @@ def _aim(report: Report, operation: Operation) -> str:
         needed = [rank for ranks in awaited(report, operation) for rank in ranks]
         text = f"finish {operation['what']}{_group(report, operation)}"
         return f"{text}, which needs {_ranks(needed)}" if needed else text
+    if operation["kind"] == "accept":
+        return "accept a client"
     verb = "send to" if operation["kind"] == "send" else "receive from"
     text = f"{verb} {_address(report, operation)}"
     if operation["what"]:
@@ -133,6 +140,8 @@ def _group(report: Report, envelope: Envelope) -> str:
     if envelope["group"] is None:
         return ""
     members = report["groups"].get(envelope["group"])
+    if report["is_server"] and members == [0]:
+        return " in a group"
     return f" in the group {members}" if members else " in a group that it has not made"
 
 
@@ -141,7 +150,9 @@ def _contents(envelope: Envelope) -> str:
 
 
 def _traffic(report: Report) -> Iterator[str]:
-    for rank, peer in enumerate(report["stats"]["peers"]):
+    # A server's clients that have gone come last.
+    peers = peers_in(report["stats"])
+    for rank, peer in sorted(peers, key=lambda one: report["is_server"] and one[1]["lost"]):
         if peer["messages_sent"] or peer["messages_received"]:
             sent, received = (
                 f"{_count(peer[f'messages_{way}'], 'message')} ({size_text(peer[f'bytes_{way}'])})"

@@ -1,0 +1,66 @@
+// The part of the protocol by which a server's clients come and go.
+#include "protocol/protocol.hpp"
+
+namespace tw {
+namespace {
+
+// Their counters, and why they went, are kept for a while.
+constexpr size_t kRememberedDepartures = 256;
+
+}  // namespace
+
+void Protocol::make_star(const Star& star) {
+  peers.star = star;
+  if (peers.is_server()) inbox.take_turns();
+}
+
+void Protocol::admit(int client) {
+  for (const std::shared_ptr<Group>& star : stars_) {
+    if (star->state != Group::State::kLeft) continue;
+    peers[client].send_control(FrameType::kLeave, 0, star->context);
+  }
+  peers[client].send_control(FrameType::kAdmit, 0, 0);
+  announce_clients();
+}
+
+// Only to an `accept` that waits, so that a server which never calls it keeps nothing.
+void Protocol::announce_clients() {
+  for (const std::shared_ptr<Group>& star : stars_) {
+    const Address from = admissions_of(star->context);
+    int& last = star->last_accepted;
+    while (last + 1 < peers.size && inbox.matcher().first_receive(from) != nullptr) {
+      if (!try_allocating([&] { inbox.announce(from, last + 1); })) return;
+      ++last;
+    }
+  }
+}
+
+void Protocol::on_admit(int peer) {
+  require(peers.is_client() && peer == kServerRank, "an admission came unasked");
+  inbox.announce(admissions_of(0), peers.rank);
+}
+
+void Protocol::note_departure(int client) {
+  for (const auto& [context, group] : peers.groups) std::erase(group->leavers, client);
+  std::erase_if(peers.groups, [&](const auto& entry) {
+    const Group& group = *entry.second;
+    return group.introduced_by >= 0 && peers[group.introduced_by].link == nullptr &&
+           group.leavers.empty();
+  });
+  departed_.push_back(client);
+}
+
+void Protocol::forget_old_departures() {
+  for (; departed_.size() > kRememberedDepartures; departed_.pop_front()) {
+    inbox.forget(departed_.front());
+    peers.forget(departed_.front());
+  }
+}
+
+size_t Protocol::bytes_left_behind() const {
+  size_t nbytes = inbox.bytes_held_for(kAny);  // of the forgotten
+  for (const int client : departed_) nbytes += inbox.bytes_held_for(client);
+  return nbytes;
+}
+
+}  // namespace tw
