@@ -10,7 +10,7 @@ import sys
 import tempfile
 import time
 import traceback
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 
@@ -27,6 +27,8 @@ class Place:
     size: int
     folder: Path
     meet: object
+    kept: list = field(default_factory=list)
+    """What is put here is never freed, since the rank ends without finalizing."""
 
 
 class Forker:

@@ -19,6 +19,15 @@ SLOW_IMPORTS = [
 ]
 
 
+def keep_if_gloo(place, *groups):
+    """Gloo's groups and backends cannot be freed safely, so they last until the rank ends.
+
+    One that is freed resets its connections, and joins its threads. A thread that has finished a
+    work may still need the GIL to drop it, or may hold the last reference to its own group.
+    """
+    place.kept += [group for group in groups if group.name() == "gloo"]
+
+
 def _in_group(place, backend, timeout, fn, *args):
     import torch.distributed as dist
 
@@ -42,6 +51,7 @@ def _in_group(place, backend, timeout, fn, *args):
     if dist.is_initialized():
         if backend != "tensorwire":
             place.meet()  # gloo drops what is in flight when a rank leaves
+        keep_if_gloo(place, *dist.distributed_c10d._world.pg_map)
         dist.destroy_process_group()
     return result
 

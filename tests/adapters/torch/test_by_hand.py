@@ -7,7 +7,7 @@ from datetime import timedelta
 import psutil
 import pytest
 from support.children import wait_until
-from support.process_groups import REPLACED
+from support.process_groups import REPLACED, keep_if_gloo
 
 torch = pytest.importorskip("torch")
 dist = torch.distributed
@@ -25,6 +25,7 @@ def build(place, name="", devices=("cpu",)):
     group = dist.ProcessGroup(store, place.rank, place.size)
     group._set_default_backend(GLOO)
     backend = dist.ProcessGroupGloo(store, place.rank, place.size, timeout=TIMEOUT)
+    keep_if_gloo(place, backend)
     backend.options.global_ranks_in_group = [*range(place.size)]
     for device in devices:
         group._register_backend(torch.device(device), GLOO, backend)
@@ -76,6 +77,7 @@ def use_the_backend_alone(place):
     options._timeout = TIMEOUT
     options._devices = [dist.ProcessGroupGloo.create_device(interface="lo")]
     backend = dist.ProcessGroupGloo(store_for(place, ""), place.rank, place.size, options)
+    keep_if_gloo(place, backend)
     assert backend.name() == dist.group.WORLD.name() and backend.options._timeout == TIMEOUT
     xs = [torch.ones(1), torch.ones(1)]
     dist.all_reduce(xs[0], group=backend)
@@ -178,6 +180,7 @@ def test_a_group_lives_as_long_as_its_box_and_a_backend_can_be_wrapped(as_on_glo
         gc.collect()
         dist.ProcessGroup.unbox(boxed).allreduce(x).wait()
         two = [dist.ProcessGroupGloo(store_for(place, one), place.rank, place.size) for one in "ab"]
+        keep_if_gloo(place, *two)
         torch._C._distributed_c10d._ProcessGroupWrapper(*two).allreduce(x).wait()
         place.meet()
         return x.item()

@@ -4,6 +4,7 @@ import os
 import threading
 
 import pytest
+from support.process_groups import keep_if_gloo
 
 import tensorwire as tw
 
@@ -96,6 +97,7 @@ def test_a_cpp_backend_named_for_a_device_serves_it(run_dist, backend):
     def check(place):
         assert {device.type for device in dist.group.WORLD._device_types} == {"cpu", "cuda"}
         assert dist.group.WORLD._get_backend(torch.device("cpu")).name() == "gloo"
+        keep_if_gloo(place, dist.group.WORLD._get_backend(torch.device("cpu")))
         for group in (None, dist.new_group()):
             assert not is_ours(dist.all_reduce(x := torch.ones(1), group=group, async_op=True))
             assert not is_ours((dist.isend, dist.irecv)[place.rank](x, 1 - place.rank, group))
