@@ -142,7 +142,7 @@ class Step:
             except RuntimeError as error:
                 return str(error)[:40]
         warned = sorted({re.match(r"[\w:]*", str(one.message))[0] for one in caught})
-        if "AVG" in self.notes:  # Gloo's thread divides a view, which may or may not drop its hook.
+        if "AVG" in self.notes:  # See `all_reduce`.
             warned = None
         return warned, [None if x.grad is None else seen(x.grad) for x in self.leaves]
 
@@ -171,6 +171,16 @@ def reduced_in_place(step):
     return step.tensor(SAME_EVERYWHERE, leaf=op != Op.AVG), op
 
 
+@contextlib.contextmanager
+def without_autograds_warning():
+    usual = torch._C._get_autograd_fallback_mode()
+    torch._C._set_autograd_fallback_mode("nothing")
+    try:
+        yield
+    finally:
+        torch._C._set_autograd_fallback_mode(usual)
+
+
 def barrier(step):
     return step.through_dist(dist.barrier)
 
@@ -187,7 +197,11 @@ def broadcast_several(step):
 
 
 def all_reduce(step):
-    return step.through_dist(dist.all_reduce, *reduced_in_place(step))
+    x, op = reduced_in_place(step)
+    # Gloo's thread would divide while autograd adds the hook that warns, which can crash.
+    is_unsafe = op == Op.AVG and step.group.name() == "gloo"
+    with without_autograds_warning() if is_unsafe else contextlib.nullcontext():
+        return step.through_dist(dist.all_reduce, x, op)
 
 
 def all_reduce_several(step):

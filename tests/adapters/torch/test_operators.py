@@ -34,18 +34,20 @@ def test_a_tensor_parallel_layer_may_reduce_a_view(as_on_gloo, backend):
 
 
 @BOTH
-def test_backward_through_a_collective_warns(as_on_gloo, backend):
-    def check(place):
+def test_backward_through_a_collective_warns(as_on_gloo, run_dist, backend):
+    def check(place, op):
         x = torch.ones(4, requires_grad=True)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            dist.all_reduce(y := x * 2, dist.ReduceOp.AVG)
+            dist.all_reduce(y := x * 2, getattr(dist.ReduceOp, op))
             assert not caught
             y.sum().backward()
         return x.grad.tolist(), [str(one.message)[:55] for one in caught]
 
-    gradient, [text] = as_on_gloo(2, check, backend=backend)[0]
-    assert gradient == [1] * 4 and "autograd kernel was not registered" in text
+    gradient, [text] = as_on_gloo(2, check, "SUM", backend=backend)[0]
+    assert gradient == [2] * 4 and "autograd kernel was not registered" in text
+    # Gloo gives the same for a mean, but may crash: its thread divides while autograd adds a hook.
+    assert run_dist(2, check, "AVG", backend=backend) == [([1] * 4, [text])] * 2
 
 
 def test_what_autograd_stops_on_gloo_still_works(run_dist):
@@ -125,6 +127,7 @@ def call_operators(place):
     other = dist.new_group(backend="gloo")  # Unless it is replaced, it passes through our kernels.
     dist.all_reduce(x, dist.ReduceOp.PRODUCT, other)
     (dist.send, dist.recv)[place.rank](x, 1 - place.rank, other)
+    place.meet()  # gloo drops what is in flight when a rank leaves
     return x.item()
 
 
