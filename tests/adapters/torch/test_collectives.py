@@ -225,6 +225,7 @@ def test_monitored_barrier_names_the_missing_ranks_and_can_be_repeated(run_dist)
                 dist.monitored_barrier()
         dist.monitored_barrier(wait_all_ranks=True)
         dist.monitored_barrier(dist.new_group(backend="gloo"))
+        place.meet()  # gloo drops what is in flight when a rank leaves
 
     run_dist(3, check)
 

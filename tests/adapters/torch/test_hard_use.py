@@ -244,10 +244,11 @@ def test_a_tensor_that_holds_its_work_is_collected_after_get_future(run_dist):
 def use_the_list_again(place):
     group, works, one = dist.group.WORLD, [], torch.ones(2)
     for x in one.clone(), one.to_sparse():
+        other = x * 0  # Not during the call, in which gloo's thread replaces a sparse one's parts.
         if place.rank == 1:
             place.meet()
         work = group.allreduce(bucket := [x])
-        bucket[0] = other = x * 0
+        bucket[0] = other
         if place.rank == 0:
             place.meet()
         work.get_future().wait().clear()

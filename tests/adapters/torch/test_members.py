@@ -286,11 +286,13 @@ def test_each_way_to_set_a_timeout(run_dist, backend):
         ):
             shorten(group := dist.new_group())
             assert group._get_backend(CPU).options._timeout == short
+            place.meet()  # Gloo hangs up at a timeout, which would fail a peer's `new_group`.
             if place.rank == 0:
                 with pytest.raises(RuntimeError, match="Timed out waiting 20ms"):
                     dist.all_reduce(x, group=group)
             place.meet()
         group = dist.new_group()
+        place.meet()
         if place.rank == 0:
             with pytest.raises(RuntimeError, match="Timed out waiting 20ms"):
                 group.allreduce(x, dist.ReduceOp.SUM, short).wait()
