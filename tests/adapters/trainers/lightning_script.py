@@ -27,6 +27,7 @@ class Model(lightning.LightningModule):
         results = {"loss": self.trainer.callback_metrics["loss"], **self.state_dict()}
         outcome = {"backend": dist.group.WORLD.name(), "steps": self.global_step}
         torch.save(outcome | {"results": results}, f"rank{self.global_rank}")
+        dist.barrier()  # The test waits only for rank 0, which starts the other.
 
 
 if __name__ == "__main__":

@@ -121,6 +121,7 @@ def test_a_request_that_nobody_waits_for_counts_for_nothing(comm):
 @ranks(6, paths=["shm", "tcp"])
 def test_the_slow_rank_of_collectives_is_named_also_by_those_that_wait_through_others(comm, call):
     slow = 0 if call == "scan" else 4
+    comm.side.meet()  # `status` finds a rank only once its `init` is over.
     if comm.rank == slow:
         pid = comm.side.pids[1]
 
