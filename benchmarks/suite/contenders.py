@@ -10,14 +10,14 @@ import sys
 import sysconfig
 import venv
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 
 @dataclass(frozen=True)
 class Contender:
     name: str
-    interface: str  # a key of `libraries.JOIN` or `pairs.JOIN`
+    interface: str  # a key of `JOIN` in `libraries`, `pairs` or `services`
     environment: Mapping[str, str] = field(default_factory=dict, hash=False)
     wheel: str = ""  # its name on PyPI, if it is installed on first use
     mpiexec: str = ""
@@ -62,6 +62,7 @@ INTEL_MPI = Contender(
 MPIS = (OPEN_MPI, MPICH, INTEL_MPI) if platform.machine() == "x86_64" else (OPEN_MPI, MPICH)
 ICEORYX2 = Contender("iceoryx2", "iceoryx2", {"IOX2_LOG_LEVEL": "error"}, "iceoryx2")
 PYZMQ = Contender("pyzmq", "pyzmq", {}, "pyzmq")
+GRPC = Contender("gRPC", "grpc-service", {}, "grpcio")
 NIXL = Contender(
     "NIXL",
     "nixl",
@@ -75,6 +76,16 @@ NIXL = Contender(
     "nixl-cu12",
     dependencies=False,  # It asks for torch, which would bring CUDA. It runs without either.
 )
+
+
+def services(over_tcp: bool) -> list[Contender]:
+    """Ours, and then the rivals'."""
+    settings = {"SERVICE_OVER_TCP": "1", "TENSORWIRE_TRANSPORT": "tcp"} if over_tcp else {}
+    return [
+        replace(TENSORWIRE, interface="tensorwire-service", environment=settings),
+        replace(PYZMQ, interface="pyzmq-service", environment=settings),
+        replace(GRPC, environment=settings),
+    ]
 
 
 def launcher(contender: Contender, ranks: int, folder: Path) -> list[str]:
@@ -126,7 +137,7 @@ def install(contender: Contender, folder: Path) -> Path:
 
 def versions(folder: Path) -> dict[str, str]:
     """Of everything measured that is installed."""
-    rivals = (*MPIS, ICEORYX2, NIXL, PYZMQ)
+    rivals = (*MPIS, ICEORYX2, NIXL, PYZMQ, GRPC)
     wanted = {"tensorwire", "numpy", "torch", "mpi4py", *(rival.wheel for rival in rivals)}
     paths = [str(_packages(home)) for home in folder.glob(f"*-{sys.implementation.cache_tag}")]
     find = functools.partial(importlib.metadata.distributions, path=[*paths, *sys.path])

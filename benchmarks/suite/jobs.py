@@ -16,7 +16,7 @@ import psutil
 from benchmarks.suite.contenders import Contender, launcher, loopback_only
 
 _REPOSITORY = Path(__file__).parents[2]
-_DEADLINE_SECONDS = 180
+_DEADLINE_SECONDS = 600
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 

@@ -48,6 +48,9 @@ class Library:
     loan: Any = None
     give: Any = None
     take: Any = None
+    # A client's `ask(x)` returns the echo. The server's `answer(count)` serves so many.
+    ask: Any = None
+    answer: Any = None
     # A one-sided library must be told of the arrays, in the same order on both ranks.
     register: Call = field(default=lambda arrays: None)
     close: Call = field(default=lambda: None)

@@ -6,12 +6,12 @@ from contextlib import suppress
 from multiprocessing.connection import Client
 from pathlib import Path
 
-from benchmarks.suite import libraries, pairs
+from benchmarks.suite import libraries, pairs, services
 from benchmarks.suite.trial import UNTIL_THE_END, Trial
 
 
 def serve(interface: str, folder: Path) -> None:
-    library = (libraries.JOIN | pairs.JOIN)[interface](folder)
+    library = (libraries.JOIN | pairs.JOIN | services.JOIN)[interface](folder)
     with suppress(EOFError, ConnectionError), Client(str(folder / "driver")) as driver:
         while True:
             workload, options, size, buffers, repeats = driver.recv()

@@ -27,7 +27,9 @@ class Cluster {
     int shortage_odds = 0;  // that one of its allocations fails
   };
 
-  Cluster(int size, size_t budget_bytes, Dice& dice, const std::function<Wiring()>& choose_wiring)
+  // If rank 0 `serves`, it treats the others as a server does its clients.
+  Cluster(int size, size_t budget_bytes, Dice& dice, const std::function<Wiring()>& choose_wiring,
+          bool serves = false)
       : dice_(dice) {
     Recycler::instance().attach(size_t{64} << 20);
     std::vector<int> members(static_cast<size_t>(size));
@@ -35,7 +37,9 @@ class Cluster {
     std::map<std::pair<int, int>, Wiring> wirings;
     for (const int rank : members) {
       Rank& one = ranks_.emplace_back(rank, size, budget_bytes);
-      one.groups = {one.protocol.join(0, members), one.protocol.join(2, members)};
+      const bool is_server = serves && rank == kServerRank;
+      if (is_server) one.protocol.make_star({.end = Star::End::kServer});
+      one.groups = {one.protocol.join(0, is_server ? std::vector{rank} : members), one.protocol.join(2, members)};
       for (const int peer : members) {
         if (peer >= rank) wirings[{rank, peer}] = wirings[{peer, rank}] = choose_wiring();
         one.links.push_back(std::make_unique<FakeLink>(
@@ -128,6 +132,7 @@ class Cluster {
     now_ += kSecond;
     as(rank, [&](Protocol& protocol) {
       protocol.inbox.take_in(now_);
+      protocol.inbox.relieve_receives(now_);
       protocol.collectives.watch(now_);
       protocol.collectives.posts().shown.hide_freed();
     });

@@ -17,13 +17,14 @@ using Coverage = std::map<std::string, uint64_t>;
 
 class Simulation {
  public:
-  Simulation(Dice& dice, Coverage& coverage, bool has_shortages)
+  Simulation(Dice& dice, Coverage& coverage, bool has_shortages, bool serves = false)
       : dice_(dice),
         has_shortages_(has_shortages),
+        serves_(serves),
         coverage_(coverage),
         copies_directly_(!dice.one_in(3)),
         cluster_(2 + dice.below(3), dice.one_of<size_t>({0, 100 * kKiB, 256 * kKiB * kKiB}), dice,
-                 [this] { return choose_wiring(); }),
+                 [this] { return choose_wiring(); }, serves),
         states_(static_cast<size_t>(cluster_.size())) {
     for (int count = 1 + dice.below(3); count > 0; --count) {
       sizes_.push_back(dice.one_of<size_t>({0, 4, 8 * kKiB, 8 * kKiB + 4, 40 * kKiB, 130 * kKiB}));
@@ -81,10 +82,10 @@ class Simulation {
       cancel(rank);
     } else if (choice < 80) {
       cluster_.poll(rank, any_rank());
-    } else if (choice < 94) {
+    } else if (choice < (serves_ ? 88 : 94)) {
       cluster_.advance(rank);
     } else if (choice < 96) {
-      cluster_.do_chores(rank);
+      do_chores(rank);
     } else if (choice < 98) {
       cluster_.run(rank);
     } else if (choice < 99) {
@@ -94,6 +95,17 @@ class Simulation {
     }
     go_on_closing(rank, !copies_directly_ && dice_.one_in(20));
     collect();
+  }
+
+  void do_chores(int rank) {
+    std::map<const Parcel*, uint64_t> had;
+    for (const Parcel* parcel : state(rank).pending) had[parcel] = parcel->matched_sequence;
+    cluster_.do_chores(rank);
+    for (const auto& [parcel, sequence] : had) {
+      if (serves_ && sequence != 0 && parcel->matched_sequence != sequence) {
+        ++coverage_["took another sender's"];
+      }
+    }
   }
 
   void change_the_memory(int rank) {
@@ -185,6 +197,7 @@ class Simulation {
     ++coverage_[(receives ? "receive " : "send ") + std::to_string(static_cast<int>(outcome))];
     if (outcome == Outcome::kPeerLost) {
       REQUIRE_FALSE(is_open(parcel.matched.peer, parcel.address.context));
+      REQUIRE_FALSE((receives && parcel.group->takes_clients() && parcel.address.peer == kAny));
     }
     if (receives && outcome == Outcome::kDone) {
       parcel.identify();
@@ -281,7 +294,7 @@ class Simulation {
 
   void check_against_reference(int rank) {
     ReferenceMatcher reference = due_to(rank);
-    for (const Parcel& receive : cluster_[rank].parcels) {
+    for (const Parcel& receive : in_order_posted(rank)) {
       // A rank that was killed may have matched more than it finished.
       if (receive.kind == Kind::kReceive && cluster_[rank].ended && !is_clean(receive)) return;
       if (!took_a_message(receive)) continue;
@@ -293,6 +306,13 @@ class Simulation {
       REQUIRE_MESSAGE(!is_open(rank, from.context), "message ", id, " was lost");
     }
   }
+  // A server's receive that loses its sender may count as posted anew.
+  std::vector<std::reference_wrapper<const Parcel>> in_order_posted(int rank) {
+    std::vector<std::reference_wrapper<const Parcel>> parcels(cluster_[rank].parcels.begin(),
+                                                              cluster_[rank].parcels.end());
+    if (serves_) std::ranges::sort(parcels, {}, [](const Parcel& one) { return one.sequence; });
+    return parcels;
+  }
   static bool is_clean(const Parcel& receive) {
     return receive.finished() && receive.outcome != Outcome::kClosed;
   }
@@ -300,7 +320,8 @@ class Simulation {
   void check_nobody_was_passed_over(int rank) {
     std::vector<const Parcel*> cancelled;
     for (const Parcel& receive : cluster_[rank].parcels) {
-      if (receive.kind != Kind::kReceive) continue;
+      // A server's may be withdrawn from a slow transfer, which later ones have passed.
+      if (receive.kind != Kind::kReceive || receive.group->takes_clients()) continue;
       if (receive.outcome == Outcome::kCancelled) cancelled.push_back(&receive);
       if (!took_a_message(receive)) continue;
       for (const Parcel* earlier : cancelled) {
@@ -330,6 +351,7 @@ class Simulation {
 
   Dice& dice_;
   bool has_shortages_;
+  bool serves_;
   Coverage& coverage_;
   // A close that gives up on a direct copy leaks its target on purpose, so runs do one or the
   // other.
@@ -368,6 +390,12 @@ TEST_CASE("so is every history in which allocations fail, and no peer is lost fo
   // Besides those: a receive, a start and a link that found no memory.
   CHECK(coverage.size() == 17);
   for (const auto& entry : coverage) CHECK_MESSAGE(entry.second > 0, entry.first);
+}
+
+TEST_CASE("so is every history of a server, whose receives part with slow messages") {
+  Coverage coverage;
+  for_each_seed(400, [&](Dice& dice) { Simulation(dice, coverage, dice.one_in(4), true).run(); });
+  if (runs_every_seed()) CHECK(coverage["took another sender's"] > 0);
 }
 
 }  // namespace

@@ -8,6 +8,7 @@ from benchmarks.suite.cases import (
     messages,
     resources,
     rivals,
+    servers,
     special,
 )
 from benchmarks.suite.cases.case import Case
@@ -19,7 +20,12 @@ DEFAULT_SETS = {
     "backend": backend.CASES,
     "resources": resources.CASES,
 }
-SETS = DEFAULT_SETS | {"hosts": hosts.CASES, "rivals": rivals.CASES, "special": special.CASES}
+SETS = DEFAULT_SETS | {
+    "hosts": hosts.CASES,
+    "rivals": rivals.CASES,
+    "servers": servers.CASES,
+    "special": special.CASES,
+}
 BY_DEFAULT: dict[str, Case] = {k: v for cases in DEFAULT_SETS.values() for k, v in cases.items()}
 CASES: dict[str, Case] = {k: v for cases in SETS.values() for k, v in cases.items()}
 SET_OF = {name: title for title, cases in SETS.items() for name in cases}
