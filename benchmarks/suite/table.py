@@ -56,7 +56,7 @@ def _row_text(row: Row) -> str:
         target = f"{row.target:.3g}"
     details = [
         row.form,
-        f"{row.ranks} ranks" if case.any_ranks else "",
+        f"{row.ranks} ranks" if case.any_ranks or len(case.ranks) > 1 else "",
         "bytes sent" if row.unit == "traffic" else "",
     ]
     cells = [

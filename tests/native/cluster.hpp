@@ -39,7 +39,8 @@ class Cluster {
       Rank& one = ranks_.emplace_back(rank, size, budget_bytes);
       const bool is_server = serves && rank == kServerRank;
       if (is_server) one.protocol.make_star({.end = Star::End::kServer});
-      one.groups = {one.protocol.join(0, is_server ? std::vector{rank} : members), one.protocol.join(2, members)};
+      one.groups = {one.protocol.join(0, is_server ? std::vector{rank} : members),
+                    one.protocol.join(2, members)};
       for (const int peer : members) {
         if (peer >= rank) wirings[{rank, peer}] = wirings[{peer, rank}] = choose_wiring();
         one.links.push_back(std::make_unique<FakeLink>(

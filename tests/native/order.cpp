@@ -10,7 +10,8 @@ constexpr Wiring kNetwork{};
 constexpr Wiring kOneHost{.local = true, .can_copy = true, .slots = 8};
 
 struct Scene {
-  explicit Scene(Wiring wiring = kNetwork) : cluster(3, 0, dice, [&] { return wiring; }) {}
+  explicit Scene(Wiring wiring = kNetwork, bool serves = false)
+      : cluster(3, 0, dice, [&] { return wiring; }, serves) {}
 
   // Its envelope has reached rank 0 when this returns.
   Parcel& send(int rank, uint32_t id, size_t nbytes, int64_t tag = 0) {
@@ -96,6 +97,22 @@ TEST_CASE("a receive whose sender dies waits again, unless that would reorder me
     CHECK(first.outcome == (overtaken ? Outcome::kPeerLost : Outcome::kDone));
     CHECK(first.matched.peer == (overtaken ? 1 : 2));
     CHECK(id_in(scene.receive(2)) == 22);
+  }
+}
+
+TEST_CASE("a server's receive keeps a slow message once that sender's next has been received") {
+  for (const bool takes_next : {false, true}) {
+    Scene scene({.local = true, .slots = 8}, true);
+    Parcel& first = scene.receive(kAny);
+    scene.send(1, 11, kOffered);
+    scene.receive(2);
+    scene.send(2, 21, kSmall);
+    if (takes_next) scene.receive(kAny, kSmall);
+    scene.send(1, 12, kSmall);
+    for (int times = 0; times < 2; ++times) scene.cluster.do_chores(0);
+    CHECK(scene.cancel(0, first) == !takes_next);
+    scene.cluster.settle();
+    CHECK(id_in(takes_next ? first : scene.receive(1)) == 11);
   }
 }
 

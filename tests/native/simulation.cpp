@@ -23,8 +23,9 @@ class Simulation {
         serves_(serves),
         coverage_(coverage),
         copies_directly_(!dice.one_in(3)),
-        cluster_(2 + dice.below(3), dice.one_of<size_t>({0, 100 * kKiB, 256 * kKiB * kKiB}), dice,
-                 [this] { return choose_wiring(); }, serves),
+        cluster_(
+            2 + dice.below(3), dice.one_of<size_t>({0, 100 * kKiB, 256 * kKiB * kKiB}), dice,
+            [this] { return choose_wiring(); }, serves),
         states_(static_cast<size_t>(cluster_.size())) {
     for (int count = 1 + dice.below(3); count > 0; --count) {
       sizes_.push_back(dice.one_of<size_t>({0, 4, 8 * kKiB, 8 * kKiB + 4, 40 * kKiB, 130 * kKiB}));

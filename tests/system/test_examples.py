@@ -1,13 +1,17 @@
-"""The examples of channels, autograd, codecs and the parameter server, as a user runs them."""
+"""The examples of servers and of the patterns, as a user runs them."""
 
 import re
 import signal
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
+import numpy as np
 import pytest
-from support.children import clean_environment
+from support.children import clean_environment, free_port
+
+import tensorwire as tw
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
@@ -56,6 +60,38 @@ def test_federated_averaging_learns_from_every_site():
 def test_streaming_inference_with_a_short_last_batch():
     output = run(3, "streaming_inference.py", "--rows 203 --batch 8")
     assert "26 batches, the last of 3 rows, equal to" in output
+
+
+def test_the_service_batches_clients_that_start_and_stop_freely():
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    address = f"tcp://127.0.0.1:{free_port()}"
+    prompts = ["The capital of France is", "Once upon a time, in a small village by the sea,"]
+
+    def start(*words):
+        command = [sys.executable, EXAMPLES / "batching_service.py", *words, "--address", address]
+        env = clean_environment(HF_HUB_OFFLINE=1)
+        process = stack.enter_context(
+            subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True)
+        )
+        stack.callback(process.kill)
+        return process
+
+    with ExitStack() as stack:
+        doomed = start("ask", "Hello", "--tokens", "900")  # Before its server.
+        server = start("serve", "--patience", "0.1", "--batch", "2")
+        next(line for line in server.stdout if line.startswith("a batch of 1"))
+        asking = [start("ask", prompt, "--tokens", "6") for prompt in prompts]
+        next(line for line in server.stdout if line.startswith("a batch of 2"))
+        doomed.kill()
+        with tw.connect(address) as rude, pytest.raises(tw.PeerLostError, match="token numbers"):
+            rude.sendrecv(np.ones(3), 0, 0)
+        texts = [one.communicate()[0] for one in asking]
+    tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    for prompt, text in zip(prompts, texts, strict=True):
+        tokens = model.generate(**tokenizer(prompt, return_tensors="pt"), max_new_tokens=6)
+        assert text == tokenizer.decode(tokens[0]) + "\n"
 
 
 def test_cumulative_sums_with_uneven_and_empty_blocks():

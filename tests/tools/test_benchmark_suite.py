@@ -100,6 +100,10 @@ def test_every_row_of_these_cases_is_measured(run_briefly, patterns):
     run_briefly(*patterns.split())
 
 
+def test_a_servers_memory_is_measured(run_briefly):
+    assert run_briefly("server-memory", "server-churn")["server-memory", ""]["tensorwire"][0] > 0
+
+
 def test_codecs_are_measured_one_by_one(run_briefly):
     rows = run_briefly("codec-*")
     assert rows["codec-size", "Cast('float16')"] == {"tensorwire": [0.5]}

@@ -125,7 +125,7 @@ bool Inbox::deliver_inline(const Address& from, ByteView description, ByteView p
   Operation* receive = matcher_.first_receive(from);
   if (receive == nullptr || description != view(receive->value.description) ||
       receive->allocates() || payload.size() != receive->value.layout.nbytes() ||
-      !provisional_.empty() || !final_.empty()) {
+      !provisional_.empty() || !final_.empty() || has_arrivals()) {
     return false;
   }
   receive->value.layout.scatter(0, payload.data(), payload.size());

@@ -2,7 +2,7 @@
 
 import socket
 import traceback
-from typing import Self, SupportsIndex
+from typing import TYPE_CHECKING, Self, SupportsIndex
 
 from tensorwire._base import errors, lifetime, threads
 from tensorwire._base.arguments import checked_integer, checked_rank, checked_timeout
@@ -17,6 +17,9 @@ from tensorwire._bootstrap.star.hosting import Guest, Host, Limits
 from tensorwire._bootstrap.star.terms import Terms, has_one_core
 from tensorwire._comm.communicator import Communicator, World, open_world
 from tensorwire._core import Request
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
 
 _MOST_BYTES = 1 << 60
 _PRUNED_EVERY = 1024
@@ -184,11 +187,11 @@ async def aconnect(
 ) -> ClientCommunicator:
     """`connect`, without blocking the event loop."""
     import asyncio
-    import concurrent.futures
+    from concurrent.futures import Future
 
     timeout, terms = checked_timeout(timeout), Terms.of(secret)
     caller = Caller(*split_address(address, listening=False), terms)
-    outcome: concurrent.futures.Future[ClientCommunicator] = concurrent.futures.Future()
+    outcome: Future[ClientCommunicator] = Future()
     outcome.set_running_or_notify_cancel()
     waiting, given_up = sockets.pair()
 
@@ -209,8 +212,13 @@ async def aconnect(
         try:
             return await asyncio.wrap_future(outcome)
         except asyncio.CancelledError:
-            outcome.add_done_callback(lambda done: done.exception() or done.result().abort())
+            outcome.add_done_callback(_abort_unwanted)
             raise
+
+
+def _abort_unwanted(outcome: "Future[ClientCommunicator]") -> None:
+    if outcome.exception() is None:
+        outcome.result().abort()
 
 
 def _connect(

@@ -27,7 +27,8 @@ class Server:
 
     It starts with a copy of `values`. `servers` lists the ranks that share the keys among them, by
     default this one alone. Each may be given all the values, and keeps its share. `clients` are by
-    default all other ranks, or on a communicator from `tw.listen` whoever connects. `name` tells apart several services on one communicator.
+    default all other ranks, or on a communicator from `tw.listen` whoever connects. `name` tells
+    apart several services on one communicator.
 
     `optimizer` is a `torch.optim` optimizer whose parameters are among the values. They are not
     copied, so the model that they belong to is trained in place. It steps on each push, or with

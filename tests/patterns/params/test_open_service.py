@@ -52,6 +52,5 @@ def test_a_barrier_waits_for_those_that_are_connected(comm):
 
 @ranks(1, joins=False, paths=["shm"])
 def test_only_the_listener_can_serve(side):
-    with listen() as comm, connect(comm) as connection:
-        with pytest.raises(ValueError, match="servers must be 0"):
-            params.Server(connection)
+    with listen() as comm, connect(comm) as other, pytest.raises(ValueError, match="must be 0"):
+        params.Server(other)
