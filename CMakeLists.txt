@@ -28,7 +28,7 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_L
   # GCC 12 takes joining two strings for an overlapping copy.
   target_compile_options(core PUBLIC -Wno-restrict)
 endif()
-target_link_libraries(core PUBLIC Threads::Threads)
+target_link_libraries(core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
 if(TENSORWIRE_MODULE)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module NumPy)

@@ -8,6 +8,7 @@
 #include "binding/request.hpp"
 #include "binding/staging.hpp"
 #include "binding/status.hpp"
+#include "binding/tls.hpp"
 #include "binding/waiting.hpp"
 #include "data/recycler.hpp"
 #include "link/shm/shm_link.hpp"
@@ -31,9 +32,12 @@ void attach_area(Engine& engine, int peer, int memory) {
       [&](Protocol& protocol) { protocol.collectives.posts().attach_area(peer, std::move(area)); });
 }
 
-void attach_tcp(Engine& engine, int peer, int socket, double host_timeout) {
-  engine.attach(peer, std::make_unique<TcpLink>(peer, Descriptor(socket),
-                                                timeout_ns_of(nb::float_(host_timeout).ptr(), 0)));
+void attach_tcp(Engine& engine, int peer, int socket, double host_timeout, const nb::bytes& unsent,
+                nb::handle tls) {
+  Descriptor owned(socket);
+  engine.attach(peer, std::make_unique<TcpLink>(
+                          peer, std::move(owned), timeout_ns_of(nb::float_(host_timeout).ptr(), 0),
+                          ByteView(unsent.c_str(), unsent.size()), take_tls_session(tls)));
 }
 
 void add_engine(nb::module_& module) {
@@ -45,7 +49,7 @@ void add_engine(nb::module_& module) {
       .def_prop_ro("forked", &Engine::is_forked)
       .def("attach_shm", attach_shm)
       .def("attach_area", attach_area)
-      .def("attach_tcp", attach_tcp)
+      .def("attach_tcp", attach_tcp, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
       .def("start", &Engine::start_progress_thread);
   nb::class_<Notifier>(module, "Notifier")
       .def(nb::new_([] { return std::make_shared<Notifier>(); }))
@@ -136,6 +140,7 @@ NB_MODULE(_core, module) {
   add_inspection_types(module);
   add_plan_type(module);
   add_staging_type(module);
+  add_tls(module);
   module.def("describe", describe, nb::arg("x").none(), nb::arg("writable") = false);
   module.attr("NUMPY_NUMBER") = static_cast<int>(Library::kNumpy);
   module.attr("TORCH_NUMBER") = static_cast<int>(Library::kTorch);

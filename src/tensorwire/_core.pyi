@@ -445,8 +445,31 @@ class Engine:
         """Take over the descriptors. A `pid` of 0 turns cross-memory attach off."""
     def attach_area(self, peer: int, memory: int, /) -> None:
         """Map a rank's area, this rank's first. The descriptor stays the caller's."""
-    def attach_tcp(self, peer: int, socket: int, host_timeout: float, /) -> None: ...
+    def attach_tcp(
+        self, peer: int, socket: int, host_timeout: float, unsent: bytes, tls: TlsSession | None, /
+    ) -> None:
+        """Take over the descriptor and the session. `unsent` goes out first, as it is."""
     def start(self, crowded: bool, /) -> None: ...
+
+def load_openssl(file: bytes, /) -> str:
+    """Returns its version, or raises `RuntimeError`. The first file that loads stays."""
+
+@final
+class TlsSession:
+    """TLS 1.3 from a shared key, without I/O. Reading a failed one raises `ConnectionError`."""
+
+    def __new__(
+        cls, calls: bool, identity: bytes, key: bytes, records_per_key: int, /
+    ) -> TlsSession: ...
+    def shake_hands(self, data: bytes, /) -> bool:
+        """True once both ends have proved the key. `data` must not pass a record's end."""
+    def open(self, data: bytes, most: int, /) -> bytes:
+        """Plain text, or nothing if it needs more. `data` is empty, or no longer than `wanted`."""
+    def wanted(self) -> int:
+        """After a call that needed more: how much to give it without passing a record's end."""
+    def seal(self, data: bytes, /) -> None: ...
+    def take_output(self) -> bytes:
+        """The ciphertext that the other calls have made."""
 
 @final
 class ForeignWait:

@@ -20,7 +20,9 @@ constexpr int kUnsentBytes = 512 << 10;
 constexpr size_t kInputBytes = size_t{16} << 10;
 constexpr size_t kIdleOutputBytes = size_t{64} << 10;
 constexpr size_t kChunkBytes = size_t{512} << 10;
-constexpr int kRtoMaxMs = 44;  // TCP_RTO_MAX_MS, since Linux 6.15
+constexpr size_t kFirstBatchBytes = size_t{32} << 10;
+constexpr size_t kSealedPerFlush = size_t{1} << 20;  // then the input gets a turn
+constexpr int kRtoMaxMs = 44;                        // TCP_RTO_MAX_MS, since Linux 6.15
 
 void set_option(int socket, int level, int option, int value) {
   setsockopt(socket, level, option, &value, sizeof value);
@@ -66,8 +68,15 @@ bool would_block() { return errno == EAGAIN || errno == EINTR; }
 
 }  // namespace
 
-TcpLink::TcpLink(int peer, Descriptor socket, int64_t host_timeout_ns)
+TcpLink::TcpLink(int peer, Descriptor socket, int64_t host_timeout_ns, ByteView unsent,
+                 std::unique_ptr<TlsSession> tls)
     : SocketLink(std::move(socket)), peer_(peer), host_timeout_ns_(host_timeout_ns) {
+  if (tls) {
+    tls_ = std::make_unique<TlsStream>(std::move(tls), unsent);
+  } else {
+    const Reservation for_backlog(unsent.size());
+    output_.assign(unsent.begin(), unsent.end());
+  }
   const int fd = socket_.get();
   set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
   set_option(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, kUnsentBytes);
@@ -94,7 +103,9 @@ bool TcpLink::has_room_for(size_t nbytes) {
 }
 
 uint32_t TcpLink::wanted_events() const {
-  return has_backlog() && writable_ ? EPOLLIN | EPOLLOUT : EPOLLIN;
+  // A session may come with input that it has read already. Room to write then brings the poll.
+  const bool is_due = has_backlog() || (tls_ && tls_->has_unread());
+  return is_due && writable_ ? EPOLLIN | EPOLLOUT : EPOLLIN;
 }
 
 char* TcpLink::queue(Header header, size_t room) {
@@ -152,28 +163,60 @@ size_t TcpLink::write_piece(uint32_t stream, const Layout& data, size_t offset) 
   return piece;
 }
 
-bool TcpLink::flush() {
-  if (!writable_) return false;
-  std::array<iovec, 128> parts;
+std::span<iovec> TcpLink::list_output(std::span<iovec> parts) {
   const size_t own_end = loan_.data != nullptr ? loan_.position : output_.size();
   parts[0] = {.iov_base = output_.data() + sent_, .iov_len = own_end - sent_};
-  ssize_t sent = 0;
-  if (loan_.data == nullptr) {
-    sent = send(socket(), parts[0].iov_base, parts[0].iov_len, MSG_DONTWAIT | MSG_NOSIGNAL);
-  } else {
-    msghdr message{};
-    message.msg_iov = parts.data();
-    message.msg_iovlen =
-        1 + loan_.data->list(loan_.offset, loan_.nbytes, std::span(parts).subspan(1)).count;
-    sent = sendmsg(socket(), &message, MSG_DONTWAIT | MSG_NOSIGNAL);
+  if (loan_.data == nullptr) return parts.first(1);
+  return parts.first(1 + loan_.data->list(loan_.offset, loan_.nbytes, parts.subspan(1)).count);
+}
+
+bool TcpLink::flush() {
+  if (!writable_) return false;
+  if (tls_) return flush_encrypted();
+  std::array<iovec, 128> parts;
+  const size_t sent = transmit(list_output(parts));
+  if (sent > 0) count_sent(sent);
+  return sent > 0;
+}
+
+bool TcpLink::flush_encrypted() {
+  const bool sent = send_ciphertext();
+  std::array<iovec, 128> parts;
+  size_t sealed = 0;
+  while (sealed < kSealedPerFlush && has_output() && tls_->unsent().empty()) {
+    // Batches start small and double, so that the peer can open one while we seal the next.
+    const size_t taken = tls_->seal(list_output(parts), std::max(sealed, kFirstBatchBytes));
+    if (taken == 0) break;
+    sealed += taken;
+    count_sent(taken);
+    send_ciphertext();
   }
-  if (sent < 0 && !would_block()) {
+  return sent || sealed > 0;
+}
+
+bool TcpLink::send_ciphertext() {
+  const ByteView unsent = tls_->unsent();
+  if (unsent.empty()) return false;
+  iovec part{.iov_base = const_cast<char*>(unsent.data()), .iov_len = unsent.size()};
+  const size_t sent = transmit({&part, 1});
+  tls_->count_sent(sent);
+  return sent > 0;
+}
+
+size_t TcpLink::transmit(std::span<iovec> parts) {
+  constexpr int kFlags = MSG_DONTWAIT | MSG_NOSIGNAL;
+  msghdr message{};
+  message.msg_iov = parts.data();
+  message.msg_iovlen = parts.size();
+  const ssize_t sent = parts.size() == 1
+                           ? send(socket(), parts[0].iov_base, parts[0].iov_len, kFlags)
+                           : sendmsg(socket(), &message, kFlags);
+  if (sent >= 0) return static_cast<size_t>(sent);
+  if (!would_block()) {
     writable_ = false;
     shutdown(socket(), SHUT_RD);  // the input now ends after what has already arrived
   }
-  if (sent <= 0) return false;
-  count_sent(static_cast<size_t>(sent));
-  return true;
+  return 0;
 }
 
 void TcpLink::count_sent(size_t nbytes) {
@@ -189,17 +232,31 @@ void TcpLink::count_sent(size_t nbytes) {
   output_.erase(output_.begin(), output_.begin() + static_cast<ptrdiff_t>(sent_));
   if (loan_.data != nullptr) loan_.position -= sent_;
   sent_ = 0;
-  if (has_backlog() || overflow_.empty()) return;
+  if (has_output() || overflow_.empty()) return;
   output_ = std::move(overflow_.front());
   overflow_.pop_front();
 }
 
 bool TcpLink::poll(LinkSink& sink) {
   const bool wrote = has_backlog() && flush();
-  return read(sink) || wrote;
+  bool got = read(sink);
+  // What has left the socket no longer shows in epoll, so none of it may stay behind.
+  while (tls_ && tls_->has_unread()) got |= read(sink);
+  return got || wrote;
 }
 
 size_t TcpLink::receive(std::span<iovec> places) {
+  if (!tls_) return receive_from_socket(places);
+  if (!tls_->has_unread()) {
+    iovec room = tls_->room_to_receive();
+    const size_t got = receive_from_socket({&room, 1});
+    if (got == 0) return 0;
+    tls_->count_received(got);
+  }
+  return tls_->open(places);
+}
+
+size_t TcpLink::receive_from_socket(std::span<iovec> places) {
   msghdr message{};
   message.msg_iov = places.data();
   message.msg_iovlen = places.size();
@@ -301,6 +358,7 @@ void TcpLink::parse(LinkSink& sink) {
 // Any segment shows that the host is there: data, an acknowledgement or its own keepalive probe.
 void TcpLink::check_host(int64_t now) {
   if (!has_backlog() && output_.capacity() > kIdleOutputBytes) output_.shrink_to_fit();
+  if (tls_) tls_->trim();
   tcp_info info{};
   socklen_t size = sizeof info;
   if (getsockopt(socket(), IPPROTO_TCP, TCP_INFO, &info, &size) != 0) return;

@@ -1,15 +1,19 @@
 // A link over one TCP connection. Each record is a header and a body: a frame, or stream data.
 // Stream data is written from the sender's memory and read into the receiver's.
+// With TLS, the same bytes pass through a `TlsStream` on their way.
 // Guarded by the engine's lock.
 #pragma once
 
 #include "link/socket_link.hpp"
+#include "link/tcp/tls_stream.hpp"
 
 namespace tw {
 
 class TcpLink final : public SocketLink {
  public:
-  TcpLink(int peer, Descriptor socket, int64_t host_timeout_ns);
+  // `unsent` is what the socket's last owner had still to write, as it goes on the wire.
+  TcpLink(int peer, Descriptor socket, int64_t host_timeout_ns, ByteView unsent = {},
+          std::unique_ptr<TlsSession> tls = nullptr);
 
   size_t eager_limit() const override { return size_t{128} << 10; }
   bool has_room_for(size_t nbytes) override;
@@ -18,7 +22,7 @@ class TcpLink final : public SocketLink {
   size_t write_piece(uint32_t stream, const Layout& data, size_t offset) override;
   bool borrows(const Layout& data) const override { return loan_.data == &data; }
   bool poll(LinkSink& sink) override;
-  bool has_backlog() const override { return sent_ < output_.size() || loan_.data != nullptr; }
+  bool has_backlog() const override { return has_output() || (tls_ && !tls_->unsent().empty()); }
 
   uint32_t wanted_events() const override;
   void check_host(int64_t now) override;
@@ -39,12 +43,18 @@ class TcpLink final : public SocketLink {
 
   char* queue(Header header, size_t room);
   void queue_data(uint32_t stream, const Layout& data, size_t offset, size_t nbytes);
+  bool has_output() const { return sent_ < output_.size() || loan_.data != nullptr; }
+  std::span<iovec> list_output(std::span<iovec> parts);
   bool flush();
+  bool flush_encrypted();
+  bool send_ciphertext();
+  size_t transmit(std::span<iovec> parts);
   void count_sent(size_t nbytes);
 
   bool read(LinkSink& sink);
   bool read_into_place(LinkSink& sink, const Landing& landing);
   size_t receive(std::span<iovec> places);
+  size_t receive_from_socket(std::span<iovec> places);
   void parse(LinkSink& sink);
   size_t deliver(ByteView& rest, LinkSink& sink);
 
@@ -52,6 +62,7 @@ class TcpLink final : public SocketLink {
   int64_t host_timeout_ns_;
   int64_t heard_ns_ = 0;
   uint32_t segments_heard_ = 0;
+  std::unique_ptr<TlsStream> tls_;  // null for plain text
 
   SureVector<char> output_;
   // What follows a long `output_`, in chunks, so that no write has to move a whole backlog.

@@ -108,6 +108,7 @@ RECYCLE_LIMIT = Setting("TENSORWIRE_RECYCLE_LIMIT", 1 << 30, byte_count)
 PINNED_LIMIT = Setting("TENSORWIRE_PINNED_LIMIT", 32 << 20, byte_count)
 HOST_TIMEOUT = Setting("TENSORWIRE_HOST_TIMEOUT", 30.0, seconds)
 SECRET = Setting("TENSORWIRE_SECRET", b"", os.fsencode, str.strip)  # Quotes may be part of it.
+ENCRYPT = Setting("TENSORWIRE_ENCRYPT", False, switch)
 STORE = Setting("TENSORWIRE_STORE", "", str)
 INTERFACE = Setting("TENSORWIRE_INTERFACE", "", str)
 PORTS = Setting("TENSORWIRE_PORTS", range(0), port_range)

@@ -7,7 +7,7 @@ So one rank sees who is missing or doubled, and a join succeeds for all or for n
 
 import os
 import socket
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tensorwire._base import errors
 from tensorwire._base.arguments import checked_integer
@@ -18,6 +18,7 @@ from tensorwire._bootstrap.leader import Leader
 from tensorwire._bootstrap.member import Member
 from tensorwire._bootstrap.needs import LARGEST_SIZE, TELLING_S, Needs, no_thread
 from tensorwire._bootstrap.net import descriptors
+from tensorwire._bootstrap.net.connection import Connection
 from tensorwire._bootstrap.net.loop import DeadlineError
 from tensorwire._bootstrap.net.sockets import out_of_descriptors
 from tensorwire._bootstrap.role import JoinConfig, JoinRole
@@ -45,6 +46,8 @@ class Mesh:
     """Each rank's process id, as it knows it."""
     hosts: list[int]
     """For each rank, the lowest rank on its host."""
+    connections: dict[int, Connection] = field(default_factory=dict)
+    """Those that the sockets belong to. An encrypted socket is of no use without its own."""
 
     def close(self) -> None:
         """Close the sockets that were not detached."""
@@ -113,7 +116,14 @@ def _meet(
             connection.socket.setblocking(True)
         sockets = {peer: connection.socket for peer, connection in sorted(role.connections.items())}
         return Mesh(
-            config.rank, config.size, role.job, sockets, config.needs, role.pids, role.hosts
+            config.rank,
+            config.size,
+            role.job,
+            sockets,
+            config.needs,
+            role.pids,
+            role.hosts,
+            role.connections,
         )
     except BaseException as error:
         if role is None:

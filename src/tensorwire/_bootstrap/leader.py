@@ -1,6 +1,6 @@
 """Rank 0's side of a join.
 
-    member -> leader   version, id, rank, size, tcp, pid, handicap
+    member -> leader   version, id, rank, size, tcp, encrypts, pid, handicap
     leader -> member   missing (any number of times), then plan
     member -> leader   card (its address)
     leader -> member   cards (all of them)
@@ -19,7 +19,7 @@ from tensorwire._base.errors import Error, PeerLostError
 from tensorwire._bootstrap.interfaces import Interfaces
 from tensorwire._bootstrap.needs import TELLING_S
 from tensorwire._bootstrap.net.connection import Connection, GarbledError, Message, decode, encode
-from tensorwire._bootstrap.net.handshake import Acceptor, Authenticator
+from tensorwire._bootstrap.net.handshake import Acceptor, Authenticator, disagreement
 from tensorwire._bootstrap.net.loop import Task, sleep
 from tensorwire._bootstrap.net.sockets import describe
 from tensorwire._bootstrap.peer_address import BLANK, KNOCK_KEY, LEADER_KEY, PeerAddress
@@ -47,7 +47,9 @@ class Leader(JoinRole):
         if not config.secret.is_required:
             self.address.secret = os.urandom(32).hex()
         authenticator = Authenticator(self.address.id, *self.secrets_for(self.address))
-        self.acceptor = Acceptor(self.loop, authenticator, self._serve, self._starve)
+        self.acceptor = Acceptor(
+            self.loop, authenticator, self._serve, self._starve, self._disagree
+        )
         self._planned = False
         self._verdict = ""
         self._linger = _LINGER_S
@@ -164,6 +166,8 @@ class Leader(JoinRole):
             await sleep(0.005)
             await backoff.pause()
             while published and (found := await self.store.get(LEADER_KEY)) == entry:
+                for host in self.store.take_disagreements():
+                    self._disagree(host)
                 if not self.address.network and self._answer_knock(await self.store.get(KNOCK_KEY)):
                     break
                 await backoff.pause()
@@ -215,6 +219,14 @@ class Leader(JoinRole):
         """Sending away those who are here frees the descriptors with which to tell the rest."""
         self._fail_for_want(str(self.config.needs.shortage()))
 
+    def _disagree(self, host: str) -> None:
+        """A holder of the secret was refused over encryption, so it could not give its rank."""
+        self._callers.add(os.urandom(8).hex())
+        self._fail_for_want(self._disagreement(f"a rank at {host}"))
+
+    def _disagreement(self, who: str) -> str:
+        return disagreement(who, "rank 0", other_encrypts=self.config.secret.encrypts)
+
     def _objection(self, hello: Message) -> str:
         config, rank, size = self.config, hello.get("rank"), hello.get("size")
         if hello.get("version") != config.version:
@@ -224,6 +236,8 @@ class Leader(JoinRole):
             )
         if size != config.size:
             return f"rank {rank} says the size is {size}, but rank 0 says {config.size}"
+        if bool(hello.get("encrypts")) != config.secret.encrypts:  # It came by a Unix socket.
+            return self._disagreement(f"rank {rank}")
         if not isinstance(rank, int) or not 0 <= rank < config.size:
             raise GarbledError("received a malformed rank")
         if rank == 0 or rank in self.connections:

@@ -21,7 +21,7 @@ from tensorwire._bootstrap import cgroups, yama
 from tensorwire._bootstrap.joining import Mesh
 from tensorwire._bootstrap.needs import no_thread
 from tensorwire._bootstrap.net import descriptors
-from tensorwire._bootstrap.net.connection import decode, encode
+from tensorwire._bootstrap.net.connection import Connection, decode, encode
 from tensorwire._bootstrap.net.sockets import out_of_descriptors, peer_process
 from tensorwire._bootstrap.role import failure_message, raise_if_failed
 
@@ -112,7 +112,7 @@ def _connect(
         for peer, sock in sorted(mesh.sockets.items()):
             if sock.family != socket.AF_UNIX:
                 transports[peer] = "tcp"
-                engine.attach_tcp(peer, sock.detach(), settings.host_timeout)
+                attach_tcp(engine, peer, mesh.connections.pop(peer), settings.host_timeout)
                 continue
             transports[peer] = "shm"
             sock.settimeout(1e-3 if deadline.has_passed() else deadline.left(1e-3))
@@ -127,6 +127,14 @@ def _connect(
     except (OSError, RuntimeError):
         raise no_thread(mesh.rank) from None
     return links
+
+
+def attach_tcp(
+    engine: _core.Engine, peer: int, connection: Connection, host_timeout: float
+) -> None:
+    """Make a link of the connection. What was posted on it goes out before the link's frames."""
+    descriptor, unsent, session = connection.detach()
+    engine.attach_tcp(peer, descriptor, host_timeout, unsent, session)
 
 
 def _attach_shm(

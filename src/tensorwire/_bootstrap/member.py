@@ -6,7 +6,12 @@ from tensorwire._base.deadline import Deadline
 from tensorwire._base.errors import Error, PeerLostError
 from tensorwire._bootstrap.interfaces import Interfaces
 from tensorwire._bootstrap.net.connection import Connection, GarbledError, Message, encode
-from tensorwire._bootstrap.net.handshake import Acceptor, Authenticator, RefusedError
+from tensorwire._bootstrap.net.handshake import (
+    Acceptor,
+    Authenticator,
+    DisagreementError,
+    RefusedError,
+)
 from tensorwire._bootstrap.net.loop import Task
 from tensorwire._bootstrap.net.sockets import describe, out_of_descriptors
 from tensorwire._bootstrap.peer_address import BLANK, KNOCK_KEY, LEADER_KEY, PeerAddress
@@ -150,10 +155,12 @@ class Member(JoinRole):
         self._problems[rank] = f"cannot reach rank {rank} ({error})"
         if isinstance(error, ElsewhereError):
             self._knocking = True
+        refusal = f"cannot join {self.config.name!r}: rank {rank} refused us ({error})"
+        if isinstance(error, DisagreementError):  # It knows too, and gives up.
+            raise Error(refusal)
         if isinstance(error, RefusedError):
             grace = self._refusal_graces.setdefault(address.id, Deadline(REFUSAL_GRACE_S))
             if grace.has_passed():
-                refusal = f"cannot join {self.config.name!r}: rank {rank} refused us ({error})"
                 cause = "" if rank else self.config.secret.difference(address.secret)
                 if not rank and address.secret:
                     await self._tell_leader_of_our_secret(address)

@@ -76,6 +76,7 @@ class JoinRole(ABC):
             rank=config.rank,
             size=config.size,
             tcp=address.tcp_only,
+            encrypts=config.secret.encrypts,
             pid=os.getpid(),
             handicap=str(self.handicap or obstacle),
         )

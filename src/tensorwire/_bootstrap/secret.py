@@ -7,7 +7,7 @@ So beside it they leave a note by which it can be told from a secret that the us
 from dataclasses import dataclass, field
 
 from tensorwire._base import settings, sha256
-from tensorwire._bootstrap.net import sockets
+from tensorwire._bootstrap.net import sockets, tls
 from tensorwire.stores._base import Store
 from tensorwire.stores._wrappers import torch_store_under
 
@@ -18,6 +18,8 @@ class Secret:
     is_launchers: bool
     is_required: bool
     """If not, the secret that rank 0 keeps in the store serves as well."""
+    encrypts: bool = False
+    """Whether TCP is keyed from it. Then it is required, since no store can keep a key."""
 
     def choices(self, published: str) -> list[bytes]:
         """What this rank will prove and accept, given what rank 0 put in the store."""
@@ -28,6 +30,8 @@ class Secret:
 
     def difference(self, published: str) -> str:
         """Why rank 0 refuses us, as far as we can know."""
+        if self.is_launchers and self.encrypts:
+            return "our launcher made this process's secret, and TENSORWIRE_ENCRYPT requires it"
         if self.is_launchers and self.is_required:
             return (
                 "our launcher made this process's secret, and other jobs are let in only through "
@@ -48,6 +52,9 @@ def is_launchers(secret: bytes) -> bool:
 
 def secret_for(store: Store, size: int) -> Secret:
     value = settings.SECRET.read()
+    if settings.ENCRYPT.read():
+        tls.check_possible(value)
+        return Secret(value, is_launchers(value), is_required=True, encrypts=True)
     if not is_launchers(value):
         return Secret(value, is_launchers=False, is_required=bool(value))
     torchs = torch_store_under(store)

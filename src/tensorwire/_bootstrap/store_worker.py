@@ -15,6 +15,7 @@ from tensorwire._base.errors import Error
 from tensorwire._bootstrap.net import sockets
 from tensorwire._bootstrap.net.loop import READ, ready, sleep
 from tensorwire.stores._base import DeniedError, Store, UnavailableError
+from tensorwire.stores._wrappers import served_store_under
 
 T = TypeVar("T")
 
@@ -47,6 +48,7 @@ class StoreWorker:
         self._calls: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._bell_lock = locks.new_lock()
         self._thread = threads.Daemon("tensorwire-join", self._work)
+        self.take_disagreements()  # Those from before this join are not its own.
         self._bell, self._ear = sockets.pair()
 
     def start(self) -> bool:
@@ -67,6 +69,10 @@ class StoreWorker:
             self._thread.join(0.25 if failed else 10)
         elif self._thread.ident is None and self._close_store:
             self._store.close()
+
+    def take_disagreements(self) -> list[str]:
+        served = served_store_under(self._store)
+        return served.take_disagreements() if served else []
 
     async def get(self, key: str) -> bytes | None:
         """The value, or `None` if it is missing or the store is out of reach for now."""

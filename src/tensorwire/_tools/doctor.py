@@ -15,7 +15,9 @@ import numpy as np
 
 from tensorwire import _core
 from tensorwire._base import settings
+from tensorwire._base.errors import Error
 from tensorwire._bootstrap import linking
+from tensorwire._bootstrap.net import tls
 from tensorwire._comm.communicator import Communicator
 from tensorwire._tools.launch.spawning import spawn
 from tensorwire._values.allocation import empty
@@ -27,7 +29,7 @@ _OPTIONAL = ("torch", "jax", "cupy", "paddle", "ray", "redis", "safetensors")
 
 @dataclass(frozen=True)
 class Finding:
-    """With "no", jobs run but more slowly. With "broken", they do not run."""
+    """With "no", jobs run without it. With "broken", they do not run."""
 
     subject: str
     verdict: Literal["yes", "no", "broken", "note"]
@@ -48,6 +50,7 @@ def examine() -> Iterator[Finding]:
         if _SINGLE_COPY in local and _yama_scope() == "1":
             yield from _in_two_ranks("Yama", _try_unadmitted, {settings.PTRACER.variable: "off"})
         yield from _in_two_ranks("TCP", _try_tcp, {settings.TRANSPORT.variable: "tcp"})
+        yield from _check_encryption()
     yield _huge_pages()
     yield _vector_copy()
     yield Finding("cores", "note", f"{len(os.sched_getaffinity(0))} usable of {os.cpu_count()}")
@@ -91,6 +94,20 @@ def _send_to_rank_0(comm: Communicator, handing_off: bool = False) -> None:
 def _try_tcp(comm: Communicator) -> list[Finding]:
     _send_to_rank_0(comm)
     return [Finding("TCP", "yes", "over loopback; `tensorwire bench` tests a link between hosts")]
+
+
+def _check_encryption() -> list[Finding]:
+    is_on = settings.ENCRYPT.read()
+    try:
+        version = tls.load_openssl()
+    except Error as error:
+        return [Finding("encryption", "broken" if is_on else "no", str(error))]
+    env = {settings.TRANSPORT.variable: "tcp", settings.ENCRYPT.variable: "on"}
+    (trial,) = _in_two_ranks("encryption", _try_tcp, env)
+    if trial.verdict == "broken":
+        return [Finding("encryption", "broken" if is_on else "no", trial.detail)]
+    state = f"TENSORWIRE_ENCRYPT is {'on' if is_on else 'off'}"
+    return [Finding("encryption", "yes", f"TLS 1.3 through {version}; {state}")]
 
 
 def _try_shared_memory(comm: Communicator) -> list[Finding]:

@@ -11,6 +11,8 @@ import os
 import socket
 import time
 from abc import abstractmethod
+from collections import deque
+from collections.abc import Callable
 
 from tensorwire._base import locks, settings, threads
 from tensorwire._base.deadline import Deadline
@@ -18,7 +20,12 @@ from tensorwire._base.errors import Error
 from tensorwire._bootstrap.net import descriptors, sockets
 from tensorwire._bootstrap.net.connection import Connection, GarbledError, Message
 from tensorwire._bootstrap.net.dial import dial
-from tensorwire._bootstrap.net.handshake import Acceptor, Authenticator, RefusedError
+from tensorwire._bootstrap.net.handshake import (
+    Acceptor,
+    Authenticator,
+    DisagreementError,
+    RefusedError,
+)
 from tensorwire._bootstrap.net.loop import READ, DeadlineError, Loop, ready
 from tensorwire._bootstrap.net.sockets import Address
 from tensorwire.stores._base import DeniedError, Store, UnavailableError
@@ -42,9 +49,14 @@ def _text_of(value: bytes | None) -> str | None:
 
 
 class _Server:
-    def __init__(self, listeners: list[socket.socket], authenticator: Authenticator) -> None:
+    def __init__(
+        self,
+        listeners: list[socket.socket],
+        authenticator: Authenticator,
+        disagreed: Callable[[str], None],
+    ) -> None:
         self._values: dict[str, bytes] = {}
-        self._listeners, self._authenticator = listeners, authenticator
+        self._listeners, self._authenticator, self._disagreed = listeners, authenticator, disagreed
         with contextlib.ExitStack() as unless_started:
             for listener in listeners:
                 unless_started.enter_context(listener)
@@ -77,7 +89,7 @@ class _Server:
     def _listen(self) -> None:
         """A shortage drops the connections, and the clients then make new ones."""
         loop = Loop()
-        acceptor = Acceptor(loop, self._authenticator, self._serve)
+        acceptor = Acceptor(loop, self._authenticator, self._serve, disagreed=self._disagreed)
         for listener in self._listeners:
             acceptor.add(listener)
         try:
@@ -109,6 +121,7 @@ class ServedStore(Store):
         self._title, self._may_serve, self._timeout = title, may_serve, timeout
         self._secret = settings.SECRET.read()
         self._authenticator = Authenticator("store", self._secret)
+        self._disagreements: deque[str] = deque(maxlen=1024)
         self._closed = False
         self._reset()
 
@@ -142,10 +155,18 @@ class ServedStore(Store):
                     self._server.close()
                     self._server = None
 
+    def take_disagreements(self) -> list[str]:
+        """The addresses of the callers that our server has refused over encryption alone."""
+        taken = []
+        with contextlib.suppress(IndexError):  # The server's thread adds to them meanwhile.
+            while True:
+                taken.append(self._disagreements.popleft())
+        return taken
+
     def _serve(self) -> bool:
         """Become the server, unless the address is taken."""
         try:
-            self._server = _Server(self._listen(), self._authenticator)
+            self._server = _Server(self._listen(), self._authenticator, self._disagreements.append)
         except OSError as error:
             if error.errno == errno.EADDRINUSE:
                 return False
@@ -181,6 +202,8 @@ class ServedStore(Store):
             if sockets.out_of_descriptors(error):
                 raise
             reason = str(error) or "no answer"
+            if isinstance(error, DisagreementError):  # Final, since a join that serves it gives up.
+                raise Error(f"{self._title} refused us ({reason})") from None
             if isinstance(error, RefusedError):
                 raise DeniedError(f"{self._title} refused us ({reason})") from None
             if taken:

@@ -5,7 +5,7 @@ import socket
 
 from tensorwire._base.arguments import checked_timeout
 from tensorwire._base.errors import Error
-from tensorwire._bootstrap.net import sockets
+from tensorwire._bootstrap.net import sockets, tls
 from tensorwire._bootstrap.net.sockets import Address
 from tensorwire.stores._base import UnavailableError, checked_endpoint
 from tensorwire.stores._served import ServedStore
@@ -23,6 +23,7 @@ class TCPEndpoint(ServedStore):
     def __init__(self, host: str, port: int, *, may_serve: bool, timeout: float | None = 0) -> None:
         title = f"the TCP store at {sockets.describe((host, port))}"
         super().__init__(title, may_serve=may_serve, timeout=timeout)
+        tls.check_possible(self._secret)
         self.host, self.port = host, port
         if sockets.is_address(host):
             self._hosts()
@@ -75,7 +76,7 @@ class TCPStore(TCPEndpoint):
 
     A server given port 0 picks a free one and puts it in `port`. A client's calls wait up to
     `timeout` seconds for the server. Both sides prove `TENSORWIRE_SECRET`; without one, the store
-    works on loopback only.
+    works on loopback only. With `TENSORWIRE_ENCRYPT` on, it speaks TLS.
     """
 
     def __init__(self, host: str, port: int, *, serve: bool = False, timeout: float = 60.0) -> None:

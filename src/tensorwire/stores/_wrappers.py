@@ -4,6 +4,7 @@ import sys
 from typing import Any
 
 from tensorwire.stores._base import Store
+from tensorwire.stores._served import ServedStore
 
 
 class PrefixStore(Store):
@@ -75,10 +76,20 @@ class TorchStore(UserStore):
         return super()._get(key)
 
 
-def torch_store_under(store: Store) -> TorchStore | None:
+def _without_prefixes(store: Store) -> Store:
     while isinstance(store, PrefixStore):
         store = store._store
+    return store
+
+
+def torch_store_under(store: Store) -> TorchStore | None:
+    store = _without_prefixes(store)
     return store if isinstance(store, TorchStore) else None
+
+
+def served_store_under(store: Store) -> ServedStore | None:
+    store = _without_prefixes(store)
+    return store if isinstance(store, ServedStore) else None
 
 
 def as_store(store: object) -> Store:

@@ -25,7 +25,7 @@ def tapped_rank():
     """Rank 0 of two, and the socket on which rank 1 would be."""
     ours, theirs = socket.socketpair()
     engine = _core.Engine(0, 2, 0, 0)
-    engine.attach_tcp(1, ours.detach(), DEADLINE)
+    engine.attach_tcp(1, ours.detach(), DEADLINE, b"", None)
     return _core.Endpoint(engine, 0, [0, 1], DEADLINE, True, None), theirs
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tensorwire._bootstrap.net import sockets
 from tensorwire._bootstrap.net.connection import Connection
-from tensorwire._bootstrap.net.handshake import Authenticator, RefusedError
+from tensorwire._bootstrap.net.handshake import Authenticator, DisagreementError, RefusedError
 from tensorwire._bootstrap.net.loop import Flag, Loop, Task
 from tensorwire._bootstrap.net.sockets import Address
 
@@ -36,6 +36,9 @@ async def dial(
                 await changed.wait(_HEAD_START_S)
             else:
                 await changed.wait()
+            for _, error in errors:
+                if isinstance(error, DisagreementError):  # Its other addresses lead there too.
+                    raise error
         if connections:
             return connections.pop(0)
     finally:

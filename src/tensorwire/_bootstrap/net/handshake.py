@@ -8,6 +8,15 @@
 The id names what is behind a listener, so a proof is good for one listener of one join, and a
 port that now belongs to somebody else is told apart from a wrong secret. This exchange never
 changes: it is how ranks of different versions get far enough to say so.
+
+With encryption, TCP has a TLS handshake instead, whose key and its identity come from the secret
+and the id. An acceptor that will not go on answers the ClientHello with a notice:
+
+    acceptor -> caller   "twnot", the listener's id, and then zeros for an unknown identity, or
+                         HMAC(secret, "twnot" + the ClientHello) if it does not encrypt
+
+One that encrypts lets a plain caller prove the secret, and then signs "twnot" in place of "twgate".
+So each side learns of a disagreement, and only from a holder of the secret.
 """
 
 import hmac
@@ -17,34 +26,54 @@ import socket
 import time
 from collections.abc import Awaitable, Callable
 
-from tensorwire._base import sha256
+from tensorwire._base import settings, sha256
 from tensorwire._base.deadline import Deadline
-from tensorwire._bootstrap.net import descriptors, sockets
+from tensorwire._bootstrap.net import descriptors, sockets, tls
 from tensorwire._bootstrap.net.connection import Connection, GarbledError
 from tensorwire._bootstrap.net.loop import READ, Loop, Task, ready, sleep
 from tensorwire._bootstrap.net.sockets import out_of_descriptors
 
 _CALL, _ANSWER = b"twcall", b"twgate"
+_NOTICE = b"twnot"  # As long as the header of a TLS record.
+_TLS_HANDSHAKE, _TLS_CLIENT_HELLO, _TLS_RECORD_LIMIT = b"\x16\x03", 1, 1 << 14
 _NONCE_BYTES = 16
 _REFUSAL = bytes(32)
 PATIENCE_S = 10.0
 _HANDSHAKE_S = 1.0  # With no descriptor left, a caller gets this long before it must make way.
 _RETRY_S = 0.01
+_ANOTHER_JOB = "another program or job answers there"
+_ANOTHER_SECRET = "it holds another secret; TENSORWIRE_SECRET must be the same"
 
 
 class RefusedError(ConnectionError):
     """The right listener answered, but the two sides do not hold the same secret."""
 
 
+class DisagreementError(RefusedError):
+    """Both sides hold the secret, but only one of them encrypts."""
+
+    @classmethod
+    def seen_by(cls, *, encrypting: bool) -> "DisagreementError":
+        return cls(disagreement("it", "this process", other_encrypts=encrypting))
+
+
+def disagreement(one: str, other: str, *, other_encrypts: bool) -> str:
+    ones, others = ("off", "on") if other_encrypts else ("on", "off")
+    return f"{one} has TENSORWIRE_ENCRYPT {ones}, and {other} has it {others}: set both alike"
+
+
 class Authenticator:
     """Without a secret, on a Unix socket, it admits only this user's processes.
 
-    It calls with `secret`. A caller may prove that or one of the `others`.
+    It calls with `secret`. A caller may prove that or one of the `others`. It encrypts TCP if
+    `TENSORWIRE_ENCRYPT` is on when it is made, even with no secret: see `tls.check_possible`.
     """
 
     def __init__(self, label: str, secret: bytes, *others: bytes) -> None:
         self._id = sha256.digest(label.encode())[:16]
         self._secret = secret
+        self._key = tls.Key(self._id, secret)
+        self._encrypts = settings.ENCRYPT.read()
         self._others = [Authenticator(label, other) for other in others]
 
     async def call(self, loop: Loop, sock: socket.socket) -> Connection:
@@ -52,15 +81,7 @@ class Authenticator:
         connection = Connection(loop, sock)
         try:
             self._check_user(sock)
-            mine = _CALL + self._id + os.urandom(_NONCE_BYTES)
-            connection.write(mine)
-            theirs = await connection.read(len(mine))
-            if not theirs.startswith(_ANSWER + self._id):
-                raise GarbledError("another program or job answers there")
-            connection.write(self._proof(_CALL, mine + theirs, sock))
-            proof = await connection.read(len(_REFUSAL))
-            if not hmac.compare_digest(proof, self._proof(_ANSWER, mine + theirs, sock)):
-                raise RefusedError("it holds another secret; TENSORWIRE_SECRET must be the same")
+            await (self._call_tls if self._encrypts_on(sock) else self._call_plain)(connection)
         except BaseException:
             connection.close()
             raise
@@ -69,20 +90,78 @@ class Authenticator:
     async def answer(self, connection: Connection) -> None:
         deadline = Deadline(PATIENCE_S).end
         self._check_user(connection.socket)
-        mine = _ANSWER + self._id + os.urandom(_NONCE_BYTES)
-        theirs = await connection.read(len(_CALL), deadline)
-        if theirs != _CALL:
+        start = await connection.read(len(_CALL), deadline)
+        if start == _CALL:
+            await self._answer_plain(connection, deadline)
+        elif connection.socket.family != socket.AF_UNIX and (size := _client_hello_size(start)):
+            hello = start + await connection.read(size - len(start), deadline)
+            await self._answer_tls(connection, hello, deadline)
+        else:
             raise GarbledError("not a greeting")
-        theirs += await connection.read(len(mine) - len(_CALL), deadline)
+
+    async def _call_plain(self, connection: Connection) -> None:
+        sock = connection.socket
+        mine = _CALL + self._id + os.urandom(_NONCE_BYTES)
+        connection.write(mine)
+        theirs = await connection.read(len(mine))
+        if not theirs.startswith(_ANSWER + self._id):
+            raise GarbledError(_ANOTHER_JOB)
+        connection.write(self._proof(_CALL, mine + theirs, sock))
+        proof = await connection.read(len(_REFUSAL))
+        if hmac.compare_digest(proof, self._proof(_NOTICE, mine + theirs, sock)):
+            raise DisagreementError.seen_by(encrypting=False)
+        if not hmac.compare_digest(proof, self._proof(_ANSWER, mine + theirs, sock)):
+            raise RefusedError(_ANOTHER_SECRET)
+
+    async def _answer_plain(self, connection: Connection, deadline: float) -> None:
+        sock = connection.socket
+        mine = _ANSWER + self._id + os.urandom(_NONCE_BYTES)
+        theirs = _CALL + await connection.read(len(mine) - len(_CALL), deadline)
         connection.write(mine)
         proof = await connection.read(len(_REFUSAL), deadline)
         for holder in (self, *self._others):
-            if hmac.compare_digest(proof, holder._proof(_CALL, theirs + mine, connection.socket)):
-                connection.write(holder._proof(_ANSWER, theirs + mine, connection.socket))
-                connection.secret = holder._secret
-                return
+            if not hmac.compare_digest(proof, holder._proof(_CALL, theirs + mine, sock)):
+                continue
+            if self._encrypts_on(sock):
+                connection.write(holder._proof(_NOTICE, theirs + mine, sock))
+                raise DisagreementError.seen_by(encrypting=True)
+            connection.write(holder._proof(_ANSWER, theirs + mine, sock))
+            connection.secret = holder._secret
+            return
         connection.write(_REFUSAL)
         raise RefusedError("wrong proof")
+
+    async def _call_tls(self, connection: Connection) -> None:
+        session = self._key.new_session(calls=True)
+        session.shake_hands(b"")
+        connection.write(hello := session.take_output())
+        start = await connection.read(len(_NOTICE))
+        if start.startswith(_TLS_HANDSHAKE):
+            return await connection.finish_tls(session, start)
+        if start != _NOTICE or await connection.read(len(self._id)) != self._id:
+            raise GarbledError(_ANOTHER_JOB)
+        proof = await connection.read(len(_REFUSAL))
+        if hmac.compare_digest(proof, self._proof(_NOTICE, hello, connection.socket)):
+            raise DisagreementError.seen_by(encrypting=True)
+        raise RefusedError(_ANOTHER_SECRET)
+
+    async def _answer_tls(self, connection: Connection, hello: bytes, deadline: float) -> None:
+        for holder in (self, *self._others):
+            # This only chooses the key, and keeps strangers from OpenSSL. TLS checks the proof.
+            if holder._key.identity not in hello:
+                continue
+            if not self._encrypts:
+                proof = holder._proof(_NOTICE, hello, connection.socket)
+                connection.write(_NOTICE + self._id + proof)
+                raise DisagreementError.seen_by(encrypting=False)
+            await connection.finish_tls(holder._key.new_session(calls=False), hello, deadline)
+            connection.secret = holder._secret
+            return
+        connection.write(_NOTICE + self._id + _REFUSAL)
+        raise RefusedError("wrong key") if self._id in hello else GarbledError("not our caller")
+
+    def _encrypts_on(self, sock: socket.socket) -> bool:
+        return self._encrypts and sock.family != socket.AF_UNIX
 
     def _proof(self, role: bytes, greetings: bytes, sock: socket.socket) -> bytes:
         kind = b"unix" if sock.family == socket.AF_UNIX else b"tcp"
@@ -95,12 +174,20 @@ class Authenticator:
             raise RefusedError("it belongs to another user, and TENSORWIRE_SECRET is not set")
 
 
+def _client_hello_size(start: bytes) -> int:
+    """That of the whole TLS record which starts so, or 0 if it holds no ClientHello."""
+    size = int.from_bytes(start[3:5])
+    is_hello = start.startswith(_TLS_HANDSHAKE) and start[5] == _TLS_CLIENT_HELLO
+    return 5 + size if is_hello and 0 < size <= _TLS_RECORD_LIMIT else 0
+
+
 class Acceptor:
     """Accepts connections and hands the authenticated ones to `serve`.
 
     A connection is closed when `serve` ends, unless it has been marked as `kept`. Strangers are
     bounded in number, the oldest making way, so they can neither stall nor crowd out a member.
     `starved` is called while there is no descriptor to accept with, and none is coming free.
+    `disagreed` gets the address of each caller that was refused over encryption alone.
     """
 
     def __init__(
@@ -109,9 +196,10 @@ class Acceptor:
         authenticator: Authenticator,
         serve: Callable[[Connection], Awaitable[None]],
         starved: Callable[[OSError], None] = lambda error: None,
+        disagreed: Callable[[str], None] = lambda host: None,
     ) -> None:
         self._loop, self._authenticator = loop, authenticator
-        self._serve, self._starved = serve, starved
+        self._serve, self._starved, self._disagreed = serve, starved, disagreed
         self._listeners: dict[socket.socket, Task] = {}
         self._strangers: dict[Connection, tuple[Task, Deadline]] = {}
         self._stranger_limit = max(8, min(1024, descriptors.limit() // 4))
@@ -166,6 +254,8 @@ class Acceptor:
             await self._authenticator.answer(connection)
             del self._strangers[connection]
             await self._serve(connection)
+        except DisagreementError:
+            self._disagreed(sockets.peer_host(connection.socket))
         except OSError as error:
             self.refusals += isinstance(error, RefusedError)
         finally:

@@ -100,6 +100,13 @@ def peer_process(sock: socket.socket) -> tuple[int, int]:
     return pid, uid
 
 
+def peer_host(sock: socket.socket) -> str:
+    try:
+        return str(sock.getpeername()[0]).removeprefix("::ffff:")
+    except OSError:  # It has gone already.
+        return "an unknown address"
+
+
 def resolve(host: str) -> list[str]:
     try:
         found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)

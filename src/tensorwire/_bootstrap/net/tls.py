@@ -1,0 +1,49 @@
+"""What encryption needs: OpenSSL, and a key that comes from the secret."""
+
+import contextlib
+import importlib
+
+from tensorwire import _core
+from tensorwire._base import settings, sha256
+from tensorwire._base.errors import Error
+
+LIBRARY = b"libssl.so.3"
+RECORDS_PER_KEY = 1 << 23  # RFC 8446, section 5.5, allows 2**24.5.
+
+
+def load_openssl() -> str:
+    """Returns its version."""
+    # Python may have its own OpenSSL, as under conda. The name then finds that copy.
+    with contextlib.suppress(ImportError):
+        importlib.import_module("_ssl")
+    try:
+        return _core.load_openssl(LIBRARY)
+    except RuntimeError as error:
+        raise Error(
+            f"encryption needs OpenSSL 3, which cannot be loaded ({error}): install it, as with "
+            "`apt install libssl3`"
+        ) from None
+
+
+def check_possible(secret: bytes) -> None:
+    """Raise if encryption is asked for and something that it needs is missing."""
+    if not settings.ENCRYPT.read():
+        return
+    if not secret:
+        raise Error(
+            "TENSORWIRE_ENCRYPT is on, but there is no secret to make the keys from: set "
+            "TENSORWIRE_SECRET to the same random text for every process"
+        )
+    load_openssl()
+
+
+class Key:
+    """The key for one listener. Its identity is sent in the clear, and starts with that id."""
+
+    def __init__(self, listener: bytes, secret: bytes) -> None:
+        self.identity = listener + sha256.sign(secret, b"twname" + listener)[:16]
+        self._key = sha256.sign(secret, b"twpsk" + listener)
+
+    def new_session(self, *, calls: bool) -> _core.TlsSession:
+        load_openssl()
+        return _core.TlsSession(calls, self.identity, self._key, RECORDS_PER_KEY)
