@@ -32,6 +32,9 @@ _OPEN_MPI = "--allow-run-as-root --oversubscribe --mca pml ob1"
 TENSORWIRE = Contender("tensorwire", "tensorwire")
 NO_ATTACH = Contender("tensorwire", "tensorwire", {"TENSORWIRE_CROSS_MEMORY": "0"})
 OVER_TCP = Contender("tensorwire", "tensorwire", {"TENSORWIRE_TRANSPORT": "tcp"})
+OVER_TLS = Contender(
+    "tensorwire", "tensorwire", {"TENSORWIRE_TRANSPORT": "tcp", "TENSORWIRE_ENCRYPT": "on"}
+)
 BACKEND = Contender("tensorwire", "torch-tensorwire")
 GLOO = Contender("gloo", "torch-gloo", {"GLOO_SOCKET_IFNAME": "lo"})
 COMPAT_PYGLOO = Contender("tensorwire", "compat-pygloo")
@@ -62,6 +65,10 @@ INTEL_MPI = Contender(
 MPIS = (OPEN_MPI, MPICH, INTEL_MPI) if platform.machine() == "x86_64" else (OPEN_MPI, MPICH)
 ICEORYX2 = Contender("iceoryx2", "iceoryx2", {"IOX2_LOG_LEVEL": "error"}, "iceoryx2")
 PYZMQ = Contender("pyzmq", "pyzmq", {}, "pyzmq")
+# The module cannot choose among the ciphers of TLS 1.3, but OpenSSL's configuration can.
+PYTHON_SSL = Contender(
+    "Python's ssl", "ssl", {"OPENSSL_CONF": str(Path(__file__).with_name("openssl.cnf"))}
+)
 NIXL = Contender(
     "NIXL",
     "nixl",

@@ -1,6 +1,7 @@
 """What some cases need beyond this environment. Each check names what is missing, if any."""
 
 import os
+import shutil
 import subprocess
 import sys
 from importlib import import_module
@@ -37,6 +38,10 @@ def ray() -> str | None:
 def own_network() -> str | None:
     """NIXL ships clients for etcd and for cloud storage, so it never runs with a route."""
     return None if loopback_only() else "a network namespace, which `unshare` could not make"
+
+
+def openssl() -> str | None:
+    return None if shutil.which("openssl") else "the `openssl` program, to make a certificate"
 
 
 def hosts() -> str | None:

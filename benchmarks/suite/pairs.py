@@ -5,6 +5,8 @@ A loop that polls also yields. Two ranks on one core would otherwise wait out ea
 
 import ctypes
 import os
+import socket
+import subprocess
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -45,15 +47,47 @@ def pyzmq(folder: Path) -> Library:
     import zmq
 
     pair, context = _Pair(folder), zmq.Context()
-    socket = context.socket(zmq.PAIR)
-    (socket.connect if pair.rank else socket.bind)(f"ipc://{folder}/pyzmq")
+    end = context.socket(zmq.PAIR)
+    (end.connect if pair.rank else end.bind)(f"ipc://{folder}/pyzmq")
     return pair.library(
-        socket,
+        end,
         # No copy is safe here, because an array is next written once its answer has come.
-        send=lambda x, _: socket.send(x, copy=False),
-        recv_into=lambda x, _: socket.recv_into(x),
+        send=lambda x, _: end.send(x, copy=False),
+        recv_into=lambda x, _: end.recv_into(x),
         close=lambda: context.destroy(linger=0),
     )
+
+
+def python_ssl(folder: Path) -> Library:
+    """Blocking sockets on loopback, with TLS 1.3 and the cipher that we use."""
+    import ssl
+
+    pair, key, certificate = _Pair(folder), folder / "key.pem", folder / "certificate.pem"
+    if pair.rank == 0:
+        request = "req -x509 -newkey ed25519 -nodes -subj /CN=localhost"
+        command = ["openssl", *request.split(), "-keyout", str(key), "-out", str(certificate)]
+        subprocess.run(command, check=True, capture_output=True)
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(certificate, key)
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            pair.swap(listener.getsockname())
+            end = context.wrap_socket(listener.accept()[0], server_side=True)
+    else:
+        plain = socket.create_connection(pair.swap())
+        context = ssl.create_default_context(cafile=certificate)
+        end = context.wrap_socket(plain, server_hostname="localhost")
+    end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if end.cipher()[0] != "TLS_AES_128_GCM_SHA256":
+        raise RuntimeError(f"the ssl module chose another cipher than ours: {end.cipher()}")
+
+    def recv_into(x: Any, _: int) -> None:
+        rest = x.data.cast("B")
+        while rest:
+            if not (got := end.recv_into(rest)):
+                raise ConnectionError("the peer has gone")
+            rest = rest[got:]
+
+    return pair.library(end, send=lambda x, _: end.sendall(x), recv_into=recv_into, close=end.close)
 
 
 def iceoryx2(folder: Path) -> Library:
@@ -185,4 +219,9 @@ def nixl(folder: Path) -> Library:
     return pair.library(send=send, recv_into=recv_into, register=register, close=close)
 
 
-JOIN: dict[str, Callable[[Path], Library]] = {"iceoryx2": iceoryx2, "nixl": nixl, "pyzmq": pyzmq}
+JOIN: dict[str, Callable[[Path], Library]] = {
+    "iceoryx2": iceoryx2,
+    "nixl": nixl,
+    "pyzmq": pyzmq,
+    "ssl": python_ssl,
+}

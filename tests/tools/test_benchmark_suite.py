@@ -100,6 +100,12 @@ def test_every_row_of_these_cases_is_measured(run_briefly, patterns):
     run_briefly(*patterns.split())
 
 
+def test_tls_is_measured_against_the_ssl_module(load, run_briefly):
+    if missing := load("needs").openssl():
+        pytest.skip(f"needs {missing}")
+    run_briefly("tls*")
+
+
 def test_codecs_are_measured_one_by_one(run_briefly):
     rows = run_briefly("codec-*")
     assert rows["codec-size", "Cast('float16')"] == {"tensorwire": [0.5]}

@@ -1,8 +1,29 @@
 """Cases that take long, or need something that most machines lack."""
 
 from benchmarks.suite import needs
-from benchmarks.suite.cases.case import KIB, MIB, PATHS, Case, each, entry, race, variant
-from benchmarks.suite.contenders import ALONE, COMPAT_PYGLOO, GLOO, PYGLOO, TENSORWIRE, UNCONFINED
+from benchmarks.suite.cases.case import (
+    KIB,
+    MIB,
+    PATHS,
+    PING_PONG,
+    SOME_BULK,
+    Case,
+    each,
+    entry,
+    race,
+    variant,
+)
+from benchmarks.suite.contenders import (
+    ALONE,
+    COMPAT_PYGLOO,
+    GLOO,
+    OVER_TCP,
+    OVER_TLS,
+    PYGLOO,
+    PYTHON_SSL,
+    TENSORWIRE,
+    UNCONFINED,
+)
 from tensorwire.codecs import Cast, Quantize, TopK
 
 _CODECS = each(
@@ -56,6 +77,20 @@ CASES: dict[str, Case] = {
         ranks=(1,),
         rounds=30,
     ),
+    **{
+        name: Case(
+            f"{what} over TLS on loopback, against Python's ssl module",
+            sizes,
+            **race(workload, OVER_TLS, [PYTHON_SSL]),
+            context=(entry(OVER_TCP, workload, "plain TCP"),),
+            ratio=1,
+            needs=needs.openssl,
+        )
+        for name, what, workload, sizes in [
+            ("tls", "Half a round trip", PING_PONG, (8, *SOME_BULK)),
+            ("tls-stream", "As `stream`, but", "streams.copied", SOME_BULK),
+        ]
+    },
     "striping": Case(
         "One message spread over 2 or 4 TCP connections",
         (64 * MIB,),
