@@ -16,6 +16,7 @@ import time
 import warnings
 from concurrent.futures import Future
 from multiprocessing.connection import Connection
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -31,15 +32,27 @@ PATHS = {
     "shm": {},
     "shm-no-attach": {"TENSORWIRE_CROSS_MEMORY": "off"},
     "tcp": {"TENSORWIRE_TRANSPORT": "tcp"},
+    "tls": {"TENSORWIRE_TRANSPORT": "tcp", "TENSORWIRE_ENCRYPT": "on", "TENSORWIRE_SECRET": "key"},
 }
 NO_BUDGET = {"TENSORWIRE_BUDGET": "0"}  # An offer then waits for its receive, whatever happens.
 
 
-def ranks(size, *, paths=tuple(PATHS), env=None, killed=(), torch=False, forker=None, joins=True):
+def marked(paths):
+    """As parameters of a test. The runs over TLS are slow ones."""
+    return [pytest.param(path, marks=[pytest.mark.slow] * (path == "tls")) for path in paths]
+
+
+def _usual_paths(body):
+    is_conformance = Path(inspect.getfile(body)).parent.name == "conformance"
+    return [path for path in PATHS if is_conformance or path != "tls"]
+
+
+def ranks(size, *, paths=None, env=None, killed=(), torch=False, forker=None, joins=True):
     """Run `body(comm, **parameters)` in `size` processes, with `comm.side` as their `Side`.
 
     The ranks in `killed` must die of SIGKILL. Without `joins`, the body gets the `Side` itself.
     `forker` names a fixture of forkers.py, for ranks that need other imports than `torch` gives.
+    Without `paths` it runs on all, though over TLS only in the conformance suite.
     """
     forker = forker or ("torch_rank_forker" if torch else "rank_forker")
 
@@ -53,7 +66,7 @@ def ranks(size, *, paths=tuple(PATHS), env=None, killed=(), torch=False, forker=
         test.__signature__ = inspect.Signature(
             inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in names
         )
-        return pytest.mark.parametrize("path", paths)(test)
+        return pytest.mark.parametrize("path", marked(paths or _usual_paths(body)))(test)
 
     return decorate
 
@@ -76,6 +89,7 @@ class Side:
 
     def __init__(self, place, path):
         self.rank, self.size, self.folder, self.path = place.rank, place.size, place.folder, path
+        self.over_tcp = path in ("tcp", "tls")
         self._peers = [peer for peer in range(self.size) if peer != self.rank]
         self._meetings = np.zeros(self.size, np.int64)  # With each peer, so far.
         self._board = os.open(self.folder / "meetings", os.O_RDWR | os.O_CREAT)

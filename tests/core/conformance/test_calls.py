@@ -20,7 +20,7 @@ def fields(status):
 def test_a_communicator_knows_its_place(comm):
     assert (comm.rank, comm.size, comm.lost) == (comm.side.rank, 2, set())
     assert comm.transport(comm.rank) == "self"
-    assert comm.transport(1 - comm.rank) == comm.side.path[:3]
+    assert comm.transport(1 - comm.rank) == ("tcp" if comm.side.over_tcp else "shm")
 
 
 @both_sizes

@@ -63,7 +63,7 @@ def check_handing_on(comm, dtype, kind):
     assert np.array_equal(tree["copied"][1], pattern(2 * LARGE, 4)[::2])
     if comm.rank == 0:
         same_pages = [*map(pages_of, leaves(tree))] == originals
-        assert same_pages == (comm.side.path != "tcp")
+        assert same_pages == (not comm.side.over_tcp)
     else:
         comm.isend(tree, (comm.rank + 1) % 3, copy=False).wait()
         assert all(is_given_away(comm, leaf) for leaf in leaves(tree))
@@ -182,7 +182,7 @@ def test_an_ordinary_send_from_shared_memory_is_a_copy_without_system_calls(comm
     comm.recv_into(out := tw.empty(LARGE, "u1"))
     arrays = [out, comm.recv(), comm.recv()]
     assert all(is_pattern(array, LARGE, seed) for seed, array in enumerate(arrays))
-    assert counter(comm, "copied_from_view", 0) == (0 if comm.side.path == "tcp" else 3)
+    assert counter(comm, "copied_from_view", 0) == (0 if comm.side.over_tcp else 3)
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -166,6 +166,6 @@ def test_a_stopped_rank_is_not_lost_even_past_the_host_timeout(comm):
         return
     with comm.side.stopped(1):
         sends = [comm.isend(pattern(30 * KIB, seed), 1) for seed in range(300)]
-        time.sleep(1 if comm.side.path == "tcp" else BRIEF)
+        time.sleep(1 if comm.side.over_tcp else BRIEF)
         assert not comm.lost
     tw.wait_all(sends)

@@ -89,7 +89,7 @@ def test_a_long_stream_leaks_no_memory_or_descriptors(comm, copy):
     limit_descriptors(spare=60)
     before, after = stream(60), stream(200)
     assert after[0] == before[0] and after[1] < before[1] + 32 * MIB
-    if comm.rank == 1 and comm.side.path != "tcp":
+    if comm.rank == 1 and not comm.side.over_tcp:
         mapped = counter(comm, "copied_from_view" if copy else "handed_off", 0)
         # Timing may send a copy through cells instead.
         assert mapped > 0 and mapped + (counter(comm, "streamed", 0) if copy else 0) == 260

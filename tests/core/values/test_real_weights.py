@@ -9,7 +9,7 @@ import pytest
 from huggingface_hub import try_to_load_from_cache
 from safetensors.numpy import load_file
 from support.children import DEADLINE, clean_environment
-from support.ranks import PATHS, ranks
+from support.ranks import PATHS, marked, ranks
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "send_weights.py"
 FILE = try_to_load_from_cache("distilbert/distilgpt2", "model.safetensors")
@@ -25,7 +25,7 @@ def digest():
     return runpy.run_path(str(EXAMPLE))["digest"](load_file(FILE))
 
 
-@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("path", marked(PATHS))
 def test_the_example_delivers_what_is_in_the_file(path, digest):
     printed = subprocess.check_output(
         [sys.executable, "-m", "tensorwire", "run", "-n", "2", EXAMPLE],
@@ -33,7 +33,8 @@ def test_the_example_delivers_what_is_in_the_file(path, digest):
         text=True,
         timeout=DEADLINE,
     )
-    assert f"82 tensors, 352.8 MB, arrived over {path[:3]}" in printed and digest in printed
+    way = "shm" if path.startswith("shm") else "tcp"
+    assert f"82 tensors, 352.8 MB, arrived over {way}" in printed and digest in printed
 
 
 @ranks(2, torch=True, paths=["shm"], env={"HF_HUB_OFFLINE": "1"})

@@ -5,6 +5,7 @@ A finding in any process fails the test that was running, even if that process w
 AddressSanitizer takes terabytes of address space and holds on to what is freed. So a test is
 deselected if its code, or any code under tests/ that it names, limits or measures memory.
 So is one that forks a rank: the child can inherit a lock of the sanitizer's from another thread.
+Over TLS only a few files run, since the others reach no more of that code and take minutes.
 """
 
 import inspect
@@ -16,6 +17,7 @@ import pytest
 TESTS = str(Path(__file__).parents[2])
 ABOUT_MEMORY = {
     "RLIMIT_AS",
+    "VmHWM",
     "RLIMIT_DATA",
     "/proc/self/statm",
     "mallinfo2",
@@ -23,6 +25,7 @@ ABOUT_MEMORY = {
     "memory_info",
     "ru_maxrss",
 }
+OVER_TLS = {"test_loss.py", "test_sizes.py", "test_withdrawal.py"}
 
 
 def pytest_addoption(parser):
@@ -69,6 +72,8 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
         unfit = any(is_unfit(one, set()) for one in (item.function, *parameters))
+        is_over_tls = any(isinstance(one, str) and one == "tls" for one in parameters)
+        unfit = unfit or (is_over_tls and item.path.name not in OVER_TLS)
         (deselected if unfit else kept).append(item)
         item.add_marker("sanitized")
     config.hook.pytest_deselected(items=deselected)

@@ -1,5 +1,6 @@
 """`tensorwire doctor`, with fast paths taken away as containers take them."""
 
+import contextlib
 import ctypes
 import errno
 import json
@@ -7,6 +8,10 @@ import platform
 import struct
 
 import pytest
+from support.children import Child
+
+from tensorwire._bootstrap.net import tls
+from tensorwire._tools import doctor
 
 SYSTEM_CALLS = {
     "x86_64": {"process_vm_readv": 310, "memfd_create": 319},
@@ -46,6 +51,7 @@ def test_a_healthy_machine_and_a_misspelt_setting(tensorwire):
     rows = {line[:15].strip(): line[15:].split()[0] for line in result.stdout.splitlines()}
     assert result.returncode == 0 and "hunter2" not in result.stdout
     assert [rows["shared memory"], rows["zero copy"], rows["TCP"]] == ["yes"] * 3
+    assert rows["encryption"] == "yes"
     assert "unknown, and ignored: TENSORWIRE_BUGDET\n" in result.stdout
 
 
@@ -60,6 +66,17 @@ def test_a_healthy_machine_and_a_misspelt_setting(tensorwire):
 def test_a_path_that_is_off_has_its_reason(tensorwire, options, subject, reason):
     status, findings = examine(tensorwire, **options)
     assert status == 0 and findings[subject][0] == "no" and reason in findings[subject][1]
+
+
+@pytest.mark.parametrize(("setting", "verdict"), [("off", "no"), ("on", "broken")])
+def test_a_lack_of_openssl_matters_only_to_those_who_encrypt(setting, verdict):
+    def check():
+        tls.LIBRARY = b"libssl.so.absent"
+        return doctor._check_encryption()
+
+    with contextlib.closing(Child(check, env={"TENSORWIRE_ENCRYPT": setting})) as child:
+        (finding,) = child.result()
+    assert finding.verdict == verdict and "needs OpenSSL 3" in finding.detail
 
 
 @pytest.mark.parametrize(
