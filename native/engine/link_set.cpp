@@ -242,7 +242,7 @@ void LinkSet::refresh_writers() {
     const uint32_t wanted = one.link->wanted_events();
     if (std::exchange(one.events, wanted) != wanted)
       poller_.change(one.link->socket(), wanted, peer);
-    one.is_writer = one.link->has_backlog();
+    one.is_writer = one.link->has_backlog() || (wanted & EPOLLOUT) != 0;
     return !one.is_writer;
   });
 }

@@ -55,4 +55,4 @@ def connect(server, **options):
 
 
 def transport_of(side):
-    return "shm" if side.path.startswith("shm") else "tcp"
+    return "tcp" if side.over_tcp else "shm"

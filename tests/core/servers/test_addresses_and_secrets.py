@@ -64,13 +64,29 @@ def test_another_program_at_the_address_is_named():
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
         in_thread(answer, listener)
-        with pytest.raises(tw.Error, match="another program"):
+        with pytest.raises(tw.Error, match=r"cannot connect.*another program"):
             tw.connect(f"127.0.0.1:{listener.getsockname()[1]}", timeout=DEADLINE)
 
 
-@ranks(1, joins=False)
+@ranks(1, joins=False, paths=["tcp"])
+def test_an_end_that_asks_for_encryption_never_goes_without(side):
+    with listen(secret="key") as plain:
+        os.environ["TENSORWIRE_ENCRYPT"] = "on"
+        for call in (listen, lambda: connect(plain)):
+            with pytest.raises(tw.Error, match="no secret to make the keys from"):
+                call()
+        with pytest.raises(tw.Error, match="it has TENSORWIRE_ENCRYPT off"):
+            connect(plain, secret="key")
+        with listen(secret="key") as encrypted:
+            connect(encrypted, secret="key").close()
+            del os.environ["TENSORWIRE_ENCRYPT"]
+            with pytest.raises(tw.Error, match="it has TENSORWIRE_ENCRYPT on"):
+                connect(encrypted, secret="key")
+            assert (plain.size, encrypted.size) == (1, 2)
+
+
+@ranks(1, joins=False, paths=["shm", "tcp"])
 def test_only_the_same_secret_gets_in(side):
-    os.environ.pop("TENSORWIRE_SECRET", None)
     with listen(secret="right") as closed, listen() as open_to_this_user:
         for server, secret in [(closed, "wrong"), (closed, None), (open_to_this_user, "right")]:
             with pytest.raises(tw.Error, match="another secret") as caught:

@@ -15,7 +15,7 @@ import tensorwire as tw
 from tensorwire._bootstrap.net.hosts import split_endpoint
 
 # With cross-memory attach, the server fetches a message without its sender.
-NEEDS_SENDER = ["shm-no-attach", "tcp"]
+NEEDS_SENDER = ["shm-no-attach", "tcp", "tls"]
 
 
 def offer_and_stop(comm, count=1):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tensorwire._bootstrap.net import sockets
-from tensorwire._bootstrap.net.connection import Connection
+from tensorwire._bootstrap.net.connection import Connection, GarbledError
 from tensorwire._bootstrap.net.handshake import Authenticator, DisagreementError, RefusedError
 from tensorwire._bootstrap.net.loop import Flag, Loop, Task
 from tensorwire._bootstrap.net.sockets import Address
@@ -46,6 +46,7 @@ async def dial(
             task.cancel()
         for connection in connections:
             connection.close()
-    refused = any(isinstance(error, RefusedError) for _, error in errors)
+    found = {type(error) for _, error in errors}
+    kind = next((one for one in (RefusedError, GarbledError) if one in found), ConnectionError)
     reasons = (f"{sockets.describe(at)}: {error.strerror or error}" for at, error in errors)
-    raise (RefusedError if refused else ConnectionError)("; ".join(reasons) or "it has no address")
+    raise kind("; ".join(reasons) or "it has no address")

@@ -15,7 +15,7 @@ from tensorwire._bootstrap.joining import PROTOCOL_VERSION
 from tensorwire._bootstrap.net import descriptors, sockets
 from tensorwire._bootstrap.net.connection import Connection, GarbledError, Message
 from tensorwire._bootstrap.net.dial import dial
-from tensorwire._bootstrap.net.handshake import Authenticator, RefusedError
+from tensorwire._bootstrap.net.handshake import Authenticator, DisagreementError, RefusedError
 from tensorwire._bootstrap.net.loop import READ, DeadlineError, Loop, ready, sleep
 from tensorwire._bootstrap.star import address, terms
 
@@ -78,6 +78,8 @@ class Caller:
         for secret in earlier:
             try:
                 connection = await self._dial(secret)
+            except DisagreementError:
+                raise
             except RefusedError:
                 continue
             return await self._ask(connection, secret)
@@ -166,7 +168,7 @@ async def _answer(connection: Connection, **hello: object) -> Message:
     connection.post(version=PROTOCOL_VERSION, **hello)
     answer = await connection.receive()
     if "refused" in answer:
-        raise GarbledError(f"the server refused this client: {answer['refused']}")
+        raise RefusedError(f"the server refused this client: {answer['refused']}")
     return answer
 
 

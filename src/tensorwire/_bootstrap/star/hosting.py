@@ -52,6 +52,8 @@ class Host:
         self._unix_name = f"tensorwire-{os.urandom(16).hex()}"
         self._own_secret = os.urandom(32).hex().encode()
         """For this user's processes that have none, and want TCP."""
+        # It lets any user prove the empty secret. `_serve` then turns other users away.
+        self._authenticator = Authenticator(terms.LABEL, self._own_secret, *chosen.secrets)
         self._probe = linking.new_probe()
         self._unheard: dict[Connection, None] = {}
         self._room_for = 0
@@ -92,9 +94,7 @@ class Host:
     def _listen(self) -> None:
         """A shortage drops the connections, and the clients then make new ones."""
         loop = Loop()
-        # The empty secret is not the first, which alone would keep other users out. `_serve` does.
-        secrets = self._own_secret, *self._terms.secrets
-        acceptor = Acceptor(loop, Authenticator(terms.LABEL, *secrets), self._serve)
+        acceptor = Acceptor(loop, self._authenticator, self._serve)
         for listener in self._listeners:
             acceptor.add(listener)
         try:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from tensorwire._base import settings
 from tensorwire._base.settings import RankSettings
 from tensorwire._bootstrap import cgroups, linking
+from tensorwire._bootstrap.net import tls
 from tensorwire._bootstrap.net.connection import GarbledError, Message
 from tensorwire._bootstrap.net.sockets import peer_process
 from tensorwire._bootstrap.secret import is_launchers
@@ -28,7 +29,9 @@ class Terms:
 
     @classmethod
     def of(cls, secret: object) -> "Terms":
-        return cls(_secrets(secret), settings.TRANSPORT.read() == "tcp", RankSettings())
+        secrets = _secrets(secret)
+        tls.check_possible(secrets[0])
+        return cls(secrets, settings.TRANSPORT.read() == "tcp", RankSettings())
 
 
 def _secrets(given: object) -> list[bytes]:
