@@ -148,6 +148,7 @@ def job_of(size, **waited):
     return [
         {
             "job": "a",
+            "is_server": False,
             "rank": int(name[1:]),
             "process": name,
             "age_seconds": 100,
