@@ -41,11 +41,14 @@ void attach_tcp(Engine& engine, int peer, int socket, double host_timeout, const
                           ByteView(unsent.c_str(), unsent.size()), take_tls_session(tls)));
 }
 
-template <Star::End kEnd>
-void make_star(Engine& engine, size_t max_message_bytes, size_t max_backlog_bytes) {
-  engine.with_protocol([&](Protocol& protocol) {
-    protocol.make_star({kEnd, max_message_bytes, max_backlog_bytes});
-  });
+void become_server(Engine& engine, size_t max_message_bytes, size_t max_backlog_bytes, int cores) {
+  const Star star{Star::End::kServer, max_message_bytes, max_backlog_bytes, cores};
+  engine.with_protocol([&](Protocol& protocol) { protocol.make_star(star); });
+}
+
+void become_client(Engine& engine, size_t max_message_bytes) {
+  const Star star{.end = Star::End::kClient, .max_message_bytes = max_message_bytes};
+  engine.with_protocol([&](Protocol& protocol) { protocol.make_star(star); });
 }
 
 void add_engine(nb::module_& module) {
@@ -55,8 +58,8 @@ void add_engine(nb::module_& module) {
       }))
       .def_prop_ro("doorbell", &Engine::doorbell_fd)
       .def_prop_ro("forked", &Engine::is_forked)
-      .def("become_server", make_star<Star::End::kServer>)
-      .def("become_client", make_star<Star::End::kClient>)
+      .def("become_server", become_server)
+      .def("become_client", become_client)
       .def("attach_shm", attach_shm)
       .def("attach_area", attach_area)
       .def("attach_tcp", attach_tcp, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none())

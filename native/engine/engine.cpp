@@ -102,6 +102,7 @@ void Engine::start(Operation& operation) {
 
 void Engine::count_wait() {
   waits_.store(waits_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
+  if (star().end != Star::End::kNone) backoff_.set_crowded(protocol_.peers.is_crowded);
   links_.disarm();
 }
 

@@ -16,7 +16,8 @@ int flipped(int key) { return -2 - key; }
 
 }  // namespace
 
-LinkSet::LinkSet(Protocol& protocol) : protocol_(protocol), entries_(protocol.peers.slots) {
+LinkSet::LinkSet(Protocol& protocol)
+    : protocol_(protocol), entries_(protocol.peers.slots), crowding_(protocol.peers) {
   poller_.add(doorbell_.fd(), EPOLLIN, kDoorbellKey);
 }
 
@@ -79,7 +80,14 @@ bool LinkSet::guarded(int peer, Action action) {
 }
 
 bool LinkSet::turn(int peer) {
-  return guarded(peer, [this](SocketLink& link) { return link.poll(protocol_); });
+  return guarded(peer, [&](SocketLink& link) {
+    const bool moved = link.poll(protocol_);
+    if (moved && protocol_.peers.is_server()) {
+      entry(peer).has_moved = true;
+      crowding_.note_busy(peer, link);
+    }
+    return moved;
+  });
 }
 
 // What such a link has read already does not show in epoll.
@@ -111,9 +119,8 @@ bool LinkSet::poll() {
   // Start with another link after each delivery, so that no sender is always served first.
   for (size_t turns = local_.size(), index = first_turn_; turns > 0; --turns, ++index) {
     if (index >= local_.size()) index = 0;
-    const int peer = local_[index];
-    if (turn(peer)) {
-      moved = entry(peer).has_moved = true;
+    if (turn(local_[index])) {
+      moved = true;
       first_turn_ = index + 1;
     }
   }
@@ -139,6 +146,7 @@ bool LinkSet::poll_the_quiet() {
   if (now >= next_parking_ns_) {
     next_parking_ns_ = now + kIdleAfter;
     park_the_idle();
+    crowding_.judge_if_due(now);
   }
   const bool moved = (parked_ > 0 || !remote_.empty()) && poll_sockets();
   if (moved && !remote_.empty()) remote_moved_ns_ = now;

@@ -3,6 +3,7 @@
 // doorbells ring. The engine's lock guards all but `block`.
 #pragma once
 
+#include "engine/crowding.hpp"
 #include "link/socket_link.hpp"
 #include "os/poller.hpp"
 #include "protocol/protocol.hpp"
@@ -87,6 +88,7 @@ class LinkSet final : public OutputWatcher {
   Poller poller_;
   Doorbell doorbell_;
   PerPeer<Entry> entries_;
+  Crowding crowding_;
   SureVector<int> local_;
   SureVector<int> remote_;
   SureVector<int> writers_;  // all that have a backlog, and some that had one

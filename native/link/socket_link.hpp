@@ -38,6 +38,7 @@ class SocketLink : public Link {
   virtual bool arm() { return true; }
   virtual void disarm() {}
 
+  virtual bool is_on_this_host() const { return true; }
   virtual void tell_whereabouts(Whereabouts /*ours*/) {}
   // Nowhere, if it is asleep.
   virtual Whereabouts peer_whereabouts() const { return {}; }

@@ -32,7 +32,8 @@ enum class FrameType : uint32_t {
   kSeen,  // `id` is 1 if those pages are mapped now
   kHide,  // those pages are gone from their owner
   // From a server.
-  kAdmit,  // it knows of its new client now
+  kAdmit,    // it knows of its new client now
+  kCrowded,  // `number` is 1 while it and the busy clients on its host outnumber its cores
 };
 
 // How the payload of an offer travels.

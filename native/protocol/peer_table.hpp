@@ -135,6 +135,7 @@ struct PeerTable {
   int rank;
   std::atomic<int> size;  // above every rank that it has known
   Star star;
+  bool is_crowded = false;  // as a star's server has found
   PeerSlots slots;
   PerPeer<Peer> entries;
   SureHashMap<uint64_t, std::shared_ptr<Group>> groups;

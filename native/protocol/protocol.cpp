@@ -91,6 +91,7 @@ void Protocol::on_frame(int peer, ByteView frame) {
     case FrameType::kCredit: return outbox.on_credit(peer, head.number);
     case FrameType::kLeave: return on_leave(peer, head.number, reader.rest());
     case FrameType::kAdmit: return on_admit(peer);
+    case FrameType::kCrowded: return on_crowded(head.number != 0);
     case FrameType::kRoom: return collectives.on_room();
     case FrameType::kShow:
     case FrameType::kSeen:

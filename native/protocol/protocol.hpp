@@ -94,6 +94,7 @@ class Protocol final : public LinkSink, public PointToPoint {
 
   // protocol_serving.cpp
   void on_admit(int peer);
+  void on_crowded(bool is_crowded);
   void note_departure(int client);
 
   bool closing_all_ = false;

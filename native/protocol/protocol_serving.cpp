@@ -40,6 +40,11 @@ void Protocol::on_admit(int peer) {
   inbox.announce(admissions_of(0), peers.rank);
 }
 
+void Protocol::on_crowded(bool is_crowded) {
+  require(peers.is_client(), "it is no server");
+  peers.is_crowded = is_crowded;
+}
+
 void Protocol::note_departure(int client) {
   for (const auto& [context, group] : peers.groups) std::erase(group->leavers, client);
   std::erase_if(peers.groups, [&](const auto& entry) {

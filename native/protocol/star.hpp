@@ -15,6 +15,7 @@ struct Star {
   End end = End::kNone;
   size_t max_message_bytes = SIZE_MAX;  // from a client
   size_t max_backlog_bytes = SIZE_MAX;  // of the server's unfinished sends to one
+  int cores = 1;                        // that the server may use
 };
 
 inline constexpr int kServerRank = 0;

@@ -70,7 +70,10 @@ bool would_block() { return errno == EAGAIN || errno == EINTR; }
 
 TcpLink::TcpLink(int peer, Descriptor socket, int64_t host_timeout_ns, ByteView unsent,
                  std::unique_ptr<TlsSession> tls)
-    : SocketLink(std::move(socket)), peer_(peer), host_timeout_ns_(host_timeout_ns) {
+    : SocketLink(std::move(socket)),
+      peer_(peer),
+      host_timeout_ns_(host_timeout_ns),
+      is_on_this_host_(stays_on_this_host(socket_.get())) {
   if (tls) {
     tls_ = std::make_unique<TlsStream>(std::move(tls), unsent);
   } else {
@@ -81,7 +84,7 @@ TcpLink::TcpLink(int peer, Descriptor socket, int64_t host_timeout_ns, ByteView 
   set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
   set_option(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, kUnsentBytes);
   // On one host there is no network to congest, so any pacing only delays.
-  if (stays_on_this_host(fd) || is_paced_within_cluster(fd))
+  if (is_on_this_host_ || is_paced_within_cluster(fd))
     setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, "reno", 4);
   // The peer's kernel answers these probes even while its process is stopped. The count is the
   // largest allowed, because `check_host` is the judge.

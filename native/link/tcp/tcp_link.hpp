@@ -25,6 +25,7 @@ class TcpLink final : public SocketLink {
   bool has_backlog() const override { return has_output() || (tls_ && !tls_->unsent().empty()); }
 
   uint32_t wanted_events() const override;
+  bool is_on_this_host() const override { return is_on_this_host_; }
   void check_host(int64_t now) override;
   bool finish_writing() override;
 
@@ -60,6 +61,7 @@ class TcpLink final : public SocketLink {
 
   int peer_;
   int64_t host_timeout_ns_;
+  bool is_on_this_host_;
   int64_t heard_ns_ = 0;
   uint32_t segments_heard_ = 0;
   std::unique_ptr<TlsStream> tls_;  // null for plain text

@@ -14,7 +14,7 @@ from tensorwire._bootstrap.net import sockets
 from tensorwire._bootstrap.star.address import split_address
 from tensorwire._bootstrap.star.calling import Caller
 from tensorwire._bootstrap.star.hosting import Guest, Host, Limits
-from tensorwire._bootstrap.star.terms import Terms, has_one_core
+from tensorwire._bootstrap.star.terms import Terms
 from tensorwire._comm.communicator import Communicator, World, open_world
 from tensorwire._core import Request
 
@@ -249,7 +249,7 @@ def _open_client(
     caller: Caller, terms: Terms, deadline: Deadline, given_up: socket.socket | None
 ) -> ClientCommunicator:
     engine, rank, job, transport, is_local = caller.call(deadline, given_up)
-    linking.start(engine, rank, has_one_core())
+    linking.start(engine, rank, crowded=False)  # The server will say.
     transports = {0: transport, rank: "self"}
     world = World(
         caller.url,

@@ -149,7 +149,7 @@ class Caller:
             ):
                 chosen = self._terms.settings
                 engine = _core.Engine(rank, 1, chosen.budget, chosen.recycle_limit)
-                engine.become_client(most, 0)
+                engine.become_client(most)
                 return engine, rank, job
         raise GarbledError("received a malformed welcome")
 

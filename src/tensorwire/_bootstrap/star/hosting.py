@@ -11,7 +11,7 @@ from tensorwire import _core
 from tensorwire._base import threads
 from tensorwire._base.deadline import Deadline
 from tensorwire._base.settings import size_text
-from tensorwire._bootstrap import linking, yama
+from tensorwire._bootstrap import cgroups, linking, yama
 from tensorwire._bootstrap.joining import PROTOCOL_VERSION
 from tensorwire._bootstrap.needs import no_thread
 from tensorwire._bootstrap.net import descriptors, sockets
@@ -65,8 +65,9 @@ class Host:
             self._listeners.append(stack.enter_context(sockets.listen(self._unix_name)))
             self._stop, self._stopped = map(stack.enter_context, sockets.pair())
             self.engine = _core.Engine(0, 1, chosen.settings.budget, chosen.settings.recycle_limit)
-            self.engine.become_server(limits.message_bytes, limits.backlog_bytes)
-            linking.start(self.engine, 0, terms.has_one_core())
+            cores = int(min(len(os.sched_getaffinity(0)), cgroups.cpu_quota()))
+            self.engine.become_server(limits.message_bytes, limits.backlog_bytes, cores)
+            linking.start(self.engine, 0, crowded=False)
             self._sockets = stack.pop_all()
 
     def open(self, server: _core.Endpoint) -> None:

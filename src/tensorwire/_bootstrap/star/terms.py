@@ -1,4 +1,4 @@
-"""What both ends of a star must know: the secrets, the link's size, and how to read a message."""
+"""What both ends of a star must know: the secrets, the link's size, and each other's probes."""
 
 import os
 import socket
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from tensorwire._base import settings
 from tensorwire._base.settings import RankSettings
-from tensorwire._bootstrap import cgroups, linking
+from tensorwire._bootstrap import linking
 from tensorwire._bootstrap.net import tls
 from tensorwire._bootstrap.net.connection import GarbledError, Message
 from tensorwire._bootstrap.net.sockets import peer_process
@@ -46,10 +46,6 @@ def _secrets(given: object) -> list[bytes]:
     if not value:
         raise ValueError("secret is empty: leave it out to use TENSORWIRE_SECRET, or none")
     return [value]
-
-
-def has_one_core() -> bool:
-    return min(len(os.sched_getaffinity(0)), cgroups.cpu_quota()) < 2
 
 
 def shown(probe: linking.Probe, terms: Terms) -> list[object] | None:
