@@ -46,11 +46,18 @@ nb::object disconnect(Endpoint& self, const Call& call) {
   return nb::none();
 }
 
+nb::object discard_leftovers(Endpoint& self, const Call& /*call*/) {
+  self.engine().catch_up();
+  return to_python(self.engine().with_protocol(
+      [](Protocol& protocol) { return protocol.inbox.discard_leftovers(); }));
+}
+
 }  // namespace
 
 std::vector<PyMethodDef> star_methods() {
   return {define<admission>("_admission($self)"), define<clients>("_clients($self)"),
           define<occupancy>("_occupancy($self)"),
+          define<discard_leftovers>("_discard_leftovers($self)"),
           define<disconnect>("_disconnect($self, rank, reason)")};
 }
 

@@ -70,13 +70,16 @@ bool Engine::try_eager(Group& group, const Address& to, const Value& value) {
 
 void Engine::begin_serving(const Operation& operation) {
   const int peer = operation.address.peer;
-  if (operation.kind == Kind::kReceive && peer == kAny) links_.poll_if_due();
+  if (operation.kind == Kind::kReceive && peer == kAny) {
+    links_.poll_if_due();
+    if (protocol_.inbox.has_arrivals()) protocol_.inbox.judge_intake(now_ns());
+  }
   if (operation.kind != Kind::kSend || peer == rank()) return;
-  const auto is_behind = [&] {
-    return protocol_.outbox.backlog_bytes(peer) > star().max_backlog_bytes;
-  };
-  if (is_behind()) links_.poll_peer(peer, kTurnsToEmptyARing);
-  if (is_behind()) {
+  // It may have said that it has caught up.
+  if (protocol_.outbox.backlog_bytes(peer) > star().max_backlog_bytes) {
+    links_.poll_peer(peer, kTurnsToEmptyARing);
+  }
+  if (protocol_.is_too_far_behind(peer, now_ns())) {
     links_.dismiss(peer, "it left more sends unreceived than the server's max_backlog_bytes");
   }
 }
@@ -274,8 +277,8 @@ void Engine::announce_changes() {
 // This thread stops polling, and may have disarmed the links or made work since the other slept.
 void Engine::cover_for_sleeper() {
   if (kicked_ || (sleeper_ == Sleeper::kProgressThread && !is_busy())) return;
-  if (protocol_.has_work() || links_.has_backlog() || links_.is_starved() ||
-      (!links_.is_armed() && !links_.arm()))
+  if (protocol_.has_work() || protocol_.inbox.has_new_arrivals() || links_.has_backlog() ||
+      links_.is_starved() || (!links_.is_armed() && !links_.arm()))
     kick();
 }
 

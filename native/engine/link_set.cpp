@@ -50,6 +50,7 @@ void LinkSet::unwatch(const SocketLink& link) {
 void LinkSet::end(int peer, std::string_view because, bool peer_has_stopped) {
   protocol_.lose(peer, because, peer_has_stopped);
   unwatch(*entry(peer).link);
+  if (protocol_.inbox.has_orphans(peer)) hung_up_on_.emplace(peer, entry(peer).link->hang_up());
   parked_ -= entry(peer).is_parked ? 1 : 0;
   entry(peer) = {};
   for (SureVector<int>* peers : {&local_, &remote_, &writers_}) std::erase(*peers, peer);
@@ -219,6 +220,12 @@ void LinkSet::rest() {
   for (const Entry& one : entries_) {
     if (one.link) one.link->rest();
   }
+  std::erase_if(hung_up_on_, [&](const auto& client) {
+    pollfd wanted{.fd = client.second.get(), .events = POLLRDHUP, .revents = 0};
+    if (::poll(&wanted, 1, 0) <= 0) return false;
+    protocol_.inbox.free_orphans(client.first);
+    return true;
+  });
 }
 
 bool LinkSet::has_backlog() const {
@@ -279,6 +286,7 @@ void LinkSet::close_descriptors() {
   for (const Entry& one : entries_) {
     if (one.link) one.link->close_descriptors();
   }
+  for (auto& [client, socket] : hung_up_on_) socket.close();
   poller_.close();
   doorbell_.close();
 }

@@ -92,6 +92,8 @@ class LinkSet final : public OutputWatcher {
   SureVector<int> local_;
   SureVector<int> remote_;
   SureVector<int> writers_;  // all that have a backlog, and some that had one
+  // The clients that were dropped in a direct copy, and may go on with it until they notice.
+  SureMap<int, Descriptor> hung_up_on_;
   size_t parked_ = 0;
   int64_t next_look_ns_ = 0;
   int64_t next_parking_ns_ = 0;

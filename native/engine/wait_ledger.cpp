@@ -49,6 +49,7 @@ size_t WaitLedger::note_needs(const Entry& entry) {
   for (const Operation* one : entry.operations) {
     if (one->finished()) continue;
     is_blocked_ = true;
+    if (one->address.context == kAdmissionContext) continue;
     const bool is_collective = one->kind == Kind::kCollective;
     if (!is_collective && one->address.peer != kAny) {
       note(one->address.peer);

@@ -1,6 +1,8 @@
 // A link as the engine sees it: something to sleep on, to judge and to shut down.
 #pragma once
 
+#include <sys/socket.h>
+
 #include "link/link.hpp"
 
 namespace tw {
@@ -49,6 +51,11 @@ class SocketLink : public Link {
   virtual void rest() {}
   // Call when nothing more will be written. True once all that was written has reached the peer.
   virtual bool finish_writing() { return !has_backlog(); }
+  // Ends the link for the peer too. The socket then shows when that has closed its end.
+  Descriptor hang_up() {
+    shutdown(socket(), SHUT_WR);
+    return std::move(socket_);
+  }
   // In a forked child, whose copies of the descriptors would hide the parent's death.
   virtual void close_descriptors() { socket_.close(); }
 

@@ -26,6 +26,7 @@ struct Fetch : BorrowsFromReserve {
   const Layout* target = nullptr;
   size_t expected = 0;
   size_t landed = 0;
+  size_t progress = 0;  // bytes by any route, which a fall back does not undo
   bool touched_target = false;
 
   Layout local;  // the source of a copy from views, or the target of kRest
@@ -65,7 +66,7 @@ struct Message : BorrowsFromReserve {
   bool is_void = false;      // withdrawn, or its sender was lost
   bool peer_may_write = false;
   bool lags = false;               // a server's receive has parted with it, and it has yet to land
-  bool keeps_its_receive = false;  // there, since a later receive would have had it otherwise
+  bool keeps_its_receive = false;  // there, since a later one has had its sender's next
 
   size_t credit_cost = 0;
   size_t budget_cost = 0;

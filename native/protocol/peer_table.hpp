@@ -113,6 +113,7 @@ struct PeerTable {
   // Whether this rank has left the group, so that nothing sent to it can ever be received.
   bool has_left(uint64_t context, int sender) const {
     if (!left_any) return false;
+    if (context == kAdmissionContext) return left_all;
     const auto found = groups.find(context & ~uint64_t{1});
     // An unknown group may be one to come, or one forgotten while our own sends were in their link.
     if (found == groups.end()) return left_all || sender == rank;

@@ -211,7 +211,10 @@ void Protocol::begin_close(Group* group) {
     for (const auto& [context, one] : peers.groups) shut(*one);
   }
   operations.note_change();
-  for (Operation* operation : pending_in(group)) {
+  Operations pending = pending_in(group);
+  // A message that a server's receive gives back must find no later one.
+  if (peers.is_server()) std::ranges::sort(pending, std::greater(), &Operation::sequence);
+  for (Operation* operation : pending) {
     if (operation->kind == Kind::kReceive || !operation->detached) {
       withdraw(*operation, Outcome::kClosed);
     }

@@ -9,7 +9,7 @@ namespace tw {
 class Protocol final : public LinkSink, public PointToPoint {
  public:
   Protocol(int rank, int size, size_t budget_bytes)
-      : PointToPoint(rank, size, budget_bytes), collectives(*this) {}
+      : PointToPoint(rank, size, budget_bytes), collectives(*this), arrears_(peers.slots) {}
 
   // `context` is even, and the same on all members. `members` are ranks in the world.
   // These three throw std::bad_alloc only before they have had any effect. No other call throws,
@@ -53,6 +53,8 @@ class Protocol final : public LinkSink, public PointToPoint {
   void forget_old_departures();
   // What waits here from the clients that have gone.
   size_t bytes_left_behind() const;
+  // Call before each send to a client. Whether it is past its limit, and will not catch up.
+  bool is_too_far_behind(int client, int64_t now);
   bool is_closing() const { return closing_all_; }
 
   // The link has ended or must end. `peer_has_stopped` says that it cannot write to our memory.
@@ -83,6 +85,13 @@ class Protocol final : public LinkSink, public PointToPoint {
   Collectives collectives;
 
  private:
+  // Of a client whose backlog is past its limit.
+  struct Arrears {
+    int64_t moved_ns = 0;
+    uint64_t steps = 0;
+    uint64_t first_surplus = 0;  // of its messages over ours
+  };
+
   Operations pending_in(const Group* group) const;
   void note_arrival(int peer, uint32_t stream, size_t nbytes);
   const std::shared_ptr<Group>& group_in_frame(int peer, uint64_t context);
@@ -99,6 +108,7 @@ class Protocol final : public LinkSink, public PointToPoint {
 
   bool closing_all_ = false;
   SureVector<std::shared_ptr<Group>> stars_;  // of a server, closed ones too
+  PerPeer<std::optional<Arrears>> arrears_;
   SureDeque<int> departed_;  // the clients whose links have ended, until they are forgotten
 };
 

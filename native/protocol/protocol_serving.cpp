@@ -1,4 +1,5 @@
 // The part of the protocol by which a server's clients come and go.
+#include "os/clock.hpp"
 #include "protocol/protocol.hpp"
 
 namespace tw {
@@ -6,6 +7,8 @@ namespace {
 
 // Their counters, and why they went, are kept for a while.
 constexpr size_t kRememberedDepartures = 256;
+constexpr int64_t kLongestStandstill = 5 * kSecond;
+constexpr int64_t kMostRequestsInArrears = 16;
 
 }  // namespace
 
@@ -52,7 +55,24 @@ void Protocol::note_departure(int client) {
     return group.introduced_by >= 0 && peers[group.introduced_by].link == nullptr &&
            group.leavers.empty();
   });
+  inbox.note_departure(client);
   departed_.push_back(client);
+}
+
+// A burst of the server's own is no fault of a client that is taking it.
+bool Protocol::is_too_far_behind(int client, int64_t now) {
+  std::optional<Arrears>& arrears = arrears_[client];
+  if (outbox.backlog_bytes(client) <= peers.star.max_backlog_bytes) {
+    arrears.reset();
+    return false;
+  }
+  const Traffic& traffic = peers[client].traffic;
+  const uint64_t surplus = traffic.messages_received - traffic.messages_sent;
+  const uint64_t steps = outbox.steps_towards(client);
+  if (!arrears) arrears = {.moved_ns = now, .steps = steps, .first_surplus = surplus};
+  if (std::exchange(arrears->steps, steps) != steps) arrears->moved_ns = now;
+  return now - arrears->moved_ns > kLongestStandstill ||
+         static_cast<int64_t>(surplus - arrears->first_surplus) > kMostRequestsInArrears;
 }
 
 void Protocol::forget_old_departures() {

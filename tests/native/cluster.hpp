@@ -54,6 +54,7 @@ class Cluster {
     for (Rank& rank : ranks_) {
       for (int peer = 0; peer < size(); ++peer) {
         if (rank.protocol.peers[peer].link != nullptr) rank.protocol.lose(peer, "the end", true);
+        rank.protocol.inbox.free_orphans(peer);
       }
       rank.protocol.begin_close(nullptr);
       rank.protocol.end_close(nullptr);

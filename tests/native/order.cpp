@@ -116,6 +116,21 @@ TEST_CASE("a server's receive keeps a slow message once that sender's next has b
   }
 }
 
+TEST_CASE("a server begins another large message only once those that it has begun have slowed") {
+  constexpr size_t kLarge = size_t{4} << 20;
+  Scene scene({.local = true, .slots = 8}, true);
+  Inbox& inbox = scene.cluster[0].protocol.inbox;
+  const Parcel& receive = scene.receive(kAny);
+  scene.send(1, 11, kLarge);
+  scene.send(2, 21, kLarge);
+  for (const int64_t milliseconds : {1, 10, 40})
+    inbox.relieve_receives(milliseconds * kMillisecond);
+  CHECK(receive.matched.peer == 1);
+  inbox.relieve_receives(kSecond);
+  CHECK(receive.matched.peer == 2);
+  scene.cluster.settle();
+}
+
 TEST_CASE("a close does not wait for a receive whose offer was withdrawn") {
   Scene scene;
   Parcel& receive = scene.receive(1);

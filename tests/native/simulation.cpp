@@ -30,7 +30,7 @@ class Simulation {
     for (int count = 1 + dice.below(3); count > 0; --count) {
       sizes_.push_back(dice.one_of<size_t>({0, 4, 8 * kKiB, 8 * kKiB + 4, 40 * kKiB, 130 * kKiB}));
     }
-    if (dice.one_in(40)) sizes_.push_back(4200 * kKiB);
+    if (dice.one_in(serves ? 12 : 40)) sizes_.push_back(4200 * kKiB);
   }
 
   void run() {
@@ -298,6 +298,11 @@ class Simulation {
     for (const Parcel& receive : in_order_posted(rank)) {
       // A rank that was killed may have matched more than it finished.
       if (receive.kind == Kind::kReceive && cluster_[rank].ended && !is_clean(receive)) return;
+      // A server's close gives up a slow message, though a later receive may have had the next.
+      if (receive.group->takes_clients() && receive.outcome == Outcome::kClosed &&
+          receive.matched_sequence != 0) {
+        return;
+      }
       if (!took_a_message(receive)) continue;
       INFO("rank ", rank, ", operation ", receive.sequence);
       REQUIRE(reference.take(receive.address, receive.matched.peer).value_or(0) == receive.id);

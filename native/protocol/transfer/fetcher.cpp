@@ -278,6 +278,7 @@ Landing Fetcher::landing(Message* message, size_t nbytes) {
 void Fetcher::on_data(int peer, uint32_t id, size_t nbytes) {
   Message& message = moving(find(peer, id));
   message.fetch->landed += nbytes;
+  message.fetch->progress += nbytes;
   if (message.fetch->landed == message.fetch->expected) land(message);
 }
 
@@ -311,6 +312,7 @@ bool Fetcher::pull_piece(Message& message) {
   if (const auto piece = slot.take_piece(local_peer.takes_front())) {
     const size_t offset = *piece * fetch.piece_bytes;
     --fetch.pieces_unaccounted;
+    fetch.progress += fetch.piece_bytes;
     if (offset >= message.nbytes ||
         !local_peer.copy(Direction::kPull, *fetch.target, fetch.remote, offset,
                          std::min(fetch.piece_bytes, message.nbytes - offset)) ||
@@ -335,6 +337,7 @@ bool Fetcher::copy_piece(Message& message) {
   fetch.touched_target = true;
   copy_tuner_.copy_between(*fetch.target, fetch.landed, fetch.local, fetch.landed, piece);
   fetch.landed += piece;
+  fetch.progress += piece;
   if (fetch.landed < fetch.expected) return true;
   if (fetch.route == Route::kLocal) return false;
   if (message.nbytes == 0 || slot_of(message).is_claimed(fetch.id)) {

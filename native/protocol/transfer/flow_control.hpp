@@ -33,9 +33,15 @@ class FlowControl {
     const Account& account = accounts_[peer];
     return account.held + account.covered + account.taken_in;
   }
+  // What a client leaves behind has a limit of its own, and must not use up the others' budget.
+  void take_off_budget(int client) {
+    budget_used_ -= accounts_[client].taken_in;
+    accounts_[client].is_off_budget = true;
+  }
   // Its messages may still be waiting.
   void forget(int peer) {
     Account& forgotten = accounts_.forgotten();
+    forgotten.is_off_budget = true;
     forgotten.held += accounts_[peer].held;
     forgotten.covered += accounts_[peer].covered;
     forgotten.taken_in += accounts_[peer].taken_in;
@@ -63,7 +69,8 @@ class FlowControl {
   void release(Message& message) {
     Account& account = accounts_[message.address.peer];
     account.taken_in -= message.budget_cost;
-    budget_used_ -= std::exchange(message.budget_cost, 0);
+    budget_used_ -= account.is_off_budget ? 0 : message.budget_cost;
+    message.budget_cost = 0;
     const size_t cost = std::exchange(message.credit_cost, 0);
     if (cost == 0) return;
     const size_t covered = std::min(account.covered, cost);
@@ -101,6 +108,7 @@ class FlowControl {
     size_t covered = 0;  // sent on credit, now on the budget
     size_t owed = 0;     // credit not yet returned
     size_t taken_in = 0;
+    bool is_off_budget = false;
   };
 
   bool can_cover(const Account& account) const {

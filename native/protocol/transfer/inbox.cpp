@@ -65,7 +65,7 @@ bool Inbox::withdraw(Operation& receive, Outcome outcome) {
     operations_.finish(receive, outcome);
     return true;
   }
-  if (has_arrivals() && withdraw_from_slow_arrival(receive, outcome)) return true;
+  if (!arriving_.empty() && withdraw_from_slow_arrival(receive, outcome)) return true;
   Message* message = provisional_.message_of(receive);
   if (message == nullptr || !provisional_.is_held_up(*message)) return false;
   leave_pairing(*message, outcome);
@@ -125,7 +125,7 @@ bool Inbox::deliver_inline(const Address& from, ByteView description, ByteView p
   Operation* receive = matcher_.first_receive(from);
   if (receive == nullptr || description != view(receive->value.description) ||
       receive->allocates() || payload.size() != receive->value.layout.nbytes() ||
-      !provisional_.empty() || !final_.empty() || has_arrivals()) {
+      !provisional_.empty() || !final_.empty() || !arriving_.empty()) {
     return false;
   }
   receive->value.layout.scatter(0, payload.data(), payload.size());
@@ -246,6 +246,7 @@ Inbox::Pairing Inbox::pair(Operation& receive, Message& message) {
   const bool needs_storage =
       receive.allocates() || !fitting.misfit.empty() || serves(receive.address);
   const bool fails = !compared || refused || (needs_storage && !try_allocate(message));
+  if (!fails && serves(receive.address) && Intake::would_join(message)) intake_.add(message);
   if (fails ? is_withdrawn(message) : !commit(message)) {
     drop(message);
     return Pairing::kMessageGone;
@@ -323,6 +324,7 @@ Landing Inbox::landing(int peer, uint32_t id, size_t nbytes) {
 void Inbox::on_landed(Message& message) {
   message.stage = Stage::kStored;
   message.lags = false;
+  if (!intake_.empty()) intake_.remove(message);
   if (message.unwanted) {
     drop(message);
   } else if (message.into_buffer) {
@@ -337,6 +339,7 @@ void Inbox::complete(Message& message) {
   Operation& receive = *std::exchange(message.receive, nullptr);
   final_.remove(receive);
   final_.overtake_with(receive);
+  if (!arriving_.empty()) keep_earlier_ones(message, receive);
   peers_[message.address.peer].traffic.count_received(message.nbytes);
   release(message);
   if (receive.allocates()) receive.message = std::move(owned);
@@ -377,7 +380,11 @@ void Inbox::drop(Message& message) {
   unlist(message);
   fetcher_.untrack(message);
   release(message);
-  if (!message.peer_may_write) delete &message;
+  if (!message.peer_may_write) {
+    delete &message;
+  } else if (peers_.is_server()) {
+    orphans_[message.address.peer].push_back(&message);
+  }
 }
 
 void Inbox::release(Message& message) {
@@ -386,6 +393,7 @@ void Inbox::release(Message& message) {
   if (!peers_.is_server()) return;
   offers_.reconsider(message.address.peer);
   arriving_.erase(&message);
+  intake_.remove(message);
 }
 
 void Inbox::drop_unwanted(const Group* group) {

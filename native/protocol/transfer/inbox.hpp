@@ -9,6 +9,7 @@
 #include "protocol/matching/provisional_pairings.hpp"
 #include "protocol/operation_table.hpp"
 #include "protocol/transfer/fetcher.hpp"
+#include "protocol/transfer/intake.hpp"
 #include "protocol/transfer/offers.hpp"
 
 namespace tw {
@@ -58,11 +59,20 @@ class Inbox {
   // For a server: before any message has come, and whenever it `has_arrivals`. The last returns
   // when to call again, or kNever.
   void take_turns() { matcher_.take_turns(); }
-  bool has_arrivals() const { return !arriving_.empty(); }
+  bool has_arrivals() const { return !arriving_.empty() || !intake_.empty(); }
+  // Since the last `relieve_receives`.
+  bool has_new_arrivals() const { return has_new_arrivals_ && !arriving_.empty(); }
+  void judge_intake(int64_t now) { intake_.judge(now); }
   int64_t relieve_receives(int64_t now);
   // Makes a message of one integer. If it throws std::bad_alloc, it has not.
   void announce(const Address& from, int64_t number);
   size_t bytes_held_for(int peer) const { return flow_control_.bytes_held_for(peer); }
+  void note_departure(int client) { flow_control_.take_off_budget(client); }
+  // Drops what waits from the clients that have gone, and says how many messages that was.
+  size_t discard_leftovers();
+  // The storage that a client may still be writing to, after its link has ended.
+  bool has_orphans(int client) const { return orphans_.contains(client); }
+  void free_orphans(int client);
   void forget(int peer) { flow_control_.forget(peer); }
 
   // Fails a posted receive if no rank is left that could satisfy it.
@@ -124,7 +134,10 @@ class Inbox {
   // inbox_serving.cpp
   void check_clients_limits(const Message& message) const;
   Message* next_in_turn(const Address& receive, int except_peer = kAny);
+  bool is_ready(const Message& message) const;
   void watch_arrival(Message& message);
+  void keep_earlier_ones(const Message& message, const Operation& receive);
+  bool can_part(const Message& message, bool despite_order = false) const;
   bool withdraw_from_slow_arrival(Operation& receive, Outcome outcome);
   bool try_another_sender(Message& slow);
 
@@ -137,6 +150,9 @@ class Inbox {
   FinalPairings final_;
   Offers offers_;
   SureMap<Message*, Arrival> arriving_;  // some may have lost their receives since
+  bool has_new_arrivals_ = false;
+  Intake intake_;
+  SureMap<int, Messages> orphans_;
   uint64_t arrivals_ = 0;
   int64_t take_in_again_ns_ = 0;
   bool has_void_pairings_ = false;

@@ -15,9 +15,10 @@ bool accepts(const Operation& receive, const Message& message) {
   return in_form(message.address, form_of(receive.address)) == receive.address;
 }
 
-bool can_part(const Message& message) {
-  return message.receive != nullptr && !message.into_buffer && !message.keeps_its_receive &&
-         !message.is_void;
+// Whether `receive`, which has `later`, would have had `slow` if that were waiting.
+bool relies_on(const Operation& receive, const Message& later, const Message& slow) {
+  return slow.receive != nullptr && slow.receive->sequence < receive.sequence &&
+         slow.address.peer == later.address.peer && accepts(receive, slow);
 }
 
 }  // namespace
@@ -44,42 +45,74 @@ void Inbox::announce(const Address& from, int64_t number) {
   put_back(std::move(message));  // which keeps it out of the traffic
 }
 
-// One that lags comes last.
+size_t Inbox::discard_leftovers() {
+  Messages leftovers = matcher_.unexpected();
+  std::erase_if(leftovers, [&](const Message* one) { return peers_[one->address.peer].link; });
+  for (Message* message : leftovers) drop(*message);
+  return leftovers.size();
+}
+
+void Inbox::free_orphans(int client) {
+  for (const Message* message : orphans_[client]) delete message;
+  orphans_.erase(client);
+}
+
+bool Inbox::is_ready(const Message& message) const {
+  return !message.lags && !(intake_.is_busy() && Intake::would_join(message));
+}
+
+// Failing one that is ready, one that has begun.
 Message* Inbox::next_in_turn(const Address& receive, int except_peer) {
-  Message* lagging = nullptr;
+  Message* fallback = nullptr;
   for (const auto& [ticket, peer] : matcher_.turns().line_for(receive)) {
     if (peer == except_peer) continue;
     Message* first = matcher_.first_message({receive.context, receive.tag, peer});
-    if (!first->lags) return first;
-    if (lagging == nullptr) lagging = first;
+    if (is_ready(*first)) return first;
+    if (fallback == nullptr || (first->lags && !fallback->lags)) fallback = first;
   }
-  return lagging;
+  return fallback;
 }
 
 void Inbox::watch_arrival(Message& message) {
   const Operation& receive = *message.receive;
   for (auto& [other, arrival] : arriving_) {
     const Operation* earlier = other->receive;
-    if (earlier == nullptr || earlier->sequence >= receive.sequence) continue;
-    // Either way, a sender's messages would be received out of order.
-    arrival.is_overtaken |= accepts(*earlier, message);
-    other->keeps_its_receive |=
-        other->address.peer == message.address.peer && accepts(receive, *other);
+    arrival.is_overtaken |=
+        earlier != nullptr && earlier->sequence < receive.sequence && accepts(*earlier, message);
   }
-  if (message.stage == Message::Stage::kStored && !message.provisional) return;
-  if (arriving_.size() < kMostWatched) {
-    arriving_[&message] = {};
-  } else {
-    message.keeps_its_receive = true;
+  const bool is_whole = message.stage == Message::Stage::kStored && !message.provisional;
+  if (is_whole || arriving_.size() >= kMostWatched) {
+    message.keeps_its_receive |= !is_whole;
+    return keep_earlier_ones(message, receive);
   }
+  arriving_[&message] = {.is_overdue = message.lags};
+  has_new_arrivals_ = true;
+}
+
+// `receive` will not give this message back.
+void Inbox::keep_earlier_ones(const Message& message, const Operation& receive) {
+  for (auto& [other, arrival] : arriving_) {
+    other->keeps_its_receive |= relies_on(receive, message, *other);
+  }
+}
+
+bool Inbox::can_part(const Message& message, bool despite_order) const {
+  if (message.receive == nullptr || message.into_buffer || message.is_void) return false;
+  const auto follows = [&](const auto& entry) {
+    const Message& later = *entry.first;
+    return later.receive != nullptr && relies_on(*later.receive, later, message);
+  };
+  return despite_order || (!message.keeps_its_receive && std::ranges::none_of(arriving_, follows));
 }
 
 bool Inbox::withdraw_from_slow_arrival(Operation& receive, Outcome outcome) {
   const auto found = std::ranges::find(arriving_, &receive,
                                        [](const auto& entry) { return entry.first->receive; });
-  if (found == arriving_.end() || !can_part(*found->first)) return false;
-  if (!found->second.is_overdue && outcome != Outcome::kClosed) return false;
+  // After a close, nothing receives it.
+  const bool closes = outcome == Outcome::kClosed;
+  if (found == arriving_.end() || !(closes || found->second.is_overdue)) return false;
   Message& message = *found->first;
+  if (!can_part(message, closes)) return false;
   message.lags = message.stage != Message::Stage::kStored;
   disown(receive, outcome);
   return receive.finished();
@@ -87,7 +120,8 @@ bool Inbox::withdraw_from_slow_arrival(Operation& receive, Outcome outcome) {
 
 int64_t Inbox::relieve_receives(int64_t now) {
   std::erase_if(arriving_, [](const auto& entry) { return entry.first->receive == nullptr; });
-  int64_t due = kNever;
+  has_new_arrivals_ = false;
+  int64_t due = intake_.judge(now);
   for (auto& [message, arrival] : arriving_) {
     if (arrival.since_ns == 0) arrival.since_ns = now;
     arrival.is_overdue = message->lags || now >= arrival.since_ns + kPatience;
@@ -101,12 +135,13 @@ int64_t Inbox::relieve_receives(int64_t now) {
 }
 
 bool Inbox::try_another_sender(Message& slow) {
-  if (!can_part(slow) || has_void_pairings_ || !serves(slow.receive->address)) return false;
+  if (has_void_pairings_ || !serves(slow.receive->address)) return false;
   if (slow.provisional && provisional_.has_followers(slow)) return false;
   Operation& receive = *slow.receive;
   if (receive.unwanted || receive.group->state != Group::State::kOpen) return false;
   Message* other = next_in_turn(receive.address, slow.address.peer);
-  if (other == nullptr || other->lags) return false;
+  if (other == nullptr || !is_ready(*other) || !can_part(slow)) return false;
+  if (Intake::would_join(*other)) intake_.add(*other);
   // First, since the receive must not be left to find a later message of the slow sender.
   if (!commit(*other)) {
     drop(*other);

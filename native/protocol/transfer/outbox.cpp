@@ -337,6 +337,7 @@ bool Outbox::advance(Destination& to, bool is_copying) {
   if (outgoing.route == Route::kDirect && is_copying && to.moving.size() == 1) return false;
   const Step step = outgoing.route == Route::kDirect ? push(outgoing) : stream(outgoing);
   if (step == Step::kBlocked) return false;
+  ++to.steps;
   if (step == Step::kMovedLast) return true;
   to.moving.pop_front();
   if (step == Step::kMoved) {
@@ -379,7 +380,10 @@ void Outbox::finish(Outgoing& outgoing, Outcome outcome) {
   Operation& send = *outgoing.send;
   const int peer = send.address.peer;
   forget(outgoing);
-  if (outcome == Outcome::kDone) peers_[peer].traffic.count_sent(send.value.layout.nbytes());
+  if (outcome == Outcome::kDone) {
+    peers_[peer].traffic.count_sent(send.value.layout.nbytes());
+    ++destination(peer).steps;
+  }
   if (send.detached) destination(peer).last_was_awaited = is_awaited_;
   send.matched.peer = peer;
   operations_.finish(send, outcome);

@@ -37,6 +37,8 @@ class Outbox {
   bool has_work() const { return !moving_.empty() || can_offer_more(); }
   // What the unfinished sends to a peer hold.
   size_t backlog_bytes(int peer) const { return destinations_[peer].backlog_bytes; }
+  // Grows whenever one of them moves or is received.
+  uint64_t steps_towards(int peer) const { return destinations_[peer].steps; }
   // Whether a client has yet to offer some send of this group, or with null of any.
   bool holds_back(const Group* group) const;
   // Ends every send to a peer whose link has ended.
@@ -64,6 +66,7 @@ class Outbox {
     size_t credit = kCreditBytes;
     size_t offered_bytes = 0;  // as `offer_cost` counts them
     size_t backlog_bytes = 0;
+    uint64_t steps = 0;
     SureDeque<Outgoing*> moving;
     SureVector<uint32_t> free_slots;
     uint32_t fresh_slot = 0;

@@ -94,6 +94,10 @@ class ServerCommunicator(_Star):
         text = reason[:500].encode(errors="replace").decode() or "no reason was given"
         self._disconnect(checked_rank(rank, self.size), text)
 
+    def discard_leftovers(self) -> int:
+        """Drop the messages of clients that have gone, in every group, and return how many."""
+        return self._discard_leftovers()
+
     def __repr__(self) -> str:
         return f"<tensorwire server at {self.address}{', closed' * self.closed}>"
 
@@ -136,8 +140,8 @@ def listen(
 
     `secret` is by default `TENSORWIRE_SECRET`. Without any, only this user's processes on this
     host can connect. `timeout` is the default for every blocking call. A client may send messages
-    of up to `max_message_bytes`, and is disconnected if it leaves more than `max_backlog_bytes` of
-    the server's sends unreceived.
+    of up to `max_message_bytes`, and is disconnected if it lets more than `max_backlog_bytes` of the
+    server's sends pile up.
     """
     timeout, terms = checked_timeout(timeout), Terms.of(secret)
     limits = Limits(

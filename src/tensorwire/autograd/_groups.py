@@ -13,6 +13,8 @@ from tensorwire.lowlevel import Deadline, Wildcard, duplicate, new_lock
 
 Reply: TypeAlias = tuple[tuple[int, object], int, int]
 """The arguments for `isend`: a kind with its body, the peer and the message's id."""
+Stream: TypeAlias = tuple[str, SupportsIndex, SupportsIndex]
+"""One direction, peer and tag."""
 Pattern: TypeAlias = SupportsIndex | Wildcard
 
 _NO_FEEDBACK = ErrorFeedback()  # It stays empty, so threads may share it.
@@ -38,7 +40,7 @@ class Groups:
         self.message_ids, self.arrivals = itertools.count(), itertools.count()
         self.unclaimed: dict[int, Arrival] = {}  # Their `recv` raised.
         self.postponed: list[Reply] = []  # There was no memory to send them.
-        self._streams: dict[object, tuple[Any, ErrorFeedback]] = {}  # Each with its lock.
+        self._streams: dict[Stream, tuple[Any, ErrorFeedback]] = {}  # Each with its lock.
         self._joining = new_lock()
 
     def prepare(self, comm: tw.Communicator) -> None:
@@ -67,13 +69,17 @@ class Groups:
     def with_feedback(
         self,
         codec: Codec | None,
-        stream: object,
+        stream: Stream,
         deadline: Deadline,
         send: Callable[[ErrorFeedback], None],
     ) -> None:
-        """A `stream` is one direction, peer and tag."""
         if codec is None or not codec.error_feedback:
             return send(_NO_FEEDBACK)
+        if stream not in self._streams and isinstance(self.values, tw.ServerCommunicator):
+            known, present = [*self._streams], self.values.peers | {0}
+            for other in known:
+                if operator.index(other[1]) not in present:
+                    self._streams.pop(other, None)
         lock, feedback = self._streams.setdefault(stream, (new_lock(), ErrorFeedback()))
         shared = "the error feedback of this peer and tag"
         return deadline.call_holding(lock, shared, lambda: send(feedback))

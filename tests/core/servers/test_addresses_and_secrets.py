@@ -133,6 +133,17 @@ def test_without_a_secret_another_user_is_refused(transport):
         assert server.size == 1
 
 
+def _call_the_only_free_port():
+    with open("/proc/sys/net/ipv4/ip_local_port_range", "w") as ports:
+        ports.write("50000 50000")
+    tw.connect("127.0.0.1:50000", timeout=0.1)
+
+
+def test_a_client_that_waits_is_not_fooled_by_reaching_itself():
+    with Network(1) as network, pytest.raises(tw.TimeoutError):
+        network.hosts[0].start(_call_the_only_free_port).result()
+
+
 def _serve_everywhere():
     with tw.listen("tcp://0.0.0.0:0", timeout=DEADLINE) as server:
         tell(server.address)

@@ -4,8 +4,10 @@ import contextlib
 import os
 import resource
 import socket
+import time
 
 import numpy as np
+import psutil
 import pytest
 from support.children import wait_until
 from support.ranks import BRIEF, KIB, LARGE, MIB, NO_BUDGET, in_thread, is_pattern, pattern, ranks
@@ -98,15 +100,45 @@ def test_a_client_that_dies_in_a_transfer_fails_no_receive(comm):
 @star(2, paths=NEEDS_SENDER, env=NO_BUDGET, killed=[1])
 def test_closing_does_not_wait_for_a_stopped_clients_request(comm):
     if comm.rank == 1:
-        offer_and_stop(comm)
+        offer_and_stop(comm, 2)
         return
-    with contextlib.suppress(ProcessLookupError), offer_and_stop(comm):
-        request = comm.irecv()
+    with contextlib.suppress(ProcessLookupError), offer_and_stop(comm, 2):
+        requests = [comm.irecv(), comm.irecv()]
         comm.timeout = None
         comm.close()
         comm.side.kill(1)
-    with pytest.raises(tw.ClosedError):
-        request.wait()
+    for request in requests:
+        with pytest.raises(tw.ClosedError):
+            request.wait()
+
+
+@star(2, paths=NEEDS_SENDER, env=NO_BUDGET)
+def test_two_receives_of_a_stopped_clients_messages_both_time_out(comm):
+    if comm.rank == 1:
+        return tw.wait_all(offer_and_stop(comm, 2))
+    with offer_and_stop(comm, 2):
+        for receive in [in_thread(comm.recv, timeout=BRIEF) for _ in range(2)]:
+            assert isinstance(receive.exception(), tw.TimeoutError)
+    for number in range(2):
+        assert is_pattern(comm.recv(), LARGE, number)
+
+
+@star(2, paths=["shm"], env=NO_BUDGET)
+def test_what_a_disconnected_client_was_writing_to_is_freed_once_it_has_noticed(comm):
+    def mapped():
+        return psutil.Process().memory_info().vms
+
+    nbytes = 512 * MIB
+    if comm.rank == 1:
+        with contextlib.suppress(tw.PeerLostError):
+            comm.send(np.zeros(nbytes, np.uint8), 0)
+        return
+    comm.probe(timeout=None)
+    before, request = mapped(), comm.irecv()
+    comm.disconnect(1)
+    request.cancel()
+    del request
+    wait_until(lambda: mapped() < before + nbytes // 2)
 
 
 @pytest.mark.parametrize("tag", [0, tw.ANY], ids=["one tag", "any tag"])
@@ -121,12 +153,13 @@ def test_clients_are_served_in_turn_and_a_flood_is_bounded(comm, tag):
         comm.side.hear(0)
         for number in range(5):
             comm.send(-number, 0)
+        comm.send("that is all", 0, 1)
     else:
         comm.side.hear(1)
         wait_until(lambda: comm.stats()["unmatched"] > 20_000)
-        before = comm.stats()["unmatched"]
         comm.side.tell(2)
-        wait_until(lambda: comm.probe(2) and comm.stats()["unmatched"] >= before + 5)
+        wait_until(lambda: comm.probe(2, 1))  # A call that waited would take offers in.
+        comm.recv(2, 1)
         assert comm.stats()["unmatched"] < 21_000
         taken = [comm.recv_from(tag=tag) for _ in range(flood + 5)]
         assert [status.source for _, status in taken[:4]] == [1, 2, 1, 2]
@@ -201,16 +234,43 @@ def test_a_message_past_the_limit_is_refused_at_the_client(side):
 
 
 @ranks(1, joins=False, env=NO_BUDGET)
-def test_a_client_that_never_receives_is_disconnected(side):
+def test_a_client_that_asks_and_never_receives_is_disconnected(side):
     with listen(max_backlog_bytes=5 * MIB) as server, connect(server) as deaf:
-        sends = [server.isend(pattern(LARGE), deaf.rank) for _ in range(4)]
+        for _ in range(30):
+            deaf.send("more", 0)
+        sends = [server.isend(pattern(LARGE), server.recv_from()[1].source) for _ in range(21)]
         for send in sends:
             with pytest.raises(tw.PeerLostError, match="max_backlog_bytes"):
                 send.wait()
-        with connect(server) as other:
-            answer = server.isend(pattern(9 * MIB), other.rank)  # One may be of any size.
-            assert is_pattern(other.recv(0), 9 * MIB)
-            answer.wait()
+        with connect(server) as other:  # A burst that it did not ask for is no fault of its own.
+            sends = [server.isend(pattern(LARGE), other.rank) for _ in range(30)]
+            assert all(is_pattern(other.recv(0), LARGE) for _ in sends)
+            tw.wait_all(sends)
+
+
+@pytest.mark.slow
+@ranks(1, joins=False, env=NO_BUDGET, paths=["shm"])
+def test_a_client_that_stays_behind_and_takes_nothing_is_disconnected(side):
+    with listen(max_backlog_bytes=MIB) as server, connect(server):
+        began, update = time.monotonic(), pattern(LARGE)
+        wait_until(lambda: server.isend(update, 1).done())
+        assert server.lost == {1} and time.monotonic() - began >= 5
+
+
+@ranks(1, joins=False, env={"TENSORWIRE_BUDGET": "32MiB"})
+def test_what_clients_leave_behind_is_off_the_budget_and_can_be_discarded(side):
+    with listen() as server, connect(server) as staying:
+        staying.send("kept", 0, 1)
+        waiting = in_thread(server.recv)
+        with connect(server) as leaving:
+            leaving.send(pattern(LARGE), 0, 1)
+            leaving.group([0, 2], "never made").send(None, 0)
+        wait_until(lambda: server._occupancy()[0] == 1)
+        staying.send(None, 0)
+        waiting.result()
+        assert server.stats()["budget_used"] == 0 and server._occupancy()[1] > LARGE
+        assert server.discard_leftovers() == 2 and server._occupancy()[1] == 0
+        assert server.recv(tag=1) == "kept" and server.stats()["budget_used"] == 0
 
 
 @ranks(1, joins=False)

@@ -90,6 +90,16 @@ def test_accept_gives_each_client_once_and_in_order(side):
         never.wait()
 
 
+@ranks(1, joins=False, paths=["shm"])
+def test_an_accept_that_is_given_up_too_late_leaves_its_client_for_the_next(side):
+    with listen() as server:
+        server.group([0]).close()
+        request = server.iaccept()
+        with connect(server):
+            lowlevel.abandon(request)
+            assert server.accept() == 1
+
+
 @ranks(1, joins=False)
 def test_a_client_may_start_first_and_outlive_its_server(side):
     address = f"tcp://127.0.0.1:{free_port()}"

@@ -106,6 +106,9 @@ async def connect(address: Address) -> socket.socket:
         if code == errno.EINPROGRESS:
             await ready(sock, WRITE)
             code = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+        # With no listener, the kernel may pick that very port for our end, and connect us to it.
+        if not code and not isinstance(address, str) and sock.getsockname() == sock.getpeername():
+            code = errno.ECONNREFUSED
         if code:
             raise OSError(code, os.strerror(code))
         return sock

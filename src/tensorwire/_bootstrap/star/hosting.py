@@ -145,7 +145,7 @@ class Host:
         if left_behind > self._limits.backlog_bytes:
             return (
                 f"clients that have gone left {size_text(left_behind)} of messages that it has not "
-                "received, which is more than its max_backlog_bytes"
+                "received, which is more than its max_backlog_bytes. See its discard_leftovers()"
             )
         if self._server.size > _LAST_RANK:
             return "it has used up its ranks"

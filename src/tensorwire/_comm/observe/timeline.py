@@ -13,7 +13,7 @@ from typing import Any, TextIO
 
 from tensorwire._comm.observe.recording import Recorded
 from tensorwire._comm.observe.report import group_name
-from tensorwire._core import Event, Kind, Outcome
+from tensorwire._core import ADMISSION_CONTEXT, Event, Kind, Outcome
 
 _SHORTEST_NS = 10  # An arrow's end must lie strictly inside its slice.
 
@@ -99,6 +99,8 @@ def _slice(event: Event, origin: int) -> _Entry:
     details: _Entry = {"outcome": event.outcome.name.lower()}
     if event.kind == Kind.COLLECTIVE:
         name = event.call
+    elif route.context == ADMISSION_CONTEXT:
+        name = "admission"
     else:
         peer = "any" if route.peer is None else route.peer
         name = f"send to {peer}" if event.kind == Kind.SEND else f"recv from {peer}"
