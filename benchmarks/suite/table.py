@@ -25,7 +25,7 @@ def _figure_text(figure: float, unit: str) -> str:
     if unit == "traffic":
         return f"{figure:.2f}x"
     if unit == "bytes":
-        return f"{figure / (1 << 20):.1f} MiB"
+        return f"{figure / (1 << 20):.1f} MiB" if figure >= 1 << 19 else f"{figure / 1024:.0f} KiB"
     for name, scale in (("µs", 1e-6), ("ms", 1e-3)):
         if figure < 999.5 * scale:
             return f"{figure / scale:.3g} {name}"

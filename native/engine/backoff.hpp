@@ -11,6 +11,7 @@ namespace tw {
 class Backoff {
  public:
   enum class Step : uint8_t { kPoll, kYield, kSleep };
+  static constexpr int kMostMates = 4;  // or other work's time slice would go unnoticed
 
   // The host has more ranks than cores.
   void set_crowded(bool crowded) { crowded_ = crowded; }
@@ -57,7 +58,6 @@ class Backoff {
   static constexpr int64_t kSlowYieldsApart = 2 * kMillisecond;
   static constexpr int64_t kLongestWithoutYields = 100 * kMillisecond;
   static constexpr int kSharedYieldsPerSleep = 16;
-  static constexpr int kMostMates = 4;  // or other work's time slice would go unnoticed
 
   bool crowded_ = false;
   int64_t turns_ = 1;

@@ -14,10 +14,11 @@ class Crowding {
   explicit Crowding(PeerTable& peers) : peers_(peers), clients_(peers.slots) {}
 
   void note_busy(int peer, const SocketLink& link) {
-    Client& client = clients_[peer];
-    if (std::exchange(client.period, period_) == period_) return;
     if (peer == peers_.rank || !link.is_on_this_host()) return;
-    ++busy_;
+    Client& client = clients_[peer];
+    if (std::exchange(client.period, period_) != period_ && ++busy_ >= peers_.star.cores) {
+      peers_.is_crowded = true;
+    }
     if (std::exchange(client.was_told, peers_.is_crowded) != peers_.is_crowded) {
       peers_[peer].send_control(FrameType::kCrowded, 0, peers_.is_crowded ? 1 : 0);
     }
@@ -25,7 +26,7 @@ class Crowding {
   void judge_if_due(int64_t now) {
     if (now < period_ends_ns_) return;
     // A pause changes nothing: the same clients may all come back at once.
-    if (busy_ > 0) peers_.is_crowded = busy_ + 1 > peers_.star.cores;
+    if (busy_ > 0 && busy_ < peers_.star.cores) peers_.is_crowded = false;
     period_ends_ns_ = now + kPeriod;
     ++period_;
     busy_ = 0;

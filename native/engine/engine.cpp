@@ -209,7 +209,10 @@ void Engine::idle(Wait& wait, int64_t now, int64_t wake_at) {
   if (step == Backoff::Step::kPoll) {
     lock_.let_others_in();
   } else if (step == Backoff::Step::kYield || wake_at - now < kMillisecond / 2) {
-    if (backoff_.gives_way()) {
+    if (protocol_.peers.is_crowded) {
+      // A client sees only its server, and all would flee that one's core for the next.
+      backoff_.set_core_mates(Backoff::kMostMates);
+    } else if (backoff_.gives_way()) {
       spreader_.consider(links_, rank(), now);
       backoff_.set_core_mates(spreader_.core_mates());
     }
