@@ -32,7 +32,8 @@ int64_t integer_of(PyObject* value, const char* name) {
   return number;
 }
 
-int member_of_star(PyObject* rank, size_t number, const Group& group, const char* name) {
+[[gnu::noinline]] int member_of_star(PyObject* rank, size_t number, const Group& group,
+                                     const char* name) {
   if (group.takes_clients()) {
     if (number >= group.size()) refuse_rank(rank, group, name);
   } else if (number != kServerRank && std::cmp_not_equal(number, group.members.back())) {

@@ -68,7 +68,7 @@ bool Engine::try_eager(Group& group, const Address& to, const Value& value) {
   return sent;
 }
 
-void Engine::begin_serving(const Operation& operation) {
+[[gnu::noinline]] void Engine::begin_serving(const Operation& operation) {
   const int peer = operation.address.peer;
   if (operation.kind == Kind::kReceive && peer == kAny) {
     links_.poll_if_due();

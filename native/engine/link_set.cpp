@@ -80,12 +80,16 @@ bool LinkSet::guarded(int peer, Action action) {
   return true;
 }
 
+[[gnu::noinline]] void LinkSet::note_busy(int client) {
+  entry(client).has_moved = true;
+  crowding_.note_busy(client, *entry(client).link);
+}
+
 bool LinkSet::turn(int peer) {
   return guarded(peer, [&](SocketLink& link) {
     const bool moved = link.poll(protocol_);
-    if (moved && protocol_.peers.is_server()) {
-      entry(peer).has_moved = true;
-      crowding_.note_busy(peer, link);
+    if (moved && protocol_.peers.is_server()) [[unlikely]] {
+      note_busy(peer);
     }
     return moved;
   });
@@ -129,7 +133,7 @@ bool LinkSet::poll() {
   return (!remote_.empty() && poll_sockets()) || moved;
 }
 
-bool LinkSet::poll_sockets() {
+[[gnu::noinline]] bool LinkSet::poll_sockets() {
   if (remote_.size() == 1 && parked_ == 0) return turn(remote_[0]);
   refresh_writers();
   bool moved = false;
@@ -141,7 +145,7 @@ bool LinkSet::poll_sockets() {
 }
 
 // A server's links that are remote or parked.
-bool LinkSet::poll_the_quiet() {
+[[gnu::noinline]] bool LinkSet::poll_the_quiet() {
   const int64_t now = now_ns();
   if (now < next_look_ns_) return false;
   if (now >= next_parking_ns_) {

@@ -75,6 +75,7 @@ class LinkSet final : public OutputWatcher {
   template <class Action>
   bool guarded(int peer, Action action);
   bool turn(int peer);
+  void note_busy(int client);
   bool retry_starved();
   bool poll_sockets();
   bool poll_the_quiet();

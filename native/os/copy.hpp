@@ -21,21 +21,23 @@ inline constexpr uint8_t kCopyLoops = 5;
 // Of at least 2 KiB.
 void copy_large(char* to, const char* from, size_t nbytes, CopyLoop loop);
 
+template <size_t kWidth>
+[[gnu::always_inline]] inline void copy_both_ends(void* to, const void* from, size_t nbytes) {
+  std::memcpy(to, from, kWidth);
+  std::memcpy(static_cast<char*>(to) + nbytes - kWidth,
+              static_cast<const char*>(from) + nbytes - kWidth, kWidth);
+}
+
 // memcpy without the call where there are at most 32 bytes, as in most heads and descriptions.
 [[gnu::always_inline]] inline void copy_few(void* to, const void* from, size_t nbytes) {
-  const auto copy_both_ends = [&](size_t width) {
-    std::memcpy(to, from, width);
-    std::memcpy(static_cast<char*>(to) + nbytes - width,
-                static_cast<const char*>(from) + nbytes - width, width);
-  };
   if (nbytes < 4 || nbytes > 32) {
     std::memcpy(to, from, nbytes);
   } else if (nbytes < 8) {
-    copy_both_ends(4);
+    copy_both_ends<4>(to, from, nbytes);
   } else if (nbytes < 16) {
-    copy_both_ends(8);
+    copy_both_ends<8>(to, from, nbytes);
   } else {
-    copy_both_ends(16);
+    copy_both_ends<16>(to, from, nbytes);
   }
 }
 

@@ -26,9 +26,9 @@ class PeerSlots {
   size_t count() const { return founders_ + 1 + later_.size() + free_.size(); }
   size_t of_forgotten() const { return founders_; }
   size_t of(int peer) const {
-    if (static_cast<size_t>(peer) < founders_) [[likely]] {
-      return static_cast<size_t>(peer);
-    }
+    return static_cast<size_t>(peer) < founders_ ? static_cast<size_t>(peer) : of_later(peer);
+  }
+  [[gnu::noinline]] size_t of_later(int peer) const {
     if (peer != last_peer_) look_up(peer);
     return last_slot_;
   }
@@ -57,7 +57,7 @@ class PeerSlots {
   }
 
  private:
-  [[gnu::noinline]] void look_up(int peer) const {
+  void look_up(int peer) const {
     const auto found = later_.find(peer);
     last_peer_ = peer;
     last_slot_ = found != later_.end() ? found->second : of_forgotten();
@@ -76,10 +76,12 @@ class PeerSlots {
 template <class Entry>
 class PerPeer final : public PeerSlots::Table {
  public:
-  explicit PerPeer(PeerSlots& slots) : slots_(slots) { slots.enrol(*this); }
+  explicit PerPeer(PeerSlots& slots) : founders_(slots.of_forgotten()), slots_(slots) {
+    slots.enrol(*this);
+  }
 
-  Entry& operator[](int peer) { return entries_[slots_.of(peer)]; }
-  const Entry& operator[](int peer) const { return entries_[slots_.of(peer)]; }
+  Entry& operator[](int peer) { return entries_[slot_of(peer)]; }
+  const Entry& operator[](int peer) const { return entries_[slot_of(peer)]; }
   Entry& forgotten() { return entries_[slots_.of_forgotten()]; }
   const Entry& forgotten() const { return entries_[slots_.of_forgotten()]; }
 
@@ -90,9 +92,16 @@ class PerPeer final : public PeerSlots::Table {
   auto end() const { return entries_.end(); }
 
  private:
+  [[gnu::always_inline]] size_t slot_of(int peer) const {
+    if (static_cast<size_t>(peer) < founders_) [[likely]] {
+      return static_cast<size_t>(peer);
+    }
+    return slots_.of_later(peer);
+  }
   void resize(size_t slots) override { entries_.resize(slots); }
   void reset(size_t slot) override { entries_[slot] = Entry(); }
 
+  size_t founders_;  // a copy, which spares each look-up a load
   const PeerSlots& slots_;
   std::vector<Entry> entries_;
 };

@@ -12,13 +12,13 @@ namespace tw {
 class Turns {
  public:
   // A message begins or ends its wait.
-  void add(const Address& message) {
+  [[gnu::noinline]] void add(const Address& message) {
     for (const Address& key : keys_of(message)) {
       Sender& sender = senders_[key];
       if (sender.messages++ == 0) sender.place = lines_.emplace(ticket_for(key), key.peer).first;
     }
   }
-  void remove(const Address& message) {
+  [[gnu::noinline]] void remove(const Address& message) {
     for (const Address& key : keys_of(message)) {
       const auto sender = senders_.find(key);
       if (--sender->second.messages > 0) {

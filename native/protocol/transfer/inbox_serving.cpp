@@ -23,7 +23,7 @@ bool relies_on(const Operation& receive, const Message& later, const Message& sl
 
 }  // namespace
 
-void Inbox::check_clients_limits(const Message& message) const {
+[[gnu::noinline]] void Inbox::check_clients_limits(const Message& message) const {
   const size_t description_bytes = message.description.size();
   require(message.nbytes <= peers_.star.max_message_bytes &&
               description_bytes <= kMaxClientDescriptionBytes,
@@ -62,7 +62,7 @@ bool Inbox::is_ready(const Message& message) const {
 }
 
 // Failing one that is ready, one that has begun.
-Message* Inbox::next_in_turn(const Address& receive, int except_peer) {
+[[gnu::noinline]] Message* Inbox::next_in_turn(const Address& receive, int except_peer) {
   Message* fallback = nullptr;
   for (const auto& [ticket, peer] : matcher_.turns().line_for(receive)) {
     if (peer == except_peer) continue;
@@ -73,7 +73,7 @@ Message* Inbox::next_in_turn(const Address& receive, int except_peer) {
   return fallback;
 }
 
-void Inbox::watch_arrival(Message& message) {
+[[gnu::noinline]] void Inbox::watch_arrival(Message& message) {
   const Operation& receive = *message.receive;
   for (auto& [other, arrival] : arriving_) {
     const Operation* earlier = other->receive;
@@ -90,7 +90,7 @@ void Inbox::watch_arrival(Message& message) {
 }
 
 // `receive` will not give this message back.
-void Inbox::keep_earlier_ones(const Message& message, const Operation& receive) {
+[[gnu::noinline]] void Inbox::keep_earlier_ones(const Message& message, const Operation& receive) {
   for (auto& [other, arrival] : arriving_) {
     other->keeps_its_receive |= relies_on(receive, message, *other);
   }
