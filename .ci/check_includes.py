@@ -16,7 +16,7 @@ LAYERS = [
     ["protocol/matching/"],
     ["protocol/transfer/"],
     ["protocol/collective/"],
-    ["protocol/protocol."],
+    ["protocol/protocol"],
     ["engine/"],
     ["binding/"],
 ]

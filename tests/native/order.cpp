@@ -128,6 +128,10 @@ TEST_CASE("a server begins another large message only once those that it has beg
   CHECK(receive.matched.peer == 1);
   inbox.relieve_receives(kSecond);
   CHECK(receive.matched.peer == 2);
+  // The stalled one does not count against the next, whatever has landed since.
+  scene.cluster.settle(1);
+  scene.send(2, 22, kLarge);
+  CHECK(scene.receive(kAny).matched.peer == 2);
   scene.cluster.settle();
 }
 

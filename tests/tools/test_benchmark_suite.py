@@ -101,7 +101,7 @@ def test_every_row_of_these_cases_is_measured(run_briefly, patterns):
 
 
 def test_a_servers_memory_is_measured(run_briefly):
-    assert run_briefly("server-memory", "server-churn")["server-memory", ""]["tensorwire"][0] > 0
+    assert run_briefly("server-memory")["server-memory", ""]["tensorwire"][0] > 0
 
 
 def test_tls_is_measured_against_the_ssl_module(load, run_briefly):

@@ -128,6 +128,7 @@ def growth_by_churn(trial: Trial) -> float:
         _visit(comm, end, count, x)
         time.sleep(SETTLING_SECONDS)
         samples.append((system.resident_bytes(), process.num_fds()))
+        comm.barrier()  # Or the next client would be counted.
     (memory_before, descriptors_before), (memory, descriptors) = samples
     require(not trial.leads or descriptors == descriptors_before)
     return max(memory - memory_before, 0) if trial.leads else 0.0

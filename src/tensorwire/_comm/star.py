@@ -140,8 +140,8 @@ def listen(
 
     `secret` is by default `TENSORWIRE_SECRET`. Without any, only this user's processes on this
     host can connect. `timeout` is the default for every blocking call. A client may send messages
-    of up to `max_message_bytes`, and is disconnected if it lets more than `max_backlog_bytes` of the
-    server's sends pile up.
+    of up to `max_message_bytes`, and is disconnected if it lets more than `max_backlog_bytes` of
+    the server's sends pile up.
     """
     timeout, terms = checked_timeout(timeout), Terms.of(secret)
     limits = Limits(

@@ -99,7 +99,7 @@ def _try_tcp(comm: Communicator) -> list[Finding]:
 def _check_encryption() -> list[Finding]:
     is_on = settings.ENCRYPT.read()
     try:
-        version = tls.load_openssl()
+        version = tls.check_openssl()
     except Error as error:
         return [Finding("encryption", "broken" if is_on else "no", str(error))]
     env = {settings.TRANSPORT.variable: "tcp", settings.ENCRYPT.variable: "on"}

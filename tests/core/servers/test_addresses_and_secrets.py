@@ -133,6 +133,43 @@ def test_without_a_secret_another_user_is_refused(transport):
         assert server.size == 1
 
 
+def _transport_as_another_user(address):
+    tw.connect(address, timeout=DEADLINE).close()  # So that all is imported.
+    os.setuid(65534)
+    with tw.connect(address, timeout=DEADLINE) as client:
+        return client.transport(0)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="becoming another user needs root")
+@pytest.mark.parametrize(("encrypt", "transport"), [("off", "shm"), ("on", "tcp")])
+def test_with_encryption_another_users_socket_is_not_trusted(monkeypatch, encrypt, transport):
+    env = {"TENSORWIRE_SECRET": SECRET, "TENSORWIRE_ENCRYPT": encrypt}
+    for name, value in env.items():
+        monkeypatch.setenv(name, value)
+    with listen() as server:
+        child = Child(_transport_as_another_user, server.address, env=env)
+        try:
+            assert child.result() == transport
+        finally:
+            child.close()
+
+
+def test_an_openssl_without_tls_1_3_is_named_at_once(tmp_path):
+    sections = "openssl_conf = a\n[a]\nssl_conf = b\n[b]\nsystem_default = c\n[c]\n"
+    (tmp_path / "conf").write_text(sections + "Protocol = ALL, -TLSv1.3\n")
+    env = {
+        "TENSORWIRE_SECRET": SECRET,
+        "TENSORWIRE_ENCRYPT": "on",
+        "OPENSSL_CONF": tmp_path / "conf",
+    }
+    child = Child(tw.listen, ANYWHERE, env=env)
+    try:
+        with pytest.raises(tw.Error, match=r"needs TLS 1\.3"):
+            child.result()
+    finally:
+        child.close()
+
+
 def _call_the_only_free_port():
     with open("/proc/sys/net/ipv4/ip_local_port_range", "w") as ports:
         ports.write("50000 50000")

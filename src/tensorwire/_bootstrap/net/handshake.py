@@ -63,7 +63,7 @@ def disagreement(one: str, other: str, *, other_encrypts: bool) -> str:
 
 
 class Authenticator:
-    """Without a secret, on a Unix socket, it admits only this user's processes.
+    """Without a secret or with encryption, on a Unix socket, it admits only this user's processes.
 
     It calls with `secret`. A caller may prove that or one of the `others`. It encrypts TCP if
     `TENSORWIRE_ENCRYPT` is on when it is made, even with no secret: see `tls.check_possible`.
@@ -167,11 +167,21 @@ class Authenticator:
         kind = b"unix" if sock.family == socket.AF_UNIX else b"tcp"
         return sha256.sign(self._secret, role + greetings + kind)
 
+    def trusts_user_of(self, sock: socket.socket) -> bool:
+        """A Unix socket is not encrypted, and another user's could be a relay to another host."""
+        if sock.family != socket.AF_UNIX or (self._secret and not self._encrypts):
+            return True
+        return sockets.peer_process(sock)[1] == os.geteuid()
+
     def _check_user(self, sock: socket.socket) -> None:
-        if self._secret or sock.family != socket.AF_UNIX:
+        if self.trusts_user_of(sock):
             return
-        if sockets.peer_process(sock)[1] != os.geteuid():
-            raise RefusedError("it belongs to another user, and TENSORWIRE_SECRET is not set")
+        if self._secret:
+            raise RefusedError(
+                "it belongs to another user, and TENSORWIRE_ENCRYPT is on: ranks of several users "
+                "on one host then need TENSORWIRE_TRANSPORT=tcp"
+            )
+        raise RefusedError("it belongs to another user, and TENSORWIRE_SECRET is not set")
 
 
 def _client_hello_size(start: bytes) -> int:

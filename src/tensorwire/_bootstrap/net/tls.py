@@ -1,6 +1,7 @@
 """What encryption needs: OpenSSL, and a key that comes from the secret."""
 
 import contextlib
+import functools
 import importlib
 
 from tensorwire import _core
@@ -34,7 +35,32 @@ def check_possible(secret: bytes) -> None:
             "TENSORWIRE_ENCRYPT is on, but there is no secret to make the keys from: set "
             "TENSORWIRE_SECRET to the same random text for every process"
         )
-    load_openssl()
+    check_openssl()
+
+
+def check_openssl() -> str:
+    """Returns its version. A handshake that can never work would otherwise be tried and tried."""
+    version = load_openssl()
+    try:
+        _shake_hands_with_ourselves()
+    except (ConnectionError, RuntimeError) as error:
+        raise Error(
+            f"encryption needs TLS 1.3, which fails in {version} ({error}): see its configuration, "
+            "which OPENSSL_CONF may name"
+        ) from None
+    return version
+
+
+@functools.cache
+def _shake_hands_with_ourselves() -> None:
+    key = Key(bytes(16), b"trial")
+    caller, acceptor = key.new_session(calls=True), key.new_session(calls=False)
+    caller.shake_hands(b"")
+    for speaker, listener in ((caller, acceptor), (acceptor, caller), (caller, acceptor)):
+        rest, is_done = speaker.take_output(), listener.shake_hands(b"")
+        while rest and not is_done:
+            wanted = listener.wanted()
+            rest, is_done = rest[wanted:], listener.shake_hands(rest[:wanted])
 
 
 class Key:

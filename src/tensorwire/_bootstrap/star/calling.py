@@ -116,7 +116,11 @@ class Caller:
             if not secret and sockets.is_loopback(self._host):
                 (await self._dial(secret)).close()  # It raises if the server has only just closed.
             return None
-        return await Authenticator(terms.LABEL, secret).call(self._loop, sock)
+        authenticator = Authenticator(terms.LABEL, secret)
+        if secret and not authenticator.trusts_user_of(sock):
+            sock.close()
+            return None
+        return await authenticator.call(self._loop, sock)
 
     async def _link_by_tcp(self, connection: Connection, is_local: bool) -> Admitted:
         engine, rank, job = self._new_engine(await _answer(connection, is_local=is_local))

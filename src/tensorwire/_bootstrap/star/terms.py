@@ -38,7 +38,8 @@ def _secrets(given: object) -> list[bytes]:
     if given is None:
         value = settings.SECRET.read()
         # One that our launcher made is not the user's wish to keep their other processes out.
-        return [value, b""] if value and is_launchers(value) else [value]
+        is_waived = value and is_launchers(value) and not settings.ENCRYPT.read()
+        return [value, b""] if is_waived else [value]
     if not isinstance(given, str | bytes):
         raise TypeError(f"secret must be a str or bytes, not {type(given).__name__}")
     # As the variable's is, so that the same text gives the same secret.
