@@ -15,6 +15,7 @@ from tensorwire._bootstrap.star.address import split_address
 from tensorwire._bootstrap.star.calling import Caller
 from tensorwire._bootstrap.star.hosting import Guest, Host, Limits
 from tensorwire._bootstrap.star.terms import Terms
+from tensorwire._comm.collectives.placement import numbered
 from tensorwire._comm.communicator import Communicator, World, open_world
 from tensorwire._core import Request
 
@@ -36,9 +37,7 @@ class _Star(Communicator):
     @property
     def hosts(self) -> tuple[int, ...]:
         """0 for each rank that is known to share the server's host. Each other has its own."""
-        numbers: dict[int, int] = {}
-        places = map(self._world.host_of, range(self.size))
-        return tuple(numbers.setdefault(place, len(numbers)) for place in places)
+        return numbered(map(self._world.host_of, range(self.size)))
 
     async def __aenter__(self) -> Self:
         return self

@@ -25,8 +25,9 @@ from tensorwire._bootstrap.net.handshake import (
     Authenticator,
     DisagreementError,
     RefusedError,
+    accept_until,
 )
-from tensorwire._bootstrap.net.loop import READ, DeadlineError, Loop, ready
+from tensorwire._bootstrap.net.loop import DeadlineError, Loop
 from tensorwire._bootstrap.net.sockets import Address
 from tensorwire.stores._base import DeniedError, Store, UnavailableError
 
@@ -81,21 +82,13 @@ class _Server:
     def _run(self) -> None:
         with self._stopped:
             try:
-                threads.despite_shortage(self._listen)
+                accept_until(self._stopped, self._listeners, self._acceptor)
             finally:
                 for listener in self._listeners:
                     listener.close()
 
-    def _listen(self) -> None:
-        """A shortage drops the connections, and the clients then make new ones."""
-        loop = Loop()
-        acceptor = Acceptor(loop, self._authenticator, self._serve, disagreed=self._disagreed)
-        for listener in self._listeners:
-            acceptor.add(listener)
-        try:
-            loop.run(ready(self._stopped, READ))
-        finally:
-            acceptor.drop_strangers()
+    def _acceptor(self, loop: Loop) -> Acceptor:
+        return Acceptor(loop, self._authenticator, self._serve, disagreed=self._disagreed)
 
     async def _serve(self, connection: Connection) -> None:
         while isinstance((request := await connection.receive()).get("key"), str):

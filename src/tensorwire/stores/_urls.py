@@ -4,7 +4,7 @@ import re
 from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
 
 from tensorwire._base import settings, typed
-from tensorwire._bootstrap.net.hosts import split_endpoint
+from tensorwire._bootstrap.net.hosts import host_and_port
 from tensorwire.stores._base import Store
 from tensorwire.stores._file import FileStore
 from tensorwire.stores._redis import RedisStore
@@ -66,11 +66,7 @@ def _tcp_endpoint(rest: str) -> tuple[str, int]:
         raise ValueError(_ONLY_QUERY)
     if re.search(r"[@#]|(?<![:/])/+[^/]", rest):
         raise ValueError("it takes nothing but a host and a port")
-    host, port = split_endpoint(rest)
-    if port is None:
-        hint = "; an IPv6 address goes in brackets" if ":" in host else ""
-        raise ValueError(f"the port is missing{hint}")
-    return host, port
+    return host_and_port(rest)
 
 
 def _split(url: str) -> tuple[SplitResult, str, int | None]:

@@ -68,11 +68,11 @@ class Connection:
         self._send(session.take_output())
         self._tls = session
 
-    async def receive(self) -> Message:
-        length = int.from_bytes(await self.read(4))
-        if length > MESSAGE_LIMIT:
+    async def receive(self, limit: int = MESSAGE_LIMIT, deadline: float = math.inf) -> Message:
+        length = int.from_bytes(await self.read(4, deadline))
+        if length > limit:
             raise GarbledError("received an overlong message")
-        return decode(await self.read(length))
+        return decode(await self.read(length, deadline))
 
     def write(self, data: bytes) -> None:
         if self._tls is not None:

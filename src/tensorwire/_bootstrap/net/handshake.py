@@ -24,9 +24,9 @@ import math
 import os
 import socket
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 
-from tensorwire._base import settings, sha256
+from tensorwire._base import settings, sha256, threads
 from tensorwire._base.deadline import Deadline
 from tensorwire._bootstrap.net import descriptors, sockets, tls
 from tensorwire._bootstrap.net.connection import Connection, GarbledError
@@ -272,3 +272,24 @@ class Acceptor:
             self._strangers.pop(connection, None)
             if not connection.kept:
                 connection.close()
+
+
+def accept_until(
+    stopped: socket.socket, listeners: Sequence[socket.socket], make: Callable[[Loop], Acceptor]
+) -> None:
+    """Run an acceptor on this thread until `stopped` is readable.
+
+    A shortage drops the connections, and the callers then make new ones.
+    """
+
+    def run() -> None:
+        loop = Loop()
+        acceptor = make(loop)
+        for listener in listeners:
+            acceptor.add(listener)
+        try:
+            loop.run(ready(stopped, READ))
+        finally:
+            acceptor.drop_strangers()
+
+    threads.despite_shortage(run)

@@ -28,6 +28,15 @@ def split_endpoint(text: str, *, lowest_port: int = 1) -> tuple[str, int | None]
     return checked_host(host), checked_integer("the port", int(port), lowest_port, 65535)
 
 
+def host_and_port(text: str, *, lowest_port: int = 1) -> tuple[str, int]:
+    """As `split_endpoint`, where a port is required."""
+    host, port = split_endpoint(text, lowest_port=lowest_port)
+    if port is None:
+        hint = "; an IPv6 address goes in brackets" if ":" in host else ""
+        raise ValueError(f"the port is missing{hint}")
+    return host, port
+
+
 def checked_host(text: str) -> str:
     """One name or address, without quotes or brackets."""
     host = typed.unquoted(text)

@@ -8,9 +8,9 @@ from tensorwire._base import typed
 from tensorwire._base.errors import Error
 from tensorwire._bootstrap.interfaces import own_addresses
 from tensorwire._bootstrap.net import sockets
-from tensorwire._bootstrap.net.hosts import split_endpoint
+from tensorwire._bootstrap.net.hosts import host_and_port
 
-_EVERY_INTERFACE = {"0.0.0.0": (socket.AF_INET, "127.0.0.1"), "::": (0, "::1")}
+_EVERY_INTERFACE = {"0.0.0.0": (socket.AF_INET, "127.0.0.1"), "::": (socket.AF_INET6, "::1")}
 
 
 class AddressError(Error, ValueError):
@@ -25,11 +25,7 @@ def split_address(address: object, *, listening: bool) -> tuple[str, int]:
         if "://" in text:
             raise ValueError(f"{text.partition('://')[0]}:// is not known")
         text = re.sub(r"^\*?:(?=[0-9])", "0.0.0.0:", text)
-        host, port = split_endpoint(text, lowest_port=0 if listening else 1)
-        if port is None:
-            raise ValueError(
-                "the port is missing" + "; an IPv6 address goes in brackets" * (":" in host)
-            )
+        host, port = host_and_port(text, lowest_port=0 if listening else 1)
     except ValueError as error:
         raise ValueError(f"{address!r} is not of the form tcp://host:port: {error}") from None
     if not listening and host in _EVERY_INTERFACE:
@@ -63,5 +59,5 @@ def listen_at(host: str, port: int, has_secret: bool) -> tuple[list[socket.socke
         raise AddressError(f"{cannot}: that is not an address of this host")
     if host in _EVERY_INTERFACE:
         family, loopback = _EVERY_INTERFACE[host]
-        host = next(iter(own_addresses(family=family or socket.AF_INET6)), loopback)
+        host = next(iter(own_addresses(family=family)), loopback)
     return listeners, url_of(host, listeners[0].getsockname()[1])

@@ -15,9 +15,9 @@ from tensorwire._bootstrap import cgroups, linking, yama
 from tensorwire._bootstrap.joining import PROTOCOL_VERSION
 from tensorwire._bootstrap.needs import no_thread
 from tensorwire._bootstrap.net import descriptors, sockets
-from tensorwire._bootstrap.net.connection import Connection, GarbledError, Message, decode
-from tensorwire._bootstrap.net.handshake import PATIENCE_S, Acceptor, Authenticator
-from tensorwire._bootstrap.net.loop import READ, Loop, ready
+from tensorwire._bootstrap.net.connection import Connection, Message
+from tensorwire._bootstrap.net.handshake import PATIENCE_S, Acceptor, Authenticator, accept_until
+from tensorwire._bootstrap.net.loop import Loop
 from tensorwire._bootstrap.star import address, terms
 
 _HELLO_BYTES = 4096
@@ -90,18 +90,10 @@ class Host:
 
     def _run(self) -> None:
         with self._sockets:
-            threads.despite_shortage(self._listen)
+            accept_until(self._stopped, self._listeners, self._acceptor)
 
-    def _listen(self) -> None:
-        """A shortage drops the connections, and the clients then make new ones."""
-        loop = Loop()
-        acceptor = Acceptor(loop, self._authenticator, self._serve)
-        for listener in self._listeners:
-            acceptor.add(listener)
-        try:
-            loop.run(ready(self._stopped, READ))
-        finally:
-            acceptor.drop_strangers()
+    def _acceptor(self, loop: Loop) -> Acceptor:
+        return Acceptor(loop, self._authenticator, self._serve)
 
     async def _serve(self, connection: Connection) -> None:
         is_unix = connection.socket.family == socket.AF_UNIX
@@ -129,11 +121,7 @@ class Host:
             if len(self._unheard) > _MOST_UNHEARD:
                 self._unheard.pop(oldest := next(iter(self._unheard)))
                 oldest.hang_up()
-            deadline = Deadline(PATIENCE_S).end
-            length = int.from_bytes(await connection.read(4, deadline))
-            if length > _HELLO_BYTES:
-                raise GarbledError("received an overlong message")
-            return decode(await connection.read(length, deadline))
+            return await connection.receive(_HELLO_BYTES, Deadline(PATIENCE_S).end)
         finally:
             self._unheard.pop(connection, None)
 

@@ -1,6 +1,6 @@
 """Which ranks of a group share a host: all that a plan knows of where it runs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property, lru_cache
 from itertools import chain
 
@@ -60,10 +60,15 @@ def following(ranks: Sequence[int], rank: int) -> list[int]:
     return [*ranks[index + 1 :], *ranks[:index]]
 
 
+def numbered(hosts: Iterable[int]) -> tuple[int, ...]:
+    """From 0, in order of first appearance."""
+    numbers: dict[int, int] = {}
+    return tuple(numbers.setdefault(host, len(numbers)) for host in hosts)
+
+
 def place(rank: int, hosts: Sequence[int]) -> Placement:
     """Groups that lie alike get the same object, and so share their plans."""
-    numbers: dict[int, int] = {}
-    return _shared(rank, tuple(numbers.setdefault(host, len(numbers)) for host in hosts))
+    return _shared(rank, numbered(hosts))
 
 
 _shared = lru_cache(maxsize=512)(Placement)
