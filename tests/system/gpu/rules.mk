@@ -25,7 +25,7 @@ test-gpu:
 # themselves (tests/system/gpu/deadline.py); their `timeout` is for a driver that hangs pytest too.
 test-gpu-with:
 	timeout --kill-after=5 280 $(GPU_PYTHON) -m pytest --junitxml=$(BUILD)/reports/test-gpu.xml \
-	  --maxfail=4 -m gpu tests/system/gpu; \
+	  -m gpu tests/system/gpu; \
 	  tests=$$?; \
 	  timeout --kill-after=5 150 $(GPU_PYTHON) $(SUITE) 'gpu-*' --skip-missing && \
 	  exit $$tests
