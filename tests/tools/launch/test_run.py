@@ -151,11 +151,11 @@ def test_a_rank_that_only_lost_its_peer_is_not_blamed(launch):
 def test_a_stranger_cannot_shift_the_blame(launch):
     code = """
         import socket
-        from tensorwire._bootstrap.failure_cause import mailbox
+        from tensorwire._bootstrap.mailbox import address
         if rank == 1:
             with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sock:
                 for junk in (b"1", b"", bytes(32), bytes(1000)) * 300:
-                    sock.sendto(junk, mailbox(os.environ["TENSORWIRE_JOB"]))
+                    sock.sendto(junk, address(os.environ["TENSORWIRE_JOB"]))
             sys.exit(7)
         sys.stdin.read()
         sys.exit(3)

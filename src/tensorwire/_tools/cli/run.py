@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Annotated
 
 import typer
 
+from tensorwire._base import typed
 from tensorwire._tools.cli import torchrun
 
 PARSING = {"allow_interspersed_args": False, "token_normalize_func": torchrun.option_name}
@@ -43,6 +45,14 @@ def run(
     keep_going: Annotated[
         bool, typer.Option("--keep-going", help="When a rank fails, let the others run on.")
     ] = False,
+    restarts: Annotated[
+        int,
+        typer.Option(
+            parser=lambda value: _restart_count(str(value)),
+            metavar="N",
+            help="When a rank fails, start only it again, up to N times in the whole job.",
+        ),
+    ] = 0,
     grace: Annotated[
         float,
         typer.Option(
@@ -95,9 +105,21 @@ def run(
         if trace:
             environment |= stack.enter_context(traced(trace))
         status = run_job(
-            command, ranks, environment=environment, label=label, keep_going=keep_going, grace=grace
+            command,
+            ranks,
+            environment=environment,
+            label=label,
+            keep_going=keep_going,
+            grace=grace,
+            restarts=restarts,
         )
     raise typer.Exit(status)
+
+
+def _restart_count(text: str) -> int:
+    if not re.fullmatch(r"\+?[0-9]{1,18}", count := typed.unquoted(text)):
+        raise typer.BadParameter(f"expected a whole number, 0 or more, but got {text!r}")
+    return int(count)
 
 
 def _command(program: list[str], module: bool, no_python: bool, label: bool) -> list[str]:

@@ -47,7 +47,8 @@ def check_single_run(nnodes: str, node_rank: int, max_restarts: int) -> None:
     if node_rank:
         _point_to_torchrun("--node-rank", "this launcher starts ranks on one node")
     if max_restarts:
-        _point_to_torchrun("--max-restarts", "this launcher does not restart ranks")
+        reason = "this launcher restarts only the rank that failed, with --restarts N, never all"
+        _point_to_torchrun("--max-restarts", reason)
 
 
 def rank_count(text: str) -> int:

@@ -6,13 +6,15 @@ from collections.abc import Mapping
 
 from tensorwire._base import settings
 from tensorwire._bootstrap.secret import is_launchers, launchers_note
+from tensorwire._tools.launch.roster import Incarnation
 
 
-def job_environment(size: int, extra: Mapping[str, str]) -> dict[str, str]:
+def job_environment(size: int, extra: Mapping[str, str], restarts: int = 0) -> dict[str, str]:
     """What every rank gets. `extra` overrules the rest."""
     job = os.urandom(16).hex()
     environment = dict(os.environ)
-    environment.pop(settings.STORE.variable, None)  # It belongs to an enclosing job.
+    for setting in (settings.STORE, settings.INCARNATION, settings.REPLACEMENT):
+        environment.pop(setting.variable, None)  # It belongs to an enclosing job.
     environment.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
     if size > 1:
         environment.setdefault("OMP_NUM_THREADS", "1")
@@ -32,7 +34,7 @@ def job_environment(size: int, extra: Mapping[str, str]) -> dict[str, str]:
         "MASTER_PORT": str(_free_port()),
         "TORCHELASTIC_RUN_ID": job,
         "TORCHELASTIC_RESTART_COUNT": "0",
-        "TORCHELASTIC_MAX_RESTARTS": "0",
+        "TORCHELASTIC_MAX_RESTARTS": str(restarts),
         "TORCHELASTIC_USE_AGENT_STORE": "False",
         **extra,
     }
@@ -43,8 +45,14 @@ def job_environment(size: int, extra: Mapping[str, str]) -> dict[str, str]:
     return environment
 
 
-def rank_environment(rank: int) -> dict[str, str]:
-    return dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank))
+def rank_environment(incarnation: Incarnation) -> dict[str, str]:
+    environment = dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(incarnation.rank))
+    environment[settings.INCARNATION.variable] = incarnation.name
+    if incarnation.restart_count:
+        environment["TORCHELASTIC_RESTART_COUNT"] = str(incarnation.restart_count)
+    if incarnation.is_replacement:
+        environment[settings.REPLACEMENT.variable] = "on"
+    return environment
 
 
 def _free_port() -> int:

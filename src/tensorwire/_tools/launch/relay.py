@@ -1,8 +1,10 @@
 """Copies a rank's output to ours, a whole line at a time and labelled on request."""
 
+import contextlib
 import os
 import select
 import threading
+from collections.abc import Callable
 
 from tensorwire._base import locks
 from tensorwire._base.deadline import Deadline
@@ -20,6 +22,7 @@ class Relay:
         self._label = label
         self._lock = locks.new_lock()
         self._threads: list[threading.Thread] = []
+        self._announcer: threading.Thread | None = None
         self._unfinished: dict[int, bytes] = {}  # The label whose line each target has open.
 
     @classmethod
@@ -32,9 +35,30 @@ class Relay:
 
     def follow(self, source: int, target: int, rank: int) -> None:
         label = f"[rank {rank}] ".encode() if self._label else b""
-        thread = threading.Thread(target=self._copy, args=(source, target, label), daemon=True)
-        self._threads.append(thread)
+        self._start(lambda: self._copy(source, target, label))
+
+    def announce(self, line: bytes) -> None:
+        """Write a line of our own to standard error, in order, without waiting for its reader."""
+        earlier = self._announcer
+
+        def write() -> None:
+            if earlier:
+                earlier.join()
+            with contextlib.suppress(OSError):
+                os.write(2, line)
+
+        try:
+            self._announcer = self._start(write)
+        except RuntimeError:  # Out of threads, which may be what the line is about.
+            write()
+
+    def _start(self, work: Callable[[], None]) -> threading.Thread:
+        thread = threading.Thread(target=work, daemon=True)
         thread.start()
+        if len(self._threads) > 2 * threading.active_count():  # Restarts leave finished ones.
+            self._threads = [each for each in self._threads if each.is_alive()]
+        self._threads.append(thread)
+        return thread
 
     def busy(self, seconds: float) -> bool:
         """Wait a while for the streams to end, and say whether any is still being copied."""

@@ -16,7 +16,7 @@ from tensorwire._tools.launch.supervisor import (
     HANDLED,
     RELAYED,
     SPARE_DESCRIPTORS,
-    Failure,
+    Restarts,
     Supervisor,
     first_of,
 )
@@ -30,10 +30,11 @@ def run_job(
     label: bool,
     keep_going: bool,
     grace: float,
+    restarts: int = 0,
 ) -> int:
     """Run the job from the main thread, and return its status as a shell would give it."""
     launcher = os.getpid()
-    variables = job_environment(size, environment)
+    variables = job_environment(size, environment, restarts)
     processes.settle_standard_streams()
     # Under nohup a hang-up stays ignored.
     nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
@@ -48,8 +49,16 @@ def run_job(
             os.environ.update(variables)
             relay = Relay.for_job(size, label)
             descriptors.require(len(relay.streams) * size + SPARE_DESCRIPTORS, "the launcher")
-            supervisor = Supervisor(launcher, size, relay, keep_going=keep_going, grace=grace)
-            status = _supervise(supervisor, command, keep_going)
+            supervisor = Supervisor(
+                launcher,
+                size,
+                relay,
+                keep_going=keep_going,
+                grace=grace,
+                restarts=Restarts(restarts, lambda: _execute(command)),
+                announce=lambda text: relay.announce(_line(text)),
+            )
+            status = _supervise(supervisor, command)
         except (OSError, RuntimeError) as error:  # Out of descriptors, processes or threads.
             _say(f"cannot start {size} ranks: {error}")
         except BaseException:
@@ -81,14 +90,10 @@ def _suspend(supervisor: int) -> None:
     processes.signal_group(supervisor, signal.SIGCONT)
 
 
-def _supervise(supervisor: Supervisor, command: Sequence[str], keep_going: bool) -> int:
-    def announce(failure: Failure) -> None:
-        if keep_going:
-            _say(f"rank {failure.rank} {processes.describe_status(failure.status)}; keeping going")
-
+def _supervise(supervisor: Supervisor, command: Sequence[str]) -> int:
     if supervisor.start() is not None:
         _execute(command)
-    supervisor.watch(announce)
+    supervisor.watch()
     if supervisor.failures:
         first = first_of(supervisor.failures)
         _say(f"rank {first.rank} failed first: it {processes.describe_status(first.status)}")
@@ -106,4 +111,8 @@ def _execute(command: Sequence[str]) -> NoReturn:
 
 def _say(text: str) -> None:
     with contextlib.suppress(OSError):
-        os.write(2, os.fsencode(f"tensorwire run: {text}\n"))
+        os.write(2, _line(text))
+
+
+def _line(text: str) -> bytes:
+    return os.fsencode(f"tensorwire run: {text}\n")
