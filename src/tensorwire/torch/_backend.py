@@ -8,8 +8,10 @@ import torch
 import torch.distributed as dist
 
 import tensorwire as tw
-from tensorwire.torch import _kernels, _mixed, _patches
+from tensorwire import lowlevel
+from tensorwire.torch import _kernels, _mixed, _patches, _shrinking
 from tensorwire.torch._group import NAME, Group, Identity, join
+from tensorwire.torch._job import Job
 
 _HASHED_NAME = re.compile("[0-9a-f]{40}")
 
@@ -19,6 +21,7 @@ def register() -> None:
     devices = ["cpu", "cuda"] if torch.cuda.device_count() else ["cpu"]
     dist.Backend.register_backend(NAME, _create_group, extended_api=True, devices=devices)
     _patches.apply()
+    _shrinking.apply()
 
 
 def _create_group(options: Any, backend_options: Any) -> Group:
@@ -33,17 +36,21 @@ def _create_group(options: Any, backend_options: Any) -> Group:
     timeout, members = options.timeout.total_seconds(), options.global_ranks_in_group
     identity = Identity(options.group_id, options.store, timeout, ours, members)
     if len(ours) == len(backends):
-        return Group(_join(options), identity)
+        comm, job = _join(options)
+        return Group(comm, identity, job)
     others = _mixed.other_groups(caller["pg"], backends, options, backend_options)
-    return _mixed.MixedGroup(_join(options), identity, others)
+    comm, job = _join(options)
+    return _mixed.MixedGroup(comm, identity, job, others)
 
 
-def _join(options: Any) -> tw.Communicator:
+def _join(options: Any) -> tuple[tw.Communicator, Job | None]:
     world = dist.group.WORLD
     name = f"torch-{options.group_id}"
     if isinstance(world, Group) and options.global_ranks_in_group:
         # The name of a group that only its members make depends on what other groups each is in.
         name = "torch" if _HASHED_NAME.fullmatch(options.group_id) else name
-        return world._comm.group(options.global_ranks_in_group, name)
+        return world._comm.group(options.global_ranks_in_group, name), None
     timeout = options.timeout.total_seconds()
-    return join(options.store, options.group_rank, options.group_size, name, timeout)
+    job = Job(join(options.store, options.group_rank, options.group_size, name, timeout))
+    # Calls go through a duplicate, so that shrinking can close that and keep the links.
+    return lowlevel.duplicate(job.comm, "torch"), job

@@ -23,6 +23,7 @@ from tensorwire.torch import _boxed_ops, _kernels, _operators
 from tensorwire.torch._backend_object import BackendObject
 from tensorwire.torch._calls import CALLS
 from tensorwire.torch._group import Group, Identity, join
+from tensorwire.torch._job import Job
 from tensorwire.torch._mixed import device_type
 
 RECONFIGURED = "in a group that can be reconfigured"
@@ -115,7 +116,8 @@ def _build(
     timeout = options._timeout if options else timeout or dist.constants.default_pg_timeout
     limit = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
     comm = join(store, int(rank), int(size), "torch-gloo", limit)
-    group = Group(comm, Identity(options.group_name if options else "", store, limit, _DEVICES))
+    identity = Identity(options.group_name if options else "", store, limit, _DEVICES)
+    group = Group(comm, identity, Job(comm))
     group._options = options
     group._stand_in_for("gloo")
     close_when_dropped(comm, group)

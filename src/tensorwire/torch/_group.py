@@ -22,6 +22,7 @@ from tensorwire.torch._arguments import seconds
 from tensorwire.torch._backend_object import BackendObject
 from tensorwire.torch._calls import CALLS
 from tensorwire.torch._dynamo import opaque
+from tensorwire.torch._job import Job, close
 from tensorwire.torch._methods import group_method, run_in_full
 from tensorwire.torch._monitored_barrier import MonitoredBarrier
 from tensorwire.torch._profiling import profiled
@@ -54,11 +55,12 @@ class Group(dist.ProcessGroup):
     use_pg_for_symm_mem_rendezvous = False
     supports_abort_hooks = supports_reconfigure = supports_window = False
 
-    def __init__(self, comm: tw.Communicator, identity: Identity) -> None:
+    def __init__(self, comm: tw.Communicator, identity: Identity, job: Job | None = None) -> None:
+        """`job` is closed with this group. `comm` is its communicator, or a group of that."""
         super().__init__(comm.rank, comm.size)  # type: ignore[call-arg]
         lowlevel.set_fit(comm, Fit.AT_MOST if TORCH_LENIENT.read() else Fit.SAME_COUNT, True)
         lowlevel.set_version_bumps(comm, True, False)
-        self._comm = comm
+        self._comm, self._job = comm, job
         self._runner = Runner(comm, identity.timeout)
         self._rank, self._size = comm.rank, comm.size
         self._identity = identity
@@ -136,12 +138,13 @@ class Group(dist.ProcessGroup):
     def shutdown(self) -> None:
         """In a handler, as after a failed `with` block, the peers may never take what is left."""
         is_handling = lowlevel.is_failure(sys.exception())
-        for comm in (*self._monitor.communicators, self._comm):
-            lowlevel.close_after_failure(comm) if is_handling else comm.close()
+        for comm in self._monitor.communicators:
+            close(comm, is_handling)
+        self._job.close(is_handling) if self._job else close(self._comm, is_handling)
 
     def abort(self) -> None:
-        for comm in (self._comm, *self._monitor.communicators):
-            comm.abort()
+        for one in (self._job or self._comm, *self._monitor.communicators):
+            one.abort()
 
     def split_group(
         self,
@@ -185,12 +188,14 @@ class Group(dist.ProcessGroup):
     def _merged(self, store: Store, rank: int, size: int, timeout: timedelta, name: str) -> "Group":
         limit = seconds(timeout) or self._runner.timeout
         comm = join(store, rank, size, "torch-merged", limit)
-        group = self._derived(comm, Identity(name, store, limit, self._identity.devices))
+        group = self._derived(comm, Identity(name, store, limit, self._identity.devices), Job(comm))
         lowlevel.close_when_dropped(comm, group)
         return group
 
-    def _derived(self, comm: tw.Communicator, identity: Identity) -> "Group":
-        group = Group(comm, identity)
+    def _derived(
+        self, comm: tw.Communicator, identity: Identity, job: Job | None = None
+    ) -> "Group":
+        group = Group(comm, identity, job)
         if self._backend_name != NAME:
             group._stand_in_for(self._backend_name)
         return group

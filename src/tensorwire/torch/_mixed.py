@@ -12,6 +12,7 @@ import tensorwire as tw
 from tensorwire.torch._calls import CALLS
 from tensorwire.torch._dynamo import opaque
 from tensorwire.torch._group import NAME, Group, Identity
+from tensorwire.torch._job import Job
 
 
 def other_groups(
@@ -75,9 +76,13 @@ class MixedGroup(Group):
     """
 
     def __init__(
-        self, comm: tw.Communicator, identity: Identity, others: dict[str, dist.ProcessGroup]
+        self,
+        comm: tw.Communicator,
+        identity: Identity,
+        job: Job | None,
+        others: dict[str, dist.ProcessGroup],
     ) -> None:
-        super().__init__(comm, identity)
+        super().__init__(comm, identity, job)
         self._others = others
         for device, group in others.items():
             if type(group) is dist.ProcessGroup:

@@ -23,12 +23,15 @@ class MonitoredBarrier:
         # Each barrier has its own tag, so a report that came too late counts for no other.
         self._tags = count()
 
-    def pass_through(self, timeout: float, patience: float, progress: Progress) -> None:
-        """Rank 0 waits for `timeout` seconds. The others also give it `patience` to arrive."""
+    def communicator(self) -> tw.Communicator:
         if not self.communicators:
             everyone = range(self._parent.size)
             self.communicators.append(self._parent.group(everyone, "monitored_barrier"))
-        [comm] = self.communicators
+        return self.communicators[0]
+
+    def pass_through(self, timeout: float, patience: float, progress: Progress) -> None:
+        """Rank 0 waits for `timeout` seconds. The others also give it `patience` to arrive."""
+        comm = self.communicator()
         if comm.rank == 0:
             missing = _roll_call(comm, next(self._tags), timeout, progress)
         else:

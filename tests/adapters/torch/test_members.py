@@ -23,6 +23,8 @@ EXEMPT = {
     "_wait_for_pending_works": "gloo has no completion hooks",
     "merge_remote_group": "test_groups.py has it",
     "split_group": "test_groups.py has it",
+    "shrink": "gloo cannot, and test_shrinking.py has ours",
+    "supports_shrinking": "likewise",
     "unbox": "`boxed` covers it",
     "name": "ours says tensorwire",
     "supports_splitting": "torch would pass ours to NCCL",
@@ -88,7 +90,6 @@ def try_plain_members(place):
     of_backend = {
         **dict.fromkeys(["supports_tensor_alloc", "eager_connect_single_device"], (CPU,)),
         "setUsePgForSymmMemRendezvous": [False],
-        "shrink": [[1]],
         "_set_group_uid": ["1"],
         "split": [dist.HashStore(), [place.rank], dist.new_group()._get_backend(CPU).options],
         "merge": [dist.HashStore(), dist.new_group()._get_backend(CPU).options, 0, 1],
