@@ -24,7 +24,7 @@ uint64_t give_back(Protocol& protocol, Operation& receive) {
 
 Message* message_of(Protocol& protocol, Request& request) {
   const Operation& receive = request.operation();
-  if (receive.group->state != Group::State::kOpen) return nullptr;
+  if (!receive.group->receives()) return nullptr;
   return protocol.inbox.matcher().find_returned(receive.matched, request.state.given_back);
 }
 
@@ -55,8 +55,7 @@ void abandon(Request& request) {
   state.given_back = request.endpoint().engine().with_protocol([&](Protocol& protocol) {
     protocol.withdraw(operation, Outcome::kCancelled);
     operation.unwanted = !operation.allocates();
-    const bool open = operation.group->state == Group::State::kOpen;
-    return gives_back && open ? give_back(protocol, operation) : 0;
+    return gives_back && operation.group->receives() ? give_back(protocol, operation) : 0;
   });
   if (state.given_back == 0) return;
   // Without memory it can still take the message back, though not after a close.

@@ -47,8 +47,10 @@ nb::object join(Endpoint::State& state, nb::handle arguments) {
   state.placement = arguments[5];
   // At exit no new thread can get the GIL.
   if (state.is_world && Py_IsInitialized() != 0) state.reaper = std::make_unique<Reaper>(engine);
-  state.group =
-      engine->with_protocol([&](Protocol& protocol) { return protocol.join(context, members); });
+  engine->with_protocol([&](Protocol& protocol) {
+    state.group = protocol.join(context, members);
+    if (state.is_world && !state.group->is_star()) protocol.adopt_membership(state.group);
+  });
   state.rank = state.group->rank_of(engine->rank());
   state.engine = std::move(engine);
   return nb::none();
@@ -80,15 +82,16 @@ void prepare_to_close(Endpoint& self) {
 }
 
 nb::object close(Endpoint& self, const Call& call) {
-  const auto [timeout] = bind(call, {"_close", 1, 1}, {"timeout"});
+  const auto [timeout, alone] = bind(call, {"_close", 1, 2}, {"timeout", "alone"});
   Engine& engine = self.engine();
-  Group* group = self.state.is_world ? nullptr : &self.group();
+  Group* group = self.state.is_world && alone != Py_True ? nullptr : &self.group();
   Blocked blocked(engine, timeout_ns_of(timeout, self.state.timeout_ns));
   prepare_to_close(self);
   engine.with_protocol([&](Protocol& protocol) { protocol.begin_close(group); });
   blocked.until([&] { return engine.is_drained(group); }, true);
   const Engine::Undelivered undelivered = without_gil([&] { return engine.end_close(group); });
-  if (const std::unique_ptr<Reaper> reaper = std::move(self.state.reaper)) reaper->stop();
+  const std::unique_ptr<Reaper> reaper = group == nullptr ? std::move(self.state.reaper) : nullptr;
+  if (reaper) reaper->stop();
   reap(engine);
   blocked.pass_on_interrupt();
   nb::list sends = new_list();
@@ -130,6 +133,11 @@ nb::object is_closed(Endpoint& self, const Call& /*call*/) {
       [&](Protocol&) { return self.group().state != Group::State::kOpen; }));
 }
 
+nb::object is_replaced(Endpoint& self, const Call& /*call*/) {
+  return nb::bool_(self.engine().with_protocol(
+      [&](Protocol&) { return self.group().state == Group::State::kReplaced; }));
+}
+
 PyObject* rank(PyObject* self, void* /*closure*/) { return PyLong_FromLong(state_of(self).rank); }
 
 PyObject* size(PyObject* self, void* /*closure*/) {
@@ -138,6 +146,10 @@ PyObject* size(PyObject* self, void* /*closure*/) {
 
 PyObject* is_star(PyObject* self, void* /*closure*/) {
   return PyBool_FromLong(state_of(self).group && state_of(self).group->is_star() ? 1 : 0);
+}
+
+PyObject* is_world(PyObject* self, void* /*closure*/) {
+  return PyBool_FromLong(state_of(self).is_world ? 1 : 0);
 }
 
 PyObject* placement(PyObject* self, void* /*closure*/) {
@@ -157,6 +169,7 @@ PyGetSetDef attributes[] = {
     {"rank", rank, nullptr, "This member's number, from 0.", nullptr},
     {"size", size, nullptr, "The number of members, lost ones included.", nullptr},
     {"_is_star", is_star, nullptr, nullptr, nullptr},
+    {"_is_world", is_world, nullptr, nullptr, nullptr},
     {"_placement", placement, nullptr, nullptr, nullptr},
     {"timeout", timeout, assign_timeout,
      "Seconds that a blocking call waits unless it is given its own, or None for no limit.\n\n"
@@ -169,14 +182,15 @@ PyGetSetDef attributes[] = {
 
 void add_endpoint_type(nb::module_& module) {
   static std::vector<PyMethodDef> methods{
-      define<close>("_close($self, timeout)"),
+      define<close>("_close($self, timeout, alone=False)"),
       define<set_fit>("_set_fit($self, rule, discard_misfits)"),
       define<set_version_bumps>("_set_version_bumps($self, receives, collectives)"),
       define<is_closed>("_is_closed($self)"),
+      define<is_replaced>("_is_replaced($self)"),
       define<stop_receiving>("_stop_receiving($self)"),
       define<membership>("_membership($self)")};
-  for (const auto& more :
-       {message_methods(), collective_methods(), inspection_methods(), star_methods()}) {
+  for (const auto& more : {message_methods(), collective_methods(), inspection_methods(),
+                           star_methods(), regroup_methods()}) {
     methods.insert(methods.end(), more.begin(), more.end());
   }
   methods.emplace_back();

@@ -14,7 +14,8 @@ struct Endpoint {
     std::shared_ptr<Group> group;
     std::unique_ptr<Reaper> reaper;  // of the world, until it closes
     nb::object placement;            // the same object for groups whose plans are the same
-    int rank = 0;                    // in the group
+    nb::object regroup_plan;
+    int rank = 0;  // in the group
     bool is_world = false;
     int64_t timeout_ns = kNever;
     double timeout_seconds = 0;  // as it was given, or infinite
@@ -58,6 +59,7 @@ std::vector<PyMethodDef> message_methods();
 std::vector<PyMethodDef> collective_methods();
 std::vector<PyMethodDef> inspection_methods();
 std::vector<PyMethodDef> star_methods();
+std::vector<PyMethodDef> regroup_methods();
 
 void add_endpoint_type(nb::module_& module);
 void add_inspection_types(nb::module_& module);

@@ -190,8 +190,11 @@ nb::object probe(Endpoint& self, const Call& call) {
   reap(self.engine());
   if (look.outcome == Outcome::kDone) return status_of(look);
   // Only a probe that would wait needs the rank.
-  if (!look.finished() || (look.outcome == Outcome::kPeerLost && timeout_ns == 0))
+  const auto receives = [&](Protocol&) { return self.group().receives(); };
+  if (!look.finished() || (timeout_ns == 0 && (look.outcome == Outcome::kPeerLost ||
+                                               self.engine().with_protocol(receives)))) {
     return nb::none();
+  }
   raise_failure(self, look, timeout_ns);
 }
 

@@ -51,6 +51,31 @@ void become_client(Engine& engine, size_t max_message_bytes) {
   engine.with_protocol([&](Protocol& protocol) { protocol.make_star(star); });
 }
 
+void begin_after(Engine& engine, uint64_t regroups) {
+  engine.with_protocol([&](Protocol& protocol) { protocol.peers.regrouping.finished = regroups; });
+}
+
+void want_regroup(Engine& engine, bool is_wanted) {
+  engine.with_protocol(
+      [&](Protocol& protocol) { protocol.peers.regrouping.is_wanted = is_wanted; });
+}
+
+void end_regroup(Engine& engine, bool has_passed) {
+  engine.with_protocol([&](Protocol& protocol) {
+    has_passed ? protocol.pass_regroup(true) : protocol.end_regroup();
+  });
+}
+
+std::vector<int> lost_peers(Engine& engine) {
+  std::vector<int> lost;
+  engine.with_protocol([&](const Protocol& protocol) {
+    for (const Peer& peer : protocol.peers.entries) {
+      if (peer.rank >= 0 && peer.gone()) lost.push_back(peer.rank);
+    }
+  });
+  return lost;
+}
+
 void add_engine(nb::module_& module) {
   nb::class_<Engine>(module, "Engine")
       .def(nb::new_([](int rank, int size, size_t budget_bytes, size_t recycle_limit_bytes) {
@@ -63,7 +88,15 @@ void add_engine(nb::module_& module) {
       .def("attach_shm", attach_shm)
       .def("attach_area", attach_area)
       .def("attach_tcp", attach_tcp, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
-      .def("start", &Engine::start_progress_thread);
+      .def("expect", &Engine::expect)
+      .def("drop", &Engine::drop)
+      .def("lost_peers", lost_peers)
+      .def("begin_after", begin_after)
+      .def("want_regroup", want_regroup)
+      .def("end_regroup", end_regroup)
+      .def("set_crowded", &Engine::set_crowded)
+      .def("start", &Engine::start_progress_thread)
+      .def("stop", [](Engine& engine) { without_gil([&] { engine.end_close(nullptr); }); });
   nb::class_<Notifier>(module, "Notifier")
       .def(nb::new_([] { return std::make_shared<Notifier>(); }))
       .def("fileno", &Notifier::fd)
@@ -78,7 +111,7 @@ void add_engine(nb::module_& module) {
     return ShmLink::create_memory(ring_bytes, cells).release();
   });
   module.def("create_area", [](size_t nbytes) {
-    return create_shared_memory("tensorwire-area", nbytes).release();
+    return create_shared_memory("tensorwire-area", area_size_for(nbytes)).release();
   });
   module.def("can_reach", [](int pid, uintptr_t address, const nb::bytes& expected) {
     return ShmLink::can_reach(pid, address, {expected.c_str(), expected.size()});

@@ -48,6 +48,7 @@ class Blocked {
   // failure withdraws the others too. All have finished when this returns.
   void until_finished(std::span<Operation* const> operations);
 
+  int64_t waited_ns() const { return now_ns() - wait_.since; }
   bool was_interrupted() const { return interrupt_.has_value(); }
   // Raises what a signal handler raised, if one did.
   void pass_on_interrupt();

@@ -35,8 +35,8 @@ Engine::~Engine() {
 
 void Engine::attach(int peer, std::unique_ptr<SocketLink> link) {
   const Guard guard(*this);
-  if (!protocol_.peers.is_server()) return links_.attach(peer, std::move(link));
   if (protocol_.is_closing()) return;
+  if (!protocol_.peers.is_server()) return links_.attach(peer, std::move(link));
   protocol_.forget_old_departures();
   links_.attach(peer, std::move(link));
   protocol_.admit(peer);
@@ -45,6 +45,25 @@ void Engine::attach(int peer, std::unique_ptr<SocketLink> link) {
 void Engine::disconnect(int client, std::string_view because) {
   const Guard guard(*this);
   links_.dismiss(client, because);
+}
+
+void Engine::expect(int peer) {
+  const Guard guard(*this);
+  if (!protocol_.peers.slots.has(peer)) protocol_.peers.add(peer);
+}
+
+void Engine::drop(int peer, std::string_view because, bool expels) {
+  const Guard guard(*this);
+  const Peer& other = protocol_.peers[peer];
+  if (other.gone() || stopped_) return;
+  if (other.link == nullptr) return protocol_.lose(peer, because, true);
+  if (expels) other.send_control(FrameType::kExpel, 0, 0);
+  links_.end(peer, because, false);
+}
+
+void Engine::set_crowded(bool crowded) {
+  const Guard guard(*this);
+  backoff_.set_crowded(crowded);
 }
 
 bool Engine::progress() {

@@ -111,6 +111,12 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void unwatch(Operation& operation, uint64_t token);
 
   void disconnect(int client, std::string_view because);
+  // A job's newcomer gets its place, and then a link unless it is dropped. It throws std::bad_alloc
+  // only before it has had any effect.
+  void expect(int peer);
+  // A member that is expelled is told, so that it does not go on alone.
+  void drop(int peer, std::string_view because, bool expels);
+  void set_crowded(bool crowded);
 
   // Ends a staged operation whose device has failed.
   void fail(Staging& staging, std::string_view reason);

@@ -34,6 +34,10 @@ enum class FrameType : uint32_t {
   // From a server.
   kAdmit,    // it knows of its new client now
   kCrowded,  // `number` is 1 while it and the busy clients on its host outnumber its cores
+  // About the regroup whose call is `number`.
+  kRegroup,  // it waits there; `id` is its Stance, and the rank whose loss is the cause follows
+  kPassed,   // it has passed that call's barrier, so nothing changes
+  kExpel,    // it has agreed to go on without this rank, and hangs up
 };
 
 // How the payload of an offer travels.

@@ -15,7 +15,8 @@ struct Operation;
 // Its messages carry `context`, which is even, and its collectives `context + 1`. Frames may make
 // it before this rank does; it then has no members yet.
 struct Group {
-  enum class State : uint8_t { kOpen, kClosing, kLeft };
+  // A group that a regroup has replaced only gives out the messages that it has.
+  enum class State : uint8_t { kOpen, kReplaced, kClosing, kLeft };
 
   uint64_t context = 0;
   std::vector<int> members;
@@ -34,6 +35,7 @@ struct Group {
   std::array<Hook<Group>, 5> hooks;
   static constexpr uint64_t sequence = 0;
 
+  bool receives() const { return state <= State::kReplaced; }
   bool is_star() const { return star_size != nullptr; }
   bool takes_clients() const { return is_star() && members.size() == 1; }
   size_t size() const {

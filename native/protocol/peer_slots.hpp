@@ -32,6 +32,7 @@ class PeerSlots {
     if (peer != last_peer_) look_up(peer);
     return last_slot_;
   }
+  bool is_founder(int peer) const { return static_cast<size_t>(peer) < founders_; }
   bool has(int peer) const { return of(peer) != of_forgotten(); }
 
   void enrol(Table& table) {

@@ -6,6 +6,7 @@
 #include "protocol/frames.hpp"
 #include "protocol/group.hpp"
 #include "protocol/peer_slots.hpp"
+#include "protocol/regrouping.hpp"
 #include "protocol/star.hpp"
 
 namespace tw {
@@ -66,6 +67,7 @@ struct Peer {
   Text gone_because;
   Traffic traffic;
   size_t unjoined_groups = 0;  // that a client's frames have made
+  RegroupPart regroup;
 
   bool gone() const { return gone_order != 0; }
   void send_control(FrameType type, uint32_t id, uint64_t number, ByteView body = {}) const {
@@ -117,11 +119,35 @@ struct PeerTable {
     const auto found = groups.find(context & ~uint64_t{1});
     // An unknown group may be one to come, or one forgotten while our own sends were in their link.
     if (found == groups.end()) return left_all || sender == rank;
-    return left_all || found->second->state == Group::State::kLeft;
+    const Group::State state = found->second->state;
+    return left_all || state == Group::State::kLeft ||
+           (state == Group::State::kReplaced && context % 2 == 1);
   }
 
   bool is_gone(const Group& group, int peer) const {
     return (*this)[peer].gone() || (!group.leavers.empty() && group.has_left(peer));
+  }
+  // It has gone, or waits in a regroup that this rank has yet to call.
+  bool is_silent(const Group& group, int peer) const {
+    return is_gone(group, peer) || has_stance(peer, Stance::kSilent);
+  }
+  bool is_deaf(const Group& group, int peer) const {
+    return is_gone(group, peer) || has_stance(peer, Stance::kDeaf);
+  }
+  bool has_stance(int peer, Stance stance) const {
+    const RegroupPart& part = (*this)[peer].regroup;
+    return regrouping.is_disturbed && regrouping.stance == Stance::kNone &&
+           part.waits_in > regrouping.finished && part.stance >= stance;
+  }
+  // Whose loss to report for a peer that is silent.
+  int cause_of_silence(const Group& group, int peer) const {
+    const int lost = (*this)[peer].regroup.lost;
+    return is_gone(group, peer) || lost == rank || group.rank_of(lost) < 0 ? peer : lost;
+  }
+  std::string_view why_silent(const Group& group, int peer) const {
+    if (is_gone(group, peer)) return why_gone(peer);
+    return has_stance(peer, Stance::kSilent) ? "it has lost a rank, and waits in regroup()"
+                                             : "a rank that lost it waits in regroup()";
   }
   bool all_others_gone(const Group& group) const {
     return !group.takes_clients() && std::ranges::all_of(group.members, [&](int member) {
@@ -136,6 +162,7 @@ struct PeerTable {
   int rank;
   std::atomic<int> size;  // above every rank that it has known
   Star star;
+  Regrouping regrouping;
   bool is_crowded = false;  // as a star's server has found
   PeerSlots slots;
   PerPeer<Peer> entries;

@@ -25,8 +25,7 @@ std::shared_ptr<Group> Protocol::join(uint64_t context, std::vector<int> members
 
 void Protocol::start(Operation& operation) {
   if (operation.group->state != Group::State::kOpen) {
-    operations.begin(operation);
-    operations.finish(operation, Outcome::kClosed);
+    start_in_closed_group(operation);
   } else if (operation.kind == Kind::kCollective) {
     collectives.start(static_cast<Collective&>(operation));
   } else {
@@ -34,6 +33,16 @@ void Protocol::start(Operation& operation) {
     PointToPoint::start(operation);
     if (accepts) announce_clients();
   }
+}
+
+void Protocol::start_in_closed_group(Operation& operation) {
+  if (operation.kind == Kind::kReceive && operation.group->receives()) {
+    PointToPoint::start(operation);
+    if (Matcher::is_posted(operation)) inbox.withdraw(operation, Outcome::kClosed);
+    return;
+  }
+  operations.begin(operation);
+  operations.finish(operation, Outcome::kClosed);
 }
 
 void Protocol::withdraw(Operation& operation, Outcome outcome) {
@@ -75,7 +84,7 @@ void Protocol::on_frame(int peer, ByteView frame) {
   Reader reader(frame);
   if (type == FrameType::kPost) {
     const auto post = reader.get<PostHead>();
-    const bool is_wanted = !peers.has_left(post.context, peer);
+    const bool is_wanted = !peers.has_left(post.context | 1, peer);
     return collectives.on_post(peer, is_wanted ? group_in_frame(peer, post.context).get() : nullptr,
                                post);
   }
@@ -92,6 +101,9 @@ void Protocol::on_frame(int peer, ByteView frame) {
     case FrameType::kLeave: return on_leave(peer, head.number, reader.rest());
     case FrameType::kAdmit: return on_admit(peer);
     case FrameType::kCrowded: return on_crowded(head.number != 0);
+    case FrameType::kRegroup:
+    case FrameType::kPassed: return on_regroup(peer, head, reader.rest());
+    case FrameType::kExpel: return on_expel(peer);
     case FrameType::kRoom: return collectives.on_room();
     case FrameType::kShow:
     case FrameType::kSeen:
@@ -127,6 +139,8 @@ void Protocol::mark_gone(int peer, std::string_view because) {
   if (peers[peer].gone()) return;
   peers[peer].gone_order = ++peers.departures;
   peers[peer].gone_because = because;
+  const std::shared_ptr<Group>& job = peers.regrouping.job;
+  if (job && job->rank_of(peer) >= 0) peers.regrouping.note_loss(peer);
 }
 
 void Protocol::on_leave(int peer, uint64_t context, ByteView reason) {
@@ -151,8 +165,8 @@ void Protocol::fail_what_needs_the_gone(const Group* group) {
       collectives.resume(*operation->group);
     } else if (operation->kind == Kind::kReceive) {
       inbox.fail_if_hopeless(*operation);
-    } else if (peers.is_gone(*operation->group, peer)) {
-      operation->detail = peers.why_gone(peer);
+    } else if (peers.is_deaf(*operation->group, peer)) {
+      operation->detail = peers.why_silent(*operation->group, peer);
       outbox.withdraw(*operation, Outcome::kPeerLost);
     }
   }
@@ -210,6 +224,10 @@ void Protocol::begin_close(Group* group) {
     closing_all_ = true;
     for (const auto& [context, one] : peers.groups) shut(*one);
   }
+  withdraw_waiting_calls(group);
+}
+
+void Protocol::withdraw_waiting_calls(const Group* group) {
   operations.note_change();
   Operations pending = pending_in(group);
   // A message that a server's receive gives back must find no later one.

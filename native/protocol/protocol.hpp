@@ -57,6 +57,16 @@ class Protocol final : public LinkSink, public PointToPoint {
   bool is_too_far_behind(int client, int64_t now);
   bool is_closing() const { return closing_all_; }
 
+  // The group is a job's first membership. Its members have their links, or have gone.
+  void adopt_membership(const std::shared_ptr<Group>& job);
+  // A regroup that is not over with its barrier begins, and is followed through its news.
+  void begin_regroup();
+  RegroupNews regroup_news();
+  // It ends in one of three ways: nothing changes, it is refused, or there is a new membership.
+  void pass_regroup(bool tells_all);
+  void end_regroup();
+  void replace_membership(const std::shared_ptr<Group>& job);
+
   // The link has ended or must end. `peer_has_stopped` says that it cannot write to our memory.
   void lose(int peer, std::string_view because, bool peer_has_stopped);
   // The link has long had no memory for its next record. A blocked call cannot free any, so those
@@ -93,6 +103,8 @@ class Protocol final : public LinkSink, public PointToPoint {
   };
 
   Operations pending_in(const Group* group) const;
+  void withdraw_waiting_calls(const Group* group);
+  void start_in_closed_group(Operation& operation);
   void note_arrival(int peer, uint32_t stream, size_t nbytes);
   const std::shared_ptr<Group>& group_in_frame(int peer, uint64_t context);
   void on_leave(int peer, uint64_t context, ByteView reason);
@@ -106,10 +118,16 @@ class Protocol final : public LinkSink, public PointToPoint {
   void on_crowded(bool is_crowded);
   void note_departure(int client);
 
+  // protocol_regrouping.cpp
+  void heed(const RegroupPart& part);
+  void update_stance();
+  void on_expel(int peer);
+  void on_regroup(int peer, const Control& head, ByteView body);
+
   bool closing_all_ = false;
   SureVector<std::shared_ptr<Group>> stars_;  // of a server, closed ones too
   PerPeer<std::optional<Arrears>> arrears_;
-  SureDeque<int> departed_;  // the clients whose links have ended, until they are forgotten
+  SureDeque<int> departed_;  // former clients or members, until they are forgotten
 };
 
 }  // namespace tw

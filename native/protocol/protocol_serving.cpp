@@ -77,6 +77,7 @@ bool Protocol::is_too_far_behind(int client, int64_t now) {
 
 void Protocol::forget_old_departures() {
   for (; departed_.size() > kRememberedDepartures; departed_.pop_front()) {
+    if (peers[departed_.front()].link != nullptr) return;  // a member that is still closing
     inbox.forget(departed_.front());
     peers.forget(departed_.front());
   }

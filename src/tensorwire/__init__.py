@@ -11,7 +11,8 @@ from tensorwire import _core, stores
 from tensorwire._base.errors import ClosedError, Error, MismatchError, PeerLostError, TimeoutError
 from tensorwire._base.sentinels import ANY
 from tensorwire._comm import hooks as _hooks
-from tensorwire._comm.communicator import Communicator, init
+from tensorwire._comm.communicator import Communicator
+from tensorwire._comm.job import init, join
 from tensorwire._comm.star import ClientCommunicator, ServerCommunicator, aconnect, connect, listen
 from tensorwire._core import Request, Status, wait_all, wait_any
 from tensorwire._tools.launch.spawning import spawn
@@ -44,6 +45,7 @@ __all__ = [
     "connect",
     "empty",
     "init",
+    "join",
     "listen",
     "lowlevel",
     "spawn",

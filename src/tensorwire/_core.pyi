@@ -10,6 +10,7 @@ from typing import (
     Generic,
     NamedTuple,
     Protocol,
+    Self,
     SupportsIndex,
     TypeAlias,
     TypeVar,
@@ -206,6 +207,7 @@ class Endpoint:
     timeout: float | None
     _placement: Final[Placement]
     _is_star: Final[bool]
+    _is_world: Final[bool]
     def __init__(
         self,
         engine: Engine,
@@ -394,6 +396,7 @@ class Endpoint:
     def ireduce_scatter_into(
         self, out: _T, x: object, op: Op = "sum", *, stream: object = None
     ) -> Request[_T]: ...
+    def regroup(self, min_size: int = 1, *, timeout: Timeout = ...) -> Self: ...
     def _run(
         self,
         plan: Plan,
@@ -414,8 +417,14 @@ class Endpoint:
     def _stop_receiving(self) -> None:
         """The part of `_close` that does not wait."""
     def _untold_disagreement(self) -> str: ...
-    def _close(self, timeout: Timeout) -> tuple[list[tuple[int, int]], list[int]]:
-        """Return the (peer, tag) of each send given up, and the peers with bytes still to take."""
+    def _close(
+        self, timeout: Timeout, alone: bool = False
+    ) -> tuple[list[tuple[int, int]], list[int]]:
+        """Return the (peer, tag) of each send given up, and the peers with bytes still to take.
+
+        With `alone`, the world closes as a group would.
+        """
+    def _is_replaced(self) -> bool: ...
     def _is_closed(self) -> bool: ...
     def _membership(self) -> tuple[int, list[int]]:
         """Its context, and its members' ranks in the world. A star lists the server and itself."""
@@ -439,6 +448,17 @@ class Endpoint:
         """How many clients have links, and the bytes that wait from those that have gone."""
     def _discard_leftovers(self) -> int: ...
     def _disconnect(self, rank: int, reason: str) -> None: ...
+    def _begin_regroup(self) -> int:
+        """Tell the others that this rank waits, and return the number of the call."""
+    def _regroup_news(self, known: int) -> tuple[int, list[int], list[int], list[int], bool] | None:
+        """Wait for a message or for news past `known`, and return None if it closes.
+
+        The news is its number, the ranks that are lost, have not called, and have passed the
+        barrier, and whether this one is expelled.
+        """
+    def _absentees(self) -> list[int]: ...
+    def _replace_membership(self) -> None:
+        """End the regroup with this group as the job, and finish all others."""
 
 ADMISSION_CONTEXT: int
 
@@ -469,7 +489,19 @@ class Engine:
         self, peer: int, socket: int, host_timeout: float, unsent: bytes, tls: TlsSession | None, /
     ) -> None:
         """Take over the descriptor and the session. `unsent` goes out first, as it is."""
+    def expect(self, peer: int, /) -> None:
+        """Make room for a newcomer, which is then attached or dropped."""
+    def drop(self, peer: int, because: str, expels: bool, /) -> None: ...
+    def lost_peers(self) -> list[int]: ...
+    def begin_after(self, regroups: int, /) -> None: ...
+    def want_regroup(self, is_wanted: bool, /) -> None:
+        """While it is wanted, a regroup is more than a barrier."""
+    def end_regroup(self, has_passed: bool, /) -> None:
+        """With the same members, either as though the barrier had been passed, or refused."""
+    def set_crowded(self, crowded: bool, /) -> None: ...
     def start(self, crowded: bool, /) -> None: ...
+    def stop(self) -> None:
+        """For one that has no communicator to close."""
 
 def load_openssl(file: bytes, /) -> str:
     """Returns its version, or raises `RuntimeError`. The first file that loads stays."""

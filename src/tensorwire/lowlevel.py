@@ -22,8 +22,8 @@ from tensorwire._comm.collectives.arithmetic import Op
 from tensorwire._comm.collectives.methods import Collectives as _Collectives
 from tensorwire._comm.collectives.parts import Split
 from tensorwire._comm.communicator import Communicator as _Communicator
-from tensorwire._comm.communicator import init_on
 from tensorwire._comm.copying import copy_tree
+from tensorwire._comm.job import init_on
 from tensorwire._comm.observe.foreign_waits import Waiting
 from tensorwire._core import Fit
 from tensorwire._core import Request as _Request

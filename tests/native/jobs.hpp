@@ -221,7 +221,7 @@ class Areas {
 
   Areas(int size, size_t nbytes) {
     while (std::ssize(memories_) < size) {
-      memories_.push_back(create_shared_memory("tensorwire-area", nbytes));
+      memories_.push_back(create_shared_memory("tensorwire-area", area_size_for(nbytes)));
     }
   }
   void attach_to(Protocol& protocol) const {

@@ -10,7 +10,13 @@
 
 namespace tw {
 
+// One line follows the units. It holds the last regroup whose barrier the owner has passed, so that
+// the others can tell even if it dies.
+inline size_t area_size_for(size_t unit_bytes_in_all) { return unit_bytes_in_all + kCacheLine; }
 inline size_t unit_bytes_of(const Mapping& area) { return area.size() / kAreaUnits; }
+inline std::atomic_ref<uint64_t> passed_in(const Mapping& area) {
+  return std::atomic_ref(*reinterpret_cast<uint64_t*>(area.data() + area.size() - kCacheLine));
+}
 
 class Area {
  public:
@@ -27,7 +33,10 @@ class Area {
 
   void attach(Mapping memory) { memory_ = std::move(memory); }
   bool exists() const { return memory_.data() != nullptr; }
-  size_t largest_post() const { return memory_.size() / 4; }
+  size_t largest_post() const { return unit_bytes_of(memory_) * (kAreaUnits / 4); }
+  void publish_passed(uint64_t call) {
+    if (exists()) passed_in(memory_).store(call, std::memory_order_relaxed);
+  }
   char* data(uint16_t unit) const { return memory_.data() + unit * unit_bytes_of(memory_); }
 
   // At least one unit. A `hold` must follow before the lock is let go.

@@ -101,6 +101,25 @@ void Collectives::fail_after(const Collective& collective) {
         text_of(group.name_of(rank), " could not take the result of ", *collective.plan->call)});
 }
 
+void Collectives::fail_from_next(Group& group, Outcome outcome, int rank, ByteView reason) {
+  CollectiveQueue& queue = queue_of(group);
+  fail(group, {queue.next_number, outcome, rank, Text(reason)});
+  // One that was only heard of may not have reached all.
+  tell_of(group, *queue.failure);  // NOLINT(bugprone-unchecked-optional-access)
+}
+
+void Collectives::break_off(Group& group, ByteView call) {
+  const int rank = p2p_.peers.rank;
+  fail_from_next(group, Outcome::kInterrupted, rank,
+                 text_of(group.name_of(rank), " was interrupted in ", call));
+}
+
+void Collectives::fail_all(Group& group) {
+  Failure failure{0, Outcome::kClosed, p2p_.peers.rank,
+                  Text("regroup() has replaced the communicator"), true};
+  fail(group, std::move(failure));
+}
+
 void Collectives::tell(const Group& group, int peer, FrameType type, const CollectiveHead& about,
                        ByteView text) {
   if (peer == p2p_.peers.rank || p2p_.peers.is_gone(group, peer)) return;
@@ -121,6 +140,11 @@ void Collectives::tell_of(const Group& group, Failure& failure) {
 void Collectives::fail(Group& group, Failure failure, bool tell_others) {
   CollectiveQueue& queue = queue_of(group);
   resume(group);
+  if (group.state == Group::State::kOpen && !group.members.empty()) {
+    Regrouping& regrouping = p2p_.peers.regrouping;
+    regrouping.is_disturbed = true;
+    if (failure.outcome == Outcome::kPeerLost) regrouping.note_loss(failure.rank);
+  }
   if (queue.failure && queue.failure->from_number <= failure.from_number) return;
   if (tell_others) tell_of(group, failure);
   if (queue.inquiry && queue.inquiry->failure.from_number >= failure.from_number) {
@@ -184,8 +208,9 @@ void Collectives::on_frame(int peer, FrameType type, Group& group, const Collect
 
 void Collectives::on_abort(Group& group, const CollectiveHead& about, ByteView reason) {
   auto outcome = static_cast<Outcome>(about.outcome);
-  require(outcome > Outcome::kDone && outcome <= Outcome::kNoMemory && about.rank >= 0 &&
-              about.rank < p2p_.peers.size,
+  // It may name a newcomer that this rank has yet to hear of.
+  const bool may_exist = about.rank < p2p_.peers.size || p2p_.peers.star.end == Star::End::kNone;
+  require(outcome > Outcome::kDone && outcome <= Outcome::kNoMemory && about.rank >= 0 && may_exist,
           "an abort makes no sense");
   if (outcome == Outcome::kClosed) outcome = Outcome::kPeerLost;
   if (outcome == Outcome::kNoMemory) outcome = Outcome::kInterrupted;
@@ -211,9 +236,9 @@ void Collectives::fail_from(Group& group, const PlanRun::Fault& fault) {
   Failure failure{collective.number, fault.outcome, p2p_.peers.rank, {}};
   const Text us = group.name_of(failure.rank);
   if (failure.outcome == Outcome::kPeerLost) {
-    failure.rank = first_lost(group, fault.peer);
+    failure.rank = first_lost(group, p2p_.peers.cause_of_silence(group, fault.peer));
     failure.reason = text_of(group.name_of(failure.rank), " was lost in ", call, ": ",
-                             p2p_.peers.why_gone(failure.rank));
+                             p2p_.peers.why_silent(group, failure.rank));
   } else if (failure.outcome == Outcome::kMismatch) {
     failure.reason = text_of("in ", call, ", from ", group.name_of(fault.peer), " to ", us, ": ",
                              Misfit::unpack(fault.misfit).text);

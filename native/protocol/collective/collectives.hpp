@@ -93,6 +93,12 @@ class Collectives {
   // taken for the other members' next one, so all later ones fail.
   void fail_after(const Collective& collective);
 
+  // The collectives that this rank has not yet called fail, on all members.
+  void fail_from_next(Group& group, Outcome outcome, int rank, ByteView reason);
+  void break_off(Group& group, ByteView call);
+  // So do those that are running, since a regroup has replaced the group.
+  void fail_all(Group& group);
+
   // Something has changed that the group's collective, if it has one, may have been waiting for.
   void resume(Group& group);
 

@@ -118,6 +118,7 @@ class PlanRun {
   LocalPeer* swap_partner() const;
   bool matters_for_room(const Area::Hold& hold) const;
   bool is_our_loan(const Area::Hold& hold) const;
+  bool hold_up_for_loans();
   bool await_loans();
   void receive(const PlanStep& step);
   void start_message(const PlanStep& step, size_t repeat);

@@ -19,7 +19,7 @@ bool PlanRun::send(std::span<const PlanStep> steps) {
   for (const PlanStep& step : steps) {
     const int peer = world_rank(step);
     if (!posts_.reaches(peer)) continue;
-    if (p2p_.peers.is_gone(group_, peer)) return fail(Outcome::kPeerLost, peer);
+    if (p2p_.peers.is_silent(group_, peer)) return fail(Outcome::kPeerLost, peer);
     readers.push_back(peer);
   }
   bool posted = false;
@@ -110,10 +110,19 @@ bool PlanRun::is_our_loan(const Area::Hold& hold) const {
   return hold.context == group_.context && hold.is_lent;
 }
 
+bool PlanRun::hold_up_for_loans() {
+  for (const Area::Hold& hold : posts_.area.holds()) {
+    if (is_our_loan(hold) && p2p_.peers.has_stance(hold.reader, Stance::kSilent)) {
+      return fail(Outcome::kPeerLost, hold.reader);
+    }
+  }
+  return hold_up(Holdup::kLoans);
+}
+
 bool PlanRun::await_loans() {
   const auto matters = [&](const Area::Hold& hold) { return is_our_loan(hold); };
   while (has_lent_) {
-    if (posts_.area.await(matters)) return hold_up(Holdup::kLoans);
+    if (posts_.area.await(matters)) return hold_up_for_loans();
     has_lent_ = std::ranges::any_of(posts_.area.holds(), matters);
   }
   return true;
@@ -230,7 +239,7 @@ bool PlanRun::take_posts() {
     takes_[kept++] = one;
     if (first != nullptr && sent_for(first->head.tag, collective_.number)) {
       hold_up(Holdup::kStray);
-    } else if (holdup_ == Holdup::kNone && p2p_.peers.is_gone(group_, one.peer)) {
+    } else if (holdup_ == Holdup::kNone && p2p_.peers.is_silent(group_, one.peer)) {
       fail(Outcome::kPeerLost, one.peer);
     }
   }

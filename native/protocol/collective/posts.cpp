@@ -12,7 +12,7 @@ using Place = PostHead::Place;
 }  // namespace
 
 void Posts::attach_area(int peer, Mapping memory) {
-  require(memory.size() > 0 && memory.size() % (kAreaUnits * kCacheLine) == 0,
+  require(memory.size() > kCacheLine && memory.size() % (kAreaUnits * kCacheLine) == kCacheLine,
           "an area has the wrong size");
   madvise(memory.data(), memory.size(), MADV_DONTFORK);
   other(peer).data = memory.data();

@@ -46,6 +46,11 @@ class Posts {
   void attach_area(int peer, Mapping memory);
   // Once every link has ended, and no post is open.
   void detach_areas();
+  // Once no collective that has the peer can run.
+  void detach_area(int peer) { other(peer) = {.area = {}, .is_trusted = false}; }
+  uint64_t passed_by(int peer) const {
+    return reaches(peer) ? passed_in(other(peer).area).load(std::memory_order_relaxed) : 0;
+  }
   bool reaches(int peer) const { return other(peer).data != nullptr; }
   // Rounds are numbered across collectives.
   uint64_t next_round() { return ++rounds_; }

@@ -77,15 +77,18 @@ bool Inbox::is_hopeless(Operation& receive) const {
   const Group& group = *receive.group;
   int lost = receive.address.peer;
   if (lost != kAny) {
-    if (!peers_.is_gone(group, lost)) return false;
+    if (!peers_.is_silent(group, lost)) return false;
   } else {
-    if (group.members.size() == 1 || !peers_.all_others_gone(group)) return false;
+    const auto may_send = [&](int one) {
+      return one != peers_.rank && !peers_.is_silent(group, one);
+    };
+    if (group.members.size() == 1 || std::ranges::any_of(group.members, may_send)) return false;
     lost = std::ranges::max(group.members, {}, [&](int member) {
       return std::pair(member != peers_.rank, peers_[member].gone_order);
     });
   }
-  receive.matched.peer = lost;
-  receive.detail = peers_.why_gone(lost);
+  receive.matched.peer = peers_.cause_of_silence(group, lost);
+  receive.detail = peers_.why_silent(group, receive.matched.peer);
   return true;
 }
 
@@ -94,7 +97,7 @@ void Inbox::fail_if_hopeless(Operation& receive) {
 }
 
 Outcome Inbox::probe(Operation& look) {
-  if (look.group->state != Group::State::kOpen) return Outcome::kClosed;
+  if (!look.group->receives()) return Outcome::kClosed;
   while (Message* message = next_for(look.address)) {
     if (!is_withdrawn(*message)) {
       note_match(look, message->address, view(message->description), message->nbytes);
@@ -102,7 +105,8 @@ Outcome Inbox::probe(Operation& look) {
     }
     drop(*message);
   }
-  return is_hopeless(look) ? Outcome::kPeerLost : Outcome::kPending;
+  if (is_hopeless(look)) return Outcome::kPeerLost;
+  return look.group->state == Group::State::kOpen ? Outcome::kPending : Outcome::kClosed;
 }
 
 void Inbox::put_back(std::unique_ptr<Message> message) {
@@ -396,18 +400,22 @@ void Inbox::release(Message& message) {
   intake_.remove(message);
 }
 
+void Inbox::arrive_unwanted(Message& message) {
+  unlist(message);
+  arrive(message);
+}
+
 void Inbox::drop_unwanted(const Group* group) {
-  const auto discard = [&](Message& message) {
-    unlist(message);
-    arrive(message);
-  };
   if (group == nullptr) {
-    for (Message* message : matcher_.unexpected()) discard(*message);
+    for (Message* message : matcher_.unexpected()) arrive_unwanted(*message);
     return;
   }
-  for (const uint64_t context : {group->context, group->context + 1}) {
-    while (Message* message = matcher_.first_message(anything_in(context))) discard(*message);
-  }
+  drop_unwanted_in(group->context);
+  drop_unwanted_in(group->context + 1);
+}
+
+void Inbox::drop_unwanted_in(uint64_t context) {
+  while (Message* message = matcher_.first_message(anything_in(context))) arrive_unwanted(*message);
 }
 
 }  // namespace tw

@@ -55,6 +55,8 @@ class Inbox {
     const std::optional<Offers::Entry> cheapest = offers_.after();
     return (cheapest && flow_control_.affords(cheapest->first)) || flow_control_.can_cover();
   }
+  // Whether offers wait, none of which it can take in.
+  bool is_full() const { return offers_.after() && !can_take_in(); }
 
   // For a server: before any message has come, and whenever it `has_arrivals`. The last returns
   // when to call again, or kNever.
@@ -81,6 +83,7 @@ class Inbox {
   void lose(int peer, Outcome outcome, bool peer_has_stopped);
   // Drops what waits for a group that this rank has left, or with null for all of them.
   void drop_unwanted(const Group* group);
+  void drop_unwanted_in(uint64_t context);
 
   Fetcher& fetcher() { return fetcher_; }
   const Matcher& matcher() const { return matcher_; }
@@ -108,6 +111,7 @@ class Inbox {
   bool deliver_inline(const Address& from, ByteView description, ByteView payload);
   void read_transfer(Reader& reader, Message& message, bool offered);
   void arrive(Message& message);
+  void arrive_unwanted(Message& message);
   Pairing pair(Operation& receive, Message& message);
   bool is_hopeless(Operation& receive) const;
   bool commit(Message& message);

@@ -21,10 +21,10 @@ struct PointToPoint {
     if (receives) {
       operations.begin(operation);
       inbox.post(operation);
-    } else if (peers.is_gone(*operation.group, peer)) {
+    } else if (peers.is_deaf(*operation.group, peer)) {
       operations.begin(operation);
       operation.matched.peer = peer;
-      operation.detail = peers.why_gone(peer);
+      operation.detail = peers.why_silent(*operation.group, peer);
       operations.finish(operation, Outcome::kPeerLost);
     } else {
       outbox.start(operation);

@@ -22,15 +22,11 @@ from tensorwire._bootstrap.net.connection import Connection
 from tensorwire._bootstrap.net.loop import DeadlineError
 from tensorwire._bootstrap.net.sockets import out_of_descriptors
 from tensorwire._bootstrap.role import JoinConfig, JoinRole
-from tensorwire._bootstrap.secret import secret_for
 from tensorwire._bootstrap.store_worker import StoreWorker
-from tensorwire.stores._urls import open_url
-from tensorwire.stores._wrappers import as_store
+from tensorwire._bootstrap.venue import Venue, check_options, named_store
 
-PROTOCOL_VERSION = 4
+PROTOCOL_VERSION = 5
 """Raise it with any change to what ranks say to each other, here or in the native core."""
-
-_NAME_LIMIT = 1024
 
 
 @dataclass
@@ -46,6 +42,10 @@ class Mesh:
     """Each rank's process id, as it knows it."""
     hosts: list[int]
     """For each rank, the lowest rank on its host."""
+    ids: list[str]
+    """Those of the ranks' addresses."""
+    published: str = ""
+    """The secret that rank 0 put in the store, if any."""
     connections: dict[int, Connection] = field(default_factory=dict)
     """Those that the sockets belong to. An encrypted socket is of no use without its own."""
 
@@ -65,10 +65,11 @@ def join(
     timeout: float | None,
     transport: str,
     interface: str | None = None,
+    elastic: bool = False,
 ) -> Mesh:
     """`interface` is an adapter's choice of interfaces or addresses. Our setting overrules it."""
     deadline = Deadline(timeout)
-    _check_options(name, transport)
+    check_options(name, transport)
     rank = None if rank is None else checked_integer("rank", rank)
     size = None if size is None else checked_integer("size", size, 1)
     rank, size = launchers.identify(rank, size, store)
@@ -77,24 +78,27 @@ def join(
         if size > LARGEST_SIZE:
             raise needs.shortage()
         try:
-            given = None if store is None or isinstance(store, str) else as_store(store)
-            opened = open_url(store, may_serve=rank == 0) if isinstance(store, str) else None
-            interfaces = Interfaces(interface)
             if size == 1:
-                launchers.configured_store(may_serve=False)  # A malformed setting is still wrong.
-                return Mesh(0, 1, os.urandom(16).hex(), {}, needs, {}, [0])
-            chosen = given or opened or launchers.find_store(rank, name)
-            interfaces.store_host = chosen.host
-            master_port = launchers.master_if_valid()[1]
-            interfaces.reserved_ports = {getattr(chosen, "port", None), master_port}
-            secret = secret_for(chosen, size)
-            config = JoinConfig(rank, size, name, transport, PROTOCOL_VERSION, secret, needs)
-            worker = StoreWorker(chosen, name, close_store=given is None)
+                # It needs none of these, but a malformed one is still wrong.
+                named_store(store, may_serve=True)
+                Interfaces(interface)
+                launchers.configured_store(may_serve=False)
+                return alone()
+            venue = Venue.find(store, name, transport, interface, size=size, may_serve=rank == 0)
+            config = JoinConfig(
+                rank, size, name, transport, PROTOCOL_VERSION, venue.secret, needs, elastic
+            )
+            worker = StoreWorker(venue.store, name, close_store=venue.owns_store)
         except OSError as error:
             if out_of_descriptors(error):
                 raise needs.shortage() from None
             raise
-        return _meet(config, worker, interfaces, deadline)
+        return _meet(config, worker, venue.interfaces, deadline)
+
+
+def alone() -> Mesh:
+    job = os.urandom(16).hex()
+    return Mesh(0, 1, job, {}, Needs(0, 1, descriptors.in_use()), {}, [0], [job])
 
 
 def _meet(
@@ -123,6 +127,8 @@ def _meet(
             config.needs,
             role.pids,
             role.hosts,
+            role.ids,
+            role.published,
             role.connections,
         )
     except BaseException as error:
@@ -151,12 +157,3 @@ def _cause(error: BaseException, role: JoinRole, timeout: float | None) -> BaseE
             f"{config.name!r}: {role.holdup()}"
         )
     return error
-
-
-def _check_options(name: str, transport: str) -> None:
-    if not isinstance(name, str):
-        raise TypeError(f"name must be a str, not {type(name).__name__}")
-    if len(name) > _NAME_LIMIT:
-        raise ValueError(f"name has {len(name)} characters; the limit is {_NAME_LIMIT}")
-    if transport not in ("auto", "tcp"):
-        raise ValueError(f"transport must be 'auto' or 'tcp', not {transport!r}")

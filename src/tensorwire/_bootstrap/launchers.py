@@ -22,6 +22,10 @@ from tensorwire.stores._wrappers import TorchStore
 _DERIVED_PORTS = range(20000, 29000)  # Below torch's usual ports and the kernel's ephemeral ones.
 
 
+class NoStoreError(ValueError):
+    """Nothing in the environment says where to meet."""
+
+
 def _number(variable: str) -> int | None:
     if not (text := _text(variable)):
         return None
@@ -120,24 +124,24 @@ def _port_variable() -> int | None:
     return port
 
 
-def find_store(rank: int, name: str) -> Store:
-    if store := configured_store(may_serve=rank == 0):
+def find_store(name: str, *, may_serve: bool) -> Store:
+    if store := configured_store(may_serve=may_serve):
         return store
     host, port = master_if_valid()
     port = _port_variable() or port
     if _text("TORCHELASTIC_USE_AGENT_STORE").lower() == "true" and _text("MASTER_ADDR") and port:
         return _AgentStore(master()[0], port)
     if job := _job_on_one_host(host, port):
-        return LocalStore(f"tensorwire-store-{_digest(job, name).hex()}", may_serve=rank == 0)
+        return LocalStore(f"tensorwire-store-{_digest(job, name).hex()}", may_serve=may_serve)
     host = master()[0] or (slurm.first_host() if slurm.in_step() else "")
     port = _store_port(port)
     if not host or not port:
         unset = " and ".join(["MASTER_ADDR"] * (not host) + ["MASTER_PORT"] * (not port))
-        raise ValueError(
+        raise NoStoreError(
             "the ranks have no store to meet in: pass store=, or set TENSORWIRE_STORE (such as "
             f"tcp://HOST:PORT, where HOST runs rank 0), or set {unset}"
         )
-    return TCPEndpoint(host, port, may_serve=rank == 0)
+    return TCPEndpoint(host, port, may_serve=may_serve)
 
 
 def _store_port(master_port: int | None) -> int | None:

@@ -24,14 +24,13 @@ from tensorwire._bootstrap.net.loop import Task, sleep
 from tensorwire._bootstrap.net.sockets import describe
 from tensorwire._bootstrap.peer_address import BLANK, KNOCK_KEY, LEADER_KEY, PeerAddress
 from tensorwire._bootstrap.role import (
-    ElsewhereError,
     JoinConfig,
     JoinRole,
     failure_message,
     name_ranks,
-    network_address,
     raise_if_failed,
 )
+from tensorwire._bootstrap.station import ElsewhereError, network_address
 from tensorwire._bootstrap.store_worker import REFUSAL_GRACE_S, Backoff, StoreWorker
 
 _LINGER_S = 1.0  # How long a failed join stays to tell the ranks that are still on their way.
@@ -44,8 +43,7 @@ class Leader(JoinRole):
     def __init__(self, config: JoinConfig, store: StoreWorker, interfaces: Interfaces) -> None:
         super().__init__(config, store, interfaces)
         self.job = self.address.id
-        if not config.secret.is_required:
-            self.address.secret = os.urandom(32).hex()
+        self.published = self.address.secret = config.secret.to_publish()
         authenticator = Authenticator(self.address.id, *self.secrets_for(self.address))
         self.acceptor = Acceptor(
             self.loop, authenticator, self._serve, self._starve, self._disagree
@@ -68,7 +66,9 @@ class Leader(JoinRole):
             tcp=any(self._wants_tcp.values()),
         )
         await self._hear_from_all(self._addresses)
-        self._broadcast(cards=[self._addresses[rank] for rank in sorted(self._addresses)])
+        cards = [self._addresses[rank] for rank in sorted(self._addresses)]
+        self.ids = [self.job, *(card["id"] for card in cards)]
+        self._broadcast(cards=cards)
         await self._hear_from_all(self._connected)
         for rank in range(1, self.config.size):
             lowest = self._connected[rank]
@@ -238,6 +238,8 @@ class Leader(JoinRole):
             return f"rank {rank} says the size is {size}, but rank 0 says {config.size}"
         if bool(hello.get("encrypts")) != config.secret.encrypts:  # It came by a Unix socket.
             return self._disagreement(f"rank {rank}")
+        if bool(hello.get("elastic")) != config.elastic:
+            return f"rank {rank} and rank 0 differ in elastic=: pass the same on every rank"
         if not isinstance(rank, int) or not 0 <= rank < config.size:
             raise GarbledError("received a malformed rank")
         if rank == 0 or rank in self.connections:

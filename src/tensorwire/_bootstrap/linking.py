@@ -1,14 +1,16 @@
 """Turning a join's sockets into an engine with a link to every rank."""
 
 import errno
+import math
 import os
 import socket
 import struct
 import traceback
 import weakref
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from functools import reduce
+from operator import or_
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,8 +24,10 @@ from tensorwire._bootstrap.joining import Mesh
 from tensorwire._bootstrap.needs import no_thread
 from tensorwire._bootstrap.net import descriptors
 from tensorwire._bootstrap.net.connection import Connection, decode, encode
+from tensorwire._bootstrap.net.loop import READ, Loop, ready
 from tensorwire._bootstrap.net.sockets import out_of_descriptors, peer_process
 from tensorwire._bootstrap.role import failure_message, raise_if_failed
+from tensorwire._bootstrap.station import network_address
 
 # What a rank tells each local peer: where its probe lies, the probe, and its CPUs as a bit mask.
 _HELLO = struct.Struct("<Q16s512s")
@@ -57,14 +61,113 @@ def _wipe_probes() -> None:
 os.register_at_fork(after_in_child=_wipe_probes)
 
 
-@dataclass(frozen=True)
 class Links:
-    engine: _core.Engine
-    transports: list[str]
-    probes: dict[int, Probe]
-    """A peer may look for its probe after we have finished."""
-    reached: set[int]
-    """The peers whose probe we found, and whose memory we may therefore copy."""
+    """A rank's links to the other members, by their numbers in the engine."""
+
+    def __init__(
+        self, engine: _core.Engine, member: int, settings: RankSettings, hosts: dict[int, int]
+    ) -> None:
+        self.engine, self.member, self.settings = engine, member, settings
+        self.hosts = hosts
+        """Members that share a host have the same number."""
+        self.transports = {member: "self"}
+        self.reached: set[int] = set()
+        """The peers whose probe we found, and whose memory we may therefore copy."""
+        self.own_addresses: set[str] = set()
+        """Those that links to other hosts use."""
+        self._probes: dict[int, Probe] = {}  # A peer may look for its own after we have finished.
+        self._cpus = {member: _own_cpus()}  # Of those on this host; 0 if it has not said.
+        self._area: list[int] = []
+
+    def host_of(self, member: int) -> int:
+        return self.hosts.get(member, member)
+
+    def transport_of(self, member: int) -> str:
+        return self.transports.get(member, "")
+
+    def has_greeted(self, peer: int) -> bool:
+        return peer in self._probes
+
+    def close(self) -> None:
+        """No more links will be made."""
+        while self._area:
+            os.close(self._area.pop())
+
+    def abandon(self) -> None:
+        """End the links of an engine that has no communicator."""
+        self.close()
+        self.engine.stop()
+
+    def keep_only(self, members: Collection[int]) -> None:
+        for table in self.hosts, self.transports, self._probes, self._cpus:
+            for member in table.keys() - members:
+                del table[member]
+        self.reached.intersection_update(members)
+
+    def is_crowded(self, members: Iterable[int]) -> bool:
+        masks = [self._cpus[member] for member in members if member in self._cpus]
+        cpus = reduce(or_, masks).bit_count()
+        # Ranks that TCP joins on one host do not tell each other their CPUs.
+        usable = cpus + masks.count(0) * (cpus == 1)
+        return len(masks) > min(usable, os.cpu_count() or 1, cgroups.cpu_quota())
+
+    def prepare_memory(self, ranks_here: int) -> None:
+        if not self._area:
+            yama.admit_peers(self.settings, local_peers=1)
+            self._area.append(_core.create_area(_area_bytes(ranks_here)))
+            self.engine.attach_area(self.member, self._area[0])
+
+    async def attach(
+        self, peer: int, connection: Connection, ranks_here: int, deadline: float = math.inf
+    ) -> None:
+        sock = connection.socket
+        if sock.family == socket.AF_UNIX:
+            self.prepare_memory(ranks_here)
+            self._cpus[peer] = await self._attach_shm(peer, sock, max(ranks_here, 2), deadline)
+            self.transports[peer] = "shm"
+            return
+        if _is_on_this_host(sock):
+            self._cpus[peer] = 0
+        self.own_addresses.update(filter(None, [network_address(connection)]))
+        attach_tcp(self.engine, peer, connection, self.settings.host_timeout)
+        self.transports[peer] = "tcp"
+
+    async def _attach_shm(
+        self, peer: int, sock: socket.socket, ranks_here: int, deadline: float
+    ) -> int:
+        """Swap doorbells and areas, and share the older one's rings. Returns the peer's CPUs."""
+        engine, cross_memory = self.engine, self.settings.cross_memory
+        with ExitStack() as unless_attached:
+            made = []
+            if self.member < peer:
+                made.append(_core.create_link_memory(*_ring_bytes_and_cells(ranks_here)))
+                unless_attached.callback(os.close, made[0])
+            probe = self._probes[peer] = new_probe()
+            address = probe.ctypes.data if cross_memory else 0
+            hello = _HELLO.pack(address, probe.tobytes(), _own_cpus().to_bytes(512, "little"))
+            fds = [engine.doorbell, *self._area, *made]
+            answer, passed = await _swap(sock, hello, fds, deadline)
+            for fd in passed:
+                unless_attached.callback(os.close, fd)
+                os.set_inheritable(fd, False)
+            if len(answer) != _HELLO.size:
+                raise errors.PeerLostError(f"rank {peer} was lost while joining", peer)
+            address, expected, cpus = _HELLO.unpack(answer)
+            if address == _FAILED:
+                raise_if_failed(decode(cpus.rstrip(b"\0")))
+            if len(passed) + len(made) != 3:
+                raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+            # The kernel gives the id in our namespace, or 0 if the peer is outside it.
+            pid = peer_process(sock)[0]
+            if cross_memory and address != 0 and finds_probe(pid, address, expected):
+                self.reached.add(peer)
+            engine.attach_area(peer, passed[1])
+            unless_attached.pop_all()
+        os.close(passed.pop(1))
+        doorbell, memory = *passed, *made
+        pid = pid if peer in self.reached else 0
+        engine.attach_shm(peer, sock.detach(), memory, doorbell, pid, -1)
+        return int.from_bytes(cpus, "little")
 
 
 def connect(mesh: Mesh, settings: RankSettings, timeout: float | None) -> Links:
@@ -72,7 +175,7 @@ def connect(mesh: Mesh, settings: RankSettings, timeout: float | None) -> Links:
     unspoken = {peer: sock for peer, sock in mesh.sockets.items() if sock.family == socket.AF_UNIX}
     try:
         with descriptors.room_for(len(unspoken) + _ENGINE_DESCRIPTORS):
-            return _connect(mesh, settings, timeout, unspoken)
+            return Loop().run(_connect(mesh, settings, timeout, unspoken))
     except BaseException as error:
         # While the traceback holds the half-made engine, its sockets stay open and its peers wait.
         traceback.clear_frames(error.__traceback__)
@@ -92,37 +195,35 @@ def _tell_of_failure(waiting: Iterable[socket.socket], rank: int, error: BaseExc
             sock.send(_HELLO.pack(_FAILED, b"", encode(message)), socket.MSG_NOSIGNAL)
 
 
-def _connect(
+async def _connect(
     mesh: Mesh, settings: RankSettings, timeout: float | None, unspoken: _Sockets
 ) -> Links:
     """`unspoken` keeps the local peers that still wait for our hello."""
     deadline = Deadline(None if timeout is None else max(timeout, 10))
     engine = _core.Engine(mesh.rank, mesh.size, settings.budget, settings.recycle_limit)
-    transports = ["self"] * mesh.size
+    links = Links(engine, mesh.rank, settings, dict(enumerate(mesh.hosts)))
     ranks_here = 1 + sum(map(_is_on_this_host, mesh.sockets.values()))
-    cpus = _own_cpus()
-    links = Links(engine, transports, {peer: new_probe() for peer in unspoken}, set())
-    yama.admit_peers(settings, len(unspoken))
-    with ExitStack() as until_linked:
+    try:
         if unspoken:
-            area = _core.create_area(_area_bytes(ranks_here))
-            until_linked.callback(os.close, area)
-            engine.attach_area(mesh.rank, area)
+            links.prepare_memory(ranks_here)
         # Every rank takes its peers in ascending order, so these exchanges cannot deadlock.
         for peer, sock in sorted(mesh.sockets.items()):
-            if sock.family != socket.AF_UNIX:
-                transports[peer] = "tcp"
-                attach_tcp(engine, peer, mesh.connections.pop(peer), settings.host_timeout)
-                continue
-            transports[peer] = "shm"
-            sock.settimeout(1e-3 if deadline.has_passed() else deadline.left(1e-3))
-            cpus |= _attach_shm(
-                links, mesh.rank, peer, unspoken, area, ranks_here, settings.cross_memory
-            )
-    # Ranks that TCP joins on one host do not tell each other their CPUs.
-    usable = cpus.bit_count() + (ranks_here - 1 - transports.count("shm")) * (cpus.bit_count() == 1)
-    crowded = ranks_here > min(usable, os.cpu_count() or 1, cgroups.cpu_quota())
-    start(engine, mesh.rank, crowded)
+            sock.setblocking(False)
+            try:
+                await links.attach(peer, mesh.connections.pop(peer), ranks_here, deadline.end)
+            except TimeoutError as error:
+                if isinstance(error, errors.Error):
+                    raise
+                raise errors.TimeoutError(
+                    f"rank {mesh.rank} timed out waiting for rank {peer} to set up shared memory"
+                ) from None
+            finally:
+                if links.has_greeted(peer):
+                    del unspoken[peer]
+        start(engine, mesh.rank, links.is_crowded(range(mesh.size)))
+    except BaseException:
+        links.close()
+        raise
     return links
 
 
@@ -141,61 +242,16 @@ def attach_tcp(
     engine.attach_tcp(peer, descriptor, host_timeout, unsent, session)
 
 
-def _attach_shm(
-    links: Links,
-    rank: int,
-    peer: int,
-    unspoken: _Sockets,
-    area: int,
-    ranks_here: int,
-    cross_memory: bool,
-) -> int:
-    """Swap doorbells and areas, and share the lower rank's rings. Returns the peer's CPUs."""
-    engine, probe = links.engine, links.probes[peer]
-    with ExitStack() as unless_attached:
-        made = [_core.create_link_memory(*_ring_bytes_and_cells(ranks_here))] if rank < peer else []
-        for fd in made:
-            unless_attached.callback(os.close, fd)
-        address = probe.ctypes.data if cross_memory else 0
-        hello = _HELLO.pack(address, probe.tobytes(), _own_cpus().to_bytes(512, "little"))
-        sock = unspoken.pop(peer)
-        answer, passed = _swap(sock, hello, [engine.doorbell, area, *made], rank, peer)
-        for fd in passed:
-            unless_attached.callback(os.close, fd)
-            os.set_inheritable(fd, False)
-        if len(answer) != _HELLO.size:
-            raise errors.PeerLostError(f"rank {peer} was lost while joining", peer)
-        address, expected, cpus = _HELLO.unpack(answer)
-        if address == _FAILED:
-            raise_if_failed(decode(cpus.rstrip(b"\0")))
-        if len(passed) + len(made) != 3:
-            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
-        # The kernel gives the id in our namespace, or 0 if the peer is outside it.
-        pid = peer_process(sock)[0]
-        if cross_memory and address != 0 and finds_probe(pid, address, expected):
-            links.reached.add(peer)
-        engine.attach_area(peer, passed[1])
-        unless_attached.pop_all()
-    os.close(passed.pop(1))
-    doorbell, memory = *passed, *made
-    pid = pid if peer in links.reached else 0
-    engine.attach_shm(peer, sock.detach(), memory, doorbell, pid, -1)
-    return int.from_bytes(cpus, "little")
-
-
-def _swap(
-    sock: socket.socket, hello: bytes, fds: list[int], rank: int, peer: int
+async def _swap(
+    sock: socket.socket, hello: bytes, fds: list[int], deadline: float
 ) -> tuple[bytes, list[int]]:
     try:
         with suppress(ConnectionError):  # A peer that has gone may have said why.
             socket.send_fds(sock, [hello], fds, socket.MSG_NOSIGNAL)
+        await ready(sock, READ, deadline)
         return socket.recv_fds(sock, _HELLO.size, 3)[:2]
     except ConnectionError:
         return b"", []
-    except TimeoutError:
-        raise errors.TimeoutError(
-            f"rank {rank} timed out waiting for rank {peer} to set up shared memory"
-        ) from None
     except OSError as error:
         if error.errno == errno.ETOOMANYREFS:  # The limit also counts a user's that are in flight.
             raise OSError(errno.EMFILE, os.strerror(errno.EMFILE)) from None

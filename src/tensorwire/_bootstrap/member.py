@@ -16,14 +16,13 @@ from tensorwire._bootstrap.net.loop import Task
 from tensorwire._bootstrap.net.sockets import describe, out_of_descriptors
 from tensorwire._bootstrap.peer_address import BLANK, KNOCK_KEY, LEADER_KEY, PeerAddress
 from tensorwire._bootstrap.role import (
-    ElsewhereError,
     JoinConfig,
     JoinRole,
     failure_message,
     name_ranks,
-    network_address,
     raise_if_failed,
 )
+from tensorwire._bootstrap.station import ElsewhereError, network_address
 from tensorwire._bootstrap.store_worker import REFUSAL_GRACE_S, Backoff, StoreWorker
 
 
@@ -55,8 +54,9 @@ class Member(JoinRole):
                 self.listen_on_network(self.acceptor, [own] if own else plan["plan"])
         leader.post(card=self.address.to_message())
         try:
-            addresses = (await self._expect("cards"))["cards"]
-            self.loop.spawn(self._connect(list(map(PeerAddress.from_message, addresses))))
+            addresses = [*map(PeerAddress.from_message, (await self._expect("cards"))["cards"])]
+            self.ids = [self.job, *(address.id for address in addresses)]
+            self.loop.spawn(self._connect(addresses))
             go = await self._expect("go")
             self.pids, self.hosts = dict(enumerate(go["go"])), go["hosts"]
         except Error:  # Our TimeoutError is an OSError too.
@@ -133,7 +133,8 @@ class Member(JoinRole):
                 await self.changed.wait(backoff.seconds())
 
     async def _call_leader(self, address: PeerAddress) -> None:
-        self.job, self._secrets = address.id, self.secrets_for(address)
+        self.job, self.published = address.id, address.secret
+        self._secrets = self.secrets_for(address)
         await self._keep_calling(0, address)
         self.changed.notify()
 

@@ -30,6 +30,11 @@ class Needs:
     def most(size: int) -> int:
         return 2 * (size - 1) + _MOST_OTHERS
 
+    @staticmethod
+    def most_for_newcomers(count: int) -> int:
+        """They are linked all at once, so each has its link's memory and its area open too."""
+        return 4 * count + _MOST_OTHERS
+
     def are_met(self, local_peers: int) -> bool:
         return self.in_use + self.size - 1 + local_peers + _FEWEST_OTHERS <= descriptors.limit()
 

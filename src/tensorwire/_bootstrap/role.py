@@ -1,22 +1,20 @@
 """What rank 0 and the members have in common while they join."""
 
-import contextlib
 import os
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tensorwire._base import errors
 from tensorwire._bootstrap.interfaces import Interfaces
 from tensorwire._bootstrap.needs import Needs
-from tensorwire._bootstrap.net import sockets
 from tensorwire._bootstrap.net.connection import Connection, Message
-from tensorwire._bootstrap.net.dial import dial
-from tensorwire._bootstrap.net.handshake import Acceptor, Authenticator, RefusedError
-from tensorwire._bootstrap.net.loop import Flag, Loop
+from tensorwire._bootstrap.net.handshake import Acceptor
+from tensorwire._bootstrap.net.loop import Flag
 from tensorwire._bootstrap.peer_address import PeerAddress
 from tensorwire._bootstrap.secret import Secret
+from tensorwire._bootstrap.station import Station
 from tensorwire._bootstrap.store_worker import StoreWorker
 
 
@@ -29,18 +27,15 @@ class JoinConfig:
     version: int
     secret: Secret
     needs: Needs
+    elastic: bool
 
 
-class ElsewhereError(ConnectionError):
-    """The address's owner is not on this host, and does not listen on the network."""
-
-
-class JoinRole(ABC):
+class JoinRole(Station, ABC):
     def __init__(self, config: JoinConfig, store: StoreWorker, interfaces: Interfaces) -> None:
-        self.config, self.store, self.interfaces = config, store, interfaces
-        self.loop = Loop()
-        self.address = PeerAddress(tcp_only=config.transport == "tcp")
-        self.job = ""
+        super().__init__(f"rank {config.rank}", interfaces, config.transport)
+        self.config, self.store = config, store
+        self.job = self.published = ""
+        self.ids: list[str] = []
         self.connections: dict[int, Connection] = {}
         self.changed = Flag()
         self.acceptor: Acceptor | None = None
@@ -51,7 +46,7 @@ class JoinRole(ABC):
 
     @abstractmethod
     async def meet(self) -> None:
-        """Fill in `job`, `connections` and `pids`."""
+        """Fill in `job`, `published`, `connections`, `pids`, `hosts` and `ids`."""
 
     @abstractmethod
     def holdup(self) -> str:
@@ -77,6 +72,7 @@ class JoinRole(ABC):
             size=config.size,
             tcp=address.tcp_only,
             encrypts=config.secret.encrypts,
+            elastic=config.elastic,
             pid=os.getpid(),
             handicap=str(self.handicap or obstacle),
         )
@@ -88,57 +84,6 @@ class JoinRole(ABC):
         )
         if not self.config.needs.are_met(local_peers):
             raise self.config.needs.shortage()
-
-    def listen_on_host(self, acceptor: Acceptor, *, tcp: bool) -> None:
-        acceptor.add(sockets.listen(self.address.unix_name))
-        if tcp:
-            listener = self.interfaces.listen("127.0.0.1") or self.interfaces.listen("::1")
-            self.address.loopback = _add(acceptor, listener)
-
-    def listen_on_network(self, acceptor: Acceptor, proven: Sequence[str]) -> None:
-        for host in self.interfaces.offered(proven):
-            self.address.network += _add(acceptor, self.interfaces.listen(host))
-        if not self.address.network:
-            raise errors.Error(
-                f"rank {self.config.rank} has peers on other hosts, but no network address"
-            )
-
-    async def call(self, address: PeerAddress, secrets: Sequence[bytes]) -> Connection:
-        """Connect to an address's owner, by the best way and the first secret that work."""
-        for secret in secrets[:-1]:
-            with contextlib.suppress(RefusedError):
-                return await self._call_with(address, secret)
-        return await self._call_with(address, secrets[-1])
-
-    async def _call_with(self, address: PeerAddress, secret: bytes) -> Connection:
-        authenticator = Authenticator(address.id, secret)
-        try:
-            probe = await sockets.connect(address.unix_name)
-        except ConnectionRefusedError:
-            if not address.network:
-                raise ElsewhereError("nothing listens at its address on this host") from None
-            return await dial(
-                self.loop, authenticator, self.interfaces.nearest_first(address.network)
-            )
-        if not (address.tcp_only or self.address.tcp_only):
-            return await authenticator.call(self.loop, probe)
-        probe.close()
-        return await dial(self.loop, authenticator, address.loopback)
-
-
-def _add(acceptor: Acceptor, listener: socket.socket | None) -> list[tuple[str, int]]:
-    if listener is None:
-        return []
-    acceptor.add(listener)
-    return [listener.getsockname()[:2]]
-
-
-def network_address(connection: Connection) -> str | None:
-    """Our address on a connection that crosses hosts, or `None` for one that stays on this host."""
-    if connection.socket.family == socket.AF_UNIX:
-        return None
-    host: str = connection.socket.getsockname()[0]
-    return None if sockets.is_loopback(host) else host
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

@@ -4,6 +4,7 @@ Our launchers make a secret for each job, which alone would keep two jobs from e
 So beside it they leave a note by which it can be told from a secret that the user chose.
 """
 
+import os
 from dataclasses import dataclass, field
 
 from tensorwire._base import settings, sha256
@@ -27,6 +28,9 @@ class Secret:
             return [self.value]
         # Ours stays good: a process that was handed it by other means takes it for the user's.
         return list(filter(None, [published.encode(), self.value])) or [b""]
+
+    def to_publish(self) -> str:
+        return "" if self.is_required else os.urandom(32).hex()
 
     def difference(self, published: str) -> str:
         """Why rank 0 refuses us, as far as we can know."""

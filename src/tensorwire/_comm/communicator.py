@@ -1,26 +1,28 @@
-"""`tw.init` and the communicator. Sending and receiving are native; collectives are mixed in."""
+"""The communicator. Sending and receiving are native; collectives are mixed in."""
 
 import hashlib
 import json
 import math
-import traceback
 import warnings
 import weakref
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any, Literal, Self, SupportsIndex, TypeVar
+from typing import Any, Self, SupportsIndex, TypeVar
 
 from tensorwire import _core
 from tensorwire._base import errors, lifetime, locks, settings
-from tensorwire._base.arguments import checked_rank, checked_timeout
-from tensorwire._bootstrap import joining, linking
+from tensorwire._base.arguments import checked_integer, checked_rank
+from tensorwire._bootstrap import linking
 from tensorwire._bootstrap.needs import no_thread
+from tensorwire._bootstrap.roster import Roster
 from tensorwire._comm import explain
+from tensorwire._comm.collectives import movement
 from tensorwire._comm.collectives.methods import Collectives
 from tensorwire._comm.collectives.placement import place
 from tensorwire._comm.observe.observer import Observer
 from tensorwire._comm.observe.report import Subject, stats
+from tensorwire._comm.regroup.membership import Standing
 
 _CLOSE_SECONDS_AFTER_EXCEPTION = 1.0
 
@@ -44,7 +46,8 @@ class World:
     release: Callable[[], None] = lambda: None
     """Called once it has closed."""
     links: linking.Links | None = None
-    """A job's."""
+    standing: Standing | None = None
+    """Both are a job's."""
     grouping: "locks.RLock" = field(default_factory=locks.new_rlock)
     unreturned: "dict[tuple[int, _GroupKey, int], Communicator]" = field(default_factory=dict)
     """Groups that were made by a call that then raised."""
@@ -65,11 +68,18 @@ class Communicator(Collectives):
         "_has_closed",
         "_members",
         "_observer",
+        "_owner",
+        "_roster",
         "_world",
     )
 
     def __init__(
-        self, world: World, context: int, members: list[int], timeout: float | None
+        self,
+        world: World,
+        context: int,
+        members: list[int],
+        timeout: float | None,
+        is_world: bool = False,
     ) -> None:
         self._world = world
         self._context = context
@@ -78,14 +88,21 @@ class Communicator(Collectives):
         self._observer: Observer | None = None
         self._copier: Communicator | None = None  # An idle group, for `copy_tree`.
         self._has_closed = False
+        self._owner: Communicator | None = None  # After a regroup, the one whose engine it is.
+        self._roster: Roster | None = None
         placement = place(members.index(world.rank), [*map(world.host_of, members)])
         # Last, so that one which has a size is whole.
-        super().__init__(world.engine, context, members, timeout, context == 0, placement)
+        super().__init__(world.engine, context, members, timeout, is_world, placement)
 
     @property
     def hosts(self) -> tuple[int, ...]:
         """Each rank's host, numbered from 0 in order of first appearance."""
         return self._placement.hosts
+
+    @property
+    def previous_ranks(self) -> tuple[int | None, ...]:
+        """Each member's rank before the `regroup` that made this communicator, or None."""
+        return tuple(self._roster.previous_ranks) if self._roster else (None,) * self.size
 
     @property
     def lost(self) -> frozenset[int]:
@@ -136,7 +153,7 @@ class Communicator(Collectives):
         if not isinstance(name, str):
             raise TypeError(f"a group's name must be a str, not {name!r}")
         if self.closed:
-            raise errors.ClosedError("cannot make a group: the communicator is closed")
+            raise errors.ClosedError(f"cannot make a group: {explain.why_closed(self)}")
         key, kind = (ranks, name), type(self) if ranks is None else Communicator
         # A call that raises, by Ctrl-C say, does not count. It leaves its group for the next one,
         # because dropping that would close it.
@@ -162,9 +179,13 @@ class Communicator(Collectives):
         """Cancel pending receives, then wait up to the timeout for sends to reach their peers.
 
         A `RuntimeWarning` names those that did not, or a collective on which the members disagreed
-        unnoticed. Closing again does nothing.
+        unnoticed. Closing again does nothing. One that `regroup` has replaced only drops its
+        messages, whereas its `with` block and its `abort` still end this rank's part in the job.
         """
-        self._shut(after_exception=False)
+        if self._is_job() and self._latest() is not self and not self._latest().closed:
+            self._warn_of(self._close_alone())
+        else:
+            self._shut(after_exception=False)
 
     def abort(self) -> None:
         """Close without waiting, and without a warning. Sends that are still here are given up.
@@ -181,12 +202,79 @@ class Communicator(Collectives):
         self._shut(lifetime.is_failure(error))
 
     def __repr__(self) -> str:
-        what = "communicator" if self._context == 0 else f"group {self._members} of"
+        what = "communicator" if self._is_job() else f"group {self._ranks_in_job(self._members)} of"
         closed = ", closed" if self.closed else ""
         return f"<tensorwire {what} {self._world.name!r}: rank {self.rank} of {self.size}{closed}>"
 
     def __reduce__(self) -> tuple[object, ...]:
         raise TypeError("a communicator belongs to its process, and cannot be pickled or copied")
+
+    def _is_job(self) -> bool:
+        """It is not a group."""
+        return self._is_world or self._owner is not None
+
+    def _latest(self) -> "Communicator":
+        current = self._world.standing.current if self._world.standing else self
+        return current if current._world is self._world else current._latest()
+
+    def _ranks_in_job(self, members: Iterable[int]) -> list[int]:
+        """As the job is numbered now, with -1 for one that has left it."""
+        if self._world.standing is None or self._latest()._world is not self._world:
+            return [*members]
+        rank_of = {member: rank for rank, member in enumerate(self._latest()._members)}
+        return [rank_of.get(member, -1) for member in members]
+
+    # What the native `regroup` calls.
+
+    def _checked_min_size(self, min_size: object) -> int:
+        return checked_integer("min_size", min_size, 1)
+
+    def _regroup_plan(self) -> _core.Plan:
+        return movement.barrier(self._placement, "regroup()")
+
+    def _regroup(self, min_size: int, timeout: float | None, spent: float) -> "Communicator":
+        if self._world.standing is None or not self._is_job():
+            raise explain.no_regroup(self._is_star)
+        return self._world.standing.regroup(self, min_size, timeout, spent)
+
+    def _beside(self, purpose: str, number: int) -> "Communicator":
+        """A group of all the members, which no call of `group` can repeat."""
+        context = _context_of(self._context, ((), purpose), number)
+        return Communicator(self._world, context, self._members, None)
+
+    def _succeeded_by(self, roster: Roster) -> "Communicator":
+        world, owner = self._world, self._owner or self
+        assert world.standing and world.links
+        successor = Communicator(world, _context_for(roster), roster.members, self.timeout)
+        successor._owner, successor._roster = owner, roster
+        with world.grouping:
+            if self.closed:
+                raise errors.ClosedError(f"rank {self.rank}'s communicator closed in regroup()")
+            successor._replace_membership()
+            world.standing.current = successor
+            owner._observe(successor, world.links.settings)
+        return successor
+
+    def _make_way_for(self, member: "Communicator") -> None:
+        """This one came from `tw.join`, and has an engine of its own."""
+        assert self._world.standing
+        self._beside("joined", 0)._replace_membership()
+        if self._unmatched(0)[1]:
+            self._observe(None)
+        else:
+            self._close_within(0, after_exception=False)
+        self._owner = member
+        self._world.standing.current = member
+
+    def _observe(
+        self, comm: "Communicator | None", chosen: settings.RankSettings | None = None
+    ) -> None:
+        if self._observer is not None:
+            self._observer.stop()
+        if comm is not None and chosen is not None:
+            world, regroups = self._world, comm._roster.regroups if comm._roster else 0
+            job = f"{world.job} {regroups}" if regroups else world.job
+            self._observer = Observer(Subject(comm, world.name, job, world.transport_of), chosen)
 
     def _job_id(self) -> str:
         """Text that is the same on every rank of one `init`, and differs for any other."""
@@ -209,88 +297,46 @@ class Communicator(Collectives):
         seconds = math.inf if self.timeout is None else self.timeout
         if after_exception:
             seconds = min(seconds, _CLOSE_SECONDS_AFTER_EXCEPTION)
-        for text in self._close_within(seconds, after_exception):
-            warnings.warn(text, RuntimeWarning, stacklevel=3)
+        self._warn_of(self._close_within(seconds, after_exception), depth=4)
+
+    def _warn_of(self, texts: list[str], depth: int = 3) -> None:
+        for text in texts:
+            warnings.warn(text, RuntimeWarning, stacklevel=depth)
+
+    def _close_alone(self) -> list[str]:
+        seconds = math.inf if self.timeout is None else self.timeout
+        sends = [] if self._world.engine.forked else self._close(seconds, True)[0]
+        return [self._undelivered(seconds, sends, [])] if sends else []
+
+    def _undelivered(self, seconds: float, sends: list[tuple[int, int]], peers: list[int]) -> str:
+        ranks = self._ranks_in_job([self._world.rank, *peers])
+        to = self._ranks_in_job(peer for peer, _ in sends)
+        sends = [(rank, tag) for rank, (_, tag) in zip(to, sends, strict=True)]
+        return explain.undelivered(ranks[0], seconds, sends, ranks[1:])
 
     def _close_within(self, seconds: float, after_exception: bool) -> list[str]:
         """Returns what the user should be warned of."""
-        if self._world.engine.forked or self._has_closed:
-            return []
+        texts = self._owner._close_within(seconds, after_exception) if self._owner else []
+        if self._world.engine.forked or self._has_closed or (self._owner and not self._is_world):
+            return texts
         self._copier = None
         try:
-            if self._context == 0:
+            if self._is_world:
                 lifetime.close_dependents(self._world, after_exception)
             sends, unflushed = self._close(seconds)
         finally:
             # If Ctrl-C came before the closing began, the exit has still to do it.
-            if self._context == 0 and self._is_closed():
+            if self._is_world and self._is_closed() and not self._is_replaced():
                 self._world.release()
-                if self._observer is not None:
-                    self._observer.stop()
+                with self._world.grouping:
+                    self._observe(None)
                 lifetime.forget(self)
         self._has_closed = True
-        texts = []
         if dispute := self._untold_disagreement():
             texts.append(f"the members of a collective disagreed, though it returned: {dispute}")
         if sends or unflushed:
-            texts.append(explain.undelivered(self._world.rank, seconds, sends, unflushed))
+            texts.append(self._undelivered(seconds, sends, unflushed))
         return texts
-
-
-def init(
-    rank: int | None = None,
-    size: int | None = None,
-    store: object | None = None,
-    *,
-    name: str = "default",
-    timeout: float | None = 600.0,
-    transport: Literal["auto", "tcp"] = "auto",
-) -> Communicator:
-    """Join a job, and return this rank's communicator.
-
-    With no arguments it reads the environment of `tensorwire run`, torchrun, mpirun or Slurm;
-    started alone, it has size 1. `store` is where the ranks meet: a `file://`, `tcp://` or
-    `redis://` URL, a `torch.distributed.Store`, or an object with `set` and `get`. `name` tells
-    apart several communicators of the same ranks. `timeout` limits the joining, and is the default
-    for every blocking call. `transport="tcp"` uses TCP even between ranks on one host.
-    """
-    return init_on(None, rank, size, store, name=name, timeout=timeout, transport=transport)
-
-
-def init_on(
-    interface: str | None,
-    rank: int | None,
-    size: int | None,
-    store: object | None,
-    *,
-    name: str,
-    timeout: float | None,
-    transport: str = "auto",
-) -> Communicator:
-    """`init`, on these interfaces or addresses unless `TENSORWIRE_INTERFACE` names others."""
-    timeout = checked_timeout(timeout)
-    chosen = settings.RankSettings()
-    if transport == "auto":
-        transport = settings.TRANSPORT.read()
-    mesh = joining.join(
-        rank, size, store, name=name, timeout=timeout, transport=transport, interface=interface
-    )
-    try:
-        return _open(mesh, name, timeout, chosen)
-    except BaseException as error:
-        mesh.close()
-        traceback.clear_frames(error.__traceback__)  # They may hold the engine, and its sockets.
-        raise
-
-
-def _open(
-    mesh: joining.Mesh, name: str, timeout: float | None, chosen: settings.RankSettings
-) -> Communicator:
-    links = linking.connect(mesh, chosen, timeout)
-    host_of, transport_of = mesh.hosts.__getitem__, links.transports.__getitem__
-    world = World(name, links.engine, mesh.job, mesh.rank, host_of, transport_of, mesh.close, links)
-    peer_pids = {pid for rank, pid in mesh.pids.items() if rank != mesh.rank}
-    return open_world(Communicator, world, [*range(mesh.size)], timeout, chosen, peer_pids)
 
 
 def open_world(
@@ -300,18 +346,28 @@ def open_world(
     timeout: float | None,
     chosen: settings.RankSettings,
     peer_pids: Collection[int] = (),
+    roster: Roster | None = None,
 ) -> _Kind:
     try:
-        comm = kind(world, 0, members, timeout)
+        comm = kind(world, _context_for(roster), members, timeout, is_world=True)
     except BlockingIOError:  # What pthread_create says.
         raise no_thread(world.rank) from None
     try:
+        comm._roster = roster
+        if world.standing:
+            world.standing.current = comm
         lifetime.close_at_exit(comm, peer_pids)
-        comm._observer = Observer(Subject(comm, world.name, world.job, world.transport_of), chosen)
+        comm._observe(comm, chosen)
     except BaseException:
         comm._close_after_failure()
         raise
     return comm
+
+
+def _context_for(roster: Roster | None) -> int:
+    if roster is None or roster.regroups == 0:
+        return 0
+    return _context_of(0, (tuple(roster.members), "members"), -roster.regroups)
 
 
 def _context_of(parent: int, key: _GroupKey, number: int) -> int:

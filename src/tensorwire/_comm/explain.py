@@ -1,20 +1,41 @@
 """Turning an operation that did not succeed into an exception that says why."""
 
+from typing import TYPE_CHECKING, cast
+
 from tensorwire._base import errors
 from tensorwire._core import Endpoint, Failure, Kind, Misfit, Outcome, Status
+
+if TYPE_CHECKING:
+    from tensorwire._comm.communicator import Communicator
 
 _MOST_LISTED = 10
 
 
-class _NoCollectivesError(errors.Error, ValueError):
-    """The communicator is a star."""
+class _UnsupportedError(errors.Error, ValueError):
+    """This kind of communicator has no such call."""
 
 
 def no_collectives() -> Exception:
-    return _NoCollectivesError(
+    return _UnsupportedError(
         "a server and its clients have no collectives, because clients come and go. "
         "Use comm.group([0, k]) for those between the server and its client k"
     )
+
+
+def no_regroup(is_star: bool) -> Exception:
+    if is_star:
+        return _UnsupportedError(
+            "a server needs no regroup(): its clients come and go by themselves"
+        )
+    return _UnsupportedError(
+        "a group has no regroup(): call it on the job's communicator, and make the group anew"
+    )
+
+
+def why_closed(comm: Endpoint) -> str:
+    if comm._is_replaced():
+        return "regroup() has replaced its communicator"
+    return "its communicator is closed"
 
 
 def forked() -> Exception:
@@ -56,7 +77,7 @@ def error_of(comm: Endpoint, failure: Failure) -> Exception:
         case Outcome.DEVICE_FAILED:
             return errors.Error(f"{cannot}: {failure.detail}")
         case Outcome.CLOSED:
-            return errors.ClosedError(f"{cannot}: its communicator is closed")
+            return errors.ClosedError(f"{cannot}: {why_closed(comm)}")
         case _:
             return errors.ClosedError(f"{rank}'s request to {failure.aim} was cancelled")
 
@@ -91,7 +112,7 @@ def _of_collective(comm: Endpoint, failure: Failure) -> Exception:
         case Outcome.TIMED_OUT:
             return errors.TimeoutError(f"{failure.detail}\n{_unmatched(comm)}")
         case Outcome.CLOSED:
-            return errors.ClosedError(failure.detail or "the communicator is closed")
+            return errors.ClosedError(failure.detail or f"rank {comm.rank}: {why_closed(comm)}")
         case Outcome.NO_MEMORY:
             return MemoryError(failure.detail)
         case _:
@@ -109,7 +130,9 @@ def _unmatched(comm: Endpoint) -> str:
         if route.context == context and route.peer is not None:
             origin = f"from rank {route.peer if comm._is_star else members.index(route.peer)}"
         else:
-            origin = f"in another group, from world rank {route.peer}"
+            [rank] = cast("Communicator", comm)._ranks_in_job([route.peer or 0])
+            sender = f"world rank {rank}" if rank >= 0 else "a former member"
+            origin = f"in another group, from {sender}"
         rest = ": part of a collective" if route.of_collective else f" on tag {route.tag}: {what}"
         lines.append(f"  {origin}{rest}, {nbytes} bytes")
     if total > _MOST_LISTED:

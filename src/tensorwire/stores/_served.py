@@ -148,6 +148,13 @@ class ServedStore(Store):
                     self._server.close()
                     self._server = None
 
+    def serve_when_vacant(self) -> None:
+        """From now on, if its address is one of this host's."""
+        self._may_serve = self._is_here()
+
+    def _is_here(self) -> bool:
+        return True
+
     def take_disagreements(self) -> list[str]:
         """The addresses of the callers that our server has refused over encryption alone."""
         taken = []

@@ -42,6 +42,9 @@ class TCPEndpoint(ServedStore):
             "random text for every rank"
         )
 
+    def _is_here(self) -> bool:
+        return sockets.is_this_host(self.host)
+
     def _addresses(self) -> list[Address]:
         return [(host, self.port) for host in self._hosts()]
 

@@ -110,7 +110,7 @@ def test_master_addr_is_tidied(monkeypatch, address, port, host):
     monkeypatch.setenv("MASTER_ADDR", address)
     monkeypatch.setenv("MASTER_PORT", port)
     monkeypatch.setattr(sockets, "resolve", lambda host: [host])
-    store = launchers.find_store(1, "default")
+    store = launchers.find_store("default", may_serve=False)
     assert (store.host, store.port) == (host, 29501)
 
 

@@ -90,14 +90,14 @@ def test_what_is_missing_or_wrong_is_named(export, variables, cause):
 )
 def test_slurms_first_node_serves_the_store(export, node_list, first):
     export(SRUN + f"SLURM_STEP_NUM_NODES=2 SLURM_STEP_NODELIST={node_list}")
-    assert launchers.find_store(3, "default").host == first
+    assert launchers.find_store("default", may_serve=False).host == first
 
 
 def test_slurm_steps_get_their_own_ports_within_the_allowed_range(export):
     export(SRUN + "SLURM_STEP_NODELIST=a,b TENSORWIRE_PORTS=5000-5999")
-    first = launchers.find_store(3, "default").port
+    first = launchers.find_store("default", may_serve=False).port
     export("SLURM_STEP_ID=1")
-    second = launchers.find_store(3, "default").port
+    second = launchers.find_store("default", may_serve=False).port
     assert first != second and {first, second} <= set(range(5000, 6000))
 
 
@@ -115,14 +115,14 @@ def test_slurm_steps_get_their_own_ports_within_the_allowed_range(export):
 )
 def test_a_job_known_to_be_on_one_host_needs_no_port(export, variables, local):
     export(variables + " MASTER_ADDR=head MASTER_PORT=29500")
-    store = launchers.find_store(1, "default")
+    store = launchers.find_store("default", may_serve=False)
     assert isinstance(store, LocalStore) == local
     assert local or (store.host, store.port) == ("head", 29501)
 
 
 def test_an_allowed_range_overrules_the_port_after_master_port(export):
     export(TORCH + "MASTER_ADDR=head MASTER_PORT=5001 TENSORWIRE_PORTS=5000-5001")
-    assert launchers.find_store(1, "default").port == 5000
+    assert launchers.find_store("default", may_serve=False).port == 5000
 
 
 def test_master_port_is_left_to_torch(export):

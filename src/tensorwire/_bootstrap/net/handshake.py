@@ -70,11 +70,14 @@ class Authenticator:
     """
 
     def __init__(self, label: str, secret: bytes, *others: bytes) -> None:
-        self._id = sha256.digest(label.encode())[:16]
+        self._label, self._id = label, sha256.digest(label.encode())[:16]
         self._secret = secret
         self._key = tls.Key(self._id, secret)
         self._encrypts = settings.ENCRYPT.read()
         self._others = [Authenticator(label, other) for other in others]
+
+    def also_accept(self, secrets: Sequence[bytes]) -> None:
+        self._others += [Authenticator(self._label, secret) for secret in secrets]
 
     async def call(self, loop: Loop, sock: socket.socket) -> Connection:
         """Authenticate an outgoing connection, which is closed if that fails."""

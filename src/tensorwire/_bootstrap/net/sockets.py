@@ -114,6 +114,11 @@ async def connect(address: Address) -> socket.socket:
         return sock
 
 
+def has_listener(name: str) -> bool:
+    with _new(name) as sock, sock:
+        return sock.connect_ex(_native(name)) != errno.ECONNREFUSED
+
+
 def pair() -> tuple[socket.socket, socket.socket]:
     with _forking:
         one, other = socket.socketpair()

@@ -38,8 +38,8 @@ def _others(place: Placement) -> list[int]:
 
 
 @cached_plan
-def barrier(place: Placement) -> Plan:
-    return plan_of(place, "barrier()", "", [(1, meeting(place))])
+def barrier(place: Placement, call: str = "barrier()") -> Plan:
+    return plan_of(place, call, "", [(1, meeting(place))])
 
 
 def meeting(place: Placement) -> list[Step]:

@@ -10,6 +10,7 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from tensorwire._comm.observe.numbering import Numbering
 from tensorwire._comm.observe.report import Subject
 from tensorwire._core import EVENT_BYTES, Event, unpack_events
 
@@ -37,6 +38,8 @@ class Recording:
         rank = self._endpoint.rank
         launched_as = os.environ.get("RANK", str(rank))
         self._source = [subject.public_id, subject.name, rank, os.getpid(), launched_as]
+        numbering = subject.numbering
+        self._numbering = [numbering.context, numbering.members if numbering.context else []]
         self._room = MOST_EVENTS
         self._unsaved = 0
         self._endpoint._trace(True)
@@ -55,7 +58,7 @@ class Recording:
         os.close(self._file)
 
     def _append(self, packed: bytes, calls: list[str]) -> None:
-        head = json.dumps([self._source, self._unsaved, calls]).encode()
+        head = json.dumps([self._source, self._unsaved, calls, self._numbering]).encode()
         line = b"\n%b\t%b." % (head, base64.b64encode(packed))
         self._unsaved += len(packed) // EVENT_BYTES
         with contextlib.suppress(OSError):  # A full disk costs events, and not the job.
@@ -69,9 +72,11 @@ def read(lines: Iterable[bytes]) -> list[Recorded]:
         if not line.rstrip().endswith(b".") or b"\t" not in line:
             continue
         head, _, body = line.rstrip().removesuffix(b".").partition(b"\t")
-        source, dropped, calls = json.loads(head)
+        source, dropped, calls, numbering = json.loads(head)
         recorded = Recorded(*source)
         recorded = found.setdefault((recorded.job, recorded.rank), recorded)
-        recorded.events += unpack_events(base64.b64decode(body), calls)
+        recorded.events += Numbering(*numbering).renumbered(
+            unpack_events(base64.b64decode(body), calls)
+        )
         recorded.dropped += dropped
     return list(found.values())

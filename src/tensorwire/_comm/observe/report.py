@@ -14,6 +14,7 @@ from tensorwire._base import sha256
 from tensorwire._comm.callbacks import callback_threads
 from tensorwire._comm.completion import Watcher
 from tensorwire._comm.observe.foreign_waits import Blocked, blocked_threads
+from tensorwire._comm.observe.numbering import Numbering
 from tensorwire._core import ADMISSION_CONTEXT, Endpoint, Pending, Unmatched
 
 FORMAT = 3
@@ -104,6 +105,10 @@ class Subject:
         """Stands for the job wherever others can read it."""
         return sha256.digest(self.job.encode()).hex()[:12]
 
+    @property
+    def numbering(self) -> Numbering:
+        return Numbering(*((0, []) if self.endpoint._is_star else self.endpoint._membership()))
+
 
 def stats(endpoint: Endpoint, transport_of: Callable[[int], str]) -> dict[str, Any]:
     """`Communicator.stats`."""
@@ -146,13 +151,18 @@ def peers_in(counters: dict[str, Any]) -> list[tuple[int, dict[str, Any]]]:
 def report(subject: Subject, own_threads: Collection[int]) -> Report:
     endpoint = subject.endpoint
     counters = stats(endpoint, subject.transport_of)
-    pending, total = endpoint._pending()
+    numbering = subject.numbering
+    listed, total = endpoint._pending()
+    pending = numbering.renumbered(listed)
     foreign = blocked_threads()
     now_ns = time.monotonic_ns()
     operations = [_operation(one, wait) for one in pending for wait in _waits(one, foreign, now_ns)]
-    unmatched = [_envelope(one) for one in endpoint._unmatched()[0]]
+    unmatched = [_envelope(one) for one in numbering.renumbered(endpoint._unmatched()[0])]
     named = {one["group"] for one in (*operations, *unmatched)}
-    groups = {group_name(context): members for context, members in endpoint._groups().items()}
+    groups = {
+        group_name(context): [*map(numbering.rank_of, filter(numbering.has, members))]
+        for context, members in endpoint._groups().items()
+    }
     return {
         "format": FORMAT,
         "job": subject.public_id,
@@ -169,7 +179,7 @@ def report(subject: Subject, own_threads: Collection[int]) -> Report:
         "groups": {group: members for group, members in groups.items() if group and group in named},
         "threads": _threads(own_threads),
         "operations": operations,
-        "all_listed": len(pending) == total,
+        "all_listed": len(listed) == total,
         "unmatched": unmatched,
         "stats": counters,
     }

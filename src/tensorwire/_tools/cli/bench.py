@@ -11,7 +11,8 @@ import typer
 from tensorwire._base import importing, settings
 from tensorwire._base.errors import Error
 from tensorwire._bootstrap import launchers
-from tensorwire._comm.communicator import Communicator, init
+from tensorwire._comm.communicator import Communicator
+from tensorwire._comm.job import init
 from tensorwire._tools.bench import Link, Result, memory_needed
 
 _SIZES = "8,64,512,4KiB,32KiB,256KiB,2MiB,16MiB,64MiB"

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from tensorwire._base import lifetime
 from tensorwire._bootstrap import failure_cause
-from tensorwire._comm.communicator import init
+from tensorwire._comm.job import init
 from tensorwire._tools.launch import pickling
 from tensorwire._tools.launch.relay import Relay
 from tensorwire._tools.launch.supervisor import Supervisor
@@ -98,8 +98,8 @@ def _run(spec: SpawnSpec, outcome_file: int) -> int:
                     comm._close_after_failure()
     if os.getpid() == pid:  # Not a child that the function forked.
         pickling.put(outcome_file, outcome)
-        if comm is not None and not comm.closed:
-            lifetime.close_unless_threads_end(comm.close)
+        if comm is not None and not comm._latest().closed:
+            lifetime.close_unless_threads_end(lambda: comm._shut(after_exception=False))
     return 1 if outcome.traceback else 0
 
 

@@ -1,0 +1,176 @@
+"""Who a job's members are now, and the regroup that changes them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from tensorwire._base import errors, locks
+from tensorwire._base.deadline import Deadline
+from tensorwire._bootstrap.linking import Links
+from tensorwire._bootstrap.needs import no_thread
+from tensorwire._bootstrap.role import name_ranks
+from tensorwire._bootstrap.roster import Roster
+from tensorwire._bootstrap.venue import Venue
+from tensorwire._comm import explain
+from tensorwire._comm.regroup import agreement
+from tensorwire._comm.regroup.agreement import Agreement, Expel, Message, Outcome, Send
+from tensorwire._comm.regroup.attempt import Attempt
+
+if TYPE_CHECKING:
+    from tensorwire._bootstrap.elastic.door import Door
+    from tensorwire._comm.communicator import Communicator
+
+# Those that were in the barrier need a moment to say so, or a timeout would name them as missing.
+_LEAST_WAIT_S = 0.25
+
+
+class Standing(ABC):
+    """A process's place in a job, which all its communicators of that job share."""
+
+    current: "Communicator"
+
+    def __init__(self) -> None:
+        self._starting = locks.new_lock()
+        self._under_way: tuple[Communicator, Attempt[Communicator]] | None = None
+
+    @abstractmethod
+    def regroup(
+        self, comm: "Communicator", min_size: int, timeout: float | None, spent: float
+    ) -> "Communicator":
+        """`spent` is the part of `timeout` that the barrier took."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @abstractmethod
+    def _regroup(self, comm: "Communicator", min_size: int) -> "Communicator": ...
+
+    def _attempt_for(self, comm: "Communicator", min_size: int) -> "Attempt[Communicator]":
+        """The one that an earlier call left, or a new one."""
+        with self._starting:
+            if self._under_way and self._under_way[0] is comm:
+                return self._under_way[1]
+            if comm.closed:
+                raise errors.ClosedError(
+                    f"rank {comm.rank} cannot regroup: {explain.why_closed(comm)}"
+                )
+            attempt = Attempt(lambda: self._regroup(comm, min_size))
+            try:
+                self._under_way = comm, attempt
+                attempt.thread.start()
+            except BaseException as error:
+                if attempt.thread.withdraw():
+                    self._under_way = None
+                if isinstance(error, RuntimeError):
+                    raise no_thread(comm.rank) from None
+                raise
+            return attempt
+
+    def _collect(self, attempt: "Attempt[Communicator]") -> "Communicator":
+        if self._under_way and self._under_way[1] is attempt:
+            self._under_way = None
+        return attempt.result()
+
+
+class _TooFewError(errors.Error):
+    pass
+
+
+class Membership(Standing):
+    def __init__(self, roster: Roster, links: Links) -> None:
+        super().__init__()
+        self.roster, self.links = roster, links
+        self.door: Door | None = None
+        """An elastic job's."""
+
+    def open_door(self, venue: Venue) -> None:
+        from tensorwire._bootstrap.elastic.door import Door
+
+        self.door = Door(venue, self.links, self.roster)
+
+    def close(self) -> None:
+        if self.door:
+            self.door.close()
+        self.links.close()
+
+    def regroup(
+        self, comm: "Communicator", min_size: int, timeout: float | None, spent: float
+    ) -> "Communicator":
+        attempt = self._attempt_for(comm, min_size)
+        if attempt.wait(Deadline(None if timeout is None else max(timeout - spent, _LEAST_WAIT_S))):
+            return self._collect(attempt)
+        late = [rank for rank in comm._absentees() if rank != comm.rank]
+        holdup = f"{name_ranks(late)} did not call it" if late else "a rank is stopped or slow"
+        raise errors.TimeoutError(
+            f"rank {comm.rank} timed out after {timeout:g} s in regroup(): {holdup}. "
+            "The regroup goes on, and the next call of regroup() waits for it again."
+        )
+
+    def _regroup(self, comm: "Communicator", min_size: int) -> "Communicator":
+        try:
+            number = comm._begin_regroup()
+            return self._act_on(self._agree(comm, number, min_size), comm, number)
+        except _TooFewError as error:
+            raise errors.Error(*error.args) from None
+        except BaseException:
+            comm.abort()  # The others would wait for this rank.
+            raise
+
+    def _agree(self, comm: "Communicator", number: int, min_size: int) -> Outcome:
+        talks = comm._beside("regroup", number)
+        ours = Agreement(
+            comm.rank, comm.size, min_size, self.door.applicants if self.door else tuple
+        )
+        known = -1
+        while ours.outcome is None:
+            if (news := talks._regroup_news(known)) is None:
+                raise errors.ClosedError(f"rank {comm.rank}'s communicator closed in regroup()")
+            known, lost, absent, passed, is_expelled = news
+            if is_expelled:
+                return "left out"
+            for effect in ours.step(_arrivals(talks), lost, passed, not absent):
+                match effect:
+                    case Send(to, message):
+                        talks.isend(agreement.packed(message), to)
+                    case Expel(rank):
+                        why = "regroup() went on without it"
+                        self.links.engine.drop(self.roster.members[rank], why, True)
+        return ours.outcome
+
+    def _act_on(self, outcome: Outcome, comm: "Communicator", number: int) -> "Communicator":
+        engine = self.links.engine
+        if outcome == "left out":
+            raise errors.Error(
+                f"the job went on without rank {comm.rank}, because it and an older rank had lost "
+                "each other. Its communicator is closed"
+            )
+        if outcome == "unchanged":
+            engine.end_regroup(True)
+            return comm
+        if outcome.unmet_size:
+            engine.end_regroup(False)
+            waiting = f", and {len(outcome.newcomers)} waiting to join" * bool(outcome.newcomers)
+            raise _TooFewError(
+                f"regroup() needs min_size={outcome.unmet_size} ranks, and has only "
+                f"{name_ranks(outcome.survivors)} of {comm.size}{waiting}"
+            )
+        roster = self.roster.after(number, outcome.survivors, outcome.newcomers)
+        if roster.newcomers:
+            from tensorwire._bootstrap.elastic.admission import link_newcomers
+
+            assert self.door
+            link_newcomers(self.door.venue, self.links, roster, lambda: comm.closed)
+        self.links.keep_only({*self.roster.members, *roster.members})
+        engine.set_crowded(self.links.is_crowded(roster.members))
+        self.roster = roster
+        if self.door:
+            self.door.follow(roster)
+        return comm._succeeded_by(roster)
+
+
+def _arrivals(talks: "Communicator") -> Iterator[tuple[int, Message]]:
+    while status := talks.probe():
+        # A message that was only offered is lost with its sender, and is as good as never sent.
+        with suppress(errors.PeerLostError):
+            yield status.source, agreement.unpacked(talks.recv(status.source))

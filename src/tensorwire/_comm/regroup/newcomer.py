@@ -1,0 +1,71 @@
+"""The standing of a process that has called `tw.join`, until a job admits it."""
+
+from collections.abc import Callable
+
+from tensorwire._base import errors
+from tensorwire._base.deadline import Deadline
+from tensorwire._base.settings import RankSettings
+from tensorwire._bootstrap.elastic.applicant import Admitted, Applicant, GaveUpError
+from tensorwire._bootstrap.venue import Venue
+from tensorwire._comm.communicator import Communicator
+from tensorwire._comm.regroup.membership import Standing
+
+
+class Candidacy(Standing):
+    """It applies only while a `regroup` waits, since a job that admits it then needs its calls."""
+
+    def __init__(
+        self,
+        venue: Venue,
+        settings: RankSettings,
+        open_admitted: Callable[[Admitted, float | None], Communicator],
+    ) -> None:
+        super().__init__()
+        self._venue, self._settings, self._open_admitted = venue, settings, open_admitted
+        self._waiting: set[object] = set()
+        self._applicant: Applicant | None = None
+        self._owns_venue = True
+
+    def close(self) -> None:
+        if self._owns_venue:
+            self._venue.close()
+
+    def regroup(
+        self, comm: Communicator, min_size: int, timeout: float | None, spent: float
+    ) -> Communicator:
+        deadline, call = Deadline(timeout), object()
+        try:
+            self._waiting.add(call)
+            while (attempt := self._attempt_for(comm, min_size)).wait(deadline):
+                try:
+                    return self._collect(attempt)
+                except GaveUpError:  # For an earlier call.
+                    continue
+        finally:
+            self._waiting.discard(call)
+            if self._applicant:
+                self._applicant.reconsider()
+        holdup = self._applicant.holdup() if self._applicant else "it has not looked for it yet"
+        raise errors.TimeoutError(
+            f"timed out after {timeout:g} s waiting to join {self._venue.name!r}: {holdup}"
+        )
+
+    def _regroup(self, comm: Communicator, min_size: int) -> Communicator:
+        applicant = Applicant(
+            self._venue, self._settings, lambda: bool(self._waiting), lambda: comm.closed
+        )
+        self._applicant = applicant
+        admitted = applicant.apply()
+        self._owns_venue = False
+        member = self._open_admitted(admitted, comm.timeout)
+        if comm.closed or member.size < min_size:
+            member.abort()
+            if comm.closed:
+                raise errors.ClosedError("the communicator closed in regroup()")
+            comm.abort()
+            raise errors.Error(
+                f"regroup() needs min_size={min_size} ranks, and the job has {member.size} with "
+                "this one, which has left it again"
+            )
+        comm._make_way_for(member)
+        return member
