@@ -48,6 +48,8 @@ set_fit = _Communicator._set_fit
 set_version_bumps = _Communicator._set_version_bumps
 loss_reasons = _Communicator._lost
 job_id = _Communicator._job_id
+latest = _Communicator._latest
+cut_off = _Communicator._cut_off
 stop_receiving = _Communicator._stop_receiving
 close_after_failure = _Communicator._close_after_failure
 close_before = _Communicator._close_before
@@ -98,6 +100,7 @@ __all__ = [
     "close_before",
     "close_when_dropped",
     "copy_tree",
+    "cut_off",
     "despite_shortage",
     "digest_of_pieces",
     "dtype_name",
@@ -110,6 +113,7 @@ __all__ = [
     "is_capturing",
     "is_failure",
     "job_id",
+    "latest",
     "leaves",
     "loss_reasons",
     "map_leaves",

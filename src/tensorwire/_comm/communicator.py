@@ -214,8 +214,17 @@ class Communicator(Collectives):
         return self._is_world or self._owner is not None
 
     def _latest(self) -> "Communicator":
+        """The job's communicator since its last regroup."""
         current = self._world.standing.current if self._world.standing else self
         return current if current._world is self._world else current._latest()
+
+    def _cut_off(self, rank: SupportsIndex, reason: str) -> None:
+        """End the link to a rank at once, in every group. Each then sees the other as lost."""
+        [member] = self._members_at([checked_rank(rank, self.size)])
+        if member == self._world.rank or self._world.standing is None:
+            raise ValueError("only another rank of a job can be cut off")
+        if not self._world.engine.forked:
+            self._world.engine.drop(member, reason, False)
 
     def _ranks_in_job(self, members: Iterable[int]) -> list[int]:
         """As the job is numbered now, with -1 for one that has left it."""
