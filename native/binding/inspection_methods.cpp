@@ -176,6 +176,7 @@ nb::object lost(Endpoint& self, const Call& /*call*/) {
   self.engine().with_protocol([&](Protocol& protocol) {
     const auto note_if_gone = [&](int member) {
       if (member < 0 || !protocol.peers.is_gone(group, member)) return;
+      if (group.state == Group::State::kReplaced && !protocol.peers[member].gone()) return;
       gone.emplace_back(group.rank_of(member), protocol.peers.why_gone(member));
     };
     if (!group.is_star()) return void(std::ranges::for_each(group.members, note_if_gone));

@@ -33,8 +33,8 @@ void Protocol::heed(const RegroupPart& part) {
 
 void Protocol::pass_regroup(bool tells_all) {
   Regrouping& own = peers.regrouping;
-  own.passed = ++own.finished;
-  own.stance = Stance::kNone;
+  end_regroup();
+  own.passed = own.finished;
   collectives.posts().area.publish_passed(own.passed);
   if (!own.is_disturbed && !tells_all) return;
   for (const int member : own.job->members) {
@@ -119,7 +119,10 @@ void Protocol::on_expel(int peer) {
 
 void Protocol::end_regroup() {
   ++peers.regrouping.finished;
-  peers.regrouping.stance = Stance::kNone;
+  // Receives were spared meanwhile.
+  if (std::exchange(peers.regrouping.stance, Stance::kNone) != Stance::kNone) {
+    fail_what_needs_the_gone();
+  }
 }
 
 void Protocol::replace_membership(const std::shared_ptr<Group>& job) {

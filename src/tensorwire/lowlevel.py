@@ -49,6 +49,7 @@ set_version_bumps = _Communicator._set_version_bumps
 loss_reasons = _Communicator._lost
 job_id = _Communicator._job_id
 latest = _Communicator._latest
+is_replaced = _Communicator._is_replaced
 cut_off = _Communicator._cut_off
 stop_receiving = _Communicator._stop_receiving
 close_after_failure = _Communicator._close_after_failure
@@ -112,6 +113,7 @@ __all__ = [
     "is_array",
     "is_capturing",
     "is_failure",
+    "is_replaced",
     "job_id",
     "latest",
     "leaves",

@@ -44,7 +44,9 @@ def marked(paths):
 
 def _usual_paths(body):
     suite = Path(inspect.getfile(inspect.unwrap(body))).parent.name
-    return [path for path in PATHS if suite in ("conformance", "servers") or path != "tls"]
+    return [
+        path for path in PATHS if suite in ("conformance", "servers", "elastic") or path != "tls"
+    ]
 
 
 def ranks(size, *, paths=None, env=None, killed=(), torch=False, forker=None, joins=True):
@@ -52,7 +54,7 @@ def ranks(size, *, paths=None, env=None, killed=(), torch=False, forker=None, jo
 
     The ranks in `killed` must die of SIGKILL. Without `joins`, the body gets the `Side` itself.
     `forker` names a fixture of forkers.py, for ranks that need other imports than `torch` gives.
-    Without `paths` it runs on all, though over TLS only for conformance and servers.
+    Without `paths` it runs on all, though over TLS only for conformance, servers and elastic.
     """
     forker = forker or ("torch_rank_forker" if torch else "rank_forker")
 

@@ -76,7 +76,11 @@ bool Inbox::withdraw(Operation& receive, Outcome outcome) {
 bool Inbox::is_hopeless(Operation& receive) const {
   const Group& group = *receive.group;
   int lost = receive.address.peer;
-  if (lost != kAny) {
+  // Others let go of the groups that a regroup replaces, and are not lost for that.
+  if (group.state == Group::State::kReplaced ||
+      (peers_.regrouping.stance != Stance::kNone && !receive.belongs_to_collective())) {
+    if (lost == kAny || !peers_[lost].gone()) return false;
+  } else if (lost != kAny) {
     if (!peers_.is_silent(group, lost)) return false;
   } else {
     const auto may_send = [&](int one) {

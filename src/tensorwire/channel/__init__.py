@@ -14,7 +14,7 @@ import tensorwire as tw
 from tensorwire import lowlevel
 from tensorwire.channel._stream import open_stream
 from tensorwire.codecs import Codec, ErrorFeedback, checked, decode
-from tensorwire.lowlevel import DEFAULT, Deadline, Timeout
+from tensorwire.lowlevel import DEFAULT, Deadline, Timeout, is_replaced
 
 _VALUE, _ENCODED, _RECEIVING, _TAKEN, _CLOSED, _FAILED = range(6)
 _MOST_POSTED = 64
@@ -144,7 +144,8 @@ class Channel:
     def _take(self, deadline: Deadline) -> Any:
         self._act_as("receive")
         stream = self._stream
-        if stream.sent == 0:
+        answers = not is_replaced(stream.group)
+        if answers and stream.sent == 0:
             stream.send((_RECEIVING, None))
         kind, body = self._peek(deadline, "for a value")
         if kind == _RECEIVING:
@@ -153,7 +154,8 @@ class Channel:
             raise EndOfChannel(f"{self} has ended: rank {self._peer} closed it")
         value = decode(body, *self._codecs, repeatable=True) if kind == _ENCODED else body
         try:
-            if stream.sent <= stream.received + 1:  # An interrupted call may have sent it.
+            # An interrupted call may have sent it.
+            if answers and stream.sent <= stream.received + 1:
                 stream.send((_TAKEN, None))
             stream.pop()
         except tw.ClosedError:
@@ -161,7 +163,9 @@ class Channel:
         return value
 
     def _act_as(self, role: str) -> None:
-        if self._stream.ended or self._stream.group.closed:
+        group = self._stream.group
+        # What had arrived before a regroup can still be taken.
+        if self._stream.ended or (group.closed and (role == "send" or not is_replaced(group))):
             raise self._closed()
         if self._role not in (None, role):
             raise ValueError(f"{self} is one-way, and this end is used to {self._role}")

@@ -50,12 +50,14 @@ class Stream:
         return self.ended
 
     def has_message(self) -> bool:
-        request: tw.Request[Any] = self._incoming[self.received % len(self._incoming)]
-        return request.done()
+        request: tw.Request[Any] | None = self._incoming[self.received % len(self._incoming)]
+        return request is not None and request.done()
 
     def peek(self, deadline: Deadline) -> Any:
         """The next message, which stays until `pop`."""
         place = self.received % len(self._incoming)
+        if self._incoming[place] is None:
+            raise tw.ClosedError("regroup() has replaced the communicator")
         try:
             return self._incoming[place].wait(deadline.left())
         except MemoryError:
@@ -66,13 +68,18 @@ class Stream:
 
     def pop(self) -> None:
         posted = len(self._incoming)
-        request = begin_step(self.group.irecv, self._other, self.received + posted)
+        try:
+            request = begin_step(self.group.irecv, self._other, self.received + posted)
+        except tw.ClosedError:
+            if not lowlevel.is_replaced(self.group):
+                raise
+            request = None  # That message never came.
         self._incoming[self.received % posted] = request
         self.received += 1
 
     def arrived(self) -> Iterator[Any]:
         """The messages that are here, even behind a gap, in no particular order."""
-        for request in self._incoming:
+        for request in filter(None, self._incoming):
             if request.done() and not has_failed(request):
                 yield request.wait()
 
