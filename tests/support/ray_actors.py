@@ -3,6 +3,7 @@
 import sys
 
 import ray
+from ray.experimental import internal_kv
 from support.children import DEADLINE
 
 import tensorwire.ray  # noqa: F401
@@ -25,6 +26,10 @@ def start(host, kind=Runner, **options):
 def ship_by_value(module_name):
     """Actors cannot import a test's module."""
     ray.cloudpickle.register_pickle_by_value(sys.modules[module_name])
+
+
+def keys_in_ray():
+    return internal_kv._internal_kv_list(b"", namespace=b"tensorwire")
 
 
 def get(refs):

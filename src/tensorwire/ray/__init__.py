@@ -12,7 +12,8 @@ from tensorwire.lowlevel import require
 require("ray", "ray", __name__)
 
 from tensorwire.ray import _backend, _transport  # noqa: E402
-from tensorwire.ray._actors import Group, communicator, connect  # noqa: E402
+from tensorwire.ray._actors import Group, connect  # noqa: E402
+from tensorwire.ray._membership import communicator  # noqa: E402
 
 __all__ = ["Group", "communicator", "connect"]
 

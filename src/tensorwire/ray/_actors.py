@@ -1,26 +1,19 @@
 """One call that joins a list of actors into a communicator."""
 
-import contextlib
 import uuid
 from collections.abc import Iterable
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import ray
 
 import tensorwire as tw
 from tensorwire.lowlevel import Deadline
-from tensorwire.ray import _joining
+from tensorwire.ray import _membership
+from tensorwire.ray._seats import Seat, own_actor_id
+from tensorwire.ray._store import RayStore
 
 # The actors' own timeouts come first, since their errors say who is missing.
 _GRACE_SECONDS = 5.0
-
-
-class _Membership(NamedTuple):
-    group_id: str
-    comm: tw.Communicator
-
-
-_memberships: dict[str, _Membership] = {}
 
 
 class Group:
@@ -33,17 +26,29 @@ class Group:
         self._id = uuid.uuid4().hex
 
     def close(self) -> None:
-        """Close the communicator in each actor that is alive, after its earlier tasks."""
-        for closing in _start_leaving(self):
-            with contextlib.suppress(ray.exceptions.RayActorError):
-                ray.get(closing)
+        """Close the latest communicator in each actor that is alive, after its earlier tasks."""
+        leaving = {_ask_to_leave(self, actor): actor for actor in self.actors}
+        unreached, is_cleared = [], False
+        try:
+            while leaving:
+                [finished], _ = ray.wait([*leaving])
+                actor = leaving.pop(finished)
+                try:
+                    # With one member gone no regroup is to come, so stop those who wait for one.
+                    if ray.get(finished) and not is_cleared:
+                        RayStore(self._id).clear()
+                        is_cleared = True
+                except ray.exceptions.RayActorError:
+                    unreached.append(actor)
+        finally:
+            _start_closing(self, unreached)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
         if failure:  # An actor may be stuck, and the error must not wait for it.
-            _start_leaving(self)
+            _start_closing(self, self.actors)
         else:
             self.close()
 
@@ -52,42 +57,40 @@ class Group:
 
 
 def connect(
-    actors: Iterable[Any], name: str = "default", *, timeout: float | None = 600.0
+    actors: Iterable[Any],
+    name: str = "default",
+    *,
+    timeout: float | None = 600.0,
+    elastic: bool = False,
 ) -> Group:
     """Join `actors` into a communicator, ranked in list order, and return once all have joined.
 
     Each then gets it from `communicator(name)`. `timeout` is as in `tw.init`. If an actor is dead,
     this raises `tw.PeerLostError` with its rank, and the others are free again at once.
+
+    With `elastic=True`, an actor that Ray restarts can come back by `communicator(name).regroup()`,
+    until the group is closed.
     """
     if not isinstance(name, str):
         raise TypeError(f"name must be a str, not {type(name).__name__}")
+    if not isinstance(elastic, bool):
+        raise TypeError(f"elastic must be True or False, not {elastic!r}")
     timeout = Deadline(timeout).seconds
     group = Group(_checked(list(actors)), name)
-    store = _joining.RayStore(group._id)
+    store = RayStore(group._id)
     store.invite()
     try:
-        arguments = len(group.actors), name, timeout, group._id
+        arguments = len(group.actors), Seat(group._id, name, timeout), elastic
         # Without retries, a task for an actor that Ray is restarting fails at once.
         calls = [actor.__ray_call__.options(max_task_retries=-1) for actor in group.actors]
-        _wait_for(
-            [call.remote(_join, rank, *arguments) for rank, call in enumerate(calls)], timeout
-        )
+        joins = [call.remote(_membership.join, rank, *arguments) for rank, call in enumerate(calls)]
+        _wait_for(joins, timeout)
     except BaseException:
-        _start_leaving(group)
+        _start_closing(group, group.actors)
         raise
-    finally:
+    if not elastic:
         store.clear()
     return group
-
-
-def communicator(name: str = "default") -> tw.Communicator:
-    """In an actor: the communicator that `connect` made under this name."""
-    if name not in _memberships:
-        raise tw.Error(
-            f"this process has no communicator named {name!r} (it has {sorted(_memberships)}): "
-            "call this in an actor, after tensorwire.ray.connect(actors)"
-        )
-    return _memberships[name].comm
 
 
 def _checked(actors: list[Any]) -> list[Any]:
@@ -99,8 +102,7 @@ def _checked(actors: list[Any]) -> list[Any]:
     identities = {actor._actor_id.hex() for actor in actors}
     if len(identities) < len(actors):
         raise ValueError("an actor appears twice in the list")
-    context = ray.get_runtime_context()
-    if context.worker.mode == ray.WORKER_MODE and context.get_actor_id() in identities:
+    if own_actor_id() in identities:
         raise ValueError("an actor cannot connect itself, since it would wait for its own task")
     return actors
 
@@ -124,30 +126,12 @@ def _wait_for(joins: list[Any], timeout: float | None) -> None:
             raise failure
 
 
-def _join(
-    actor: object, rank: int, size: int, name: str, timeout: float | None, group_id: str
-) -> Exception | None:
-    """Return any failure. Once one actor has failed, Ray would log what the others raise."""
-    if name in _memberships and not _memberships[name].comm.closed:
-        if _memberships[name].group_id == group_id:  # Ray has repeated this task.
-            return None
-        return ValueError(
-            f"the actor of rank {rank} already has a communicator named {name!r}: "
-            "close that group, or choose another name"
-        )
-    store = _joining.RayStore(group_id, needs_invitation=True)
-    try:
-        _memberships[name] = _Membership(group_id, _joining.join(store, rank, size, name, timeout))
-    except Exception as failure:
-        failure.add_note(f"This happened in the actor of rank {rank}.")
-        return failure
-    return None
+def _start_closing(group: Group, actors: list[Any]) -> None:
+    RayStore(group._id).clear()
+    for actor in actors:  # With retries: one that Ray restarts may have come back just before that.
+        _ask_to_leave(group, actor, max_task_retries=-1)
 
 
-def _start_leaving(group: Group) -> list[Any]:
-    return [actor.__ray_call__.remote(_leave, group.name, group._id) for actor in group.actors]
-
-
-def _leave(actor: object, name: str, group_id: str) -> None:
-    if name in _memberships and _memberships[name].group_id == group_id:
-        _memberships.pop(name).comm.close()
+def _ask_to_leave(group: Group, actor: Any, max_task_retries: int = 0) -> Any:
+    call = actor.__ray_call__.options(max_task_retries=max_task_retries)
+    return call.remote(_membership.leave, group.name, group._id)

@@ -6,8 +6,10 @@ import ray
 from ray.util.collective import register_collective_backend
 from ray.util.collective.collective_group.base_collective_group import BaseGroup
 
-from tensorwire.lowlevel import Fit, Op, set_fit
-from tensorwire.ray import _joining
+import tensorwire as tw
+from tensorwire.lowlevel import Fit, Op, job_id, set_fit
+from tensorwire.ray._jobs import Job
+from tensorwire.ray._store import RayStore
 
 NAME = "TENSORWIRE"
 _TIMEOUT_SECONDS = 1800.0  # That of Ray's Gloo group. Ray passes none to other backends.
@@ -22,9 +24,10 @@ class CollectiveGroup(BaseGroup):  # type: ignore[misc]
     def __init__(self, world_size: int, rank: int, group_name: str) -> None:
         super().__init__(world_size, rank, group_name)
         # Jobs on one cluster may use the same name, unless they chose to share a namespace.
-        store = _joining.RayStore(ray.get_runtime_context().namespace)
-        self._comm = _joining.join(store, rank, world_size, group_name, _TIMEOUT_SECONDS)
+        with RayStore(ray.get_runtime_context().namespace) as store:
+            self._comm = tw.init(rank, world_size, store, name=group_name, timeout=_TIMEOUT_SECONDS)
         set_fit(self._comm, Fit.SAME_COUNT, False)
+        self._job = Job(job_id(self._comm), self._comm)
 
     @classmethod
     def backend(cls) -> str:
@@ -35,7 +38,7 @@ class CollectiveGroup(BaseGroup):  # type: ignore[misc]
         return True
 
     def destroy_group(self) -> None:
-        self._comm.close()
+        self._job.close()
 
     def send(self, tensors: list[Any], options: Any) -> None:
         self._comm.send(_only(tensors), options.dst_rank)

@@ -6,8 +6,7 @@ saves a Ray task for each transfer, and whoever submits the tasks need not know 
 
 import contextlib
 import importlib.util
-import itertools
-import threading
+import time
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,10 +21,12 @@ from ray.experimental.rdt.tensor_transport_manager import FetchRequest
 import tensorwire as tw
 from tensorwire import lowlevel
 from tensorwire.lowlevel import DEFAULT, Daemon, Timeout, despite_shortage
-from tensorwire.ray import _joining
+from tensorwire.ray import _jobs
 from tensorwire.ray._backend import NAME
+from tensorwire.ray._jobs import Job
+from tensorwire.ray._line import ASKING_TAG, PROCESS_ID, Line
 
-_ASKING_TAG = 0  # Each answer has a tag of its own, above this.
+_RESUME_SECONDS = 0.05
 
 
 def register() -> None:
@@ -39,56 +40,50 @@ def register() -> None:
 class _Location(TensorTransportMetadata):  # type: ignore[misc]
     tensor_meta: list[tuple[Any, Any]]
     tensor_device: str = "cpu"
-    ranks: dict[str, int] = field(default_factory=dict)
-    """The producer's rank in each job that it has joined."""
+    producer: str = ""
+    founding_ranks: dict[str, int | None] = field(default_factory=dict)
+    """The producer's rank before any regroup, if it had one, in each job that it has joined."""
 
 
 class FetchService:
-    """Where the members of one communicator ask each other for tensors, apart from its messages."""
+    """Answers those who ask for tensors in one job, whatever its members and ranks become."""
 
-    def __init__(self, parent: tw.Communicator, offered: dict[str, list[Any]]) -> None:
-        self.tags = itertools.count(_ASKING_TAG + 1)
-        self._offered = offered
-        self._server: threading.Thread | None = None
-        # Last, since a group that is lost to a failure would be made again under another number.
-        self.comm = parent.group(range(parent.size), "tensors between Ray tasks")
-
-    def open(self) -> None:
-        if self._server is None:
-            server = Daemon("tensorwire-ray", self._serve)
-            server.start()
-            self._server = server
+    def __init__(self, job: Job, offered: dict[str, list[Any]]) -> None:
+        self._job, self._offered = job, offered
+        Daemon("tensorwire-ray", self._serve).start()
 
     def _serve(self) -> None:
-        with contextlib.suppress(tw.ClosedError, tw.PeerLostError):
-            while True:
-                (object_id, tag), status = despite_shortage(
-                    self.comm.recv_from, tag=_ASKING_TAG, timeout=None
-                )
-                with contextlib.suppress(tw.PeerLostError):
-                    despite_shortage(self._answer, object_id, status.source, tag)
+        while not self._job.has_left:
+            try:
+                despite_shortage(self._serve_one)
+            except (tw.ClosedError, tw.PeerLostError):  # A regroup can mend both.
+                time.sleep(_RESUME_SECONDS)
 
-    def _answer(self, object_id: str, rank: int, tag: int) -> None:
+    def _serve_one(self) -> None:
+        comm = self._job.line().comm
+        (object_id, tag), status = comm.recv_from(tag=ASKING_TAG, timeout=None)
+        with contextlib.suppress(tw.PeerLostError):
+            despite_shortage(self._answer, comm, object_id, status.source, tag)
+
+    def _answer(self, comm: tw.Communicator, object_id: str, rank: int, tag: int) -> None:
         """Send the tensors, or a text that says why not."""
         try:
-            self.comm.isend(self._offered.get(object_id, "it was freed"), rank, tag)
+            comm.isend(self._offered.get(object_id, "it was freed"), rank, tag)
         except (TypeError, ValueError, MemoryError) as error:
-            self.comm.isend(str(error), rank, tag)
+            comm.isend(str(error), rank, tag)
 
 
 class _Fetch(FetchRequest):  # type: ignore[misc]
     """One object on its way here. It advances by itself."""
 
-    def __init__(
-        self, object_id: str, service: FetchService, source: int, out: list[Any] | None
-    ) -> None:
+    def __init__(self, object_id: str, line: Line, source: int, out: list[Any] | None) -> None:
         super().__init__(object_id, out)
-        comm, tag = service.comm, next(service.tags)
+        comm, tag = line.comm, next(line.tags)
         self._comm, self._origin = comm, (source, tag)
         # First, so that buffers which are refused leave no answer waiting here for ever.
         self.request = comm.irecv(source, tag) if out is None else comm.irecv_into(out, source, tag)
         try:
-            comm.send((object_id, tag), source, _ASKING_TAG)
+            comm.send((object_id, tag), source, ASKING_TAG)
         except BaseException:
             self.request.cancel()
             raise
@@ -137,15 +132,13 @@ class Transport(TensorTransportManager):  # type: ignore[misc]
 
     def extract_tensor_transport_metadata(self, object_id: str, tensors: list[Any]) -> _Location:
         self._offered[object_id] = tensors
-        with self._lock:
-            services = self._current_services()
-            for service in services.values():
-                service.open()
+        jobs = self._serve_in_every_job()
         devices = {tensor.device.type for tensor in tensors} - {"cpu"}
         return _Location(
             [(tensor.shape, tensor.dtype) for tensor in tensors],
             min(devices, default="cpu"),
-            {job: service.comm.rank for job, service in services.items()},
+            PROCESS_ID,
+            {job.id: job.founding_rank for job in jobs},
         )
 
     def fetch_multiple_tensors(
@@ -157,8 +150,8 @@ class Transport(TensorTransportManager):  # type: ignore[misc]
     ) -> FetchRequest:
         if not location.tensor_meta:
             return FetchRequest(object_id, [])
-        service, source = self._route_to(location)
-        return _Fetch(object_id, service, source, target_buffers)
+        line, source = _route_to(location)
+        return _Fetch(object_id, line, source, target_buffers)
 
     def wait_fetch_complete(self, fetch: FetchRequest, timeout: float = -1) -> list[Any]:
         if not isinstance(fetch, _Fetch):
@@ -183,22 +176,38 @@ class Transport(TensorTransportManager):  # type: ignore[misc]
             if wanted == object_id:
                 request.cancel()
 
-    def _route_to(self, location: _Location) -> tuple[FetchService, int]:
+    def _serve_in_every_job(self) -> list[Job]:
         with self._lock:
-            services = self._current_services()
-        for job, rank in reversed(location.ranks.items()):
-            if job in services:
-                return services[job], rank
-        raise tw.Error(
-            "this process is not connected to the actor that made these tensors. Call "
-            "tensorwire.ray.connect() on both before the task that makes them, or use "
-            "ray.get(ref, _use_object_store=True)"
-        )
+            jobs = _jobs.joined()
+            for job in jobs.values():
+                if job.id not in self._services:  # Each is kept at once, in case the next fails.
+                    self._services[job.id] = FetchService(job, self._offered)
+            self._services = {job_id: self._services[job_id] for job_id in jobs}
+        return [*jobs.values()]
 
-    def _current_services(self) -> dict[str, FetchService]:
-        jobs = {lowlevel.job_id(comm): comm for comm in _joining.joined()}
-        for job, comm in jobs.items():
-            if job not in self._services:  # Each is kept at once, in case the next one fails.
-                self._services = self._services | {job: FetchService(comm, self._offered)}
-        self._services = {job: self._services[job] for job in jobs}
-        return self._services
+
+def _route_to(location: _Location) -> tuple[Line, int]:
+    """The newest line that has the producer on it, and its rank there."""
+    jobs = _jobs.joined()
+    problem = tw.Error(
+        "this process is not connected to the actor that made these tensors. Call "
+        "tensorwire.ray.connect() on both before the task that makes them, or use "
+        "ray.get(ref, _use_object_store=True)"
+    )
+    for job_id, rank in reversed(location.founding_ranks.items()):
+        if job_id not in jobs:
+            continue
+        try:
+            line = jobs[job_id].line()
+        except tw.ClosedError as error:
+            problem = tw.ClosedError(f"cannot ask for these tensors: {error}")
+            continue
+        if not jobs[job_id].has_founding_ranks(line):
+            rank = line.rank_of(location.producer)
+        if rank is not None:
+            return line, rank
+        problem = tw.Error(
+            "the process that made these tensors is not in this actor's communicator: it has died "
+            "or left, or one of the two actors was restarted and has yet to regroup()"
+        )
+    raise problem

@@ -6,9 +6,8 @@ import os
 import numpy as np
 import pytest
 import ray
-from ray.experimental import internal_kv
 from support.children import wait_until
-from support.ray_actors import get, on, on_all, ship_by_value, start
+from support.ray_actors import get, keys_in_ray, on, on_all, ship_by_value, start
 
 import tensorwire as tw
 from tensorwire.ray import communicator, connect
@@ -21,10 +20,6 @@ ship_by_value(__name__)
 def total(rank, name="default"):
     comm = communicator(name)
     return comm.rank, int(comm.all_reduce(np.array(comm.rank + 1)))
-
-
-def keys_in_ray():
-    return internal_kv._internal_kv_list(b"", namespace=b"tensorwire")
 
 
 def test_actors_share_memory_on_a_node_and_use_tcp_between_nodes(actors, group):
