@@ -50,6 +50,7 @@ loss_reasons = _Communicator._lost
 job_id = _Communicator._job_id
 latest = _Communicator._latest
 is_replaced = _Communicator._is_replaced
+member_ids = _Communicator._member_ids
 cut_off = _Communicator._cut_off
 stop_receiving = _Communicator._stop_receiving
 close_after_failure = _Communicator._close_after_failure
@@ -119,6 +120,7 @@ __all__ = [
     "leaves",
     "loss_reasons",
     "map_leaves",
+    "member_ids",
     "new_lock",
     "new_rlock",
     "numpy_dtype",

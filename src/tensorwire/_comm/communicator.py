@@ -218,6 +218,10 @@ class Communicator(Collectives):
         current = self._world.standing.current if self._world.standing else self
         return current if current._world is self._world else current._latest()
 
+    def _member_ids(self) -> tuple[int, ...]:
+        """For each rank, a number that it keeps through regroups and that no other ever gets."""
+        return tuple(range(self.size) if self._is_star else self._members)
+
     def _cut_off(self, rank: SupportsIndex, reason: str) -> None:
         """End the link to a rank at once, in every group. Each then sees the other as lost."""
         [member] = self._members_at([checked_rank(rank, self.size)])
@@ -259,21 +263,21 @@ class Communicator(Collectives):
         with world.grouping:
             if self.closed:
                 raise errors.ClosedError(f"rank {self.rank}'s communicator closed in regroup()")
+            world.standing.current = successor  # First, so that the latest never looks closed.
             successor._replace_membership()
-            world.standing.current = successor
             owner._observe(successor, world.links.settings)
         return successor
 
     def _make_way_for(self, member: "Communicator") -> None:
         """This one came from `tw.join`, and has an engine of its own."""
         assert self._world.standing
+        self._world.standing.current = member
         self._beside("joined", 0)._replace_membership()
         if self._unmatched(0)[1]:
             self._observe(None)
         else:
             self._close_within(0, after_exception=False)
         self._owner = member
-        self._world.standing.current = member
 
     def _observe(
         self, comm: "Communicator | None", chosen: settings.RankSettings | None = None

@@ -13,6 +13,7 @@ from support.meshes import listening
 from support.ranks import LARGE, ctrl_c_during, in_thread, is_pattern, pattern, ranks
 
 import tensorwire as tw
+from tensorwire import lowlevel
 from tensorwire._bootstrap.elastic import admission, applicant
 
 SHM = ("shm",)
@@ -294,3 +295,19 @@ def test_hundreds_of_newcomers_in_turn_leave_nothing_behind(side):
         assert oldest.recv(1) == 0 and oldest.lost == {1} and oldest.stats()["peers"][1]["lost"]
         assert len(comm._waited()[0]) < 300
         wait_until(lambda: all(np.less_equal(footprint(), first)))
+
+
+@ranks(3, joins=False, paths=SHM)
+def test_a_member_keeps_its_id_and_nobody_inherits_it(side):
+    if side.rank == 2:
+        side.hear(1)
+    with begin(side, 2) as first:
+        if side.rank == 0:
+            return
+        comm = first.regroup()
+        if side.rank == 1:
+            side.tell(2)
+        comm = grown(comm, 2)
+        assert lowlevel.member_ids(comm) == (1, 2) and lowlevel.latest(first) is comm
+        assert lowlevel.member_ids(comm.group([1, 0])) == (2, 1)
+        assert not lowlevel.is_replaced(comm) and (side.rank == 2 or lowlevel.is_replaced(first))
