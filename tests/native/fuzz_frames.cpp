@@ -83,7 +83,7 @@ class Sabotage {
   void speak_out_of_turn() {
     if (!dice_.one_in(6)) return;
     const auto type =
-        static_cast<FrameType>(4 + dice_.below(static_cast<int>(FrameType::kHide) - 3));
+        static_cast<FrameType>(4 + dice_.below(static_cast<int>(FrameType::kExpel) - 3));
     if (type == FrameType::kPost) return post_out_of_turn();
     const CollectiveHead about{dice_.below(2U), dice_.below(4), dice_.below(10U)};
     cluster_[1].protocol.peers[0].send_control(type, 1 + dice_.below(last_id_ / 2 + 1),

@@ -31,4 +31,6 @@ def communicator(comm: tw.Communicator, error: tw.MismatchError) -> None:
     comm.timeout = None
     comm.timeout = "5"  # type: ignore[assignment]
     assert_type(tw.__version__, str)
+    assert_type(tw.join().regroup(2, timeout=1), tw.Communicator)
+    assert_type(comm.previous_ranks, tuple[int | None, ...])
     assert_type(error.path, tuple[Any, ...])

@@ -1,11 +1,10 @@
-"""Turning a join's sockets into an engine with a link to every rank."""
+"""Making links of authenticated connections."""
 
 import errno
 import math
 import os
 import socket
 import struct
-import traceback
 import weakref
 from collections.abc import Collection, Iterable
 from contextlib import ExitStack, suppress
@@ -17,15 +16,12 @@ from numpy.typing import NDArray
 
 from tensorwire import _core
 from tensorwire._base import errors
-from tensorwire._base.deadline import Deadline
 from tensorwire._base.settings import RankSettings
 from tensorwire._bootstrap import cgroups, yama
-from tensorwire._bootstrap.joining import Mesh
 from tensorwire._bootstrap.needs import no_thread
-from tensorwire._bootstrap.net import descriptors
 from tensorwire._bootstrap.net.connection import Connection, decode, encode
-from tensorwire._bootstrap.net.loop import READ, Loop, ready
-from tensorwire._bootstrap.net.sockets import out_of_descriptors, peer_process
+from tensorwire._bootstrap.net.loop import READ, ready
+from tensorwire._bootstrap.net.sockets import peer_process
 from tensorwire._bootstrap.role import failure_message, raise_if_failed
 from tensorwire._bootstrap.station import network_address
 
@@ -33,9 +29,7 @@ from tensorwire._bootstrap.station import network_address
 _HELLO = struct.Struct("<Q16s512s")
 # In place of the address, from a rank that has failed. The last field then says why.
 _FAILED = 1
-_ENGINE_DESCRIPTORS = 12
 
-_Sockets = dict[int, socket.socket]  # By peer.
 Probe = NDArray[np.uint8]
 _probes: "weakref.WeakValueDictionary[int, Probe]" = weakref.WeakValueDictionary()
 
@@ -126,7 +120,7 @@ class Links:
             self._cpus[peer] = await self._attach_shm(peer, sock, max(ranks_here, 2), deadline)
             self.transports[peer] = "shm"
             return
-        if _is_on_this_host(sock):
+        if is_on_this_host(sock):
             self._cpus[peer] = 0
         self.own_addresses.update(filter(None, [network_address(connection)]))
         attach_tcp(self.engine, peer, connection, self.settings.host_timeout)
@@ -170,61 +164,13 @@ class Links:
         return int.from_bytes(cpus, "little")
 
 
-def connect(mesh: Mesh, settings: RankSettings, timeout: float | None) -> Links:
-    """Take over the mesh's sockets, and start an engine on them."""
-    unspoken = {peer: sock for peer, sock in mesh.sockets.items() if sock.family == socket.AF_UNIX}
-    try:
-        with descriptors.room_for(len(unspoken) + _ENGINE_DESCRIPTORS):
-            return Loop().run(_connect(mesh, settings, timeout, unspoken))
-    except BaseException as error:
-        # While the traceback holds the half-made engine, its sockets stay open and its peers wait.
-        traceback.clear_frames(error.__traceback__)
-        cause = mesh.needs.shortage() if out_of_descriptors(error) else error
-        _tell_of_failure(unspoken.values(), mesh.rank, cause)
-        if cause is error:
-            raise
-        raise cause from None
-
-
-def _tell_of_failure(waiting: Iterable[socket.socket], rank: int, error: BaseException) -> None:
+def tell_of_failure(waiting: Iterable[socket.socket], rank: int, error: BaseException) -> None:
     message = failure_message(error, rank)
     message["failed"] = message["failed"][:400]
     for sock in waiting:
         with suppress(OSError):
             sock.setblocking(False)
             sock.send(_HELLO.pack(_FAILED, b"", encode(message)), socket.MSG_NOSIGNAL)
-
-
-async def _connect(
-    mesh: Mesh, settings: RankSettings, timeout: float | None, unspoken: _Sockets
-) -> Links:
-    """`unspoken` keeps the local peers that still wait for our hello."""
-    deadline = Deadline(None if timeout is None else max(timeout, 10))
-    engine = _core.Engine(mesh.rank, mesh.size, settings.budget, settings.recycle_limit)
-    links = Links(engine, mesh.rank, settings, dict(enumerate(mesh.hosts)))
-    ranks_here = 1 + sum(map(_is_on_this_host, mesh.sockets.values()))
-    try:
-        if unspoken:
-            links.prepare_memory(ranks_here)
-        # Every rank takes its peers in ascending order, so these exchanges cannot deadlock.
-        for peer, sock in sorted(mesh.sockets.items()):
-            sock.setblocking(False)
-            try:
-                await links.attach(peer, mesh.connections.pop(peer), ranks_here, deadline.end)
-            except TimeoutError as error:
-                if isinstance(error, errors.Error):
-                    raise
-                raise errors.TimeoutError(
-                    f"rank {mesh.rank} timed out waiting for rank {peer} to set up shared memory"
-                ) from None
-            finally:
-                if links.has_greeted(peer):
-                    del unspoken[peer]
-        start(engine, mesh.rank, links.is_crowded(range(mesh.size)))
-    except BaseException:
-        links.close()
-        raise
-    return links
 
 
 def start(engine: _core.Engine, rank: int, crowded: bool) -> None:
@@ -270,7 +216,7 @@ def _area_bytes(ranks_here: int) -> int:
     return 1 << 20 if ranks_here <= 8 else 512 << 10
 
 
-def _is_on_this_host(sock: socket.socket) -> bool:
+def is_on_this_host(sock: socket.socket) -> bool:
     with suppress(OSError):  # The peer may have gone already.
         return sock.family == socket.AF_UNIX or bool(sock.getsockname()[0] == sock.getpeername()[0])
     return False

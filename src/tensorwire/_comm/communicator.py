@@ -1,14 +1,12 @@
 """The communicator. Sending and receiving are native; collectives are mixed in."""
 
-import hashlib
-import json
 import math
 import warnings
 import weakref
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any, Self, SupportsIndex, TypeVar
+from typing import TYPE_CHECKING, Any, Self, SupportsIndex, TypeVar
 
 from tensorwire import _core
 from tensorwire._base import errors, lifetime, locks, settings
@@ -20,14 +18,16 @@ from tensorwire._comm import explain
 from tensorwire._comm.collectives import movement
 from tensorwire._comm.collectives.methods import Collectives
 from tensorwire._comm.collectives.placement import place
+from tensorwire._comm.contexts import GroupKey, context_for, context_of
 from tensorwire._comm.observe.observer import Observer
 from tensorwire._comm.observe.report import Subject, stats
-from tensorwire._comm.regroup.membership import Standing
+
+if TYPE_CHECKING:
+    from tensorwire._comm.regroup.standing import Standing
 
 _CLOSE_SECONDS_AFTER_EXCEPTION = 1.0
 
 _Kind = TypeVar("_Kind", bound="Communicator")
-_GroupKey = tuple[tuple[int, ...] | None, str]  # Its ranks, or None for a star, and its name.
 
 _shared_list: Callable[[tuple[int, ...]], list[int]] = lru_cache(maxsize=512)(list)
 
@@ -46,10 +46,10 @@ class World:
     release: Callable[[], None] = lambda: None
     """Called once it has closed."""
     links: linking.Links | None = None
-    standing: Standing | None = None
+    standing: "Standing | None" = None
     """Both are a job's."""
     grouping: "locks.RLock" = field(default_factory=locks.new_rlock)
-    unreturned: "dict[tuple[int, _GroupKey, int], Communicator]" = field(default_factory=dict)
+    unreturned: "dict[tuple[int, GroupKey, int], Communicator]" = field(default_factory=dict)
     """Groups that were made by a call that then raised."""
 
 
@@ -84,7 +84,7 @@ class Communicator(Collectives):
         self._world = world
         self._context = context
         self._members = _shared_list(tuple(members))
-        self._groups_made: dict[_GroupKey, int] = {}
+        self._groups_made: dict[GroupKey, int] = {}
         self._observer: Observer | None = None
         self._copier: Communicator | None = None  # An idle group, for `copy_tree`.
         self._has_closed = False
@@ -164,7 +164,7 @@ class Communicator(Collectives):
                 turn = self._context, key, number
                 group = self._world.unreturned.setdefault(turn, kind.__new__(kind))
                 if not group.size:
-                    context = _context_of(*turn)
+                    context = context_of(*turn)
                     Communicator.__init__(group, self._world, context, members, self.timeout)
                 self._groups_made[key] = number + 1
                 del self._world.unreturned[turn]
@@ -237,9 +237,8 @@ class Communicator(Collectives):
         rank_of = {member: rank for rank, member in enumerate(self._latest()._members)}
         return [rank_of.get(member, -1) for member in members]
 
-    # What the native `regroup` calls.
-
     def _checked_min_size(self, min_size: object) -> int:
+        """The native `regroup` calls this and the next two."""
         return checked_integer("min_size", min_size, 1)
 
     def _regroup_plan(self) -> _core.Plan:
@@ -249,45 +248,6 @@ class Communicator(Collectives):
         if self._world.standing is None or not self._is_job():
             raise explain.no_regroup(self._is_star)
         return self._world.standing.regroup(self, min_size, timeout, spent)
-
-    def _beside(self, purpose: str, number: int) -> "Communicator":
-        """A group of all the members, which no call of `group` can repeat."""
-        context = _context_of(self._context, ((), purpose), number)
-        return Communicator(self._world, context, self._members, None)
-
-    def _succeeded_by(self, roster: Roster) -> "Communicator":
-        world, owner = self._world, self._owner or self
-        assert world.standing and world.links
-        successor = Communicator(world, _context_for(roster), roster.members, self.timeout)
-        successor._owner, successor._roster = owner, roster
-        with world.grouping:
-            if self.closed:
-                raise errors.ClosedError(f"rank {self.rank}'s communicator closed in regroup()")
-            world.standing.current = successor  # First, so that the latest never looks closed.
-            successor._replace_membership()
-            owner._observe(successor, world.links.settings)
-        return successor
-
-    def _make_way_for(self, member: "Communicator") -> None:
-        """This one came from `tw.join`, and has an engine of its own."""
-        assert self._world.standing
-        self._world.standing.current = member
-        self._beside("joined", 0)._replace_membership()
-        if self._unmatched(0)[1]:
-            self._observe(None)
-        else:
-            self._close_within(0, after_exception=False)
-        self._owner = member
-
-    def _observe(
-        self, comm: "Communicator | None", chosen: settings.RankSettings | None = None
-    ) -> None:
-        if self._observer is not None:
-            self._observer.stop()
-        if comm is not None and chosen is not None:
-            world, regroups = self._world, comm._roster.regroups if comm._roster else 0
-            job = f"{world.job} {regroups}" if regroups else world.job
-            self._observer = Observer(Subject(comm, world.name, job, world.transport_of), chosen)
 
     def _job_id(self) -> str:
         """Text that is the same on every rank of one `init`, and differs for any other."""
@@ -305,6 +265,17 @@ class Communicator(Collectives):
     def _close_after_failure(self) -> None:
         """Close as a `with` block that raised does."""
         self._shut(after_exception=True)
+
+    def _stop_observing(self) -> None:
+        if self._observer is not None:
+            self._observer.stop()
+
+    def _observe(self, latest: "Communicator", chosen: settings.RankSettings) -> None:
+        """Status and traces take each membership for a job of its own, since its ranks differ."""
+        self._stop_observing()
+        world, regroups = self._world, latest._roster.regroups if latest._roster else 0
+        job = f"{world.job} {regroups}" if regroups else world.job
+        self._observer = Observer(Subject(latest, world.name, job, world.transport_of), chosen)
 
     def _shut(self, after_exception: bool) -> None:
         seconds = math.inf if self.timeout is None else self.timeout
@@ -342,7 +313,7 @@ class Communicator(Collectives):
             if self._is_world and self._is_closed() and not self._is_replaced():
                 self._world.release()
                 with self._world.grouping:
-                    self._observe(None)
+                    self._stop_observing()
                 lifetime.forget(self)
         self._has_closed = True
         if dispute := self._untold_disagreement():
@@ -362,7 +333,7 @@ def open_world(
     roster: Roster | None = None,
 ) -> _Kind:
     try:
-        comm = kind(world, _context_for(roster), members, timeout, is_world=True)
+        comm = kind(world, context_for(roster), members, timeout, is_world=True)
     except BlockingIOError:  # What pthread_create says.
         raise no_thread(world.rank) from None
     try:
@@ -375,14 +346,3 @@ def open_world(
         comm._close_after_failure()
         raise
     return comm
-
-
-def _context_for(roster: Roster | None) -> int:
-    if roster is None or roster.regroups == 0:
-        return 0
-    return _context_of(0, (tuple(roster.members), "members"), -roster.regroups)
-
-
-def _context_of(parent: int, key: _GroupKey, number: int) -> int:
-    digest = hashlib.blake2b(json.dumps([parent, key, number]).encode(), digest_size=8)
-    return _core.context_from(int.from_bytes(digest.digest()), key[0] is None)

@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Literal
 
 from tensorwire._base import settings
 from tensorwire._base.arguments import checked_timeout
-from tensorwire._bootstrap import failure_cause, joining, launchers, linking, restarts
+from tensorwire._bootstrap import failure_cause, first_links, joining, launchers, linking, restarts
 from tensorwire._bootstrap.roster import Roster
 from tensorwire._bootstrap.venue import Venue, check_options
 from tensorwire._comm.communicator import Communicator, World, open_world
-from tensorwire._comm.regroup.membership import Membership, Standing
+from tensorwire._comm.regroup.membership import Membership
+from tensorwire._comm.regroup.standing import Standing
 
 if TYPE_CHECKING:
     from tensorwire._bootstrap.elastic.applicant import Admitted
@@ -76,7 +77,7 @@ def join(
     check_options(name, transport)
     venue = Venue.find(store, name, _transport(transport))
     mesh = joining.alone()
-    links = linking.connect(mesh, chosen, timeout)
+    links = first_links.connect(mesh, chosen, timeout)
     links.engine.want_regroup(True)
     world = _world(name, mesh.job, links, Candidacy(venue, chosen, _open_admitted))
     return open_world(Communicator, world, [0], timeout, chosen)
@@ -113,7 +114,7 @@ def _found(
         if elastic:
             restarts.note_membership()
             venue = _venue_of(mesh, store, name, transport)
-        links = linking.connect(mesh, chosen, timeout)
+        links = first_links.connect(mesh, chosen, timeout)
         pids = {pid for peer, pid in mesh.pids.items() if peer != mesh.rank}
         return _open(name, Roster.of_founders(mesh.job, mesh.ids), links, venue, timeout, pids)
     except BaseException as error:

@@ -1,76 +1,26 @@
 """Who a job's members are now, and the regroup that changes them."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from tensorwire._base import errors, locks
+from tensorwire._base import errors
 from tensorwire._base.deadline import Deadline
 from tensorwire._bootstrap.linking import Links
-from tensorwire._bootstrap.needs import no_thread
 from tensorwire._bootstrap.role import name_ranks
 from tensorwire._bootstrap.roster import Roster
 from tensorwire._bootstrap.venue import Venue
-from tensorwire._comm import explain
+from tensorwire._comm.communicator import Communicator
+from tensorwire._comm.contexts import context_for
 from tensorwire._comm.regroup import agreement
 from tensorwire._comm.regroup.agreement import Agreement, Expel, Message, Outcome, Send
-from tensorwire._comm.regroup.attempt import Attempt
+from tensorwire._comm.regroup.standing import Standing, beside
 
 if TYPE_CHECKING:
     from tensorwire._bootstrap.elastic.door import Door
-    from tensorwire._comm.communicator import Communicator
 
 # Those that were in the barrier need a moment to say so, or a timeout would name them as missing.
 _LEAST_WAIT_S = 0.25
-
-
-class Standing(ABC):
-    """A process's place in a job, which all its communicators of that job share."""
-
-    current: "Communicator"
-
-    def __init__(self) -> None:
-        self._starting = locks.new_lock()
-        self._under_way: tuple[Communicator, Attempt[Communicator]] | None = None
-
-    @abstractmethod
-    def regroup(
-        self, comm: "Communicator", min_size: int, timeout: float | None, spent: float
-    ) -> "Communicator":
-        """`spent` is the part of `timeout` that the barrier took."""
-
-    @abstractmethod
-    def close(self) -> None: ...
-
-    @abstractmethod
-    def _regroup(self, comm: "Communicator", min_size: int) -> "Communicator": ...
-
-    def _attempt_for(self, comm: "Communicator", min_size: int) -> "Attempt[Communicator]":
-        """The one that an earlier call left, or a new one."""
-        with self._starting:
-            if self._under_way and self._under_way[0] is comm:
-                return self._under_way[1]
-            if comm.closed:
-                raise errors.ClosedError(
-                    f"rank {comm.rank} cannot regroup: {explain.why_closed(comm)}"
-                )
-            attempt = Attempt(lambda: self._regroup(comm, min_size))
-            try:
-                self._under_way = comm, attempt
-                attempt.thread.start()
-            except BaseException as error:
-                if attempt.thread.withdraw():
-                    self._under_way = None
-                if isinstance(error, RuntimeError):
-                    raise no_thread(comm.rank) from None
-                raise
-            return attempt
-
-    def _collect(self, attempt: "Attempt[Communicator]") -> "Communicator":
-        if self._under_way and self._under_way[1] is attempt:
-            self._under_way = None
-        return attempt.result()
 
 
 class _TooFewError(errors.Error):
@@ -95,8 +45,8 @@ class Membership(Standing):
         self.links.close()
 
     def regroup(
-        self, comm: "Communicator", min_size: int, timeout: float | None, spent: float
-    ) -> "Communicator":
+        self, comm: Communicator, min_size: int, timeout: float | None, spent: float
+    ) -> Communicator:
         attempt = self._attempt_for(comm, min_size)
         if attempt.wait(Deadline(None if timeout is None else max(timeout - spent, _LEAST_WAIT_S))):
             return self._collect(attempt)
@@ -107,7 +57,7 @@ class Membership(Standing):
             "The regroup goes on, and the next call of regroup() waits for it again."
         )
 
-    def _regroup(self, comm: "Communicator", min_size: int) -> "Communicator":
+    def _regroup(self, comm: Communicator, min_size: int) -> Communicator:
         try:
             number = comm._begin_regroup()
             return self._act_on(self._agree(comm, number, min_size), comm, number)
@@ -117,8 +67,8 @@ class Membership(Standing):
             comm.abort()  # The others would wait for this rank.
             raise
 
-    def _agree(self, comm: "Communicator", number: int, min_size: int) -> Outcome:
-        talks = comm._beside("regroup", number)
+    def _agree(self, comm: Communicator, number: int, min_size: int) -> Outcome:
+        talks = beside(comm, "regroup", number)
         ours = Agreement(
             comm.rank, comm.size, min_size, self.door.applicants if self.door else tuple
         )
@@ -138,7 +88,7 @@ class Membership(Standing):
                         self.links.engine.drop(self.roster.members[rank], why, True)
         return ours.outcome
 
-    def _act_on(self, outcome: Outcome, comm: "Communicator", number: int) -> "Communicator":
+    def _act_on(self, outcome: Outcome, comm: Communicator, number: int) -> Communicator:
         engine = self.links.engine
         if outcome == "left out":
             raise errors.Error(
@@ -166,10 +116,22 @@ class Membership(Standing):
         self.roster = roster
         if self.door:
             self.door.follow(roster)
-        return comm._succeeded_by(roster)
+        return self._replace(comm)
+
+    def _replace(self, comm: Communicator) -> Communicator:
+        world, owner, roster = comm._world, comm._owner or comm, self.roster
+        successor = Communicator(world, context_for(roster), roster.members, comm.timeout)
+        successor._owner, successor._roster = owner, roster
+        with world.grouping:
+            if comm.closed:
+                raise errors.ClosedError(f"rank {comm.rank}'s communicator closed in regroup()")
+            self.current = successor  # First, so that the latest never looks closed.
+            successor._replace_membership()
+            owner._observe(successor, self.links.settings)
+        return successor
 
 
-def _arrivals(talks: "Communicator") -> Iterator[tuple[int, Message]]:
+def _arrivals(talks: Communicator) -> Iterator[tuple[int, Message]]:
     while status := talks.probe():
         # A message that was only offered is lost with its sender, and is as good as never sent.
         with suppress(errors.PeerLostError):

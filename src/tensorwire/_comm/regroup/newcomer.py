@@ -8,7 +8,7 @@ from tensorwire._base.settings import RankSettings
 from tensorwire._bootstrap.elastic.applicant import Admitted, Applicant, GaveUpError
 from tensorwire._bootstrap.venue import Venue
 from tensorwire._comm.communicator import Communicator
-from tensorwire._comm.regroup.membership import Standing
+from tensorwire._comm.regroup.standing import Standing, beside
 
 
 class Candidacy(Standing):
@@ -67,5 +67,15 @@ class Candidacy(Standing):
                 f"regroup() needs min_size={min_size} ranks, and the job has {member.size} with "
                 "this one, which has left it again"
             )
-        comm._make_way_for(member)
+        self._make_way(comm, member)
         return member
+
+    def _make_way(self, comm: Communicator, member: Communicator) -> None:
+        """`comm` has an engine of its own, which stays only for what it has sent to itself."""
+        self.current = member
+        beside(comm, "joined", 0)._replace_membership()
+        if comm._unmatched(0)[1]:
+            comm._stop_observing()
+        else:
+            comm.abort()
+        comm._owner = member

@@ -1,0 +1,64 @@
+"""What a member and a newcomer have in common: one regroup at a time, which outlasts its call."""
+
+from abc import ABC, abstractmethod
+
+from tensorwire._base import errors, locks
+from tensorwire._bootstrap.needs import no_thread
+from tensorwire._comm import explain
+from tensorwire._comm.communicator import Communicator
+from tensorwire._comm.contexts import context_of
+from tensorwire._comm.regroup.attempt import Attempt
+
+
+def beside(comm: Communicator, purpose: str, number: int) -> Communicator:
+    """A group of all its members, which no call of `group` can repeat."""
+    context = context_of(comm._context, ((), purpose), number)
+    return Communicator(comm._world, context, comm._members, None)
+
+
+class Standing(ABC):
+    """A process's place in a job, which all its communicators of that job share."""
+
+    current: Communicator
+
+    def __init__(self) -> None:
+        self._starting = locks.new_lock()
+        self._under_way: tuple[Communicator, Attempt[Communicator]] | None = None
+
+    @abstractmethod
+    def regroup(
+        self, comm: Communicator, min_size: int, timeout: float | None, spent: float
+    ) -> Communicator:
+        """`spent` is the part of `timeout` that the barrier took."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @abstractmethod
+    def _regroup(self, comm: Communicator, min_size: int) -> Communicator: ...
+
+    def _attempt_for(self, comm: Communicator, min_size: int) -> Attempt[Communicator]:
+        """The one that an earlier call left, or a new one."""
+        with self._starting:
+            if self._under_way and self._under_way[0] is comm:
+                return self._under_way[1]
+            if comm.closed:
+                raise errors.ClosedError(
+                    f"rank {comm.rank} cannot regroup: {explain.why_closed(comm)}"
+                )
+            attempt = Attempt(lambda: self._regroup(comm, min_size))
+            try:
+                self._under_way = comm, attempt
+                attempt.thread.start()
+            except BaseException as error:
+                if attempt.thread.withdraw():
+                    self._under_way = None
+                if isinstance(error, RuntimeError):
+                    raise no_thread(comm.rank) from None
+                raise
+            return attempt
+
+    def _collect(self, attempt: Attempt[Communicator]) -> Communicator:
+        if self._under_way and self._under_way[1] is attempt:
+            self._under_way = None
+        return attempt.result()
