@@ -51,6 +51,15 @@ def test_asynchronous_sgd_reaches_95_percent_although_a_worker_is_killed():
     assert numbers(r"test accuracy (\S+)% after (?:999|1000) steps", output)[0] >= 95
 
 
+def test_elastic_training_reaches_95_percent_although_every_first_rank_is_killed():
+    output = run(3, "elastic_digits.py", "", "--restarts", "3")
+    assert numbers(r"step (\d+): .* is killed", output) == [150, 450, 750]
+    assert numbers(r"test accuracy (\S+)% after 1200 steps", output)[0] >= 95
+    first = {*numbers(r"process (\d+), now rank 0, is killed", output)}
+    final = {*numbers(r"\d+", output.partition("on the processes")[2])}
+    assert len(first) == len(final) == 3 and first.isdisjoint(final)
+
+
 def test_federated_averaging_learns_from_every_site():
     output = run(3, "federated_averaging.py", "--rounds 3")
     accuracies = numbers(r"1397 examples, test accuracy (\S+)%", output)
