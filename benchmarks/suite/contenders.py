@@ -35,6 +35,8 @@ OVER_TCP = Contender("tensorwire", "tensorwire", {"TENSORWIRE_TRANSPORT": "tcp"}
 OVER_TLS = Contender(
     "tensorwire", "tensorwire", {"TENSORWIRE_TRANSPORT": "tcp", "TENSORWIRE_ENCRYPT": "on"}
 )
+ELASTIC = replace(TENSORWIRE, interface="tensorwire-elastic")
+ELASTIC_OVER_TCP = replace(OVER_TCP, interface="tensorwire-elastic")
 BACKEND = Contender("tensorwire", "torch-tensorwire")
 GLOO = Contender("gloo", "torch-gloo", {"GLOO_SOCKET_IFNAME": "lo"})
 COMPAT_PYGLOO = Contender("tensorwire", "compat-pygloo")

@@ -57,12 +57,12 @@ class Library:
     joining: Joining | None = None
 
 
-def tensorwire(_: Path) -> Library:
+def tensorwire(_: Path, elastic: bool = False) -> Library:
     resident_before = resident_bytes()
     import tensorwire as tw
 
     called = time.monotonic()
-    comm = tw.init()
+    comm = tw.init(elastic=elastic)
     return Library(
         comm.rank,
         comm.size,
@@ -161,6 +161,7 @@ def pygloo(name: str, folder: Path) -> Library:
 
 JOIN: dict[str, Callable[[Path], Library]] = {
     "tensorwire": tensorwire,
+    "tensorwire-elastic": partial(tensorwire, elastic=True),
     "mpi": mpi,
     "torch-tensorwire": partial(torch_distributed, "tensorwire"),
     "torch-gloo": partial(torch_distributed, "gloo"),

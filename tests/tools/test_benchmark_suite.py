@@ -100,6 +100,17 @@ def test_every_row_of_these_cases_is_measured(run_briefly, patterns):
     run_briefly(*patterns.split())
 
 
+def test_elastic_jobs_are_measured_at_a_chosen_size(load, tmp_path):
+    effort = ["--sizes", "4", "--ranks", "3", "--rounds", "1", "--turn-ms", "1"]
+    done = run_suite("elastic", *effort, "--folder", tmp_path)
+    assert done.returncode == 0, done.stderr
+    rows = json.loads((tmp_path / "results.json").read_text())["rows"]
+    cases = load("cases").SETS["elastic"]
+    assert sorted(row["case"] for row in rows) == sorted(n for n in cases for _ in cases[n].forms)
+    assert all(figure > 0 for row in rows for [figure] in row["samples"].values())
+    assert {row["size"] for row in rows if row["case"].startswith("crowd-")} == {4}
+
+
 def test_a_servers_memory_is_measured(run_briefly):
     assert run_briefly("server-memory")["server-memory", ""]["tensorwire"][0] > 0
 

@@ -3,6 +3,7 @@
 from benchmarks.suite.cases import (
     backend,
     collectives,
+    elastic,
     features,
     hosts,
     messages,
@@ -24,6 +25,7 @@ SETS = DEFAULT_SETS | {
     "hosts": hosts.CASES,
     "rivals": rivals.CASES,
     "servers": servers.CASES,
+    "elastic": elastic.CASES,
     "special": special.CASES,
 }
 BY_DEFAULT: dict[str, Case] = {k: v for cases in DEFAULT_SETS.values() for k, v in cases.items()}
