@@ -27,7 +27,7 @@ def register() -> None:
 def _create_group(options: Any, backend_options: Any) -> Group:
     # torch drops every other backend of a group once one is written in Python, and tells that one
     # nothing of them. They can only be found among its caller's variables.
-    caller = sys._getframe(1).f_locals  # noqa: SLF001
+    caller = sys._getframe(1).f_locals
     config = caller.get("backend_config")
     backends = config.get_device_backend_map() if config else {"cpu": NAME}
     ours = [device for device, backend in backends.items() if backend == NAME]
@@ -53,4 +53,4 @@ def _join(options: Any) -> tuple[tw.Communicator, Job | None]:
     timeout = options.timeout.total_seconds()
     job = Job(join(options.store, options.group_rank, options.group_size, name, timeout))
     # Calls go through a duplicate, so that shrinking can close that and keep the links.
-    return lowlevel.duplicate(job.comm, "torch"), job
+    return lowlevel.duplicate(job, "torch"), job

@@ -22,7 +22,7 @@ from tensorwire.torch._arguments import seconds
 from tensorwire.torch._backend_object import BackendObject
 from tensorwire.torch._calls import CALLS
 from tensorwire.torch._dynamo import opaque
-from tensorwire.torch._job import Job, close
+from tensorwire.torch._job import Job
 from tensorwire.torch._methods import group_method, run_in_full
 from tensorwire.torch._monitored_barrier import MonitoredBarrier
 from tensorwire.torch._profiling import profiled
@@ -138,13 +138,12 @@ class Group(dist.ProcessGroup):
     def shutdown(self) -> None:
         """In a handler, as after a failed `with` block, the peers may never take what is left."""
         is_handling = lowlevel.is_failure(sys.exception())
-        for comm in self._monitor.communicators:
-            close(comm, is_handling)
-        self._job.close(is_handling) if self._job else close(self._comm, is_handling)
+        for comm in (*self._monitor.communicators, self._job or self._comm):
+            lowlevel.close_after_failure(comm) if is_handling else comm.close()
 
     def abort(self) -> None:
-        for one in (self._job or self._comm, *self._monitor.communicators):
-            one.abort()
+        for comm in (self._job or self._comm, *self._monitor.communicators):
+            comm.abort()
 
     def split_group(
         self,

@@ -18,6 +18,7 @@ from tensorwire import lowlevel
 from tensorwire.torch._arguments import seconds
 from tensorwire.torch._backend_object import BackendObject
 from tensorwire.torch._group import Group, Identity
+from tensorwire.torch._job import cut_off_excluded
 from tensorwire.torch._mixed import MixedGroup
 from tensorwire.torch._operators import served
 
@@ -42,17 +43,12 @@ def apply() -> None:
 def _obstacle(group: dist.ProcessGroup) -> str | None:
     if isinstance(group, MixedGroup):
         return "has another backend too"
-    if not isinstance(group, Group) or _uses_the_job_itself(group):
+    # Leaving the job itself would close the links that the new group needs.
+    if not isinstance(group, Group) or group._job is group._comm:
         return "was built by hand or merged"
     if group not in c10d._world.pg_map or group not in c10d._world.pg_group_ranks:
         return "has been destroyed, or is not from init_process_group or new_group"
     return None
-
-
-def _uses_the_job_itself(group: Group) -> bool:
-    """Then leaving it would close the links that the new group needs."""
-    job = group._job  # noqa: SLF001
-    return job is not None and job.comm is group._comm
 
 
 def _check(group: dist.ProcessGroup) -> None:
@@ -86,7 +82,7 @@ def _shrink(
         old._identity.devices,
         [known[rank] for rank in remaining] if known else [],
     )
-    new = old._derived(old._comm.group(remaining, "shrunk"), identity)  # noqa: SLF001
+    new = old._derived(old._comm.group(remaining, "shrunk"), identity)
     if shrink_flags == vars(c10d)["SHRINK_ABORT"]:
         for comm in _everything_to_leave(old):
             comm.abort()
@@ -113,7 +109,7 @@ def _everything_to_leave(group: Group) -> list[tw.Communicator]:
     """An excluded rank may yet begin a first `monitored_barrier`, and must find us gone there."""
     if group._comm.closed:
         return []
-    return [group._monitor.communicator(), group._comm]  # noqa: SLF001
+    return [group._monitor.communicator(), group._comm]
 
 
 def _replace_group(
@@ -122,14 +118,14 @@ def _replace_group(
     if type(backend) is not BackendObject:
         return original(target, excluded, backend)
     old, new = target["process_group"], backend._group
-    if job := old._job:  # noqa: SLF001
-        new._job, old._job = job, None  # noqa: SLF001
-        job.exclude(excluded)
+    new._job, old._job = old._job, None
     try:
         # Not a full close: pending work may need an excluded rank, which need never come.
         for comm in _everything_to_leave(old):
             lowlevel.close_after_failure(comm)
     finally:  # Even if the warning about its sends is made an error.
+        if new._job:
+            cut_off_excluded(old._comm, excluded, new._comm)
         if target["is_default_group"]:
             _replace_default_group(old, new)
         else:
@@ -146,7 +142,7 @@ def _replace_default_group(old: Group, new: Group) -> None:
     # `src`, `dst` and `new_group` take the new numbers, so the table must have those too.
     _take_place(old, new, [*range(new.size())])
     new._set_group_desc("default:shrunken")
-    c10d._update_default_pg(new)  # noqa: SLF001
+    c10d._update_default_pg(new)
     c10d._world.group_count = 1  # As after `init_process_group`.
 
 
@@ -161,7 +157,7 @@ def _take_place(old: Group, new: Group, global_ranks: list[int]) -> None:
     world: Any = c10d._world
     name: Any = new.group_name
     (backend_name, store), config = world.pg_map[old], world.pg_backend_config[old]
-    c10d._abort_process_group(old)  # noqa: SLF001
+    c10d._abort_process_group(old)
     # Groups are counted afresh, and one of another backend must not find an old one's keys.
     world.pg_map[new] = backend_name, PrefixStore(f"{name}/", store)
     world.pg_names[new], world.pg_backend_config[new] = name, config

@@ -22,10 +22,11 @@ DEFAULT, ABORT = 0, 1
 LARGE = 1 << 20  # Elements, so many that a send waits for its receive.
 FOR_EVER = timedelta(hours=1)  # Whatever waits for an excluded rank runs into the test's deadline.
 CPU = torch.device("cpu")
+BY_TORCH = {"forker": "dist_forker", "joins": False}
 
 
 def job(size, **options):
-    return ranks(size, paths=["shm", "tcp"], forker="dist_forker", joins=False, **options)
+    return ranks(size, paths=["shm", "tcp"], **BY_TORCH, **options)
 
 
 def begin(side, backend="tensorwire"):
@@ -226,7 +227,46 @@ def leave_a_transfer_stuck(side):
         dist.recv(torch.ones(1), 2, tag=1)  # So the offer has come too.
         os.kill(side.pids[2], signal.SIGSTOP)
         side._wait_for_threads(2, psutil.STATUS_STOPPED)
-        dist.irecv(torch.ones(LARGE), 2)
+        return dist.irecv(torch.ones(LARGE), 2)
+
+
+@pytest.mark.parametrize("flags", [DEFAULT, ABORT])
+@ranks(3, paths=["shm-no-attach", "tcp"], env=NO_BUDGET, killed=[2], **BY_TORCH)
+def test_a_transfer_with_a_stopped_rank_ends(side, flags):
+    begin(side)
+    stuck = leave_a_transfer_stuck(side)
+    dist.shrink_group([2], shrink_flags=flags)
+    if side.rank == 0:
+        with pytest.raises(tw.Error):
+            stuck.wait()
+    assert total(1) == 2
+    dist.destroy_process_group()
+    side.meet(without=[2])
+    if side.rank == 0:
+        side.kill(2)
+
+
+@pytest.mark.parametrize("flags", [DEFAULT, ABORT])
+@job(4)
+def test_slower_ranks_finish_what_the_first_to_shrink_had_finished(side, flags):
+    begin(side)
+    other, x = dist.new_group(), torch.tensor([side.rank])
+    if side.rank == 0:
+        dist.broadcast(x, 0)
+        new = dist.shrink_group([2], shrink_flags=flags)
+        assert not new._job.lost
+    side.meet()
+    if side.rank != 0:
+        dist.broadcast(x, 0)
+        assert x == 0
+        for group in dist.group.WORLD, other:  # Nobody waits in vain for rank 0.
+            with pytest.raises(tw.PeerLostError):
+                dist.recv(x, 0, group)
+    if side.rank in (1, 3):
+        dist.shrink_group([2], shrink_flags=flags)
+    assert side.rank == 2 or total(1) == 3
+    side.meet()
+    dist.destroy_process_group()
 
 
 @pytest.mark.parametrize("path", ["shm-no-attach", "tcp"])
