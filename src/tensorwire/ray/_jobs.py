@@ -1,26 +1,24 @@
 """The jobs that this process has joined through Ray, each followed through its regroups."""
 
-import contextlib
-import time
+import itertools
 
 import tensorwire as tw
 from tensorwire import lowlevel
-from tensorwire.ray._line import Line
 
-_LOOK_AGAIN_SECONDS = 0.5
+ASKING_TAG = 0  # Each answer has a tag of its own, above this.
 
 _jobs: dict[str, "Job"] = {}
 
 
 class Job:
-    """It is among `joined()` until its `close`. `id` is the same in every member."""
+    """`id` is the same in every member."""
 
-    def __init__(self, job_id: str, comm: tw.Communicator, *, is_founder: bool = True) -> None:
+    def __init__(self, job_id: str, comm: tw.Communicator, *, is_newcomer: bool = False) -> None:
         self.id, self._first = job_id, comm
-        self.founding_rank = comm.rank if is_founder else None
-        # Not `comm.closed`, which is also true for a moment in each regroup.
-        self.has_left = False
-        self._line: Line | None = None
+        # Until it is admitted, a newcomer is alone in a job with an id of its own.
+        self.alias = lowlevel.job_id(comm) if is_newcomer else None
+        self.answer_tags = itertools.count(ASKING_TAG + 1)
+        self._parent: tw.Communicator | None = None
         self._lock = lowlevel.new_lock()
         _jobs[job_id] = self
 
@@ -28,45 +26,39 @@ class Job:
     def comm(self) -> tw.Communicator:
         return lowlevel.latest(self._first)
 
-    def is_member(self) -> bool:
-        """Not a newcomer that has yet to be admitted, and not closed."""
+    @property
+    def closed(self) -> bool:
         comm = self.comm
-        return not comm.closed and (self.founding_rank is not None or comm is not self._first)
+        return comm.closed and comm is self.comm  # A regroup may have just replaced it.
+
+    def is_admitted(self, comm: tw.Communicator) -> bool:
+        return lowlevel.job_id(comm) != self.alias
+
+    def own_id(self, comm: tw.Communicator) -> int | str:
+        """This process's member id, or its alias while it has none."""
+        if self.is_admitted(comm):
+            return lowlevel.member_ids(comm)[comm.rank]
+        return lowlevel.job_id(comm)
+
+    def transfer_group(self) -> tw.Communicator:
+        """Where the latest members ask each other for tensors, apart from the user's messages."""
+        with self._lock:
+            # A loop, since a group made just as a regroup replaces its parent is of no use.
+            while self._parent is not (comm := self.comm):
+                try:
+                    self._group = lowlevel.duplicate(comm, "tensors between Ray tasks")
+                    self._parent = comm
+                except tw.ClosedError:
+                    if self.closed:
+                        raise
+            return self._group
 
     def close(self) -> None:
-        self.has_left = True
         _jobs.pop(self.id, None)
         with self._first:  # Unlike `close()`, this ends the newest one, even during a regroup.
             pass
 
-    def line(self) -> Line:
-        """That of the latest communicator. Raises `tw.ClosedError` if that is closed."""
-        with self._lock:
-            comm = self.comm
-            if self._line is None or self._line.parent is not comm:
-                self._line = Line(comm)
-                if not self.has_founding_ranks(self._line):
-                    self._line.call_roll()
-            if comm.closed:
-                raise tw.ClosedError("the communicator is closed, or a regroup is replacing it")
-            return self._line
-
-    def has_founding_ranks(self, line: Line) -> bool:
-        return self.founding_rank is not None and line.parent is self._first
-
-    def attend_roll_calls(self) -> None:
-        """Even a member with no tensors must reply, or a search for a dead producer never ends."""
-        lowlevel.Daemon("tensorwire-ray-roll", self._follow_regroups).start()
-
-    def _follow_regroups(self) -> None:
-        # It polls, since nothing announces a regroup. Only a search that fails waits for that.
-        while not self.has_left:
-            if self.comm is not self._first:
-                with contextlib.suppress(tw.ClosedError, MemoryError):
-                    self.line()
-            time.sleep(_LOOK_AGAIN_SECONDS)
-
 
 def joined() -> dict[str, Job]:
-    """By id, oldest first."""
-    return _jobs.copy()
+    """The open ones by id, oldest first."""
+    return {job.id: job for job in _jobs.copy().values() if not job.closed}

@@ -33,7 +33,7 @@ def join(actor: object, rank: int, size: int, seat: Seat, elastic: bool) -> Exce
         if earlier := _jobs_by_name.get(seat.name) or _come_back(seat.name):
             if earlier.id == seat.group_id:  # Ray has repeated this task.
                 return None
-            if not earlier.comm.closed:
+            if not earlier.closed:
                 return ValueError(
                     f"the actor of rank {rank} already has a communicator named {seat.name!r}: "
                     "close that group, or choose another name"
@@ -54,7 +54,7 @@ def leave(actor: object, name: str, group_id: str) -> bool:
         if job is None or job.id != group_id:
             return False
         del _jobs_by_name[name]
-    was_member = job.is_member()
+    was_member = not job.closed and job.is_admitted(job.comm)
     job.close()
     return was_member
 
@@ -62,7 +62,7 @@ def leave(actor: object, name: str, group_id: str) -> bool:
 def _found(rank: int, size: int, seat: Seat, elastic: bool) -> None:
     store = RayStore(seat.group_id, needs_invitation=True)
     comm = tw.init(rank, size, store, name=seat.name, timeout=seat.timeout, elastic=elastic)
-    _keep(seat.name, Job(seat.group_id, comm))
+    _jobs_by_name[seat.name] = Job(seat.group_id, comm)
     if elastic:
         _seats.take(seat)
 
@@ -72,10 +72,5 @@ def _come_back(name: str) -> Job | None:
         if name not in _jobs_by_name and (seat := _seats.find(name)):
             store = RayStore(seat.group_id, needs_invitation=True)
             comm = tw.join(store, name=name, timeout=seat.timeout)
-            _keep(name, Job(seat.group_id, comm, is_founder=False))
+            _jobs_by_name[name] = Job(seat.group_id, comm, is_newcomer=True)
         return _jobs_by_name.get(name)
-
-
-def _keep(name: str, job: Job) -> None:
-    _jobs_by_name[name] = job
-    job.attend_roll_calls()

@@ -65,7 +65,7 @@ class RayStore(stores.Store):
 def values_of(key: str) -> list[bytes]:
     """What `key` holds in each store of the cluster that has it."""
     ending = f"/{key}".encode()
-    keys = internal_kv._internal_kv_list(b"", namespace=_NAMESPACE)  # noqa: SLF001
+    keys = internal_kv._internal_kv_list(b"", namespace=_NAMESPACE)
     matches = (one for one in keys if one.endswith(ending))
     values = (internal_kv._internal_kv_get(one, namespace=_NAMESPACE) for one in matches)
     return [value for value in values if value is not None]

@@ -6,7 +6,6 @@ saves a Ray task for each transfer, and whoever submits the tasks need not know 
 
 import contextlib
 import importlib.util
-import time
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,13 +19,11 @@ from ray.experimental.rdt.tensor_transport_manager import FetchRequest
 
 import tensorwire as tw
 from tensorwire import lowlevel
-from tensorwire.lowlevel import DEFAULT, Daemon, Timeout, despite_shortage
-from tensorwire.ray import _jobs
+from tensorwire.lowlevel import DEFAULT, Timeout
+from tensorwire.ray import _aliases, _jobs
 from tensorwire.ray._backend import NAME
-from tensorwire.ray._jobs import Job
-from tensorwire.ray._line import ASKING_TAG, PROCESS_ID, Line
-
-_RESUME_SECONDS = 0.05
+from tensorwire.ray._jobs import ASKING_TAG, Job
+from tensorwire.ray._service import FetchService
 
 
 def register() -> None:
@@ -40,45 +37,17 @@ def register() -> None:
 class _Location(TensorTransportMetadata):  # type: ignore[misc]
     tensor_meta: list[tuple[Any, Any]]
     tensor_device: str = "cpu"
-    producer: str = ""
-    founding_ranks: dict[str, int | None] = field(default_factory=dict)
-    """The producer's rank before any regroup, if it had one, in each job that it has joined."""
-
-
-class FetchService:
-    """Answers those who ask for tensors in one job, whatever its members and ranks become."""
-
-    def __init__(self, job: Job, offered: dict[str, list[Any]]) -> None:
-        self._job, self._offered = job, offered
-        Daemon("tensorwire-ray", self._serve).start()
-
-    def _serve(self) -> None:
-        while not self._job.has_left:
-            try:
-                despite_shortage(self._serve_one)
-            except (tw.ClosedError, tw.PeerLostError):  # A regroup can mend both.
-                time.sleep(_RESUME_SECONDS)
-
-    def _serve_one(self) -> None:
-        comm = self._job.line().comm
-        (object_id, tag), status = comm.recv_from(tag=ASKING_TAG, timeout=None)
-        with contextlib.suppress(tw.PeerLostError):
-            despite_shortage(self._answer, comm, object_id, status.source, tag)
-
-    def _answer(self, comm: tw.Communicator, object_id: str, rank: int, tag: int) -> None:
-        """Send the tensors, or a text that says why not."""
-        try:
-            comm.isend(self._offered.get(object_id, "it was freed"), rank, tag)
-        except (TypeError, ValueError, MemoryError) as error:
-            comm.isend(str(error), rank, tag)
+    producer: dict[str, int | str] = field(default_factory=dict)
+    """Its member id, or else its alias, in each job that it has joined."""
 
 
 class _Fetch(FetchRequest):  # type: ignore[misc]
     """One object on its way here. It advances by itself."""
 
-    def __init__(self, object_id: str, line: Line, source: int, out: list[Any] | None) -> None:
+    def __init__(
+        self, object_id: str, comm: tw.Communicator, source: int, tag: int, out: list[Any] | None
+    ) -> None:
         super().__init__(object_id, out)
-        comm, tag = line.comm, next(line.tags)
         self._comm, self._origin = comm, (source, tag)
         # First, so that buffers which are refused leave no answer waiting here for ever.
         self.request = comm.irecv(source, tag) if out is None else comm.irecv_into(out, source, tag)
@@ -137,8 +106,7 @@ class Transport(TensorTransportManager):  # type: ignore[misc]
         return _Location(
             [(tensor.shape, tensor.dtype) for tensor in tensors],
             min(devices, default="cpu"),
-            PROCESS_ID,
-            {job.id: job.founding_rank for job in jobs},
+            {job.id: job.own_id(job.comm) for job in jobs},
         )
 
     def fetch_multiple_tensors(
@@ -150,8 +118,8 @@ class Transport(TensorTransportManager):  # type: ignore[misc]
     ) -> FetchRequest:
         if not location.tensor_meta:
             return FetchRequest(object_id, [])
-        line, source = _route_to(location)
-        return _Fetch(object_id, line, source, target_buffers)
+        job, group, source = _route_to(location)
+        return _Fetch(object_id, group, source, next(job.answer_tags), target_buffers)
 
     def wait_fetch_complete(self, fetch: FetchRequest, timeout: float = -1) -> list[Any]:
         if not isinstance(fetch, _Fetch):
@@ -186,28 +154,31 @@ class Transport(TensorTransportManager):  # type: ignore[misc]
         return [*jobs.values()]
 
 
-def _route_to(location: _Location) -> tuple[Line, int]:
-    """The newest line that has the producer on it, and its rank there."""
+def _route_to(location: _Location) -> tuple[Job, tw.Communicator, int]:
+    """The newest job that has the producer in it, its transfer group, and the producer's rank."""
     jobs = _jobs.joined()
-    problem = tw.Error(
-        "this process is not connected to the actor that made these tensors. Call "
-        "tensorwire.ray.connect() on both before the task that makes them, or use "
-        "ray.get(ref, _use_object_store=True)"
-    )
-    for job_id, rank in reversed(location.founding_ranks.items()):
-        if job_id not in jobs:
-            continue
-        try:
-            line = jobs[job_id].line()
-        except tw.ClosedError as error:
-            problem = tw.ClosedError(f"cannot ask for these tensors: {error}")
-            continue
-        if not jobs[job_id].has_founding_ranks(line):
-            rank = line.rank_of(location.producer)
-        if rank is not None:
-            return line, rank
-        problem = tw.Error(
-            "the process that made these tensors is not in this actor's communicator: it has died "
-            "or left, or one of the two actors was restarted and has yet to regroup()"
+    shared = [jobs[job_id] for job_id in reversed(location.producer) if job_id in jobs]
+    if not shared:
+        raise tw.Error(
+            "this process is not connected to the actor that made these tensors. Call "
+            "tensorwire.ray.connect() on both before the task that makes them, or use "
+            "ray.get(ref, _use_object_store=True)"
         )
-    raise problem
+    for job in shared:
+        group = job.transfer_group()
+        if (rank := _rank_of(location.producer[job.id], job, group)) is not None:
+            return job, group, rank
+    raise tw.Error(
+        "the process that made these tensors is not in this actor's communicator: it has died "
+        "or left, or one of the two actors was restarted and has yet to regroup()"
+    )
+
+
+def _rank_of(producer: int | str, job: Job, group: tw.Communicator) -> int | None:
+    if producer == job.alias:
+        return group.rank
+    if not job.is_admitted(group):  # Its ids are not yet the job's.
+        return None
+    member_id = _aliases.resolve(job.id, producer) if isinstance(producer, str) else producer
+    member_ids = lowlevel.member_ids(group)
+    return member_ids.index(member_id) if member_id in member_ids else None

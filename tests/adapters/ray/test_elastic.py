@@ -1,7 +1,10 @@
 """Groups that regroup, and restarted actors that come back into them."""
 
 import contextlib
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,6 +16,8 @@ from support.ray_actors import get, keys_in_ray, on, on_all, ship_by_value, star
 import tensorwire as tw
 from tensorwire import lowlevel
 from tensorwire.ray import communicator, connect
+from tensorwire.ray._jobs import Job
+from tensorwire.ray._service import FetchService
 from tensorwire.ray._store import RayStore
 
 pytestmark = pytest.mark.interop
@@ -91,7 +96,7 @@ def test_any_actor_comes_back_again_and_again(actors, phoenixes):
 @pytest.mark.filterwarnings("ignore:RDT ObjectRef.* is being passed back")
 def test_tensors_from_before_and_after_a_regroup_reach_every_member(actors, phoenixes):
     victim = phoenixes[0]
-    members = [victim, *actors]  # The last makes no tensors, and must still reply to a roll call.
+    members = [victim, *actors]
     with elastic(members):
         lost, *old = [produce(actor, number) for number, actor in enumerate(members[:3])]
         assert [consume(actors[2], ref) for ref in (lost, *old)] == [0, 1, 2]
@@ -121,6 +126,66 @@ def test_a_producer_that_was_left_alone_serves_those_who_come_back(actors, phoen
         ranks = on_all(members, recover, 3)
         assert (ranks[2], sorted(ranks)) == (0, [0, 1, 2])
         assert [consume(actor, ref) for actor in phoenixes] == [7, 7]
+
+
+def test_a_request_that_a_regroup_overtakes_fails_and_can_be_repeated(actors, phoenixes):
+    def hold_one_answer(actor):
+        asked, released, answer = threading.Event(), threading.Event(), FetchService._answer
+
+        def held(*arguments):
+            FetchService._answer = answer
+            asked.set()
+            released.wait(DEADLINE)
+            answer(*arguments)
+
+        FetchService._answer, actor.asked, actor.released = held, asked, released
+
+    def start_fetch(actor, refs):
+        pool = ThreadPoolExecutor(1)
+        actor.fetch = pool.submit(get, refs[0])
+        pool.shutdown(wait=False)
+
+    producer, consumer, victim = members = [*actors[:2], phoenixes[0]]
+    with elastic(members):
+        kill(victim, producer)
+        assert on_all(members[:2], regroup) == [(0, 2), (1, 2)]
+        ref = produce(producer, 8)
+        in_each([producer], hold_one_answer)
+        get(consumer.__ray_call__.remote(start_fetch, [ref]))
+        assert in_each([producer], lambda actor: vars(actor).pop("asked").wait(DEADLINE)) == [True]
+        assert on_all(members, recover, 3) == [0, 1, 2]
+        [error] = in_each([consumer], lambda actor: repr(vars(actor).pop("fetch").exception()))
+        in_each([producer], lambda actor: vars(actor).pop("released").set())
+        assert "regroup() has replaced" in error
+        assert consume(consumer, ref) == 8
+
+
+def test_the_transfer_group_follows_a_regroup_that_ends_while_it_is_made():
+    with tw.init(0, 1, tw.stores.MemoryStore()) as old:
+        new, job = old.group([0]), Job("overtaken", old)
+
+        def overtaken(comm, name):
+            latest.return_value = new
+            return comm
+
+        with (
+            mock.patch.object(lowlevel, "latest", return_value=old) as latest,
+            mock.patch.object(lowlevel, "duplicate", overtaken),
+        ):
+            assert job.transfer_group() is new
+        job.close()
+
+
+def test_only_a_producer_has_a_thread_and_it_ends_with_the_communicator(actors):
+    def threads(_=None):
+        return sum(thread.name.startswith("tensorwire-ray") for thread in threading.enumerate())
+
+    on_all(actors, lambda _: wait_until(lambda: not threads()))
+    with elastic(actors):
+        assert consume(actors[1], produce(actors[0], 1)) == 1
+        assert on_all(actors, threads) == [1, 0, 0]
+        on(actors[0], lambda: communicator().close())
+        on(actors[0], wait_until, lambda: not threads())
 
 
 def test_a_group_that_is_not_elastic_shrinks_and_takes_nobody_back(actors, phoenixes):

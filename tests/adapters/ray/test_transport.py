@@ -126,6 +126,12 @@ def test_a_failed_transfer_says_why_and_kills_no_actor(actors):
     assert on(actors[2], int) == 0
 
 
+def test_a_communicator_that_the_producer_has_closed_is_passed_over(actors, group):
+    with connect(actors[:2], "newer"):
+        on(actors[0], lambda: communicator("newer").close())
+        assert on(actors[1], is_batch, actors[0].produce.remote(batch, 6), 6)
+
+
 def test_a_killed_producer_fails_only_its_own_objects(actors):
     victim = start("host1")
     with connect([victim, *actors]):
