@@ -152,14 +152,14 @@ class Communicator(Collectives):
     ) -> "Communicator":
         if not isinstance(name, str):
             raise TypeError(f"a group's name must be a str, not {name!r}")
-        if self.closed:
-            raise errors.ClosedError(f"cannot make a group: {explain.why_closed(self)}")
+        self._check_open_for_groups()  # A forked child may have the lock, held for good.
         key, kind = (ranks, name), type(self) if ranks is None else Communicator
         # A call that raises, by Ctrl-C say, does not count. It leaves its group for the next one,
         # because dropping that would close it.
         group = None
         try:
-            with self._world.grouping:
+            with self._world.grouping:  # A regroup holds it while it finishes all groups.
+                self._check_open_for_groups()
                 number = self._groups_made.setdefault(key, 0)
                 turn = self._context, key, number
                 group = self._world.unreturned.setdefault(turn, kind.__new__(kind))
@@ -174,6 +174,12 @@ class Communicator(Collectives):
                 self._groups_made[key] = number
                 self._world.unreturned[turn] = group
             raise
+
+    def _check_open_for_groups(self) -> None:
+        if self.closed:
+            forked = self._world.engine.forked
+            why = "its communicator is closed" if forked else explain.why_closed(self)
+            raise errors.ClosedError(f"rank {self.rank} cannot make a group: {why}")
 
     def close(self) -> None:
         """Cancel pending receives, then wait up to the timeout for sends to reach their peers.

@@ -9,7 +9,8 @@ from pathlib import Path
 import psutil
 import pytest
 from support.children import DEADLINE, Child, hear, tell, wait_until
-from support.status import status, status_json
+from support.ranks import ranks
+from support.status import status, status_json, until_blocked
 from typer.testing import CliRunner
 
 import tensorwire as tw
@@ -329,3 +330,15 @@ def test_a_deadlock_in_torch_distributed_points_at_the_programs_lines(tensorwire
     assert "app.py:9 to receive from rank 0 on tag 5" in text
     assert re.search(r"app.py:9 to finish all_reduce.*, which needs rank 1", text)
     assert [cycle for _, cycle in job.cycles()] == ["rank 0 -> rank 1 -> rank 0"]
+
+
+@ranks(2, paths=["shm"])
+def test_a_group_of_all_is_named_only_beside_the_job_or_another(comm):
+    everyone = comm.group([0, 1])
+    if comm.rank == 1:
+        return everyone.recv(0)
+    until_blocked(pid := comm.side.pids[1])
+    assert "in the group" not in status("--job", pid)
+    comm.send("misdirected", 1)
+    assert "in the group [0, 1]" in status("--job", pid)
+    everyone.send(None, 1)

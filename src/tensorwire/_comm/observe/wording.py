@@ -142,7 +142,16 @@ def _group(report: Report, envelope: Envelope) -> str:
     members = report["groups"].get(envelope["group"])
     if report["is_server"] and members == [0]:
         return " in a group"
+    if members == [*range(report["size"])] and _is_alone_of_its_size(report, envelope["group"]):
+        return ""  # As torch's default group, which stands for the job.
     return f" in the group {members}" if members else " in a group that it has not made"
+
+
+def _is_alone_of_its_size(report: Report, group: str) -> bool:
+    """Whether no other group in the report could be taken for it, nor the job itself."""
+    others = {one["group"] for one in (*report["operations"], *report["unmatched"])} - {group}
+    sizes = {len(report["groups"].get(one) or ()) if one else 0 for one in others}
+    return not sizes & {0, report["size"]}
 
 
 def _contents(envelope: Envelope) -> str:

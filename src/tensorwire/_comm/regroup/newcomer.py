@@ -73,7 +73,8 @@ class Candidacy(Standing):
     def _make_way(self, comm: Communicator, member: Communicator) -> None:
         """`comm` has an engine of its own, which stays only for what it has sent to itself."""
         self.current = member
-        beside(comm, "joined", 0)._replace_membership()
+        with comm._world.grouping:
+            beside(comm, "joined", 0)._replace_membership()
         if comm._unmatched(0)[1]:
             comm._stop_observing()
         else:
