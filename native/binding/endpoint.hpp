@@ -8,13 +8,23 @@
 
 namespace tw {
 
+// A `regroup` outlasts a timeout or an interrupt. The GIL guards this.
+struct RegroupState {
+  nb::object plan;
+  nb::object barrier;  // its request, while that runs
+  int barriers_left = 0;
+  bool has_passed_one = false;
+  bool is_in_barrier = false;  // some thread is
+  bool is_with_python = false;
+};
+
 struct Endpoint {
   struct State {
     std::shared_ptr<Engine> engine;
     std::shared_ptr<Group> group;
     std::unique_ptr<Reaper> reaper;  // of the world, until it closes
     nb::object placement;            // the same object for groups whose plans are the same
-    nb::object regroup_plan;
+    RegroupState regroup;
     int rank = 0;  // in the group
     bool is_world = false;
     int64_t timeout_ns = kNever;

@@ -8,24 +8,66 @@
 namespace tw {
 namespace {
 
-// Whether this rank got through. `blocked` is made if it has to wait, and keeps an interrupt.
-bool passes_barrier(Endpoint& self, int64_t timeout_ns, std::optional<Blocked>& blocked) {
+// Nothing but a loss or another member fails a barrier. Were a timeout to, a late rank could still
+// pass, and return a communicator whose collectives had failed.
+enum class Passage : uint8_t { kPassed, kFailed, kStillWaiting };
+
+nb::object start_barrier(Endpoint& self, const std::shared_ptr<const Plan>& plan) {
+  nb::object request = Request::create(self, Kind::kCollective);
+  std::unique_ptr<CollectiveCall>& call = Request::from(request.ptr())->state.call;
+  call = std::make_unique<CollectiveCall>();
+  call->returns = Returns::kNothing;
+  call->collective.group = &self.group();
+  call->collective.address.context = self.group().context + 1;
+  call->collective.plan = plan;
+  return started(std::move(request));
+}
+
+// `blocked` is made if it has to wait, and keeps an interrupt.
+Passage pass_barrier(Endpoint& self, int64_t timeout_ns, std::optional<Blocked>& blocked) {
   Engine& engine = self.engine();
-  const std::shared_ptr<const Plan>& plan = handle_of(self.state.regroup_plan.ptr()).plan;
-  if (plan->is_meeting && engine.try_meeting(self.group(), *plan)) return true;
-  Hold nothing;
-  Collective barrier;
-  barrier.group = &self.group();
-  barrier.address.context = self.group().context + 1;
-  barrier.plan = plan;
-  Operation* only = &barrier;
-  OnStack on_stack(engine, {&only, 1}, nothing);
-  if (!engine.start_and_spin(barrier)) {
-    if (!blocked) blocked.emplace(engine, timeout_ns);
-    blocked->until_finished({&only, 1});
+  RegroupState& state = self.state.regroup;
+  if (!state.barrier) {
+    const std::shared_ptr<const Plan>& plan = handle_of(state.plan.ptr()).plan;
+    if (plan->is_meeting && engine.try_meeting(self.group(), *plan)) return Passage::kPassed;
+    state.barrier = start_barrier(self, plan);
   }
-  on_stack.finish();
-  return barrier.outcome == Outcome::kDone;
+  const nb::object request = state.barrier;
+  Operation& barrier = Request::from(request.ptr())->operation();
+  const auto is_over = [&] { return barrier.finished(); };
+  if (!engine.spin(is_over)) {
+    if (!blocked) blocked.emplace(engine, timeout_ns);
+    Waiter waiter;
+    waiter.mark(barrier);
+    if (!blocked->until(is_over, waiter.marked())) return Passage::kStillWaiting;
+  }
+  state.barrier.reset();
+  return barrier.outcome == Outcome::kDone ? Passage::kPassed : Passage::kFailed;
+}
+
+Passage pass_barriers(Endpoint& self, int64_t timeout_ns, std::optional<Blocked>& blocked) {
+  RegroupState& state = self.state.regroup;
+  Passage passage = Passage::kFailed;
+  while (state.barriers_left > 0) {
+    passage = pass_barrier(self, timeout_ns, blocked);
+    if (passage == Passage::kStillWaiting) return passage;
+    state.has_passed_one |= passage == Passage::kPassed;
+    state.barriers_left = passage == Passage::kPassed ? state.barriers_left - 1 : 0;
+  }
+  const bool has_passed = std::exchange(state.has_passed_one, false);
+  if (has_passed) {
+    self.engine().with_protocol(
+        [&](Protocol& protocol) { protocol.pass_regroup(passage == Passage::kFailed); });
+  }
+  reap(self.engine());
+  return has_passed ? Passage::kPassed : Passage::kFailed;
+}
+
+Passage pass_barriers_alone(Endpoint& self, int64_t timeout_ns, std::optional<Blocked>& blocked) {
+  const std::unique_ptr<bool, void (*)(bool*)> is_inside(&self.state.regroup.is_in_barrier,
+                                                         [](bool* flag) { *flag = false; });
+  *is_inside = true;
+  return pass_barriers(self, timeout_ns, blocked);
 }
 
 // Anything else is for Python to take or to refuse.
@@ -40,39 +82,53 @@ bool is_plainly_met(PyObject* min_size, size_t size) {
 nb::object regroup(Endpoint& self, const Call& call) {
   const auto [min_size, timeout] = bind(call, {"regroup", 0, 1}, {"min_size", "timeout"});
   const int64_t timeout_ns = timeout_ns_of(timeout, self.state.timeout_ns);
-  Engine& engine = self.engine();
   const nb::handle comm(self.object());
-  if (!is_plainly_met(min_size, self.group().size())) {
-    const nb::object checked = comm.attr("_checked_min_size")(nb::handle(min_size));
-    if (is_plainly_met(checked.ptr(), self.group().size())) {
-      return comm.attr("regroup")(checked, nb::arg("timeout") = seconds_of(timeout_ns));
-    }
-    return comm.attr("_regroup")(checked, seconds_of(timeout_ns), 0);
-  }
-  const auto [is_calm, needs_two] = engine.with_protocol([&](const Protocol& protocol) {
-    const Regrouping& own = protocol.peers.regrouping;
-    return std::pair(own.job == self.state.group && own.is_calm(), !own.passing_shows);
-  });
-  if (is_calm && !self.state.regroup_plan) self.state.regroup_plan = comm.attr("_regroup_plan")();
+  RegroupState& state = self.state.regroup;
+  const size_t size = self.group().size();
+  nb::object least = nb::borrow(min_size);
+  if (!is_plainly_met(min_size, size)) least = comm.attr("_checked_min_size")(least);
+  if (!state.plan && !self.group().is_star()) state.plan = comm.attr("_regroup_plan")();
+  // Another thread's call, or an earlier one, may be under way.
+  const bool is_first = !state.is_with_python && !state.is_in_barrier;
   std::optional<Blocked> blocked;
-  const bool passed = is_calm && passes_barrier(self, timeout_ns, blocked);
-  if (passed) {
-    bool all_know = !needs_two;
-    if (needs_two && !(blocked && blocked->was_interrupted())) {
-      try_allocating([&] { all_know = passes_barrier(self, timeout_ns, blocked); });
+  if (is_first && is_plainly_met(least.ptr(), size)) {
+    if (state.barriers_left == 0)
+      state.barriers_left = self.engine().with_protocol([&](const Protocol& protocol) {
+        const Regrouping& own = protocol.peers.regrouping;
+        if (own.job != self.state.group || !own.is_calm()) return 0;
+        return own.passing_shows ? 1 : 2;
+      });
+    if (pass_barriers_alone(self, timeout_ns, blocked) == Passage::kPassed) {
+      if (blocked) blocked->pass_on_interrupt();
+      return nb::borrow(comm);
     }
-    engine.with_protocol([&](Protocol& protocol) {
-      // The others must not take our next collective for the second barrier.
-      if (!all_know) protocol.collectives.break_off(self.group(), "regroup()");
-      protocol.pass_regroup(!all_know);
-    });
+  } else if (state.is_in_barrier && !state.is_with_python) {
+    raise(PyExc_RuntimeError, "another thread, or a signal's handler, is in regroup()");
   }
-  if (blocked) blocked->pass_on_interrupt();
-  reap(engine);
-  if (passed) return nb::borrow(comm);
+  if (!least) least = to_python(1);
+  state.is_with_python = true;
+  if (blocked && blocked->was_interrupted()) {
+    comm.attr("_regroup_in_background")(least);
+    blocked->pass_on_interrupt();
+  }
   const double spent = blocked ? static_cast<double>(blocked->waited_ns()) / kSecond : 0;
-  const nb::object least = min_size != nullptr ? nb::borrow(min_size) : to_python(1);
   return comm.attr("_regroup")(least, seconds_of(timeout_ns), spent);
+}
+
+nb::object finish_regroups_barrier(Endpoint& self, const Call& /*call*/) {
+  std::optional<Blocked> blocked;
+  return nb::bool_(pass_barriers_alone(self, kNever, blocked) == Passage::kPassed);
+}
+
+nb::object end_regrouping(Endpoint& self, const Call& /*call*/) {
+  self.state.regroup.is_with_python = false;
+  return nb::none();
+}
+
+nb::object has_run_collectives(Endpoint& self, const Call& /*call*/) {
+  return nb::bool_(self.engine().with_protocol([&](Protocol&) {
+    return self.group().collectives && self.group().collectives->next_number > 0;
+  }));
 }
 
 nb::object begin_regroup(Endpoint& self, const Call& /*call*/) {
@@ -120,10 +176,12 @@ nb::object regroup_news(Endpoint& self, const Call& call) {
 }
 
 nb::object absentees(Endpoint& self, const Call& /*call*/) {
-  return to_python(ranks_in(self.group(), self.engine().with_protocol([](Protocol& protocol) {
-    const bool waits = protocol.peers.regrouping.stance != Stance::kNone;
-    return waits ? protocol.regroup_news().absent : SureVector<int>();
-  })));
+  const SureVector<int> members = self.engine().with_protocol([&](Protocol& protocol) {
+    if (protocol.peers.regrouping.stance != Stance::kNone) return protocol.regroup_news().absent;
+    const CollectiveQueue* queue = self.group().collectives.get();
+    return queue != nullptr && queue->run ? queue->run->awaited() : SureVector<int>();
+  });
+  return to_python(ranks_in(self.group(), members));
 }
 
 nb::object replace_membership(Endpoint& self, const Call& /*call*/) {
@@ -143,6 +201,9 @@ std::vector<PyMethodDef> regroup_methods() {
               "or failed, it returns this communicator. Otherwise this one and its groups are "
               "finished, though their messages can still be received. It raises Error if fewer "
               "than min_size ranks are left."),
+          define<finish_regroups_barrier>("_finish_regroups_barrier($self)"),
+          define<end_regrouping>("_end_regrouping($self)"),
+          define<has_run_collectives>("_has_run_collectives($self)"),
           define<begin_regroup>("_begin_regroup($self)"),
           define<regroup_news>("_regroup_news($self, known)"),
           define<absentees>("_absentees($self)"),

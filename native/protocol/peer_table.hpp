@@ -131,8 +131,9 @@ struct PeerTable {
   bool is_silent(const Group& group, int peer) const {
     return is_gone(group, peer) || has_stance(peer, Stance::kSilent);
   }
-  bool is_deaf(const Group& group, int peer) const {
-    return is_gone(group, peer) || has_stance(peer, Stance::kDeaf);
+  // A send that no call is blocked on can wait for its receive, and later ones may follow it.
+  bool is_deaf(const Group& group, int peer, bool is_detached) const {
+    return is_gone(group, peer) || (!is_detached && has_stance(peer, Stance::kDeaf));
   }
   bool has_stance(int peer, Stance stance) const {
     const RegroupPart& part = (*this)[peer].regroup;

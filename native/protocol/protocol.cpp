@@ -165,8 +165,9 @@ void Protocol::fail_what_needs_the_gone(const Group* group) {
       collectives.resume(*operation->group);
     } else if (operation->kind == Kind::kReceive) {
       inbox.fail_if_hopeless(*operation);
-    } else if (peers.is_deaf(*operation->group, peer)) {
-      operation->detail = peers.why_silent(*operation->group, peer);
+    } else if (peers.is_deaf(*operation->group, peer, operation->detached)) {
+      const Group& its = *operation->group;
+      operation->detail = peers.why_silent(its, peers.cause_of_silence(its, peer));
       outbox.withdraw(*operation, Outcome::kPeerLost);
     }
   }

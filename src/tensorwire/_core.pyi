@@ -448,6 +448,11 @@ class Endpoint:
         """How many clients have links, and the bytes that wait from those that have gone."""
     def _discard_leftovers(self) -> int: ...
     def _disconnect(self, rank: int, reason: str) -> None: ...
+    def _finish_regroups_barrier(self) -> bool:
+        """Go on with one that a call has left. True if there was one, and it has been passed."""
+    def _end_regrouping(self) -> None:
+        """Its result has been taken, so the next `regroup` is a new call."""
+    def _has_run_collectives(self) -> bool: ...
     def _begin_regroup(self) -> int:
         """Tell the others that this rank waits, and return the number of the call."""
     def _regroup_news(self, known: int) -> tuple[int, list[int], list[int], list[int], bool] | None:

@@ -108,12 +108,6 @@ void Collectives::fail_from_next(Group& group, Outcome outcome, int rank, ByteVi
   tell_of(group, *queue.failure);  // NOLINT(bugprone-unchecked-optional-access)
 }
 
-void Collectives::break_off(Group& group, ByteView call) {
-  const int rank = p2p_.peers.rank;
-  fail_from_next(group, Outcome::kInterrupted, rank,
-                 text_of(group.name_of(rank), " was interrupted in ", call));
-}
-
 void Collectives::fail_all(Group& group) {
   Failure failure{0, Outcome::kClosed, p2p_.peers.rank,
                   Text("regroup() has replaced the communicator"), true};

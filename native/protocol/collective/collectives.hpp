@@ -95,7 +95,6 @@ class Collectives {
 
   // The collectives that this rank has not yet called fail, on all members.
   void fail_from_next(Group& group, Outcome outcome, int rank, ByteView reason);
-  void break_off(Group& group, ByteView call);
   // So do those that are running, since a regroup has replaced the group.
   void fail_all(Group& group);
 

@@ -385,7 +385,8 @@ void Outbox::finish(Outgoing& outgoing, Outcome outcome) {
     ++destination(peer).steps;
   }
   if (send.detached) destination(peer).last_was_awaited = is_awaited_;
-  send.matched.peer = peer;
+  send.matched.peer =
+      outcome == Outcome::kPeerLost ? peers_.cause_of_silence(*send.group, peer) : peer;
   operations_.finish(send, outcome);
 }
 

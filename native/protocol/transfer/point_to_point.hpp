@@ -21,10 +21,10 @@ struct PointToPoint {
     if (receives) {
       operations.begin(operation);
       inbox.post(operation);
-    } else if (peers.is_deaf(*operation.group, peer)) {
+    } else if (peers.is_deaf(*operation.group, peer, operation.detached)) {
       operations.begin(operation);
-      operation.matched.peer = peer;
-      operation.detail = peers.why_silent(*operation.group, peer);
+      operation.matched.peer = peers.cause_of_silence(*operation.group, peer);
+      operation.detail = peers.why_silent(*operation.group, operation.matched.peer);
       operations.finish(operation, Outcome::kPeerLost);
     } else {
       outbox.start(operation);

@@ -18,12 +18,17 @@ _ENGINE_DESCRIPTORS = 12
 _Sockets = dict[int, socket.socket]  # By peer.
 
 
-def connect(mesh: Mesh, settings: RankSettings, timeout: float | None) -> Links:
-    """Take over the mesh's sockets, and start an engine on them."""
+def connect(
+    mesh: Mesh, settings: RankSettings, timeout: float | None, elastic: bool = False
+) -> Links:
+    """Take over the mesh's sockets, and start an engine on them.
+
+    An elastic job has begun by now, so a rank that fails is merely lost.
+    """
     unspoken = {peer: sock for peer, sock in mesh.sockets.items() if sock.family == socket.AF_UNIX}
     try:
         with descriptors.room_for(len(unspoken) + _ENGINE_DESCRIPTORS):
-            return Loop().run(_connect(mesh, settings, timeout, unspoken))
+            return Loop().run(_connect(mesh, settings, timeout, unspoken, elastic))
     except BaseException as error:
         # While the traceback holds the half-made engine, its sockets stay open and its peers wait.
         traceback.clear_frames(error.__traceback__)
@@ -35,7 +40,7 @@ def connect(mesh: Mesh, settings: RankSettings, timeout: float | None) -> Links:
 
 
 async def _connect(
-    mesh: Mesh, settings: RankSettings, timeout: float | None, unspoken: _Sockets
+    mesh: Mesh, settings: RankSettings, timeout: float | None, unspoken: _Sockets, elastic: bool
 ) -> Links:
     """`unspoken` keeps the local peers that still wait for our hello."""
     deadline = Deadline(None if timeout is None else max(timeout, 10))
@@ -50,9 +55,12 @@ async def _connect(
             sock.setblocking(False)
             try:
                 await links.attach(peer, mesh.connections.pop(peer), ranks_here, deadline.end)
-            except TimeoutError as error:
-                if isinstance(error, errors.Error):
+            except errors.Error as error:
+                if not elastic:
                     raise
+                engine.drop(peer, str(error), False)
+                sock.close()
+            except TimeoutError:
                 raise errors.TimeoutError(
                     f"rank {mesh.rank} timed out waiting for rank {peer} to set up shared memory"
                 ) from None

@@ -17,6 +17,7 @@ _SIGNATURE_BYTES = 32
 class Subject(Enum):
     LOST_A_PEER = b"L"
     IS_A_MEMBER = b"M"
+    DROPPED_A_MEMBER = b"D"
 
 
 def address(job: str) -> str:

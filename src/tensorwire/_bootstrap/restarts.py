@@ -13,6 +13,12 @@ def note_membership() -> None:
     mailbox.post(mailbox.Subject.IS_A_MEMBER, insist=True)
 
 
+def note_drops(count: int) -> None:
+    """From one member: the job goes on without so many others, and has not ended with them."""
+    for _ in range(count):
+        mailbox.post(mailbox.Subject.DROPPED_A_MEMBER, insist=True)
+
+
 def is_replacement() -> bool:
     """Whether this process was restarted after its job had formed, and so must be admitted."""
     return settings.REPLACEMENT.read()

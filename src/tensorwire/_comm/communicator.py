@@ -244,16 +244,23 @@ class Communicator(Collectives):
         return [rank_of.get(member, -1) for member in members]
 
     def _checked_min_size(self, min_size: object) -> int:
-        """The native `regroup` calls this and the next two."""
+        """The native `regroup` calls this and the next three."""
         return checked_integer("min_size", min_size, 1)
 
     def _regroup_plan(self) -> _core.Plan:
         return movement.barrier(self._placement, "regroup()")
 
+    def _regroup_in_background(self, min_size: int) -> None:
+        assert self._world.standing
+        self._world.standing._attempt_for(self, min_size)
+
     def _regroup(self, min_size: int, timeout: float | None, spent: float) -> "Communicator":
         if self._world.standing is None or not self._is_job():
             raise explain.no_regroup(self._is_star)
-        return self._world.standing.regroup(self, min_size, timeout, spent)
+        standing = self._world.standing
+        return standing.unclaimed_successor(self) or standing.regroup(
+            self, min_size, timeout, spent
+        )
 
     def _job_id(self) -> str:
         """Text that is the same on every rank of one `init`, and differs for any other."""

@@ -1,5 +1,6 @@
 """`tw.join`, and jobs that admit newcomers."""
 
+import errno
 import gc
 import os
 import signal
@@ -13,7 +14,8 @@ from support.meshes import listening
 from support.ranks import LARGE, ctrl_c_during, in_thread, is_pattern, pattern, ranks
 
 import tensorwire as tw
-from tensorwire import lowlevel
+from tensorwire import _core, lowlevel
+from tensorwire._bootstrap import first_links
 from tensorwire._bootstrap.elastic import admission, applicant
 
 SHM = ("shm",)
@@ -311,3 +313,48 @@ def test_a_member_keeps_its_id_and_nobody_inherits_it(side):
         assert lowlevel.member_ids(comm) == (1, 2) and lowlevel.latest(first) is comm
         assert lowlevel.member_ids(comm.group([1, 0])) == (2, 1)
         assert not lowlevel.is_replaced(comm) and (side.rank == 2 or lowlevel.is_replaced(first))
+
+
+@ranks(2, joins=False, paths=SHM)
+def test_a_newcomer_that_nobody_could_link_does_not_go_on_alone(side):
+    def short_of_descriptors(*_):
+        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+
+    with begin(side, 1) as comm:
+        if side.rank == 0:
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setattr(_core, "create_link_memory", short_of_descriptors)
+                comm = grown(comm, 2)
+            assert comm.lost == {1}
+            comm = comm.regroup()
+        else:
+            with pytest.raises(tw.Error, match="none of the job's members could link"):
+                comm.regroup()
+        side.meet()
+        check_works(grown(comm, 2))
+
+
+@ranks(3, killed=(1,), joins=False, paths=SHM)
+def test_a_founder_that_dies_as_the_links_are_made_is_merely_lost(side):
+    if side.rank == 1:
+        first_links.connect = lambda *_: die()
+    with begin(side, 3) as comm:
+        comm = comm.regroup()
+        assert comm.previous_ranks == (0, 2)
+        check_works(comm)
+
+
+def test_polling_a_store_that_blocks_takes_one_thread():
+    class Blocking:
+        released, set = threading.Event(), print
+
+        def get(self, key):
+            self.released.wait(DEADLINE)
+
+    with tw.join(Blocking()) as comm:
+        for _ in range(3):
+            with pytest.raises(tw.TimeoutError):
+                comm.regroup(timeout=0.01)
+            wait_until(lambda: "tensorwire-regroup" not in str(threading.enumerate()))
+        assert str(threading.enumerate()).count("tensorwire-join") == 1
+        Blocking.released.set()

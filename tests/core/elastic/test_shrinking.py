@@ -122,7 +122,7 @@ def test_the_old_communicator_keeps_what_was_sent_and_takes_nothing_more(comm):
     other = 2 - comm.rank
     for one in comm, group:
         assert one.closed
-        calls = [one.barrier, one.recv, waiting.wait, comm.regroup]
+        calls = [one.barrier, one.recv, waiting.wait]
         for call in [
             *calls,
             lambda one=one: one.send(1, other),
@@ -130,9 +130,12 @@ def test_the_old_communicator_keeps_what_was_sent_and_takes_nothing_more(comm):
         ]:
             with pytest.raises(tw.ClosedError, match=r"regroup\(\) has replaced"):
                 call()
+    assert comm.regroup() is new
     comm.close()
     assert new.recv() == "new"
     check_works(new, (0, 2))
+    with pytest.raises(tw.ClosedError):
+        comm.regroup()
 
 
 @ranks(3, killed=(2,), env=NO_BUDGET)
@@ -141,9 +144,7 @@ def test_a_send_that_waits_for_its_receive_goes_on(comm):
     if comm.rank == 0:
         taken, left = comm.isend(pattern(LARGE), 1), group.isend(pattern(LARGE), 1)
         regrouping = in_thread(comm.regroup, 2)
-        wait_until(lambda: comm._pending()[1] > 2)
         comm.side.kill(2)
-        wait_until(comm._absentees)
         comm.side.tell(1)
         regrouping.result()
         assert taken.wait() is None
@@ -173,7 +174,7 @@ def test_nobody_waits_for_a_rank_that_regroups_after_a_loss(comm, wait):
             while wait == "loan":
                 pair.broadcast_into(shared, 1)
             comm.send(pattern(LARGE), 0)
-        assert raised.value.rank == {"recv": 2, "any": 2, "collective": 1}.get(wait, 0)
+        assert raised.value.rank == {"collective": 1, "loan": 0}.get(wait, 2)
     check_works(comm.regroup(), (0, 1))
 
 
@@ -222,16 +223,46 @@ def test_a_call_that_gave_up_is_taken_up_by_the_next(comm, end, after_a_loss):
             if end == "ctrl-c":
                 ctrl_c_during(lambda: comm.regroup())
                 continue
-            with pytest.raises(tw.TimeoutError, match=r"regroup\(\): ranks? 1(, 2)? did not call"):
+            with pytest.raises(
+                tw.TimeoutError, match=r"regroup\(\): (it waits for ranks? [12]|a rank is)"
+            ):
                 comm.regroup(timeout=BRIEF)
         for peer in range(1, 3 - after_a_loss):
             comm.side.tell(peer)
     else:
         comm.side.hear(0)
-    # The late ones may find that all had been in the barrier, which has failed all the same.
-    if (new := comm.regroup()) is comm:
-        new = comm.regroup()
-    check_works(new, range(3 - after_a_loss))
+    if comm.rank == 0:  # The others need nothing more of this rank.
+        comm.side.hear(1)
+    new = comm.regroup()
+    if comm.rank == 1:
+        comm.side.tell(0)
+    assert (new is comm) != after_a_loss
+    check_works(new, (0, 1) if after_a_loss else (None,) * 3)
+
+
+@ranks(3, paths=BOTH)
+def test_polling_with_timeouts_breaks_nothing(comm):
+    for number in range(300):
+        new = None
+        while new is None:
+            with contextlib.suppress(tw.TimeoutError):
+                new = comm.regroup(timeout=number % 5 * 1e-5 if comm.rank == 0 else None)
+        assert new is comm and comm.all_reduce(np.ones(1)) == 3
+
+
+@ranks(3, killed=(2,), env=NO_BUDGET, paths=BOTH)
+def test_isends_to_a_rank_that_is_full_and_regroups_keep_their_order(comm):
+    sizes = [SMALL, LARGE, SMALL]
+    lose(comm, 2)
+    if comm.rank == 0:
+        with pytest.raises(tw.PeerLostError):
+            comm.send(pattern(LARGE), 1, 5)
+        sends = [comm.isend(pattern(nbytes), 1) for nbytes in sizes]
+    comm.regroup()
+    if comm.rank == 0:
+        tw.wait_all(sends)
+    else:
+        assert [len(comm.recv(0)) for _ in sizes] == sizes
 
 
 @ranks(2, paths=BOTH)

@@ -23,7 +23,7 @@ import os, signal, socket, subprocess, sys
 from multiprocessing.connection import Connection
 import tensorwire as tw
 from tensorwire._bootstrap import mailbox
-from tensorwire._bootstrap.restarts import is_replacement, note_membership
+from tensorwire._bootstrap.restarts import is_replacement, note_drops, note_membership
 
 def obey():
     sock = socket.socket(socket.AF_UNIX)
@@ -280,10 +280,21 @@ def test_replacements_that_nobody_can_admit_are_ended(start, status):
     zero, *others = job.form()
     waiting = [job.fail(rank) for rank in others]
     waiting[0].do("signal.signal(signal.SIGTERM, signal.SIG_IGN)")
-    zero.exit(status)
+    zero.exit(status, after="note_drops(2)")
     lines = [restarting(1, 1, 9), restarting(2, 2, 9), DISMISSAL + "rank 1, rank 2"]
     assert job.finish() == (status, "", lines + [blaming(0, 3)] * bool(status))
     assert all(gone(each.process) for each in waiting)
+
+
+def test_a_failure_counts_if_the_job_never_regrouped_after_it(start):
+    job = start(3, "--restarts 9")
+    zero, one, two = job.form()
+    job.fail(one)
+    zero.do("note_drops(1)")
+    job.fail(job.fail(two))
+    zero.exit(0)
+    status, _, err = job.finish()
+    assert status != 0 and err[-2:] == [DISMISSAL + "rank 1, rank 2", blaming(2, status)]
 
 
 def test_an_earlier_failure_without_a_restart_outlasts_a_dismissal(start):
@@ -291,7 +302,7 @@ def test_an_earlier_failure_without_a_restart_outlasts_a_dismissal(start):
     zero, one, two = job.form()
     job.fail(one)
     two.exit(3)
-    zero.exit(0)
+    zero.exit(0, after="note_drops(2)")
     status, _, err = job.finish()
     assert status == 3 and err[-2:] == [DISMISSAL + "rank 1", blaming(2, 3)]
 
@@ -314,7 +325,7 @@ def test_a_late_note_does_not_make_a_member_of_the_successor(start):
     left_behind = job.next()
     job.fail(one)
     left_behind.do("note_membership()")
-    zero.exit(0)
+    zero.exit(0, after="note_drops(1)")
     assert job.finish() == (0, "", [restarting(1, 1, 1), DISMISSAL + "rank 1"])
 
 
@@ -336,7 +347,7 @@ def test_a_job_inside_a_replacement_starts_afresh(start):
     assert one.is_replacement
     assert one.do(f"subprocess.check_output({command})") == b"False 0\n"
     assert one.do("tw.spawn(lambda: note_membership() or is_replacement(), 2)") == [False] * 2
-    zero.exit(0)
+    zero.exit(0, after="note_drops(1)")
     assert job.finish() == (0, "", [restarting(1, 1, 1), DISMISSAL + "rank 1"])
 
 

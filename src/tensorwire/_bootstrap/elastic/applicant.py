@@ -15,7 +15,7 @@ from tensorwire._bootstrap.elastic import entries
 from tensorwire._bootstrap.elastic.admission import Admission
 from tensorwire._bootstrap.joining import PROTOCOL_VERSION
 from tensorwire._bootstrap.linking import Links
-from tensorwire._bootstrap.needs import Needs, no_thread
+from tensorwire._bootstrap.needs import Needs
 from tensorwire._bootstrap.net import descriptors, sockets
 from tensorwire._bootstrap.net.connection import Connection, GarbledError, Message, encode
 from tensorwire._bootstrap.net.handshake import (
@@ -50,6 +50,7 @@ class Applicant(Station):
     def __init__(
         self,
         venue: Venue,
+        store: StoreWorker,
         settings: RankSettings,
         is_awaited: Callable[[], bool],
         is_closed: Callable[[], bool],
@@ -63,10 +64,10 @@ class Applicant(Station):
         self._applications: dict[str, tuple[PeerAddress, Task]] = {}  # By the door's id.
         self._accepted: dict[str, Connection] = {}
         self._out_of_reach: set[str] = set()
-        self._problem = "no elastic job of that name has an entry in the store"
+        self._problem = "it has not looked for the job yet"
         self._admission: Admission | None = None
         self._changed = Flag()
-        self._store = StoreWorker(venue.store, venue.name, close_store=False)
+        self._store = store
 
     def holdup(self) -> str:
         if self._admission:
@@ -85,8 +86,6 @@ class Applicant(Station):
         self._acceptor = Acceptor(self.loop, self._authenticator, self._serve)
         try:
             descriptors.require(Needs.most(len(entries.DOOR_KEYS)), self.who)
-            if not self._store.start():
-                raise no_thread(0)
             self.listen_on_host(self._acceptor, tcp=True)
             return self.loop.run(self._be_admitted())
         except BaseException:
@@ -95,7 +94,6 @@ class Applicant(Station):
             raise
         finally:
             self._acceptor.close()
-            self._store.close(failed=True)
 
     async def _be_admitted(self) -> Admitted:
         search = self.loop.spawn(self._search())
@@ -107,7 +105,14 @@ class Applicant(Station):
             await self._changed.wait(_LOOK_AGAIN_S)
         search.cancel()
         await self._admission.complete(self._is_closed)
-        return Admitted(self._venue, self._admission.roster, self._admission.links)
+        roster, links = self._admission.roster, self._admission.links
+        if not any(map(links.transport_of, roster.members[: -len(roster.newcomers)])):
+            # It must not go on as a job of its own, without the real one's state.
+            raise errors.Error(
+                f"cannot join {self._venue.name!r}: this process was admitted, but none of the "
+                "job's members could link with it. They may have died, or be short of descriptors"
+            )
+        return Admitted(self._venue, roster, links)
 
     async def _search(self) -> None:
         backoff = Backoff()
@@ -117,6 +122,8 @@ class Applicant(Station):
                 if door := PeerAddress.from_entry(await self._store.get(key)):
                     listed.add(door.id)
                     self._apply_at(door)
+            if not listed:
+                self._problem = "no elastic job of that name has an entry in the store"
             for gone in self._applications.keys() - listed - self._accepted.keys():
                 self._applications.pop(gone)[1].cancel()
             if unreached := listed & self._out_of_reach:
@@ -212,7 +219,8 @@ class Applicant(Station):
         descriptors.require(Needs.most_for_newcomers(len(roster.members)), self.who)
         rank = roster.ids.index(self.address.id)
         member, chosen = roster.members[rank], self._settings
-        restarts.note_membership()
+        if restarts.is_replacement():  # Any other newcomer's launcher is not the job's.
+            restarts.note_membership()
         engine = _core.Engine(member, 0, chosen.budget, chosen.recycle_limit)
         engine.begin_after(roster.regroups)
         links = Links(engine, member, chosen, dict(zip(roster.members, hosts, strict=False)))

@@ -2,11 +2,12 @@
 
 import contextlib
 import threading
+from collections.abc import Callable
 from contextlib import ExitStack
 
 from tensorwire._base import errors, locks, threads
 from tensorwire._base.deadline import Deadline
-from tensorwire._bootstrap.elastic import entries
+from tensorwire._bootstrap.elastic import admission, entries
 from tensorwire._bootstrap.joining import PROTOCOL_VERSION
 from tensorwire._bootstrap.linking import Links
 from tensorwire._bootstrap.needs import Needs, no_thread
@@ -63,6 +64,9 @@ class Door(Station):
         with self._lock:
             self._roster = roster
             self._tell_engine()
+
+    def link_newcomers(self, roster: Roster, is_closed: Callable[[], bool]) -> None:
+        admission.link_newcomers(self.venue, self._links, roster, is_closed)
 
     def applicants(self) -> tuple[str, ...]:
         with self._lock:

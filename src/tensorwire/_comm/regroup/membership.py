@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from tensorwire._base import errors
 from tensorwire._base.deadline import Deadline
+from tensorwire._bootstrap import restarts
 from tensorwire._bootstrap.linking import Links
 from tensorwire._bootstrap.role import name_ranks
 from tensorwire._bootstrap.roster import Roster
@@ -18,9 +19,6 @@ from tensorwire._comm.regroup.standing import Standing, beside
 
 if TYPE_CHECKING:
     from tensorwire._bootstrap.elastic.door import Door
-
-# Those that were in the barrier need a moment to say so, or a timeout would name them as missing.
-_LEAST_WAIT_S = 0.25
 
 
 class _TooFewError(errors.Error):
@@ -48,10 +46,10 @@ class Membership(Standing):
         self, comm: Communicator, min_size: int, timeout: float | None, spent: float
     ) -> Communicator:
         attempt = self._attempt_for(comm, min_size)
-        if attempt.wait(Deadline(None if timeout is None else max(timeout - spent, _LEAST_WAIT_S))):
+        if attempt.wait(Deadline(None if timeout is None else max(timeout - spent, 0))):
             return self._collect(attempt)
         late = [rank for rank in comm._absentees() if rank != comm.rank]
-        holdup = f"{name_ranks(late)} did not call it" if late else "a rank is stopped or slow"
+        holdup = f"it waits for {name_ranks(late)}" if late else "a rank is stopped or slow"
         raise errors.TimeoutError(
             f"rank {comm.rank} timed out after {timeout:g} s in regroup(): {holdup}. "
             "The regroup goes on, and the next call of regroup() waits for it again."
@@ -59,6 +57,8 @@ class Membership(Standing):
 
     def _regroup(self, comm: Communicator, min_size: int) -> Communicator:
         try:
+            if comm._finish_regroups_barrier():
+                return comm
             number = comm._begin_regroup()
             return self._act_on(self._agree(comm, number, min_size), comm, number)
         except _TooFewError as error:
@@ -107,15 +107,15 @@ class Membership(Standing):
             )
         roster = self.roster.after(number, outcome.survivors, outcome.newcomers)
         if roster.newcomers:
-            from tensorwire._bootstrap.elastic.admission import link_newcomers
-
             assert self.door
-            link_newcomers(self.door.venue, self.links, roster, lambda: comm.closed)
+            self.door.link_newcomers(roster, lambda: comm.closed)
         self.links.keep_only({*self.roster.members, *roster.members})
         engine.set_crowded(self.links.is_crowded(roster.members))
         self.roster = roster
         if self.door:
             self.door.follow(roster)
+            if roster.members[0] == self.links.member:
+                restarts.note_drops(comm.size - len(outcome.survivors))
         return self._replace(comm)
 
     def _replace(self, comm: Communicator) -> Communicator:
@@ -125,7 +125,7 @@ class Membership(Standing):
         with world.grouping:
             if comm.closed:
                 raise errors.ClosedError(f"rank {comm.rank}'s communicator closed in regroup()")
-            self.current = successor  # First, so that the latest never looks closed.
+            self.hand_over(comm, successor)
             successor._replace_membership()
             owner._observe(successor, self.links.settings)
         return successor

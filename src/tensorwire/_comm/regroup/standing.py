@@ -1,5 +1,6 @@
 """What a member and a newcomer have in common: one regroup at a time, which outlasts its call."""
 
+import weakref
 from abc import ABC, abstractmethod
 
 from tensorwire._base import errors, locks
@@ -24,6 +25,7 @@ class Standing(ABC):
     def __init__(self) -> None:
         self._starting = locks.new_lock()
         self._under_way: tuple[Communicator, Attempt[Communicator]] | None = None
+        self._predecessor: weakref.ref[Communicator] | None = None
 
     @abstractmethod
     def regroup(
@@ -36,6 +38,16 @@ class Standing(ABC):
 
     @abstractmethod
     def _regroup(self, comm: Communicator, min_size: int) -> Communicator: ...
+
+    def hand_over(self, comm: Communicator, successor: Communicator) -> None:
+        """Before `comm` is finished, so that the latest never looks closed."""
+        self._predecessor, self.current = weakref.ref(comm), successor
+
+    def unclaimed_successor(self, comm: Communicator) -> Communicator | None:
+        """An interrupt may have come between a call's end and the assignment of its result."""
+        if self._under_way or not self._predecessor or self._predecessor() is not comm:
+            return None
+        return None if self.current.closed or self.current._has_run_collectives() else self.current
 
     def _attempt_for(self, comm: Communicator, min_size: int) -> Attempt[Communicator]:
         """The one that an earlier call left, or a new one."""
@@ -60,5 +72,6 @@ class Standing(ABC):
 
     def _collect(self, attempt: Attempt[Communicator]) -> Communicator:
         if self._under_way and self._under_way[1] is attempt:
-            self._under_way = None
+            comm, self._under_way = self._under_way[0], None
+            comm._end_regrouping()
         return attempt.result()

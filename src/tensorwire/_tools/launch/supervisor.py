@@ -76,7 +76,7 @@ class Supervisor:
         announce: Callable[[str], None] = lambda text: None,
     ) -> None:
         self.failures: list[Failure] = []
-        """Those that no restart followed."""
+        """Those that no restart made good."""
         self.ended_by: int | None = None
         self._size, self._keep_going, self._grace = size, keep_going, grace
         self._restarts, self._announce = restarts, announce
@@ -249,20 +249,20 @@ class Supervisor:
 
     def _handle_failure(self, failed: Incarnation, status: int) -> None:
         event = f"rank {failed.rank} {processes.describe_status(status)}"
-        if self._restart(failed, event):
+        if self._restart(failed, status, event):
             return
         self.failures.append(Failure(failed.rank, status, time.monotonic(), failed.lost_a_peer))
         if self._keep_going:
             self._announce(f"{event}; keeping going")
 
-    def _restart(self, failed: Incarnation, event: str) -> bool:
+    def _restart(self, failed: Incarnation, status: int, event: str) -> bool:
         restarts = self._restarts
         is_ending = min(self._stop_at(), self._kill_at) < math.inf
         if not restarts or restarts.used == restarts.limit or is_ending:
             return False
         if self._roster.has_no_member_left():
             return False
-        successor = self._roster.successor_of(failed)
+        successor = self._roster.successor_of(failed, status)
         try:
             self._roster.replace(failed, self._start_again(successor, restarts.run_rank), successor)
         except (OSError, RuntimeError) as error:  # Out of descriptors, processes or threads.
@@ -276,4 +276,6 @@ class Supervisor:
         ranks = sorted(incarnation.rank for incarnation in self._roster.running.values())
         whom = ", ".join(f"rank {rank}" for rank in ranks)
         self._announce(f"no member of the job is left to admit a replacement; ending {whom}")
+        for rank, status in self._roster.failures_at_the_end():
+            self.failures.append(Failure(rank, status, time.monotonic()))
         self._stop(signal.SIGTERM)
