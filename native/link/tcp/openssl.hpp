@@ -101,6 +101,7 @@ class OpenSsl {
   int (*SSL_read_ex)(Ssl*, void*, size_t, size_t*) = find("SSL_read_ex");
   int (*SSL_write_ex)(Ssl*, const void*, size_t, size_t*) = find("SSL_write_ex");
   int (*SSL_pending)(const Ssl*) = find("SSL_pending");
+  int (*SSL_has_pending)(const Ssl*) = find("SSL_has_pending");
   int (*SSL_key_update)(Ssl*, int) = find("SSL_key_update");
   int (*SSL_get_error)(const Ssl*, int) = find("SSL_get_error");
 };

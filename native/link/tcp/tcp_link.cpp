@@ -24,6 +24,11 @@ constexpr size_t kFirstBatchBytes = size_t{32} << 10;
 constexpr size_t kSealedPerFlush = size_t{1} << 20;  // then the input gets a turn
 constexpr int kRtoMaxMs = 44;                        // TCP_RTO_MAX_MS, since Linux 6.15
 
+// In place of a frame's size.
+constexpr uint32_t kAsksForPadding = UINT32_MAX;
+static_assert(kAsksForPadding > kMaxFrameBytes);
+constexpr size_t kPaddingBytes = TlsSession::kLongestAnnounced;
+
 void set_option(int socket, int level, int option, int value) {
   setsockopt(socket, level, option, &value, sizeof value);
 }
@@ -324,8 +329,10 @@ size_t TcpLink::deliver(ByteView& rest, LinkSink& sink) {
     if (rest.size() < sizeof(Header)) break;
     Reader record(rest);
     const auto header = record.get<Header>();
-    require(header.nbytes <= kMaxFrameBytes, "a frame is too large");
-    if (header.stream != 0) {
+    if (header.nbytes > kMaxFrameBytes) [[unlikely]] {
+      require(tls_ && header.nbytes == kAsksForPadding, "a frame is too large");
+      owes_padding_ = true;
+    } else if (header.stream != 0) {
       arriving_ = header;
     } else if (header.nbytes <= record.rest().size()) {
       sink.on_frame(peer_, record.take(header.nbytes));
@@ -359,10 +366,31 @@ void TcpLink::parse(LinkSink& sink) {
   unparsed_ = false;
 }
 
+// A request is padded too, since the peer may itself be inside a damaged record, and not see it.
+void TcpLink::pad_if_due(int64_t now) {
+  wants_padding_ |= tls_->finds_record_overdue(now);
+  // Output that waits does as well, so nothing piles up for a peer that asks and does not read.
+  if (!overflow_.empty() || output_.size() - sent_ >= kPaddingBytes) owes_padding_ = false;
+  if (!writable_ || !(wants_padding_ || owes_padding_)) return;
+  try_allocating([&] {  // or else at the next check
+    const Reservation for_backlog(4 * kPaddingBytes);
+    if (wants_padding_) queue({.nbytes = kAsksForPadding, .stream = 0}, 0);
+    // A reader passes over stream data of no length.
+    for (size_t nbytes = 0; nbytes < kPaddingBytes; nbytes += sizeof(Header)) {
+      queue({.nbytes = 0, .stream = 1}, 0);
+    }
+    wants_padding_ = owes_padding_ = false;
+  });
+  flush();
+}
+
 // Any segment shows that the host is there: data, an acknowledgement or its own keepalive probe.
 void TcpLink::check_host(int64_t now) {
   if (!has_backlog() && output_.capacity() > kIdleOutputBytes) output_.shrink_to_fit();
-  if (tls_) tls_->trim();
+  if (tls_) {
+    tls_->trim();
+    pad_if_due(now);
+  }
   tcp_info info{};
   socklen_t size = sizeof info;
   if (getsockopt(socket(), IPPROTO_TCP, TCP_INFO, &info, &size) != 0) return;

@@ -1,6 +1,9 @@
 // A link over one TCP connection. Each record is a header and a body: a frame, or stream data.
 // Stream data is written from the sender's memory and read into the receiver's.
 // With TLS, the same bytes pass through a `TlsStream` on their way.
+//
+// A TLS record whose length was raised on the way fails its check only once that many bytes have
+// come. A stopped sender looks the same until then, so the receiver asks for padding, and waits.
 // Guarded by the engine's lock.
 #pragma once
 
@@ -44,6 +47,7 @@ class TcpLink final : public SocketLink {
 
   char* queue(Header header, size_t room);
   void queue_data(uint32_t stream, const Layout& data, size_t offset, size_t nbytes);
+  void pad_if_due(int64_t now);
   bool has_output() const { return sent_ < output_.size() || loan_.data != nullptr; }
   std::span<iovec> list_output(std::span<iovec> parts);
   bool flush();
@@ -73,6 +77,8 @@ class TcpLink final : public SocketLink {
   Loan loan_;
   size_t piece_bytes_ = size_t{1} << 20;
   int64_t piece_began_ns_ = 0;
+  bool wants_padding_ = false;  // and has still to ask
+  bool owes_padding_ = false;
   bool writable_ = true;  // false after an error or a shutdown; the input tells the rest
 
   Chars<Need::kMayFail> input_;

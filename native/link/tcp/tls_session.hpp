@@ -15,6 +15,8 @@ namespace tw {
 class TlsSession {
  public:
   static constexpr size_t kRecordBytes = size_t{16} << 10;
+  // The most that a header may announce. OpenSSL refuses more without waiting for it.
+  static constexpr size_t kLongestAnnounced = kRecordBytes + 256;
   // The most that sealing adds to a record, with a change of keys before it.
   static constexpr size_t kRecordOverhead = 64;
 
@@ -39,6 +41,8 @@ class TlsSession {
   size_t wanted() const { return wanted_; }
   // Whether a record has been opened and only partly taken.
   bool holds_plain_text() const { return openssl_.SSL_pending(ssl_.get()) > 0; }
+  // Whether it holds that, or a part of a record's body.
+  bool holds_input() const { return openssl_.SSL_has_pending(ssl_.get()) == 1; }
   std::string& output() { return output_; }
   const std::string& output() const { return output_; }
   // Null, or why every call now does nothing.

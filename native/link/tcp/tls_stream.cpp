@@ -2,8 +2,16 @@
 
 #include "link/link.hpp"
 #include "link/tcp/heap_room.hpp"
+#include "os/clock.hpp"
 
 namespace tw {
+namespace {
+
+constexpr int64_t kPatienceWithSilence = kSecond;
+// Small messages feed a damaged record without ending it. But a slow link must not seem damaged.
+constexpr int64_t kPatienceWithTrickle = 5 * kSecond;
+
+}  // namespace
 
 TlsStream::TlsStream(std::unique_ptr<TlsSession> session, ByteView unsent)
     : session_(std::move(session)) {
@@ -76,7 +84,21 @@ size_t TlsStream::open(std::span<const iovec> places) {
   if (opened == 0 && session_->failure() != nullptr) {
     throw LinkEnded(text_of("its encrypted connection failed: ", session_->failure()));
   }
+  opened_ += opened;
   return opened;
+}
+
+bool TlsStream::finds_record_overdue(int64_t now) {
+  if (has_unread() || !session_->holds_input()) return false;
+  const size_t missing = session_->wanted();
+  if (!incomplete_ || incomplete_->opened_before != opened_) {
+    incomplete_ = {.opened_before = opened_, .began_ns = now, .missing = missing, .grew_ns = now};
+  }
+  Incomplete& record = *incomplete_;
+  if (std::exchange(record.missing, missing) != missing) record.grew_ns = now;
+  const bool is_overdue =
+      now - record.grew_ns >= kPatienceWithSilence || now - record.began_ns >= kPatienceWithTrickle;
+  return is_overdue && !std::exchange(record.was_overdue, true);
 }
 
 void TlsStream::trim() {

@@ -6,6 +6,7 @@
 #include <sys/uio.h>
 
 #include <array>
+#include <optional>
 
 #include "link/tcp/tls_session.hpp"
 
@@ -32,6 +33,8 @@ class TlsStream {
   // Throws LinkEnded, or std::bad_alloc having done nothing.
   size_t open(std::span<const iovec> places);
 
+  // Call now and then. True once for each record whose end is so late that it may never come.
+  bool finds_record_overdue(int64_t now);
   // Call now and then. It frees the batches' memory if there was none since the last time.
   void trim();
 
@@ -39,11 +42,22 @@ class TlsStream {
   static constexpr size_t kSealedBytes = TlsSession::kRecordBytes + TlsSession::kRecordOverhead;
   static constexpr size_t kBatchBytes = 8 * kSealedBytes;
 
+  // A record that has begun to arrive.
+  struct Incomplete {
+    uint64_t opened_before;
+    int64_t began_ns;
+    size_t missing;
+    int64_t grew_ns;
+    bool was_overdue = false;
+  };
+
   std::span<char> input();
 
   std::unique_ptr<TlsSession> session_;
   size_t sent_ = 0;
   ByteView unread_;
+  uint64_t opened_ = 0;
+  std::optional<Incomplete> incomplete_;
   bool input_was_full_ = false;
   bool had_batch_ = false;
   std::unique_ptr<std::array<char, kBatchBytes>> batch_input_;
