@@ -148,18 +148,29 @@ def listen(
         checked_integer("max_message_bytes", max_message_bytes, 0, _MOST_BYTES),
         checked_integer("max_backlog_bytes", max_backlog_bytes, 0, _MOST_BYTES),
     )
-    host = Host(*split_address(address, listening=True), terms, limits)
-    guests, unknown = host.guests, Guest("", False)
-    world = World(
-        host.address,
-        host.engine,
-        host.job,
-        0,
-        host_of=lambda rank: 0 if guests.get(rank, unknown).is_local else rank,
-        transport_of=lambda rank: guests.get(rank, unknown).transport,
-        release=host.close,
-    )
+    name, port = split_address(address, listening=True)
     try:
+        return _open_server(name, port, terms, limits, timeout)
+    except BaseException as error:
+        traceback.clear_frames(error.__traceback__)  # They may hold the engine, and the port.
+        raise
+
+
+def _open_server(
+    name: str, port: int, terms: Terms, limits: Limits, timeout: float | None
+) -> ServerCommunicator:
+    host = Host(name, port, terms, limits)
+    try:
+        guests, unknown = host.guests, Guest("", False)
+        world = World(
+            host.address,
+            host.engine,
+            host.job,
+            0,
+            host_of=lambda rank: 0 if guests.get(rank, unknown).is_local else rank,
+            transport_of=lambda rank: guests.get(rank, unknown).transport,
+            release=host.close,
+        )
         server = open_world(ServerCommunicator, world, [0], timeout, terms.settings)
     except BaseException:
         host.close()

@@ -4,12 +4,15 @@ import errno
 import os
 import re
 import socket
+from array import array
 from contextlib import ExitStack, closing
+from itertools import starmap
 from typing import NamedTuple
 
 from tensorwire import _core
 from tensorwire._base import errors
 from tensorwire._base.deadline import Deadline
+from tensorwire._base.interrupts import begin_step
 from tensorwire._bootstrap import linking, yama
 from tensorwire._bootstrap.joining import PROTOCOL_VERSION
 from tensorwire._bootstrap.net import descriptors, sockets
@@ -124,26 +127,43 @@ class Caller:
 
     async def _link_by_tcp(self, connection: Connection, is_local: bool) -> Admitted:
         engine, rank, job = self._new_engine(await _answer(connection, is_local=is_local))
-        linking.attach_tcp(engine, 0, connection, self._terms.settings.host_timeout)
+        sock, host_timeout = connection.socket, self._terms.settings.host_timeout
+        descriptor = sock.fileno()
+        try:
+            _, unsent, session = connection.detach()
+            attaching = starmap(engine.attach_tcp, [(0, descriptor, host_timeout, unsent, session)])
+        except BaseException:
+            if sock.fileno() < 0:  # Nothing owns it now.
+                os.close(descriptor)
+            raise
+        [_] = attaching
         return Admitted(engine, rank, job, "tcp", is_local)
 
     async def _link_by_memory(self, connection: Connection) -> Admitted:
         probe, sock = linking.new_probe(), connection.socket
         welcome = await _answer(connection, probe=terms.shown(probe, self._terms))
         await ready(sock, READ)
-        with ExitStack() as unless_attached:
-            byte, fds, *_ = socket.recv_fds(sock, 1, 3)
-            for fd in fds:
-                unless_attached.callback(os.close, fd)
-                os.set_inheritable(fd, False)
+        # Nothing frees a bare descriptor, so each enters and leaves `fds` in one step with the
+        # call that gives or takes it. See `interrupts`.
+        fds = array("i")
+        closing_the_rest = map(os.close, fds)
+        room = socket.CMSG_LEN(3 * fds.itemsize)
+        try:
+            byte, passed, _, _ = begin_step(sock.recvmsg, 1, room, socket.MSG_CMSG_CLOEXEC)
+            if passed:
+                fds.frombytes(passed[0][2])
             if len(fds) < 3:
                 code = errno.EMFILE if byte else errno.ECONNRESET
                 raise OSError(code, os.strerror(code))
             pid = terms.pid_if_in_reach(sock, welcome, self._terms)
             engine, rank, job = self._new_engine(welcome)
-            unless_attached.pop_all()
-        memory, theirs, ours = fds
-        engine.attach_shm(0, sock.detach(), memory, theirs, pid, ours)
+            memory, theirs, ours = fds
+            detached = map(socket.SocketType.detach, [sock])  # `sock.detach` is Python code.
+            attaching = map(engine.attach_shm, [0], detached, [memory], [theirs], [pid], [ours])
+            del fds[:]
+            [_] = attaching
+        finally:
+            [*_] = closing_the_rest
         return Admitted(engine, rank, job, "shm", True)
 
     def _new_engine(self, welcome: Message) -> tuple[_core.Engine, int, str]:
