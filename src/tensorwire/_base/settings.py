@@ -3,6 +3,8 @@
 import math
 import os
 import re
+import sys
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, Literal, TypeVar
@@ -10,6 +12,8 @@ from typing import Generic, Literal, TypeVar
 from tensorwire._base import typed
 
 T = TypeVar("T")
+
+PREFIX = "TENSORWIRE_"
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,37 @@ def declared() -> list[Setting[object]]:
 def check_all() -> None:
     for setting in declared():
         setting.read()
+
+
+def undeclared() -> dict[str, str | None]:
+    """The variables that are set and only look like ours, each with the one that it is close to."""
+    known = {setting.variable for setting in declared()}
+    unknown = sorted(name for name in os.environ if name.startswith(PREFIX) and name not in known)
+    return {name: _closest(name, known) for name in unknown if os.environ.get(name, "").strip()}
+
+
+def _closest(name: str, known: set[str]) -> str | None:
+    import difflib
+
+    # With the prefix, every name would be close to every other.
+    endings = [variable.removeprefix(PREFIX) for variable in known]
+    found = difflib.get_close_matches(name.removeprefix(PREFIX).upper(), endings, n=1)
+    return PREFIX + found[0] if found else None
+
+
+def _warn_of_misspellings() -> None:
+    for name, meant in undeclared().items():
+        if meant is not None:
+            text = f"{name} is not a setting, and is ignored: did you mean {meant}?"
+            warnings.warn(text, RuntimeWarning, stacklevel=_level_of_user())
+
+
+def _level_of_user() -> int:
+    """The `stacklevel` at which our caller finds the first frame outside this package."""
+    level, frame = 1, sys._getframe(1)
+    while frame.f_back and str(frame.f_globals.get("__name__")).startswith("tensorwire."):
+        level, frame = level + 1, frame.f_back
+    return level
 
 
 def switch(text: str) -> bool:
@@ -125,6 +160,7 @@ class RankSettings:
     """Those that a rank uses once it has joined. Read before, a malformed one fails at once."""
 
     def __init__(self) -> None:
+        _warn_of_misspellings()
         self.budget = BUDGET.read()
         self.recycle_limit = RECYCLE_LIMIT.read()
         self.cross_memory = CROSS_MEMORY.read()

@@ -64,16 +64,20 @@ def _check_settings() -> Finding:
         settings.check_all()
     except ValueError as error:
         return Finding("settings", "broken", str(error))
-    known = {setting.variable for setting in settings.declared()}
-    given = sorted(name for name in os.environ if name.startswith("TENSORWIRE_"))
-    if unknown := [name for name in given if name not in known]:
+    if unknown := [
+        f"{name} (did you mean {meant}?)" if meant else name
+        for name, meant in settings.undeclared().items()
+    ]:
         return Finding("settings", "note", f"unknown, and ignored: {', '.join(unknown)}")
+    given = sorted(name for name in os.environ if name.startswith(settings.PREFIX))
     return Finding("settings", "yes", f"set: {', '.join(given)}" if given else "all are defaults")
 
 
 def _in_two_ranks(
     subject: str, trial: Callable[[Communicator], list[Finding]], env: dict[str, str]
 ) -> list[Finding]:
+    # Each rank would warn again of what the first finding says.
+    env = env | dict.fromkeys(settings.undeclared(), "")
     try:
         return list(spawn(trial, 2, timeout=_TIMEOUT_SECONDS, env=env)[0])
     except Exception as error:

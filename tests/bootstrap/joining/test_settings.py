@@ -1,5 +1,8 @@
 """Settings from the environment, as `tw.init` reads them."""
 
+import sys
+import warnings
+
 import pytest
 from support.children import DEADLINE
 from support.exchange import join_and_exchange
@@ -74,3 +77,32 @@ def test_a_password_that_breaks_its_url_is_explained_and_not_repeated(monkeypatc
     with pytest.raises(ValueError, match="percent-encode the password") as caught:
         tw.init()
     assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "meant"),
+    [("ENCRYPTION", "ENCRYPT"), ("SECRETS", "SECRET"), ("encrypt", "ENCRYPT")],
+)
+def test_each_way_in_warns_once_of_a_misspelt_variable(monkeypatch, tmp_path, name, meant):
+    monkeypatch.setenv(f"TENSORWIRE_{name}", "hunter2")
+    with warnings.catch_warnings(record=True, action="always", category=RuntimeWarning) as caught:
+        tw.init(0, 1).close()
+        tw.join(f"file://{tmp_path}").close()
+        with tw.listen("127.0.0.1:0") as server:
+            tw.connect(server.address, timeout=DEADLINE).close()
+    text = f"TENSORWIRE_{name} is not a setting, and is ignored: did you mean TENSORWIRE_{meant}?"
+    seen = [(one.category, one.filename, str(one.message)) for one in caught]
+    assert seen == [(RuntimeWarning, __file__, text)] * 4
+
+
+@pytest.mark.parametrize(("name", "text"), [("HOME", "/opt"), ("", "1"), ("SECRETS", " ")])
+def test_a_variable_that_is_blank_or_unlike_ours_gives_no_warning(monkeypatch, name, text):
+    monkeypatch.setenv(f"TENSORWIRE_{name}", text)
+    with warnings.catch_warnings(action="error", category=RuntimeWarning):
+        tw.init(0, 1).close()
+
+
+def test_difflib_is_imported_only_for_an_unknown_variable(monkeypatch):
+    monkeypatch.setitem(sys.modules, "difflib", None)
+    monkeypatch.setenv("TENSORWIRE_BUDGET", "1")
+    tw.init(0, 1).close()

@@ -52,7 +52,8 @@ def test_a_healthy_machine_and_a_misspelt_setting(tensorwire):
     assert result.returncode == 0 and "hunter2" not in result.stdout
     assert [rows["shared memory"], rows["zero copy"], rows["TCP"]] == ["yes"] * 3
     assert rows["encryption"] == "yes"
-    assert "unknown, and ignored: TENSORWIRE_BUGDET\n" in result.stdout
+    assert "ignored: TENSORWIRE_BUGDET (did you mean TENSORWIRE_BUDGET?)\n" in result.stdout
+    assert "Warning" not in result.stderr
 
 
 @pytest.mark.parametrize(
