@@ -7,6 +7,7 @@ import signal
 import numpy as np
 import pytest
 from support.children import wait_until
+from support.interrupts import every_interrupt
 from support.ranks import (
     BRIEF,
     LARGE,
@@ -373,3 +374,20 @@ def test_status_and_errors_use_the_new_ranks(comm):
         comm.recv(0, timeout=0)
     assert [peer["transport"] for peer in comm.stats()["peers"]] == ["shm", "self"]
     comm.send(None, 0, 7)
+
+
+@ranks(2, paths=SHM)
+def test_an_interrupt_at_any_place_loses_no_regroup(comm):
+    side, interrupts = comm.side, every_interrupt()
+    while True:
+        interrupt = next(interrupts, None) if side.rank == 0 else None
+        if not comm.broadcast(interrupt is not None):
+            break
+        with pytest.raises(tw.Error, match="min_size"):  # So the next has something to do.
+            comm.regroup(3)
+        new = None
+        with interrupt or contextlib.nullcontext():
+            new = comm.regroup()
+        new = new or comm.regroup()
+        assert comm.closed and new.size == 2
+        comm = new

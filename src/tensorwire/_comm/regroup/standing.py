@@ -52,22 +52,20 @@ class Standing(ABC):
     def _attempt_for(self, comm: Communicator, min_size: int) -> Attempt[Communicator]:
         """The one that an earlier call left, or a new one."""
         with self._starting:
-            if self._under_way and self._under_way[0] is comm:
-                return self._under_way[1]
+            earlier, attempt = self._under_way or (None, None)
+            # An interrupt or a shortage may have kept its thread from starting.
+            if attempt and earlier is comm and not attempt.thread.withdraw():
+                return attempt
             if comm.closed:
                 raise errors.ClosedError(
                     f"rank {comm.rank} cannot regroup: {explain.why_closed(comm)}"
                 )
             attempt = Attempt(lambda: self._regroup(comm, min_size))
+            self._under_way = comm, attempt
             try:
-                self._under_way = comm, attempt
                 attempt.thread.start()
-            except BaseException as error:
-                if attempt.thread.withdraw():
-                    self._under_way = None
-                if isinstance(error, RuntimeError):
-                    raise no_thread(comm.rank) from None
-                raise
+            except RuntimeError:
+                raise no_thread(comm.rank) from None
             return attempt
 
     def _collect(self, attempt: Attempt[Communicator]) -> Communicator:
