@@ -29,7 +29,7 @@ WORKS = {work.__name__: work for work in (traffic, awaiting, channels, collectiv
 _PR_SET_PDEATHSIG = 1
 
 
-def nursery(folder):
+def nursery(folder, kind=None):
     """Fork a worker at each word from the test, which spares each the imports."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while True:
@@ -41,7 +41,7 @@ def nursery(folder):
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
             faulthandler.enable()
             faulthandler.register(signal.SIGUSR1)
-            Worker(folder).serve()
+            (kind or Worker)(folder).serve()
         finally:
             os._exit(1)
 
