@@ -12,6 +12,8 @@ namespace tw {
 struct RegroupState {
   nb::object plan;
   nb::object barrier;  // its request, while that runs
+  // A call has passed and then raised. The next takes its result, unless collectives came between.
+  std::optional<uint64_t> unreturned_after;
   int barriers_left = 0;
   bool has_passed_one = false;
   bool is_in_barrier = false;  // some thread is

@@ -20,6 +20,7 @@ nb::object start_barrier(Endpoint& self, const std::shared_ptr<const Plan>& plan
   call->collective.group = &self.group();
   call->collective.address.context = self.group().context + 1;
   call->collective.plan = plan;
+  call->collective.ends_at_close = true;
   return started(std::move(request));
 }
 
@@ -70,6 +71,21 @@ Passage pass_barriers_alone(Endpoint& self, int64_t timeout_ns, std::optional<Bl
   return pass_barriers(self, timeout_ns, blocked);
 }
 
+uint64_t collectives_called(Endpoint& self) {
+  return self.engine().with_protocol([&](Protocol&) {
+    return self.group().collectives ? self.group().collectives->next_number : 0;
+  });
+}
+
+// A signal that is still pending would raise in the caller, as though the call had not happened.
+nb::object unless_interrupted(Endpoint& self, std::optional<Blocked>& blocked) {
+  const bool was_interrupted = blocked && blocked->was_interrupted();
+  if (!was_interrupted && PyErr_CheckSignals() == 0) return nb::borrow(self.object());
+  self.state.regroup.unreturned_after = collectives_called(self);
+  if (was_interrupted) blocked->pass_on_interrupt();
+  throw nb::python_error();
+}
+
 // Anything else is for Python to take or to refuse.
 bool is_plainly_met(PyObject* min_size, size_t size) {
   if (min_size == nullptr) return true;
@@ -91,6 +107,10 @@ nb::object regroup(Endpoint& self, const Call& call) {
   // Another thread's call, or an earlier one, may be under way.
   const bool is_first = !state.is_with_python && !state.is_in_barrier;
   std::optional<Blocked> blocked;
+  if (is_first && state.unreturned_after &&
+      std::exchange(state.unreturned_after, std::nullopt) == collectives_called(self)) {
+    return unless_interrupted(self, blocked);
+  }
   if (is_first && is_plainly_met(least.ptr(), size)) {
     if (state.barriers_left == 0)
       state.barriers_left = self.engine().with_protocol([&](const Protocol& protocol) {
@@ -99,8 +119,7 @@ nb::object regroup(Endpoint& self, const Call& call) {
         return own.passing_shows ? 1 : 2;
       });
     if (pass_barriers_alone(self, timeout_ns, blocked) == Passage::kPassed) {
-      if (blocked) blocked->pass_on_interrupt();
-      return nb::borrow(comm);
+      return unless_interrupted(self, blocked);
     }
   } else if (state.is_in_barrier && !state.is_with_python) {
     raise(PyExc_RuntimeError, "another thread, or a signal's handler, is in regroup()");
@@ -126,9 +145,7 @@ nb::object end_regrouping(Endpoint& self, const Call& /*call*/) {
 }
 
 nb::object has_run_collectives(Endpoint& self, const Call& /*call*/) {
-  return nb::bool_(self.engine().with_protocol([&](Protocol&) {
-    return self.group().collectives && self.group().collectives->next_number > 0;
-  }));
+  return nb::bool_(collectives_called(self) > 0);
 }
 
 nb::object begin_regroup(Endpoint& self, const Call& /*call*/) {

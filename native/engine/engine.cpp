@@ -54,8 +54,9 @@ void Engine::expect(int peer) {
 
 void Engine::drop(int peer, std::string_view because, bool expels) {
   const Guard guard(*this);
-  const Peer& other = protocol_.peers[peer];
+  Peer& other = protocol_.peers[peer];
   if (other.gone() || stopped_) return;
+  other.was_never_linked = other.link == nullptr;
   if (other.link == nullptr) return protocol_.lose(peer, because, true);
   if (expels) other.send_control(FrameType::kExpel, 0, 0);
   links_.end(peer, because, false);

@@ -44,7 +44,8 @@ struct Operation {
   Fit fit = Fit::kExact;
   bool discards_misfit = false;
   bool gives_away = false;
-  bool detached = false;  // no call is blocked on it; `take_finished` hands it over
+  bool detached = false;       // no call is blocked on it; `take_finished` hands it over
+  bool ends_at_close = false;  // though it is detached
   bool watched = false;
   bool unwanted = false;  // a receive that is cancelled, should it lose its message
   void* owner = nullptr;  // of a detached one, for whoever takes it from the operation table

@@ -64,6 +64,7 @@ struct Peer {
   // A peer that has closed is gone, though its last offers can still be received.
   uint64_t gone_order = 0;
   bool said_goodbye = false;
+  bool was_never_linked = false;  // so this rank does not know its host
   Text gone_because;
   Traffic traffic;
   size_t unjoined_groups = 0;  // that a client's frames have made

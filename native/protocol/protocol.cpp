@@ -20,6 +20,7 @@ std::shared_ptr<Group> Protocol::join(uint64_t context, std::vector<int> members
   }
   if (group->introduced_by >= 0) --peers[std::exchange(group->introduced_by, -1)].unjoined_groups;
   if (closing_all_ && group->state == Group::State::kOpen) group->state = Group::State::kClosing;
+  if (peers.departures > 0) fail_if_unplannable(*group);
   return group;
 }
 
@@ -234,7 +235,7 @@ void Protocol::withdraw_waiting_calls(const Group* group) {
   // A message that a server's receive gives back must find no later one.
   if (peers.is_server()) std::ranges::sort(pending, std::greater(), &Operation::sequence);
   for (Operation* operation : pending) {
-    if (operation->kind == Kind::kReceive || !operation->detached) {
+    if (operation->kind == Kind::kReceive || !operation->detached || operation->ends_at_close) {
       withdraw(*operation, Outcome::kClosed);
     }
   }

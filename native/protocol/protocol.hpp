@@ -119,6 +119,7 @@ class Protocol final : public LinkSink, public PointToPoint {
   void note_departure(int client);
 
   // protocol_regrouping.cpp
+  void fail_if_unplannable(Group& group);
   void heed(const RegroupPart& part);
   void update_stance();
   void on_expel(int peer);

@@ -26,6 +26,16 @@ void Protocol::adopt_membership(const std::shared_ptr<Group>& job) {
   own.passing_shows = job->members.size() <= 2 || std::ranges::all_of(job->members, shares_memory);
 }
 
+// Others may know that member's host, and would run plans that do not meet ours.
+void Protocol::fail_if_unplannable(Group& group) {
+  for (const int member : group.members) {
+    if (!peers[member].was_never_linked) continue;
+    return collectives.fail_from_next(
+        group, Outcome::kPeerLost, member,
+        text_of(group.name_of(member), " was lost: ", peers.why_gone(member)));
+  }
+}
+
 void Protocol::heed(const RegroupPart& part) {
   peers.regrouping.is_disturbed = true;
   if (part.lost != kAny) peers.regrouping.note_loss(part.lost);

@@ -360,3 +360,23 @@ def test_a_group_that_torch_did_not_make_is_refused(run_dist):
             assert total(1, group) == 2
 
     run_dist(2, check, backend=REPLACED)
+
+
+@job(3, killed=(0,))
+def test_a_death_in_backward_is_named_by_the_next_collective(side):
+    begin(side)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1, bias=False))
+    loss = model(torch.ones(4)).sum()
+    side.meet()
+    if side.rank == 0:
+        os.kill(os.getpid(), signal.SIGKILL)
+    with pytest.raises(RuntimeError, match="rank 0 was lost"):
+        loss.backward()
+    with pytest.raises(tw.PeerLostError) as raised:
+        dist.barrier()
+    dist.shrink_group([raised.value.rank], shrink_flags=ABORT)
+    model = torch.nn.parallel.DistributedDataParallel(model.module)
+    model.zero_grad()
+    model(torch.full((4,), float(side.rank))).sum().backward()
+    assert model.module.weight.grad.tolist() == [[1.5] * 4]
+    dist.destroy_process_group()

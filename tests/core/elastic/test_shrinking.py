@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import threading
 
 import numpy as np
 import pytest
@@ -391,3 +392,35 @@ def test_an_interrupt_at_any_place_loses_no_regroup(comm):
         new = new or comm.regroup()
         assert comm.closed and new.size == 2
         comm = new
+
+
+@ranks(2, paths=BOTH)
+def test_an_interrupt_that_comes_with_the_barriers_end_costs_no_call(comm):
+    side = comm.side
+    if comm.rank == 0:
+        with pytest.raises(KeyboardInterrupt):
+            comm.regroup()
+    else:
+        until_blocked(side.pids[0])
+        with side.stopped(0):
+            assert comm.regroup() is comm
+            os.kill(side.pids[0], signal.SIGINT)
+    assert comm.rank == 1 or comm.regroup() is comm
+    check_works(comm, (None, None))
+
+
+@ranks(2, paths=BOTH, env=NO_BUDGET)
+def test_closing_after_a_timeout_waits_for_sends_and_not_for_the_regroup(comm):
+    if comm.rank == 0:
+        comm.isend(pattern(LARGE), 1)
+        with pytest.raises(tw.TimeoutError):
+            comm.regroup(timeout=BRIEF)
+        closing = in_thread(comm.close)
+        wait_until(lambda: comm.closed and "tensorwire-regroup" not in str(threading.enumerate()))
+        comm.side.tell(1)
+        closing.result()
+        with pytest.raises(tw.ClosedError):
+            comm.regroup()
+    else:
+        comm.side.hear(0)
+        assert is_pattern(comm.recv(0), LARGE)

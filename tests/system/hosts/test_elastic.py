@@ -178,11 +178,6 @@ def test_a_newcomer_gets_in_after_rank_0s_host_has_died(network, file_store):
     job.admit(c)
 
 
-@pytest.mark.xfail(
-    reason="the members disagree on its host, so their plans wait for each other",
-    raises=tw.TimeoutError,
-    strict=True,
-)
 def test_a_newcomer_that_dies_half_linked_fails_the_next_step_on_all(network, file_store):
     net = network(2)
     a, b = net.hosts

@@ -96,14 +96,13 @@ class Applicant(Station):
             self._acceptor.close()
 
     async def _be_admitted(self) -> Admitted:
-        search = self.loop.spawn(self._search())
+        self.loop.spawn(self._search())  # Also once admitted, since the doors say who is lost.
         while not self._admission:
             if self._is_closed():
                 raise errors.ClosedError("the communicator closed in regroup()")
             if not self._is_awaited():
                 raise GaveUpError
             await self._changed.wait(_LOOK_AGAIN_S)
-        search.cancel()
         await self._admission.complete(self._is_closed)
         roster, links = self._admission.roster, self._admission.links
         if not any(map(links.transport_of, roster.members[: -len(roster.newcomers)])):
@@ -144,19 +143,21 @@ class Applicant(Station):
     async def _keep_applying(self, door: PeerAddress) -> None:
         backoff, grace = Backoff(), Deadline(REFUSAL_GRACE_S)
         refusal = f"cannot join {self._venue.name!r}: the job refused this process"
-        while not self._admission:
+        while True:
             try:
                 secrets = self._venue.secret.choices(door.secret)
                 with contextlib.closing(await self.call(door, secrets)) as connection:
                     self._trust(door.secret, secrets)
                     await self._converse(door, connection, refusal)
-            except DisagreementError as error:
-                raise errors.Error(f"{refusal} ({error})") from None
             except OSError as error:
+                if self._admission:
+                    return
+                if isinstance(error, DisagreementError):
+                    raise errors.Error(f"{refusal} ({error})") from None
                 if sockets.out_of_descriptors(error):
                     needed = descriptors.in_use() + Needs.most(len(entries.DOOR_KEYS))
                     raise descriptors.shortage(self.who, needed) from None
-                if isinstance(error, RefusedError) and grace.has_passed() and not self._admission:
+                if isinstance(error, RefusedError) and grace.has_passed():
                     cause = self._venue.secret.difference(door.secret)
                     raise errors.Error(f"{refusal} ({error}){': ' * bool(cause)}{cause}") from None
                 if isinstance(error, ElsewhereError):
@@ -184,6 +185,7 @@ class Applicant(Station):
                 with contextlib.suppress(TimeoutError):  # Only a door's end makes it readable.
                     await ready(connection.socket, READ, Deadline(entries.BEAT_S).end)
             while self._admission:
+                self._accepted[door.id] = connection
                 connection.post(admitted=True)
                 answer, roster = await connection.receive(), self._admission.roster
                 if answer.get("job") == roster.job and isinstance(answer.get("lost"), list):

@@ -64,7 +64,9 @@ class Membership(Standing):
         except _TooFewError as error:
             raise errors.Error(*error.args) from None
         except BaseException:
-            comm.abort()  # The others would wait for this rank.
+            # The others would wait for this rank. A close that has begun must keep its sends.
+            if not self.current.closed:
+                comm.abort()
             raise
 
     def _agree(self, comm: Communicator, number: int, min_size: int) -> Outcome:

@@ -72,4 +72,6 @@ class Standing(ABC):
         if self._under_way and self._under_way[1] is attempt:
             comm, self._under_way = self._under_way[0], None
             comm._end_regrouping()
-        return attempt.result()
+        if (result := attempt.result()).closed:
+            raise errors.ClosedError("the communicator closed in regroup()")
+        return result
