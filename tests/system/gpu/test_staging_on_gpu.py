@@ -1,15 +1,19 @@
 """Staging, with every rank on the same real GPU."""
 
 import copy
+import os
+import signal
 
 import numpy as np
 import pytest
+from support.status import until_blocked
 
 torch = pytest.importorskip("torch", reason="the GPU tests need torch with CUDA")
 
 from system.gpu.tools import LATE_CYCLES, MANY, holds, join_torch, late, numbers, on_gpus  # noqa: E402
 
 import tensorwire as tw  # noqa: E402
+from tensorwire import codecs  # noqa: E402
 
 pytestmark = pytest.mark.gpu
 
@@ -96,6 +100,22 @@ def test_cupy_arrays(comm):
         assert np.array_equal(out.get()[::2], values[::2]) and not out.get()[1::2].any()
 
 
+@pytest.mark.parametrize("codec", [None, codecs.Cast("float16")], ids=["plain", "cast"])
+@on_gpus(2)
+def test_a_channel_of_tensors_and_cupy_arrays(comm, codec):
+    import cupy
+
+    values = numbers(4096)
+    with tw.Channel(comm, 1 - comm.rank, codec=codec) as channel:
+        if comm.rank == 0:
+            array, tensor = cupy.asarray(values.numpy()), late(values)
+            channel.send((tensor, array))
+            tensor.zero_()
+            return
+        ((tensor, array),) = channel
+    assert holds(tensor, values) and np.array_equal(array.get(), values.numpy())
+
+
 @on_gpus(2)
 def test_collectives(comm):
     terms, rank = [numbers(MANY, seed) for seed in range(2)], comm.rank
@@ -124,3 +144,20 @@ def test_the_backend_and_torch_communicator(side):
     alone(inputs).square().mean().backward()
     torch.testing.assert_close(model.weight.grad, alone.weight.grad)
     dist.destroy_process_group()
+
+
+@on_gpus(2, joins=False)
+def test_ctrl_c_ends_ddps_wait(side):
+    join_torch(side, "tensorwire")
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(16, 4).cuda())
+    x = torch.ones(8, 16).cuda()
+    for _ in range(2):  # DDP then has its final buckets.
+        model(x).sum().backward()
+    loss = model(x).sum()
+    side.meet()
+    if side.rank == 1:
+        assert {one["kind"] for one in until_blocked(side.pids[0])} == {"collective"}
+        os.kill(side.pids[0], signal.SIGINT)
+        return
+    with pytest.raises(KeyboardInterrupt):
+        loss.backward()
