@@ -192,11 +192,14 @@ async def _swap(
     sock: socket.socket, hello: bytes, fds: list[int], deadline: float
 ) -> tuple[bytes, list[int]]:
     try:
-        with suppress(ConnectionError):  # A peer that has gone may have said why.
+        try:
             socket.send_fds(sock, [hello], fds, socket.MSG_NOSIGNAL)
+        except ConnectionError:  # It never had a link to us, but may have said why.
+            answer = sock.recv(_HELLO.size)
+            return answer if answer.startswith(_FAILED.to_bytes(8, "little")) else b"", []
         await ready(sock, READ, deadline)
         return socket.recv_fds(sock, _HELLO.size, 3)[:2]
-    except ConnectionError:
+    except (ConnectionError, BlockingIOError):
         return b"", []
     except OSError as error:
         if error.errno == errno.ETOOMANYREFS:  # The limit also counts a user's that are in flight.

@@ -358,3 +358,29 @@ def test_polling_a_store_that_blocks_takes_one_thread():
             wait_until(lambda: "tensorwire-regroup" not in str(threading.enumerate()))
         assert str(threading.enumerate()).count("tensorwire-join") == 1
         Blocking.released.set()
+
+
+@ranks(2, joins=False, paths=BOTH)
+def test_a_newcomer_that_wakes_after_it_was_given_up_does_not_go_on_alone(side):
+    answer, complete = admission.Admission.answer, admission.Admission.complete
+
+    def complete_impatiently(self, is_closed):
+        in_thread(lambda: setattr(self, "_deadline", lowlevel.Deadline(side.hear(1))))
+        return complete(self, is_closed)
+
+    async def answer_late(*args):
+        side.tell(0, 0)
+        side.hear(0)
+        await answer(*args)
+
+    if side.rank == 0:
+        admission.Admission.complete = complete_impatiently
+    else:
+        admission.Admission.answer = answer_late
+    with begin(side, 1) as comm:
+        if side.rank == 0:
+            assert grown(comm, 2).lost == {1}
+            side.tell(1)
+        else:
+            with pytest.raises(tw.Error, match="none of the job's members could link"):
+                comm.regroup()

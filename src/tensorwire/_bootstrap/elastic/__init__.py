@@ -5,7 +5,8 @@
     member -> newcomer   job, regroups, member, host; once the members have agreed to admit it
     newcomer -> member   wants_roster, if it has none yet
     member -> newcomer   roster, hosts
-    newcomer -> member   host; the connection then becomes their link
+    newcomer -> member   host
+    member -> newcomer   links; the connection then becomes their link
 
 Every member has a door, and the oldest keep theirs in the store. A newcomer applies at each of
 those, so one member's death does not lose the application. While it awaits the members' calls,

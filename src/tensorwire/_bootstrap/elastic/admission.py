@@ -77,6 +77,10 @@ class Admission:
         if peer in self._unlinked - self._answered:
             self._answered.add(peer)
             connection.post(host=self.links.host_of(self.links.member))
+            try:
+                await connection.receive()  # The caller may have given up on us long ago.
+            except OSError as error:
+                return self._give_up(peer, str(error))
             await self._link(peer, host, connection)
 
     async def _call(self, peer: int, address: PeerAddress) -> None:
@@ -105,6 +109,7 @@ class Admission:
             answer = await connection.receive()
         if not isinstance(host := answer.get("host"), int):
             raise GarbledError("received a malformed host")
+        connection.post(links=True)
         return host
 
     async def _link(self, peer: int, host: int, connection: Connection) -> None:

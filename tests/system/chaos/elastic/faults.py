@@ -152,7 +152,7 @@ class Faults:
         cast.set_apart(newcomer)
         cast.settle()
         os.kill(newcomer.pid, signal.SIGCONT)
-        self._await_outcome([newcomer], TOO_FEW)
+        self._await_outcome([newcomer], LEFT_OUT)
         cast.kill(newcomer)
 
     def stop_member(self):

@@ -77,11 +77,11 @@ class Member(collectives.Member):
         except tw.Error as error:
             if "needs min_size" in str(error):
                 outcome = TOO_FEW
-            elif "went on without rank" in str(error):
+            elif "went on without rank" in str(error) or "could link with it" in str(error):
                 outcome = LEFT_OUT
             else:
                 raise
-            assert comm.closed == (outcome == LEFT_OUT)
+            assert comm.closed == ("went on without rank" in str(error))
         self._report(Regrouped(self._view, self._calls, outcome))
         self._calls += 1
         if isinstance(outcome, View):
