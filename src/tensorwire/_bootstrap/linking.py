@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Collection, Iterable
 from contextlib import ExitStack, suppress
 from functools import reduce
+from itertools import starmap
 from operator import or_
 
 import numpy as np
@@ -184,8 +185,16 @@ def attach_tcp(
     engine: _core.Engine, peer: int, connection: Connection, host_timeout: float
 ) -> None:
     """Make a link of the connection. What was posted on it goes out before the link's frames."""
-    descriptor, unsent, session = connection.detach()
-    engine.attach_tcp(peer, descriptor, host_timeout, unsent, session)
+    sock = connection.socket
+    descriptor = sock.fileno()
+    try:
+        _, unsent, session = connection.detach()
+        attaching = starmap(engine.attach_tcp, [(peer, descriptor, host_timeout, unsent, session)])
+    except BaseException:
+        if sock.fileno() < 0 <= descriptor:  # Nothing owns it now.
+            os.close(descriptor)
+        raise
+    [_] = attaching  # No signal handler can run before the engine has it. See `interrupts`.
 
 
 async def _swap(

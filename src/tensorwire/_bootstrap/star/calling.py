@@ -6,7 +6,6 @@ import re
 import socket
 from array import array
 from contextlib import ExitStack, closing
-from itertools import starmap
 from typing import NamedTuple
 
 from tensorwire import _core
@@ -127,16 +126,7 @@ class Caller:
 
     async def _link_by_tcp(self, connection: Connection, is_local: bool) -> Admitted:
         engine, rank, job = self._new_engine(await _answer(connection, is_local=is_local))
-        sock, host_timeout = connection.socket, self._terms.settings.host_timeout
-        descriptor = sock.fileno()
-        try:
-            _, unsent, session = connection.detach()
-            attaching = starmap(engine.attach_tcp, [(0, descriptor, host_timeout, unsent, session)])
-        except BaseException:
-            if sock.fileno() < 0:  # Nothing owns it now.
-                os.close(descriptor)
-            raise
-        [_] = attaching
+        linking.attach_tcp(engine, 0, connection, self._terms.settings.host_timeout)
         return Admitted(engine, rank, job, "tcp", is_local)
 
     async def _link_by_memory(self, connection: Connection) -> Admitted:
