@@ -29,6 +29,11 @@ class Roster:
     def of_founders(cls, job: str, ids: list[str]) -> "Roster":
         return cls(job, 0, len(ids), [*range(len(ids))], [None] * len(ids), ids, [])
 
+    @property
+    def survivor_count(self) -> int:
+        """They have the first ranks."""
+        return len(self.members) - len(self.newcomers)
+
     def after(self, number: int, survivors: Sequence[int], applications: Sequence[str]) -> "Roster":
         addresses = (PeerAddress.from_message(decode(text.encode())) for text in applications)
         # Each calls those after it, so those come first that only this host can reach.

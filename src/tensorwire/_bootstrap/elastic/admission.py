@@ -25,7 +25,7 @@ def link_newcomers(
 ) -> None:
     """On a survivor. A newcomer that cannot be linked is lost."""
     station = Station("this rank", venue.interfaces, venue.transport)
-    admission = Admission(station, venue, links, roster, roster.members[-len(roster.newcomers) :])
+    admission = Admission(station, venue, links, roster, roster.members[roster.survivor_count :])
     with descriptors.room_for(Needs.most_for_newcomers(len(roster.newcomers))):
         station.loop.run(admission.complete(is_closed))
 
@@ -49,8 +49,8 @@ class Admission:
             links.engine.expect(peer)
 
     async def complete(self, is_closed: Callable[[], bool]) -> None:
-        newcomers = self.roster.newcomers
-        for peer, address in zip(self.roster.members[-len(newcomers) :], newcomers, strict=True):
+        newcomers = self.roster.members[self.roster.survivor_count :]
+        for peer, address in zip(newcomers, self.roster.newcomers, strict=True):
             if peer > self.links.member:
                 self._station.loop.spawn(self._call(peer, address))
         while self._unlinked and not self._deadline.has_passed():
@@ -104,7 +104,7 @@ class Admission:
         )
         answer = await connection.receive()
         if answer.get("wants_roster"):
-            hosts = [*map(self.links.host_of, roster.members[: -len(roster.newcomers)])]
+            hosts = [*map(self.links.host_of, roster.members[: roster.survivor_count])]
             connection.post(roster=roster.to_message(), hosts=hosts)
             answer = await connection.receive()
         if not isinstance(host := answer.get("host"), int):

@@ -105,7 +105,7 @@ class Applicant(Station):
             await self._changed.wait(_LOOK_AGAIN_S)
         await self._admission.complete(self._is_closed)
         roster, links = self._admission.roster, self._admission.links
-        if not any(map(links.transport_of, roster.members[: -len(roster.newcomers)])):
+        if not any(map(links.transport_of, roster.members[: roster.survivor_count])):
             # It must not go on as a job of its own, without the real one's state.
             raise errors.Error(
                 f"cannot join {self._venue.name!r}: this process was admitted, but none of the "
@@ -232,11 +232,8 @@ class Applicant(Station):
 
     def _own_host(self, roster: Roster, rank: int, links: Links) -> int:
         """That of the oldest rank whose Unix socket answers, or a new one."""
-        survivors = roster.ids[: -len(roster.newcomers)]
-        ids = [
-            *(entries.door_id(self._venue, one) for one in survivors),
-            *roster.ids[len(survivors) :],
-        ]
+        doors = [entries.door_id(self._venue, one) for one in roster.ids[: roster.survivor_count]]
+        ids = doors + roster.ids[roster.survivor_count :]
         for member, address_id in zip(roster.members[:rank], ids, strict=False):
             if sockets.has_listener(PeerAddress(address_id).unix_name):
                 return links.host_of(member)
