@@ -138,6 +138,35 @@ bool exports_copies(PyObject* producer, const ArrayView& view) {
   return second.data != view.data;
 }
 
+std::span<const int64_t> integers_in(nb::handle object) {
+  auto* array = reinterpret_cast<PyArrayObject*>(object.ptr());
+  return {static_cast<const int64_t*>(PyArray_DATA(array)),
+          static_cast<size_t>(PyArray_SIZE(array))};
+}
+
+// `picks` is a `Picks` of `library.py`, which the view's owner keeps alive.
+void narrow_to(nb::handle picks, ArrayView& view) {
+  auto taken = std::make_unique<Taken>();
+  taken->whole_shape = view.shape;
+  taken->picks = {nb::cast<size_t>(picks.attr("axis")), integers_in(picks.attr("indices"))};
+  const auto is_in_range = [&](int64_t index) {
+    return index >= 0 && index < view.shape[taken->picks.axis];
+  };
+  if (taken->picks.axis >= view.shape.size() ||
+      !std::ranges::all_of(taken->picks.indices, is_in_range)) {
+    raise(PyExc_ValueError, "the array or the indices have changed since tw.take");
+  }
+  if (view.strides == nullptr) {
+    view.strides = taken->strides.extend(view.shape.size());
+    view.stride_bytes = static_cast<int64_t>(view.dtype.itemsize);
+    int64_t step = 1;
+    for (size_t axis = view.shape.size(); axis-- > 0; step *= view.shape[axis])
+      taken->strides[axis] = step;
+  }
+  view.shape = integers_in(picks.attr("shape"));
+  view.taken = std::move(taken);
+}
+
 }  // namespace
 
 void load_numpy() {
@@ -202,6 +231,7 @@ bool view_array(PyObject* object, bool for_writing, ArrayView& view) {
   view.on_device = !exported.attr("mirror").is_none();
   const nb::object versioned = exported.attr("versioned");
   if (!versioned.is_none() && torch_api(false) != nullptr) view.versioned = versioned;
+  if (const nb::object picks = exported.attr("picks"); !picks.is_none()) narrow_to(picks, view);
   return true;
 }
 

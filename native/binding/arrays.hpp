@@ -5,8 +5,17 @@
 #include "binding/python.hpp"
 #include "data/description.hpp"
 #include "data/memory.hpp"
+#include "data/strides.hpp"
 
 namespace tw {
+
+// Of a `tw.take`. The view then has the shape of the slices, but the data and strides of their
+// array.
+struct Taken {
+  std::span<const int64_t> whole_shape;
+  SmallVector<int64_t, 6> strides;
+  Picks picks;
+};
 
 struct ArrayView {
   ArrayView() {}  // NOLINT(modernize-use-equals-default): GCC would clear it with a slow `rep stos`
@@ -21,6 +30,7 @@ struct ArrayView {
   bool on_device = false;  // then `data` is only its mirror, and `owner` an `Exported`
   nb::object owner;        // keeps all of the above alive
   nb::object versioned;    // the tensor whose version a receive must bump, if any
+  std::unique_ptr<Taken> taken;
 };
 
 void load_numpy();

@@ -2,6 +2,8 @@
 
 #include "binding/arrays.hpp"
 #include "binding/decode.hpp"
+#include "binding/hooks.hpp"
+#include "binding/scalars.hpp"
 #include "data/storage.hpp"
 
 namespace tw {
@@ -15,6 +17,7 @@ class Capture {
     PyObject* key = nullptr;
     Py_ssize_t index = 0;  // with a key, where that is in the description, once it is whole
     size_t depth = 0;
+    bool is_step = true;  // of a path, which what an object is flattened to is not
   };
 
   Capture(Hold& hold, Access access, Value& value)
@@ -42,24 +45,60 @@ class Capture {
 
   void other_node(const Place& place) {
     PyObject* object = place.object;
-    if (PyDict_Check(object) || PyList_Check(object) || PyTuple_Check(object)) {
-      for (const Place* above = place.parent; above != nullptr; above = above->parent) {
-        if (above->object == object) refuse(PyExc_ValueError, place, "the tree contains itself");
-      }
-      return PyDict_Check(object) ? dict(place) : sequence(place);
-    }
-    // Some NumPy scalars are subclasses of Python's.
-    if (access_ != Access::kWrite && !is_numpy_scalar(object) && (number(object) || text(place))) {
-      return;
-    }
+    if (const nb::object parts = flatten(object)) return registered(place, parts);
+    if (PyDict_Check(object)) return dict(entered(place));
+    if (PyList_Check(object)) return sequence(entered(place), object, NodeType::kList);
+    if (PyTuple_Check(object)) return sequence(entered(place), object, NodeType::kTuple);
+    if (access_ == Access::kWrite ? empty_place(place) : plain(place)) return;
     ArrayView view;
     if (view_slowly(place, view)) return array(place, view);
+    if (is_mapping(object)) return dict(entered(place));
     refuse(PyExc_TypeError, place,
-           std::string("its type is ") + Py_TYPE(object)->tp_name +
-               (access_ == Access::kWrite
-                    ? ", but only arrays, and dicts, lists and tuples of them, can be filled"
-                    : ", but a value is an array, bytes, str, int, float, bool or None, or a dict, "
-                      "list or tuple of these (nothing is ever pickled)"));
+           std::string("its type is ") + Py_TYPE(object)->tp_name + why_not(place));
+  }
+
+  const char* why_not(const Place& place) const {
+    if (access_ != Access::kWrite) {
+      return ", but a value is an array, bytes, str, a number or None, or a dict, list, tuple or "
+             "set of these. Nothing is ever pickled: tw.register lets a class travel";
+    }
+    if (PyMemoryView_Check(place.object) || PyByteArray_Check(place.object)) {
+      return ", but only arrays can be filled; np.frombuffer makes one of the same memory";
+    }
+    return ", but only arrays can be filled, alone or in dicts, lists, tuples and classes that "
+           "were given to tw.register";
+  }
+
+  const Place& entered(const Place& place) const {
+    for (const Place* above = place.parent; above != nullptr; above = above->parent) {
+      if (above->object == place.object)
+        refuse(PyExc_ValueError, place, "the tree contains itself");
+    }
+    if (access_ == Access::kWrite && !hold_.arrays_) hold_.arrays_ = new_list();
+    return place;
+  }
+
+  void registered(const Place& place, nb::handle parts) {
+    put_name(out_, parts);
+    node({PyTuple_GET_ITEM(parts.ptr(), 1), &entered(place), nullptr, 0, place.depth + 1, false});
+  }
+
+  bool plain(const Place& place) {
+    PyObject* object = place.object;
+    if (is_numpy_scalar(object)) return false;  // some are subclasses of Python's
+    if (put_number(out_, object) || text(place)) return true;
+    if (!PyAnySet_Check(object)) return false;
+    const NodeType type = PyFrozenSet_Check(object) ? NodeType::kFrozenSet : NodeType::kSet;
+    sequence(entered(place), checked(PySequence_Tuple(object)).ptr(), type);
+    return true;
+  }
+
+  bool empty_place(const Place& place) {
+    if (place.parent == nullptr || !(is_plain(place.object) || is_numpy_scalar(place.object)))
+      return false;
+    put(out_, NodeType::kPlain);
+    hold_.has_plain_ = true;
+    return true;
   }
 
   bool view_slowly(const Place& place, ArrayView& view) const {
@@ -77,6 +116,7 @@ class Capture {
     std::string path;
     nb::list keys = new_list();
     for (const Place* step = &place; step->parent != nullptr; step = step->parent) {
+      if (!step->is_step) continue;
       if (step->depth > kStepsShown) {
         path = "...";
       } else {
@@ -111,10 +151,10 @@ class Capture {
                      std::to_string(kMaxDescriptionBytes >> 20) + " MiB of keys and numbers");
   }
 
-  void sequence(const Place& place) {
-    PyObject* object = place.object;
+  // `object` is a list or tuple of the items at `place`.
+  void sequence(const Place& place, PyObject* object, NodeType type) {
     const Py_ssize_t count = PySequence_Fast_GET_SIZE(object);
-    put(out_, PyList_Check(object) ? NodeType::kList : NodeType::kTuple);
+    put(out_, type);
     put_count(out_, static_cast<uint64_t>(count));
     for (Py_ssize_t index = 0; index < count; ++index) {
       if (PySequence_Fast_GET_SIZE(object) != count) changed(place);
@@ -139,7 +179,7 @@ class Capture {
       const nb::object held_item = nb::borrow(item);
       Place entry{item, &place, name, 0, place.depth + 1};
       const Py_ssize_t key_offset = std::ssize(out_);
-      key(name, entry);
+      key(name, entry, false);
       entry.index = key_offset;
       node(entry);
     }
@@ -150,64 +190,66 @@ class Capture {
     refuse(PyExc_ValueError, place, "it changed size during the call");
   }
 
-  void key(PyObject* name, Place entry) {
+  // All of a key is in the description, so that two can be compared there.
+  void key(PyObject* name, Place entry, bool is_in_object) {
     count_node(entry);
-    if (PyUnicode_Check(name) || PyBytes_Check(name)) {
+    ++entry.depth;
+    if (const nb::object parts = flatten(name)) {
+      put_name(out_, parts);
+      key(PyTuple_GET_ITEM(parts.ptr(), 1), entry, true);
+    } else if (PyUnicode_Check(name) || PyBytes_Check(name)) {
       nb::object owner;
       put(out_, PyUnicode_Check(name) ? NodeType::kKeyStr : NodeType::kKeyBytes);
       put_text(out_, bytes_in(name, owner));
-    } else if (PyTuple_Check(name)) {
-      put(out_, NodeType::kTuple);
-      put_count(out_, static_cast<uint64_t>(PyTuple_GET_SIZE(name)));
-      ++entry.depth;
-      for (const nb::handle part : nb::borrow<nb::tuple>(name)) key(part.ptr(), entry);
-    } else if (!number(name)) {
+    } else if (PyTuple_Check(name) || (is_in_object && PyList_Check(name))) {
+      const nb::object items = checked(PySequence_Tuple(name));
+      put(out_, PyTuple_Check(name) ? NodeType::kTuple : NodeType::kList);
+      put_count(out_, nb::len(items));
+      for (const nb::handle item : nb::borrow<nb::tuple>(items))
+        key(item.ptr(), entry, is_in_object);
+    } else if (is_in_object && PyDict_Check(name)) {
+      const nb::object items = checked(PyDict_Items(name));
+      put(out_, NodeType::kDict);
+      put_count(out_, nb::len(items));
+      for (const nb::handle item : nb::borrow<nb::list>(items)) {
+        for (const nb::handle side : nb::borrow<nb::tuple>(item)) key(side.ptr(), entry, true);
+      }
+    } else if (PyFrozenSet_Check(name)) {
+      set_as_key(name, entry, is_in_object);
+    } else if (!put_number(out_, name)) {
+      --entry.depth;
       refuse(PyExc_TypeError, entry,
              std::string("its key is of type ") + Py_TYPE(name)->tp_name +
-                 ", but a key is bytes, str, int, float, bool or None, or a tuple of these");
+                 ", but a key is bytes, str, a number or None, or a tuple or frozenset of these, "
+                 "or of a class that was given to tw.register");
     }
   }
 
-  bool number(PyObject* object) {
-    if (object == Py_None) {
-      put(out_, NodeType::kNone);
-    } else if (PyBool_Check(object)) {
-      put(out_, object == Py_True ? NodeType::kTrue : NodeType::kFalse);
-    } else if (PyLong_Check(object)) {
-      int overflow = 0;
-      const int64_t small = PyLong_AsLongLongAndOverflow(object, &overflow);
-      put(out_, overflow == 0 ? NodeType::kInt : NodeType::kBigInt);
-      if (overflow == 0) {
-        put(out_, small);
-      } else {
-        put_text(out_, PyUnicode_AsUTF8(checked(PyNumber_ToBase(object, 16)).ptr()));
-      }
-    } else if (PyFloat_Check(object)) {
-      put(out_, NodeType::kFloat);
-      put(out_, PyFloat_AS_DOUBLE(object));
-    } else {
-      return false;
+  // Sorted, since equal sets may have different orders.
+  void set_as_key(PyObject* set, const Place& entry, bool is_in_object) {
+    const nb::object items = checked(PySequence_Tuple(set));
+    put(out_, NodeType::kFrozenSet);
+    put_count(out_, nb::len(items));
+    const size_t start = out_.size();
+    std::multiset<std::string> sorted;
+    for (const nb::handle item : nb::borrow<nb::tuple>(items)) {
+      key(item.ptr(), entry, is_in_object);
+      sorted.emplace(view(out_).substr(start));
+      out_.shrink_to(start);
     }
-    return true;
-  }
-
-  static ByteView bytes_in(PyObject* object, nb::object& owner) {
-    if (PyUnicode_Check(object) && PyUnicode_IS_ASCII(object)) {
-      owner = nb::borrow(object);
-      return {static_cast<char*>(PyUnicode_DATA(object)),
-              static_cast<size_t>(PyUnicode_GET_LENGTH(object))};
-    }
-    owner = PyBytes_Check(object)
-                ? nb::borrow(object)
-                : checked(PyUnicode_AsEncodedString(object, "utf-8", "surrogatepass"));
-    return {PyBytes_AS_STRING(owner.ptr()), static_cast<size_t>(PyBytes_GET_SIZE(owner.ptr()))};
+    for (const std::string& item : sorted) out_.append(item.data(), item.size());
   }
 
   bool text(const Place& place) {
-    if (!PyUnicode_Check(place.object) && !PyBytes_Check(place.object)) return false;
+    PyObject* object = place.object;
+    NodeType type = PyUnicode_Check(object) ? NodeType::kStr : NodeType::kBytes;
+    if (type == NodeType::kBytes && !PyBytes_Check(object) && !PyMemoryView_Check(object)) {
+      if (!PyByteArray_Check(object)) return false;
+      type = NodeType::kByteArray;
+    }
     nb::object owner;
-    const ByteView bytes = bytes_in(place.object, owner);
-    put(out_, PyUnicode_Check(place.object) ? NodeType::kStr : NodeType::kBytes);
+    const ByteView bytes = bytes_in(object, owner);
+    put(out_, type);
     put_count(out_, bytes.size());
     check_size(place, bytes.size());
     value_.layout.add(const_cast<char*>(bytes.data()), bytes.size());
@@ -239,7 +281,8 @@ class Capture {
   void array(const Place& place, ArrayView& view) {
     const bool writes = access_ == Access::kWrite;
     anchor(view);  // first, since what follows may run Python
-    if (view.shape.size() > kMaxDimensions) {
+    if (view.shape.size() > kMaxDimensions ||
+        (view.taken && view.taken->whole_shape.size() > kMaxDimensions)) {
       refuse(PyExc_ValueError, place, "an array is limited to 64 dimensions");
     }
     size_t nbytes = view.dtype.itemsize;
@@ -262,6 +305,9 @@ class Capture {
     if (Pages::any() && nbytes >= Storage::kLargeLeafBytes) note_shared();
     keep(view.owner);
     if (writes && view.versioned) hold_.written_.push_back(view.versioned.ptr());
+    if (writes && place.parent != nullptr) {
+      if (PyList_Append(hold_.arrays_.ptr(), place.object) != 0) throw nb::python_error();
+    }
   }
 
   void note_on_device(const ArrayView& view, size_t offset) {
@@ -273,10 +319,12 @@ class Capture {
 
   void add_strided(const Place& place, const ArrayView& view, size_t nbytes) {
     std::array<int64_t, kMaxDimensions> steps;
-    for (size_t axis = 0; axis < view.shape.size(); ++axis) {
+    const std::span<const int64_t> shape = view.taken ? view.taken->whole_shape : view.shape;
+    for (size_t axis = 0; axis < shape.size(); ++axis) {
       steps[axis] = view.strides[axis] * view.stride_bytes;
     }
-    const Strides strides(view.shape, steps, view.dtype.itemsize);
+    const Strides strides(shape, steps, view.dtype.itemsize,
+                          view.taken ? view.taken->picks : Picks{});
     if (strides.contiguous()) return value_.layout.add(view.data, nbytes);
     if (access_ == Access::kWrite && strides.may_overlap_itself()) {
       refuse(PyExc_ValueError, place,
@@ -288,10 +336,11 @@ class Capture {
 
   void check_gifts(const Place& place, const ArrayView& view) {
     Footprint footprint(view);
-    if (Gift::overlaps_any(footprint)) {
+    if (Gift::overlaps_any(footprint) &&
+        (!view.taken || std::ranges::any_of(Footprint::exactly(view), Gift::overlaps_any))) {
       refuse(PyExc_ValueError, place, "this memory was given away by a send with copy=False");
     }
-    if (access_ != Access::kGiveAway) return;
+    if (access_ != Access::kGiveAway || view.taken) return;
     gifts_.push_back(std::make_shared<Gift>(place.object, std::move(footprint)));
   }
 
@@ -345,6 +394,7 @@ void Hold::confirm_slowly() {
 // Gifts are shared with their registry, and refer to their arrays only weakly.
 int Hold::traverse(visitproc visit, void* arg) const {
   for (PyObject* leaf : leaves_) Py_VISIT(leaf);
+  Py_VISIT(arrays_.ptr());
   if (on_device_) {
     Py_VISIT(on_device_->sources.ptr());
     Py_VISIT(on_device_->targets.ptr());

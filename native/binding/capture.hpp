@@ -35,6 +35,11 @@ class Hold {
   // For an operation that goes on while its caller does. Small blocking calls would feel the cost.
   void anchor_numpy_arrays();
 
+  // Of a tree that is to be filled: the list of its arrays. Null for a single array.
+  nb::handle arrays() const { return arrays_; }
+  // Whether that tree also has plain leaves, which cannot be filled.
+  bool has_plain() const { return has_plain_; }
+
   // Null if all leaves are in host memory.
   OnDevice* on_device() const { return on_device_.get(); }
 
@@ -51,6 +56,7 @@ class Hold {
     if (!gifts_.empty()) take_gifts_back();
     if (on_device_) leave_device();
     written_.clear();
+    arrays_.reset();
     while (!leaves_.empty()) Py_DECREF(leaves_.pop_back());
   }
   // For memory that a peer may still write to.
@@ -74,6 +80,8 @@ class Hold {
   SmallVector<bool*, 1> locked_;       // flags of storages that are among the leaves
   std::vector<std::shared_ptr<Gift>> gifts_;
   std::unique_ptr<OnDevice> on_device_;
+  nb::object arrays_;
+  bool has_plain_ = false;
 };
 
 }  // namespace tw

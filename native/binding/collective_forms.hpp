@@ -67,8 +67,9 @@ inline constexpr auto kCollectiveForms = std::to_array<Form>({
      "Return the root's `value` on every rank. The others' is ignored."},
     {"broadcast_into",
      {{{"x", Use::kTree}, kRoot}},
-     Returns::kFirstArgument,
-     "Fill `x`, an array or a tree of arrays, with the root's. Return it."},
+     Returns::kOnlyValue,
+     "Fill `x`, an array or a tree, with the root's arrays. Return it.\n\n"
+     "If it has plain leaves, return the root's tree with the arrays of `x` in it."},
     {"gather",
      {{{"value", Use::kValue}, kRoot}},
      Returns::kValues,

@@ -39,6 +39,7 @@ void prepare(Endpoint& self, CollectiveCall& call, Hold& hold, const Planned& pl
     }
     collective.buffers.push_back(value);
   }
+  if (hold.has_plain()) call.arrays = nb::borrow(hold.arrays());
   if (!self.state.collectives_bump) hold.keep_versions();
   if (given > 1) separate_buffers(collective, handle.in_place, planned.buffers);
 }
@@ -66,9 +67,14 @@ nb::object run(Endpoint& self, Planned& planned, Returns returns, PyObject* firs
   nb::object values;
   try {
     values = call.new_values(placement);
-  } catch (const std::exception&) {
-    self.engine().with_protocol(
-        [&](Protocol& protocol) { protocol.collectives.fail_after(call.collective); });
+  } catch (const std::exception& error) {
+    const auto* raised = dynamic_cast<const nb::python_error*>(&error);
+    if (raised != nullptr && is_refusal(*raised)) {
+      call.attach_result(*raised, placement);
+    } else {
+      self.engine().with_protocol(
+          [&](Protocol& protocol) { protocol.collectives.fail_after(call.collective); });
+    }
     throw;
   }
   return call.result(std::move(values));
@@ -197,15 +203,22 @@ PyMethodDef define_numbered() {
 
 }  // namespace
 
-nb::object CollectiveCall::new_values(nb::handle placement) const {
-  if (returns && collective.arrived.empty()) return {};
+nb::object CollectiveCall::new_values(nb::handle placement, IfRefused refused) const {
+  const bool is_rebuilt = arrays && collective.arrangement;
+  if (returns && collective.arrived.empty() && !is_rebuilt) return {};
   auto values = new_list();
+  if (is_rebuilt) values.append(decode_filled({}, collective.arrangement.get(), arrays, refused));
   for (size_t index = 0; index < collective.arrived.size(); ++index) {
     if (collective.plan->roles[index] != Role::kNew) continue;
     const std::unique_ptr<Message>& message = collective.arrived[index];
-    values.append(message ? decode(*message, placement) : nb::none());
+    values.append(message ? decode(*message, placement, refused) : nb::none());
   }
   return values;
+}
+
+void CollectiveCall::attach_result(const nb::python_error& error, nb::handle placement) const {
+  const nb::object values = new_values(placement, IfRefused::kLeaveUnregistered);
+  hooks.explain_unbuilt(error.value(), nb::none(), result(values));
 }
 
 nb::object CollectiveCall::result(nb::object values) const {

@@ -1,6 +1,7 @@
 #include "binding/decode.hpp"
 
 #include "binding/arrays.hpp"
+#include "binding/hooks.hpp"
 
 namespace tw {
 namespace {
@@ -15,6 +16,8 @@ nb::object scalar(const Node& node) {
     case NodeType::kTrue: return nb::borrow(Py_True);
     case NodeType::kInt: return checked(PyLong_FromLongLong(Reader(node.text).get<int64_t>()));
     case NodeType::kFloat: return checked(PyFloat_FromDouble(Reader(node.text).get<double>()));
+    case NodeType::kComplex:
+      return checked(PyComplex_FromCComplex(Reader(node.text).get<Py_complex>()));
     case NodeType::kBigInt:
       return checked(PyLong_FromString(std::string(node.text).c_str(), nullptr, 16));
     case NodeType::kKeyStr: return str(node.text);
@@ -23,53 +26,45 @@ nb::object scalar(const Node& node) {
   }
 }
 
-nb::object read_key(Reader& reader) {
-  const Node node = read_node(reader);
-  if (node.type != NodeType::kTuple) return scalar(node);
-  nb::list parts = new_list();
-  for (size_t index = 0; index < node.count; ++index) parts.append(read_key(reader));
-  return checked(PyList_AsTuple(parts.ptr()));
+// A leaf from its bytes. An array lies in `memory`, or if that is null gets a copy.
+nb::object build_leaf(const Node& node, const char* data, std::shared_ptr<Memory> memory,
+                      nb::handle placement) {
+  const ByteView bytes(data, node.nbytes);
+  if (node.type == NodeType::kStr) return str(bytes);
+  if (node.type == NodeType::kBytes) return to_bytes(bytes);
+  if (node.type == NodeType::kByteArray) {
+    return checked(PyByteArray_FromStringAndSize(data, std::ssize(bytes)));
+  }
+  const auto fill = [&bytes](char* to) { copy_bytes(to, bytes.data(), bytes.size()); };
+  return build_array(node, std::move(memory), const_cast<char*>(data), fill, placement);
 }
 
+// `leaf(node)` makes the next leaf.
+template <class Leaf>
 class Decoder {
  public:
-  Decoder(const Message& message, nb::handle placement)
-      : reader_(view(message.description)), storage_(message.storage), placement_(placement) {}
+  Decoder(ByteView description, IfRefused refused, Leaf leaf)
+      : reader_(description), refused_(refused), leaf_(leaf) {}
 
   nb::object value() {
     const Node node = read_node(reader_);
+    if (node.is_leaf()) return leaf_(node);
     switch (node.type) {
-      case NodeType::kArray: return array(node);
-      case NodeType::kStr: return str(leaf(node));
-      case NodeType::kBytes: return to_bytes(leaf(node));
-      case NodeType::kList:
-      case NodeType::kTuple: return sequence(node);
+      case NodeType::kList: return items(node);
+      case NodeType::kTuple: return checked(PyList_AsTuple(items(node).ptr()));
+      case NodeType::kSet: return checked(PySet_New(items(node).ptr()));
+      case NodeType::kFrozenSet: return checked(PyFrozenSet_New(items(node).ptr()));
       case NodeType::kDict: return dict(node);
+      case NodeType::kObject: return object(node);
       default: return scalar(node);
     }
   }
 
  private:
-  // In storage every leaf is one run.
-  ByteView leaf(const Node& node) {
-    if (node.nbytes == 0) return "";
-    const char* data = storage_.layout().run_at(offset_, node.nbytes);
-    offset_ += node.nbytes;
-    return {data, node.nbytes};
-  }
-
-  nb::object array(const Node& node) {
-    std::shared_ptr<Memory> memory = storage_.owner_of(offset_, node.nbytes);
-    const ByteView data = leaf(node);
-    char* start = const_cast<char*>(data.data());
-    const auto fill = [&data](char* to) { copy_bytes(to, data.data(), data.size()); };
-    return build_array(node, std::move(memory), start, fill, placement_);
-  }
-
-  nb::object sequence(const Node& node) {
+  nb::object items(const Node& node) {
     nb::list list = new_list();
     for (size_t index = 0; index < node.count; ++index) list.append(value());
-    return node.type == NodeType::kList ? list : checked(PyList_AsTuple(list.ptr()));
+    return list;
   }
 
   nb::object dict(const Node& node) {
@@ -81,21 +76,54 @@ class Decoder {
     return dict;
   }
 
+  nb::object object(const Node& node) {
+    const nb::object name = str(node.text);
+    const nb::object parts = value();
+    const std::array arguments{name.ptr(), parts.ptr(),
+                               refused_ == IfRefused::kRaise ? Py_True : Py_False};
+    return checked(
+        PyObject_Vectorcall(hooks.unflatten.ptr(), arguments.data(), arguments.size(), nullptr));
+  }
+
   Reader reader_;
-  const Storage& storage_;
-  nb::handle placement_;
-  size_t offset_ = 0;
+  IfRefused refused_;
+  Leaf leaf_;
 };
 
 }  // namespace
 
-nb::object decode(const Message& message, nb::handle placement) {
-  return Decoder(message, placement).value();
+nb::object decode(const Message& message, nb::handle placement, IfRefused refused) {
+  const Storage& storage = message.storage;
+  size_t offset = 0;
+  const auto leaf = [&](const Node& node) {
+    const size_t start = std::exchange(offset, offset + node.nbytes);
+    // In storage every leaf is one run.
+    const char* data = node.nbytes == 0 ? "" : storage.layout().run_at(start, node.nbytes);
+    return build_leaf(node, data, storage.owner_of(start, node.nbytes), placement);
+  };
+  return Decoder(view(message.description), refused, leaf).value();
+}
+
+nb::object decode_filled(ByteView description, const Arrangement* arrangement, nb::handle arrays,
+                         IfRefused refused) {
+  size_t leaves = 0;
+  const auto leaf = [&](const Node& node) {
+    const size_t number = leaves++;
+    const size_t place = arrangement != nullptr ? arrangement->places[number] : number;
+    if (place != Arrangement::kNotInBuffer) {
+      return checked(PySequence_GetItem(arrays.ptr(), static_cast<Py_ssize_t>(place)));
+    }
+    return build_leaf(node, arrangement->layout.regions()[number].data, nullptr, {});
+  };
+  if (arrangement != nullptr) description = view(arrangement->description);
+  return Decoder(description, refused, leaf).value();
 }
 
 nb::object decode_key(ByteView description) {
-  Reader reader(description);
-  return read_key(reader);
+  const auto no_leaf = [](const Node&) -> nb::object { return nb::none(); };
+  return Decoder(description, IfRefused::kLeaveUnregistered, no_leaf).value();
 }
+
+bool is_refusal(const nb::python_error& error) { return error.matches(hooks.unbuilt_error); }
 
 }  // namespace tw

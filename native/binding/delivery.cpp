@@ -1,6 +1,8 @@
 #include "binding/delivery.hpp"
 
 #include "binding/decode.hpp"
+#include "binding/hooks.hpp"
+#include "binding/status.hpp"
 
 namespace tw {
 namespace {
@@ -32,10 +34,11 @@ void Delivery::put_back() {
       [&](Protocol& protocol) { protocol.inbox.put_back(std::move(message_)); });
 }
 
-nb::object Delivery::build(nb::handle placement) {
+nb::object Delivery::build(const Operation& receive, nb::handle placement) {
   try {
     return decode(*message_, placement);
   } catch (const nb::python_error& error) {
+    if (is_refusal(error)) hooks.explain_unbuilt(error.value(), status_of(receive), nb::none());
     if (is_unbuildable(error, *message_, placement)) message_.reset();
     throw;
   }

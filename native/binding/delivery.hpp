@@ -19,7 +19,7 @@ class Delivery {
 
   void take_from(Operation& receive) { message_ = std::move(receive.message); }
   void put_back();
-  nb::object build(nb::handle placement);
+  nb::object build(const Operation& receive, nb::handle placement);
   // The very last step of a call, after all its other destructors: Python raises a pending
   // interrupt just after the return, and would drop the result.
   nb::object hand_over(nb::object result);

@@ -30,27 +30,43 @@ bool teeth_interleave(const Footprint& one, const Footprint& other) {
 }  // namespace
 
 Footprint::Footprint(const ArrayView& view)
-    : lowest(reinterpret_cast<uintptr_t>(view.data)), width(view.dtype.itemsize) {
+    : Footprint(view, view.data, view.taken ? view.taken->whole_shape : view.shape) {}
+
+std::vector<Footprint> Footprint::exactly(const ArrayView& view) {
+  if (!view.taken) return {Footprint(view)};
+  const Picks& picks = view.taken->picks;
+  SmallVector<int64_t, 6> shape;
+  shape.assign(view.taken->whole_shape);
+  shape[picks.axis] = 1;
+  std::vector<Footprint> slices;
+  for (const int64_t index : picks.indices) {
+    slices.push_back(
+        {view, view.data + index * view.strides[picks.axis] * view.stride_bytes, shape});
+  }
+  return slices;
+}
+
+Footprint::Footprint(const ArrayView& view, const char* data, std::span<const int64_t> shape)
+    : lowest(reinterpret_cast<uintptr_t>(data)), width(view.dtype.itemsize) {
   if (view.strides == nullptr) {
-    for (const int64_t extent : view.shape) width *= static_cast<size_t>(extent);
+    for (const int64_t extent : shape) width *= static_cast<size_t>(extent);
     highest = lowest + width;
     return;
   }
   SmallVector<int64_t, 8> steps;
   SmallVector<Axis, 8> axes;
-  for (size_t index = 0; index < view.shape.size(); ++index) {
+  for (size_t index = 0; index < shape.size(); ++index) {
     const int64_t step = view.strides[index] * view.stride_bytes;
     const auto distance = static_cast<size_t>(std::abs(step));
-    const Axis axis{distance, distance * static_cast<size_t>(view.shape[index] - 1)};
+    const Axis axis{distance, distance * static_cast<size_t>(shape[index] - 1)};
     steps.push_back(step);
     if (axis.reach > 0) axes.push_back(axis);
     if (step < 0) lowest -= axis.reach;
     width += axis.reach;
   }
   highest = lowest + width;
-  strided = checked(Py_BuildValue("kOOk", reinterpret_cast<uintptr_t>(view.data),
-                                  shape_of(view.shape).ptr(), shape_of(steps).ptr(),
-                                  view.dtype.itemsize));
+  strided = checked(Py_BuildValue("kOOk", reinterpret_cast<uintptr_t>(data), shape_of(shape).ptr(),
+                                  shape_of(steps).ptr(), view.dtype.itemsize));
   // The outer axes make the period, and the inner ones a tooth. The sparsest such cut is kept.
   std::ranges::sort(axes, std::greater(), &Axis::step);
   size_t outer_period = 0;

@@ -6,8 +6,10 @@
 namespace tw {
 
 struct Footprint {
-  // The array must not be empty.
+  // The array must not be empty. For a take, this is all of its array.
   explicit Footprint(const ArrayView& view);
+  // For a take, one for each slice. Otherwise just one.
+  static std::vector<Footprint> exactly(const ArrayView& view);
 
   // Exact: two columns of a matrix do not overlap. It may run Python.
   bool overlaps(const Footprint& other) const;
@@ -19,6 +21,9 @@ struct Footprint {
   size_t period = 0;
   size_t width;
   nb::object strided = nb::none();  // (address, shape, strides, item size), unless it has no gaps
+
+ private:
+  Footprint(const ArrayView& view, const char* data, std::span<const int64_t> shape);
 };
 
 }  // namespace tw

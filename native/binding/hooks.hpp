@@ -26,6 +26,12 @@ struct Hooks : HookTable {
   nb::handle torch_api = take("torch_api");
   nb::handle extent_of = take("extent_of");
 
+  nb::handle flatten = take("flatten");
+  nb::handle unflatten = take("unflatten");
+  nb::handle mapping_type = take("Mapping");
+  nb::handle unbuilt_error = take("UnbuiltError");
+  nb::handle explain_unbuilt = take("explain_unbuilt");
+
   nb::handle prepare = take("prepare");
   nb::handle error_of = take("error_of");
   nb::handle forked = take("forked");

@@ -81,7 +81,7 @@ nb::object run_receive(Endpoint& self, std::span<Operation* const> operations, H
     raise_failure(self, **failed, timeout_ns);
   }
   reap(self.engine());
-  return delivery.build(placement);
+  return delivery.build(receive, placement);
 }
 
 // A call that returns a new value. All of `kCall` is over before the last look for an interrupt.
@@ -135,7 +135,7 @@ nb::object recv_into(Endpoint& self, const Call& call) {
   Operation receive(Kind::kReceive);
   prepare_receive(self, receive, source(self, src, tag));
   capture_out(self, hold, out, receive);
-  nb::object status = blank_status(receive.value);
+  nb::object status = blank_status(receive.value, hold.arrays());
   stage(self, receive, hold, stream);
   run_blocking(self, receive, hold, timeout_ns);
   return filled(std::move(status), receive);
@@ -234,6 +234,7 @@ nb::object irecv_into(Endpoint& self, const Call& call) {
   Request::State& state = Request::from(request.ptr())->state;
   prepare_receive(self, state.transfer, source(self, src, tag));
   capture_out(self, state.hold, out, state.transfer);
+  if (state.hold.arrays()) state.status = blank_status(state.transfer.value, state.hold.arrays());
   stage(self, state.transfer, state.hold, stream);
   return started(std::move(request));
 }
@@ -252,7 +253,8 @@ std::vector<PyMethodDef> message_methods() {
           "recv_from($self, src=..., tag=0, *, timeout=..., device=None, stream=None)",
           "Like `recv`, but return (value, Status)."),
       define<recv_into>("recv_into($self, out, src=..., tag=0, *, timeout=..., stream=None)",
-                        "Fill an array or a tree of arrays, and return the Status.\n\n"
+                        "Fill an array or the arrays of a tree, and return the Status.\n\n"
+                        "Its `value` is the message's tree, with `out`'s arrays in it. "
                         "A message that does not fit raises MismatchError, and stays."),
       define<delivering<sendrecv>>(
           "sendrecv($self, value, dst, src, tag=0, *, timeout=..., copy=True, "

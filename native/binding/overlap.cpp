@@ -49,7 +49,7 @@ void refuse_overlapping(const Plan& plan, std::span<PyObject* const> arrays) {
     ArrayView view;
     if (role == Role::kWritten && view_array(array, false, view) && !view.on_device &&
         std::ranges::count(view.shape, 0) == 0) {
-      footprints.emplace_back(view);
+      std::ranges::move(Footprint::exactly(view), std::back_inserter(footprints));
     }
   }
   std::ranges::sort(footprints, {}, &Footprint::lowest);

@@ -37,8 +37,12 @@ int traverse(PyObject* self, visitproc visit, void* arg) {
   Py_VISIT(state.endpoint.ptr());
   Py_VISIT(state.placement.ptr());
   Py_VISIT(state.result.ptr());
+  Py_VISIT(state.status.ptr());
   Py_VISIT(state.error.ptr());
-  if (state.call) Py_VISIT(state.call->finish.ptr());
+  if (state.call) {
+    Py_VISIT(state.call->finish.ptr());
+    Py_VISIT(state.call->arrays.ptr());
+  }
   return state.hold.traverse(visit, arg);
 }
 
@@ -52,6 +56,7 @@ void let_go(Request& request) noexcept {
     state.error = nb::borrow(error.value());
   }
   state.hold.release();
+  if (state.transfer.outcome != Outcome::kDone) state.status.reset();
   state.transfer.value.shared.clear();
   if (state.call) {
     state.call->collective.value.shared.clear();
@@ -66,9 +71,23 @@ void report(Request& request) {
   request.state.was_reported = true;
 }
 
+nb::object status_of_receive(Request& request) {
+  Request::State& state = request.state;
+  return state.status ? filled(state.status, state.transfer) : status_of(state.transfer);
+}
+
+nb::object build_result(const CollectiveCall& call, nb::handle placement) {
+  try {
+    return call.result(call.new_values(placement));
+  } catch (const nb::python_error& error) {
+    if (is_refusal(error)) call.attach_result(error, placement);
+    throw;
+  }
+}
+
 nb::object build_value(Request& request) {
   Request::State& state = request.state;
-  if (state.call) return state.call->result(state.call->new_values(state.placement));
+  if (state.call) return build_result(*state.call, state.placement);
   const Message& message = *state.transfer.message;
   state.attempt = Request::Attempt::kFailed;
   try {
@@ -76,6 +95,8 @@ nb::object build_value(Request& request) {
     state.attempt = Request::Attempt::kNone;
     return value;
   } catch (const nb::python_error& error) {
+    if (is_refusal(error))
+      hooks.explain_unbuilt(error.value(), status_of(state.transfer), nb::none());
     if (is_unbuildable(error, message, state.placement)) {
       state.attempt = Request::Attempt::kUnbuildable;
     }
@@ -199,7 +220,7 @@ PyObject* status(PyObject* self, void* /*closure*/) {
     }
     const bool met =
         outcome == Outcome::kDone || outcome == Outcome::kMismatch || can_reclaim(request);
-    return operation.kind == Kind::kReceive && met ? status_of(operation) : nb::none();
+    return operation.kind == Kind::kReceive && met ? status_of_receive(request) : nb::none();
   });
 }
 
@@ -308,7 +329,7 @@ nb::object Request::result() {
   if (finished.outcome != Outcome::kDone) raise_failure(endpoint(), finished, 0);
   if (state.error) raise(state.error);
   if (finished.kind == Kind::kSend) return nb::none();
-  if (finished.kind == Kind::kReceive && !finished.allocates()) return status_of(finished);
+  if (finished.kind == Kind::kReceive && !finished.allocates()) return status_of_receive(*this);
   if (state.result) return state.result;
   // Making the result may let another thread in to do the same, so nothing is freed meanwhile.
   ++state.decoders;

@@ -7,6 +7,7 @@
 
 #include "binding/capture.hpp"
 #include "binding/collective_forms.hpp"
+#include "binding/decode.hpp"
 #include "binding/endpoint.hpp"
 
 namespace tw {
@@ -18,9 +19,12 @@ struct CollectiveCall {
   std::optional<Returns> returns;
   // With `returns`, the argument that it speaks of. Without, a function of the new values.
   nb::object finish;
+  nb::object arrays;  // of a tree with plain leaves that it fills, which makes that a new value
 
   // Null if there are none, and no function needs the empty list.
-  nb::object new_values(nb::handle placement) const;
+  nb::object new_values(nb::handle placement, IfRefused refused = IfRefused::kRaise) const;
+  // For an error that `is_refusal`.
+  void attach_result(const nb::python_error& error, nb::handle placement) const;
   nb::object result(nb::object values) const;
 };
 
@@ -37,6 +41,7 @@ struct Request {
     nb::object endpoint;
     nb::object placement;
     nb::object result;
+    nb::object status;        // of a receive into a tree
     nb::object error;         // from settling the hold
     uint64_t given_back = 0;  // the sequence of its message, after `abandon`
     int decoders = 0;

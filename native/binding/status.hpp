@@ -14,7 +14,8 @@ nb::object status_of(const Operation& receive);
 
 // The same in two steps, of which the second cannot run out of memory: a message that has filled a
 // buffer cannot go back to waiting.
-nb::object blank_status(const Value& buffer);
-nb::object filled(nb::object status, const Operation& receive);
+// If that is a tree, with this list of `arrays`, the status takes over the receive's arrangement.
+nb::object blank_status(const Value& buffer, nb::handle arrays);
+nb::object filled(nb::object status, Operation& receive);
 
 }  // namespace tw

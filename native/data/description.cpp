@@ -32,14 +32,20 @@ void read_array(Reader& reader, Node& node) {
   node.nbytes = checked_product(node.count, node.dtype.itemsize);
 }
 
+struct Tally {
+  size_t nodes = 0;
+  bool is_of_buffer = false;
+};
+
 void read_subtree(Reader& reader, const std::function<void(size_t)>& on_leaf, size_t depth,
-                  size_t& nodes) {
+                  Tally& tally) {
   require(depth <= kMaxDepth, "a tree is too deep");
-  require(++nodes <= kMaxNodes, "a tree is too large");
+  require(++tally.nodes <= kMaxNodes, "a tree is too large");
   const Node node = read_node(reader);
+  tally.is_of_buffer |= node.type == NodeType::kPlain;
   if (node.is_leaf()) on_leaf(node.nbytes);
   for (size_t child = 0; child < node.children(); ++child) {
-    read_subtree(reader, on_leaf, depth + 1, nodes);
+    read_subtree(reader, on_leaf, depth + 1, tally);
   }
 }
 
@@ -54,6 +60,15 @@ std::string counted(const char* container, size_t count) {
          (count == 1 ? " entry" : " entries");
 }
 
+std::string read_items_text(Reader& reader, const Node& container) {
+  std::string items;
+  for (size_t child = 0; child < container.children(); ++child) {
+    if (child > 0) items += container.type == NodeType::kDict && child % 2 == 1 ? ": " : ", ";
+    items += read_key_text(reader);
+  }
+  return items;
+}
+
 }  // namespace
 
 Node read_node(Reader& reader) {
@@ -63,16 +78,25 @@ Node read_node(Reader& reader) {
     case NodeType::kArray: read_array(reader, node); break;
     case NodeType::kNone:
     case NodeType::kFalse:
-    case NodeType::kTrue: break;
+    case NodeType::kTrue:
+    case NodeType::kPlain: break;
+    case NodeType::kComplex: node.text = reader.take(16); break;
+    case NodeType::kObject:
+      node.text = reader.text();
+      node.count = 1;
+      break;
     case NodeType::kInt:
     case NodeType::kFloat: node.text = reader.take(8); break;
     case NodeType::kBigInt:
     case NodeType::kKeyStr:
     case NodeType::kKeyBytes: node.text = reader.text(); break;
     case NodeType::kStr:
-    case NodeType::kBytes: node.nbytes = reader.count(); break;
+    case NodeType::kBytes:
+    case NodeType::kByteArray: node.nbytes = reader.count(); break;
     case NodeType::kList:
     case NodeType::kTuple:
+    case NodeType::kSet:
+    case NodeType::kFrozenSet:
     case NodeType::kDict:
       node.count = reader.count();
       require(node.count <= reader.rest().size(), "a container runs past the end");
@@ -84,18 +108,21 @@ Node read_node(Reader& reader) {
 }
 
 void read_subtree(Reader& reader, const std::function<void(size_t)>& on_leaf) {
-  size_t nodes = 0;
-  read_subtree(reader, on_leaf, 0, nodes);
+  Tally tally;
+  read_subtree(reader, on_leaf, 0, tally);
 }
 
 void check_description(ByteView description, size_t nbytes) {
   Reader reader(description);
   size_t leaves = 0;
   size_t found_bytes = 0;
-  read_subtree(reader, [&](size_t leaf_bytes) {
+  const auto count_leaf = [&](size_t leaf_bytes) {
     require(++leaves <= kMaxLeaves, "a tree has too many leaves");
     found_bytes += leaf_bytes;
-  });
+  };
+  Tally tally;
+  read_subtree(reader, count_leaf, 0, tally);
+  require(!tally.is_of_buffer, "a message has an empty place");
   require(reader.rest().empty(), "a description goes on past its tree");
   require(found_bytes == nbytes && nbytes <= kMaxPayloadBytes, "a payload has the wrong size");
 }
@@ -123,6 +150,13 @@ std::string summarize(const Node& node) {
     case NodeType::kList: return counted("a list", node.count);
     case NodeType::kTuple: return counted("a tuple", node.count);
     case NodeType::kDict: return counted("a dict", node.count);
+    case NodeType::kComplex: return "a complex";
+    case NodeType::kByteArray: return "a bytearray";
+    case NodeType::kSet: return counted("a set", node.count);
+    case NodeType::kFrozenSet: return counted("a frozenset", node.count);
+    case NodeType::kObject:
+      return "an object of the type '" + std::string(node.text.substr(0, 200)) + "'";
+    case NodeType::kPlain: return "a plain value";
   }
   return {};
 }
@@ -142,13 +176,16 @@ std::string read_key_text(Reader& reader) {
     case NodeType::kBigInt: return std::string(node.text);
     case NodeType::kKeyStr: return "'" + std::string(node.text) + "'";
     case NodeType::kKeyBytes: return "b'" + std::string(node.text) + "'";
-    case NodeType::kTuple: {
-      std::string items;
-      for (size_t item = 0; item < node.count; ++item) {
-        items += (item > 0 ? ", " : "") + read_key_text(reader);
-      }
-      return "(" + items + (node.count == 1 ? ",)" : ")");
-    }
+    case NodeType::kComplex:
+      return "complex(" + number_text<double>(node.text) + ", " +
+             number_text<double>(node.text.substr(8)) + ")";
+    case NodeType::kTuple:
+      return "(" + read_items_text(reader, node) + (node.count == 1 ? ",)" : ")");
+    case NodeType::kList: return "[" + read_items_text(reader, node) + "]";
+    case NodeType::kSet:
+    case NodeType::kFrozenSet:
+    case NodeType::kDict: return "{" + read_items_text(reader, node) + "}";
+    case NodeType::kObject: return std::string(node.text) + "(" + read_key_text(reader) + ")";
     default: return summarize(node);
   }
 }

@@ -23,37 +23,44 @@ enum class NodeType : uint8_t {
   kNone,
   kFalse,
   kTrue,
-  kInt,       // 8 bytes
-  kFloat,     // 8 bytes
-  kBigInt,    // text, in hexadecimal
-  kKeyStr,    // text
-  kKeyBytes,  // text
-  kStr,       // a count of payload bytes
-  kBytes,     // a count of payload bytes
-  kList,      // a count, then that many nodes
-  kTuple,     // likewise
-  kDict,      // a count, then that many pairs of nodes
+  kInt,        // 8 bytes
+  kFloat,      // 8 bytes
+  kBigInt,     // text, in hexadecimal
+  kKeyStr,     // text
+  kKeyBytes,   // text
+  kStr,        // a count of payload bytes
+  kBytes,      // a count of payload bytes
+  kList,       // a count, then that many nodes
+  kTuple,      // likewise
+  kDict,       // a count, then that many pairs of nodes
+  kComplex,    // 16 bytes
+  kByteArray,  // a count of payload bytes
+  kSet,        // a count, then that many nodes
+  kFrozenSet,  // likewise
+  kObject,     // the name of a registered class, then one node
+  kPlain,      // only in a buffer: a place for any value that is no array and no container
 };
 
-// An array's library. The core handles these two by itself, and passes on any other number.
-enum class Library : uint8_t { kNumpy = 0, kTorch = 1 };
+// An array's library. The core builds the first two by itself, and passes on any other number.
+enum class Library : uint8_t { kNumpy = 0, kTorch = 1, kNumpyScalar = 2 };
 
 struct Node {
   NodeType type = NodeType::kNone;
   size_t count = 0;   // children, or an array's elements
   size_t nbytes = 0;  // of payload
-  ByteView text;      // of a scalar
+  ByteView text;      // of a scalar, or an object's name
   Library library = Library::kNumpy;
   Dtype dtype;
   SmallVector<int64_t, 6> shape;
 
   bool is_leaf() const {
-    return type == NodeType::kArray || type == NodeType::kStr || type == NodeType::kBytes;
+    return type == NodeType::kArray || type == NodeType::kStr || type == NodeType::kBytes ||
+           type == NodeType::kByteArray;
   }
   bool is_sequence() const { return type == NodeType::kList || type == NodeType::kTuple; }
   size_t children() const {
-    if (type == NodeType::kDict) return 2 * count;
-    return is_sequence() ? count : 0;
+    if (type == NodeType::kArray) return 0;
+    return type == NodeType::kDict ? 2 * count : count;
   }
 };
 

@@ -1,5 +1,7 @@
 #include "data/fit.hpp"
 
+#include <numeric>
+
 #include "data/description.hpp"
 
 namespace tw {
@@ -33,6 +35,7 @@ struct Difference {
   std::string sent;
   std::string expected;
   std::vector<std::string> steps;  // the description of each key or index, the innermost first
+  std::string type{};              // the name of the innermost registered object around it
 
   std::string text() const {
     const bool lacks_key = sent.empty() || expected.empty();
@@ -41,6 +44,7 @@ struct Difference {
       place.insert(0, "[" + key_text(step) + "]");
     }
     if (!place.empty()) place = "at " + place + " ";
+    if (!type.empty()) place = "in the type '" + type + "', " + place;
     if (!lacks_key) return place + "the message is " + sent + ", but the buffer is " + expected;
     return place + (sent.empty() ? "the buffer" : "the message") + " has the key " +
            key_text(steps[0]) + ", which the " + (sent.empty() ? "message" : "buffer") + " lacks";
@@ -75,12 +79,23 @@ struct Position {
   }
 };
 
+// Whether the tree that comes next has no array to fill, and no container. An enum's member is
+// such.
+bool is_plain(Reader reader) {
+  const Node node = read_node(reader);
+  if (node.type == NodeType::kObject) return is_plain(reader);
+  if (node.type == NodeType::kArray) return node.library == Library::kNumpyScalar;
+  return !node.is_sequence() && node.type != NodeType::kDict;
+}
+
 // Walks the two trees side by side, listing the buffer's leaves in the message's order.
 class TreeMatch {
  public:
   explicit TreeMatch(ByteView sent) : sent_{Reader(sent), 0} {}
 
   bool match(Position& wanted) {
+    const bool may_be_plain = static_cast<NodeType>(wanted.reader.rest()[0]) >= NodeType::kObject;
+    if (may_be_plain && is_plain(wanted.reader) && is_plain(sent_.reader)) return set_aside(wanted);
     const Node ours = read_node(wanted.reader);
     const Node theirs = read_node(sent_.reader);
     if (ours.type == NodeType::kArray && arrays_fit(Fit::kExact, theirs, ours)) {
@@ -89,6 +104,11 @@ class TreeMatch {
     }
     if (ours.type == NodeType::kDict && theirs.type == NodeType::kDict) {
       return match_dict(wanted, ours.count, theirs.count);
+    }
+    if (ours.type == NodeType::kObject && theirs.type == ours.type && theirs.text == ours.text) {
+      if (match(wanted)) return true;
+      if (difference.type.empty()) difference.type = ours.text;
+      return false;
     }
     if (!ours.is_sequence() || !theirs.is_sequence() || ours.count != theirs.count) {
       return refuse(summarize(theirs), summarize(ours));
@@ -101,9 +121,21 @@ class TreeMatch {
   }
 
   std::vector<size_t> order;
+  std::vector<size_t> plain_bytes;  // of each leaf that is not in the buffer
+  bool has_plain = false;
   Difference difference;
 
  private:
+  bool set_aside(Position& wanted) {
+    wanted.skip();
+    read_subtree(sent_.reader, [this](size_t nbytes) {
+      order.push_back(Arrangement::kNotInBuffer);
+      plain_bytes.push_back(nbytes);
+    });
+    has_plain = true;
+    return true;
+  }
+
   bool match_dict(Position& wanted, size_t our_count, size_t their_count) {
     std::unordered_multimap<ByteView, Position> entries;
     for (size_t entry = 0; entry < our_count; ++entry) {
@@ -132,6 +164,24 @@ class TreeMatch {
 
   Position sent_;
 };
+
+std::unique_ptr<Arrangement> arrange(TreeMatch& trees, ByteView sent, const Layout& buffer) {
+  auto arrangement = std::make_unique<Arrangement>();
+  arrangement->description.assign(sent);
+  arrangement->places = std::move(trees.order);
+  char* spare =
+      arrangement->plain.extend(std::reduce(trees.plain_bytes.begin(), trees.plain_bytes.end()));
+  auto nbytes = trees.plain_bytes.begin();
+  for (const size_t place : arrangement->places) {
+    if (place != Arrangement::kNotInBuffer) {
+      arrangement->layout.add(buffer.regions()[place]);
+    } else {
+      arrangement->layout.add(spare, *nbytes);
+      spare += *nbytes++;
+    }
+  }
+  return arrangement;
+}
 
 }  // namespace
 
@@ -167,9 +217,8 @@ Fitting fit(Fit rule, ByteView sent, const Value& buffer) {
   Position start{Reader(wanted), 0};
   if (!trees.match(start)) {
     fitting.misfit = trees.difference.misfit();
-  } else if (!std::ranges::is_sorted(trees.order)) {
-    fitting.reordered = std::make_unique<Layout>();
-    for (const size_t leaf : trees.order) fitting.reordered->add(buffer.layout.regions()[leaf]);
+  } else if (trees.has_plain || !std::ranges::is_sorted(trees.order)) {
+    fitting.arrangement = arrange(trees, sent, buffer.layout);
   }
   return fitting;
 }

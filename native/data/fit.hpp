@@ -23,9 +23,19 @@ struct Misfit {
   static Misfit unpack(ByteView packed);
 };
 
+// Where a message goes in a buffer that has its arrays in another order, or has plain leaves.
+struct Arrangement {
+  static constexpr size_t kNotInBuffer = SIZE_MAX;
+
+  Layout layout;
+  Bytes description;           // the message's
+  std::vector<size_t> places;  // for each of its leaves, the number of the buffer's array
+  Bytes plain;                 // the payload of those that have none
+};
+
 struct Fitting {
-  std::string misfit;                 // a packed `Misfit`; empty if the message fits
-  std::unique_ptr<Layout> reordered;  // the buffer's leaves in the message's order, if that differs
+  std::string misfit;                        // a packed `Misfit`; empty if the message fits
+  std::unique_ptr<Arrangement> arrangement;  // null if the buffer's own layout will do
 };
 
 // `sent` must have passed `check_description`.

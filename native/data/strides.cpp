@@ -97,19 +97,42 @@ void move_grid(const Grid& grid) {
   }
 }
 
+// One row, whose columns are picked from a longer one that starts at `grid.strided`.
+template <bool kGather>
+void move_picked(const Grid& grid, const int64_t* picks) {
+  // The processor cannot guess where a run starts.
+  constexpr int64_t kRunsAhead = 8;
+  char* flat = grid.flat;
+  for (int64_t column = 0; column < grid.columns; ++column, flat += grid.run_bytes) {
+    if (column + kRunsAhead < grid.columns) {
+      __builtin_prefetch(grid.strided + picks[column + kRunsAhead] * grid.column_step);
+    }
+    char* run = grid.strided + picks[column] * grid.column_step;
+    copy_bytes(kGather ? flat : run, kGather ? run : flat, grid.run_bytes);
+  }
+}
+
 }  // namespace
 
-Strides::Strides(std::span<const int64_t> shape, std::span<const int64_t> steps, size_t itemsize)
+Strides::Strides(std::span<const int64_t> shape, std::span<const int64_t> steps, size_t itemsize,
+                 const Picks& picks)
     : run_bytes_(itemsize) {
   for (size_t axis = shape.size(); axis-- > 0;) {
+    const int64_t reach = (shape[axis] - 1) * steps[axis];
+    if (axis == picks.axis) {
+      axes_.push_back({std::ssize(picks.indices), steps[axis], reach, picks.indices.data()});
+      continue;
+    }
     if (shape[axis] == 1) continue;
     Axis* inner = axes_.empty() ? nullptr : axes_.end() - 1;
     if (inner == nullptr && steps[axis] == static_cast<int64_t>(run_bytes_)) {
       run_bytes_ *= static_cast<size_t>(shape[axis]);
-    } else if (inner != nullptr && steps[axis] == inner->extent * inner->step) {
+    } else if (inner != nullptr && inner->picks == nullptr &&
+               steps[axis] == inner->extent * inner->step) {
       inner->extent *= shape[axis];
+      inner->reach += reach;
     } else {
-      axes_.push_back({.extent = shape[axis], .step = steps[axis]});
+      axes_.push_back({.extent = shape[axis], .step = steps[axis], .reach = reach});
     }
   }
 }
@@ -119,35 +142,35 @@ bool Strides::may_overlap_itself() const {
   std::ranges::sort(sorted, {}, [](const Axis& axis) { return std::abs(axis.step); });
   auto covered = static_cast<int64_t>(run_bytes_);
   for (const Axis& axis : sorted) {
-    if (std::abs(axis.step) < covered) return true;
-    covered += std::abs(axis.step) * (axis.extent - 1);
+    if (axis.extent > 1 && std::abs(axis.step) < covered) return true;
+    covered += std::abs(axis.reach);
   }
   return false;
 }
 
 int64_t Strides::lowest() const {
   int64_t reach = 0;
-  for (const Axis& axis : axes_) reach += std::min<int64_t>(axis.step, 0) * (axis.extent - 1);
+  for (const Axis& axis : axes_) reach += std::min<int64_t>(axis.reach, 0);
   return reach;
 }
 
 int64_t Strides::highest() const {
   auto reach = static_cast<int64_t>(run_bytes_);
-  for (const Axis& axis : axes_) reach += std::max<int64_t>(axis.step, 0) * (axis.extent - 1);
+  for (const Axis& axis : axes_) reach += std::max<int64_t>(axis.reach, 0);
   return reach;
 }
 
 template <bool kGather>
 void Strides::walk(char* first, size_t offset, char* flat, size_t nbytes) const {
   const Axis columns = axes_[0];
-  const Axis rows = axes_.size() > 1 ? axes_[1] : Axis{.extent = 1, .step = 0};
+  const Axis rows = axes_.size() > 1 ? axes_[1] : Axis{.extent = 1, .step = 0, .reach = 0};
   while (nbytes > 0) {
     const size_t within = offset % run_bytes_;
     const auto run = static_cast<int64_t>(offset / run_bytes_);
     char* strided = first + within;
     int64_t rest = run;
     for (const Axis& axis : axes_) {
-      strided += rest % axis.extent * axis.step;
+      strided += axis.offset_of(rest % axis.extent);
       rest /= axis.extent;
     }
     Grid grid{strided, flat, 1, rows.step, 1, columns.step, run_bytes_};
@@ -156,12 +179,17 @@ void Strides::walk(char* first, size_t offset, char* flat, size_t nbytes) const 
       grid.run_bytes = std::min(run_bytes_ - within, nbytes);
     } else {
       grid.columns = std::min(columns.extent - run % columns.extent, whole_runs);
-      if (grid.columns == columns.extent) {
+      if (grid.columns == columns.extent && columns.picks == nullptr && rows.picks == nullptr) {
         const int64_t row = run / columns.extent % rows.extent;
         grid.rows = std::min(rows.extent - row, whole_runs / columns.extent);
       }
     }
-    move_grid<kGather>(grid);
+    if (columns.picks == nullptr) {
+      move_grid<kGather>(grid);
+    } else {
+      grid.strided -= columns.offset_of(run % columns.extent);
+      move_picked<kGather>(grid, columns.picks + run % columns.extent);
+    }
     const size_t moved = static_cast<size_t>(grid.rows * grid.columns) * grid.run_bytes;
     offset += moved;
     flat += moved;

@@ -31,13 +31,17 @@ struct Operation {
   enum HookIndex : int { kPostedHook, kPendingHook, kGroupHook, kPairedHook };
 
   explicit Operation(Kind kind) : kind(kind) {}
+  ~Operation() {
+    if (arrangement && peer_may_write && !arrangement->plain.empty())
+      std::ignore = arrangement.release();
+  }
 
   bool finished() const { return outcome.load(std::memory_order_acquire) != Outcome::kPending; }
   bool belongs_to_collective() const {
     return kind != Kind::kCollective && address.context % 2 == 1;
   }
   bool allocates() const { return value.description.empty(); }
-  const Layout& buffer() const { return reordered ? *reordered : value.layout; }
+  const Layout& buffer() const { return arrangement ? arrangement->layout : value.layout; }
 
   // What is asked.
   Kind kind;
@@ -59,7 +63,7 @@ struct Operation {
   int64_t started_ns = 0;          // only when tracing
   const Waiter* waiter = nullptr;  // belongs to the binding
   uint32_t transfer_id = 0;
-  std::unique_ptr<Layout> reordered;
+  std::unique_ptr<Arrangement> arrangement;
   std::array<Hook<Operation>, 4> hooks;
 
   // How it ended.

@@ -73,7 +73,7 @@ void Protocol::note_arrival(int peer, uint32_t stream, size_t nbytes) {
   const Message* message = inbox.fetcher().find(peer, stream);
   if (message == nullptr || !message->into_buffer) return;
   const Operation& receive = *message->receive;
-  if (receive.staging == nullptr || receive.reordered) return;
+  if (receive.staging == nullptr || receive.arrangement) return;
   receive.staging->note_arrival(message->fetch->landed + nbytes);
 }
 

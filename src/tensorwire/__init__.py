@@ -17,6 +17,8 @@ from tensorwire._comm.star import ClientCommunicator, ServerCommunicator, aconne
 from tensorwire._core import Request, Status, wait_all, wait_any
 from tensorwire._tools.launch.spawning import spawn
 from tensorwire._values.allocation import empty
+from tensorwire._values.registry import Unregistered, as_unregistered, register
+from tensorwire._values.taking import take
 
 # isort: split
 # The patterns are built on the names above.
@@ -40,7 +42,9 @@ __all__ = [
     "ServerCommunicator",
     "Status",
     "TimeoutError",
+    "Unregistered",
     "aconnect",
+    "as_unregistered",
     "codecs",
     "connect",
     "empty",
@@ -48,8 +52,10 @@ __all__ = [
     "join",
     "listen",
     "lowlevel",
+    "register",
     "spawn",
     "stores",
+    "take",
     "wait_all",
     "wait_any",
 ]

@@ -30,6 +30,7 @@ from tensorwire._values.extents import Extent
 from tensorwire._values.gpus import Mirror
 from tensorwire._values.libraries.torch import TorchApi
 from tensorwire._values.library import Exported
+from tensorwire._values.registry import UnbuiltError as _UnbuiltError
 
 _T = TypeVar("_T")
 _T_co = TypeVar("_T_co", covariant=True)
@@ -54,6 +55,15 @@ class _Hooks(Protocol):
     def extent_of(
         self, address: int, shape: _Shape, strides: _Shape, itemsize: int, /
     ) -> Extent: ...
+    def flatten(self, value: object, /) -> tuple[str, object] | None: ...
+    def unflatten(self, name: str, value: object, must_build: bool, /) -> object: ...
+    @property
+    def Mapping(self) -> type: ...
+    @property
+    def UnbuiltError(self) -> type[Exception]: ...
+    def explain_unbuilt(
+        self, error: _UnbuiltError, status: Status | None, value: object, /
+    ) -> None: ...
     @property
     def prepare(self) -> ModuleType:
         """Has a function for each collective, of the same name."""
@@ -97,6 +107,7 @@ class Status:
     nbytes: Final[int]
     shape: Final[tuple[int, ...] | None]
     dtype: Final[Any]
+    value: Final[Any]
 
 class Kind(enum.Enum):
     SEND = 0

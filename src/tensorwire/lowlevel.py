@@ -39,6 +39,7 @@ from tensorwire._values.streams import (
     relaxed_capture,
     stream_handle,
 )
+from tensorwire._values.taking import Take
 from tensorwire._values.trees import Path, leaves, map_leaves, path_text, replace_leaves
 from tensorwire.stores._wrappers import as_store
 
@@ -87,6 +88,7 @@ __all__ = [
     "Op",
     "Path",
     "Split",
+    "Take",
     "Timeout",
     "Waiting",
     "Wildcard",

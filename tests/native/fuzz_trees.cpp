@@ -26,26 +26,43 @@ void put_scalar(Bytes& out, Dice& dice) {
   }
 }
 
-void put_tree(Bytes& out, Dice& dice, int depth, bool only_arrays) {
-  if (depth > 0 && !dice.one_in(4)) {
+// `buffer` gets the same tree, with an empty place for each plain value.
+void put_tree(Bytes& out, Bytes& buffer, Dice& dice, int depth) {
+  const auto put_in_both = [&](const auto& write) {
+    const size_t start = out.size();
+    write();
+    buffer.append(out.data() + start, out.size() - start);
+  };
+  if (depth > 0 && dice.one_in(5)) {
+    put_in_both([&] {
+      put(out, NodeType::kObject);
+      put_text(out, "Batch");
+    });
+    put_tree(out, buffer, dice, depth - 1);
+  } else if (depth > 0 && !dice.one_in(4)) {
     const auto type = dice.one_of({NodeType::kList, NodeType::kTuple, NodeType::kDict});
     const size_t count = dice.below(4U);
-    put_container(out, type, count);
+    put_in_both([&] { put_container(out, type, count); });
     for (size_t index = 0; index < count; ++index) {
       if (type == NodeType::kDict) {
-        put(out, NodeType::kKeyStr);
-        put_text(out, std::to_string(index));
+        put_in_both([&] {
+          put(out, NodeType::kKeyStr);
+          put_text(out, std::to_string(index));
+        });
       }
-      put_tree(out, dice, depth - 1, only_arrays);
+      put_tree(out, buffer, dice, depth - 1);
     }
-  } else if (only_arrays || dice.one_in(2)) {
+  } else if (!dice.one_in(3)) {
     std::vector<int64_t> shape(dice.below(3U));
     for (int64_t& extent : shape) extent = dice.one_of({0, 1, 2, 3, 130});
     const Dtype dtype = dice.one_in(5) ? Dtype::named("<U3", 12)
                                        : Dtype::known(1 + dice.below<uint8_t>(kDtypes.size() - 1));
-    put_array(out, Library::kNumpy, dtype, shape);
+    put_in_both([&] { put_array(out, Library::kNumpy, dtype, shape); });
   } else {
-    put_scalar(out, dice);
+    const size_t scalars = dice.one_in(4) ? dice.below(3U) : 1;
+    if (scalars != 1) put_container(out, NodeType::kSet, scalars);
+    for (size_t index = 0; index < scalars; ++index) put_scalar(out, dice);
+    put(buffer, NodeType::kPlain);
   }
 }
 
@@ -74,7 +91,7 @@ bool receive_into(ByteView wanted, ByteView sent, const Storage& payload, Fit ru
   }
   const Fitting fitting = fit(rule, sent, buffer);
   if (!fitting.misfit.empty()) return false;
-  const Layout& target = fitting.reordered ? *fitting.reordered : buffer.layout;
+  const Layout& target = fitting.arrangement ? fitting.arrangement->layout : buffer.layout;
   const size_t nbytes = payload.layout().nbytes();
   REQUIRE((rule == Fit::kAtMost ? nbytes <= target.nbytes() : nbytes == target.nbytes()));
   copy_between(target, 0, payload.layout(), 0, nbytes);
@@ -85,9 +102,9 @@ TEST_CASE("a damaged description is refused, or safe to store and to fit") {
   size_t refused = 0;
   size_t fitted = 0;
   for_each_seed(500, [&](Dice& dice) {
-    const bool is_buffer = dice.one_in(2);
     Bytes original;
-    put_tree(original, dice, dice.below(4), is_buffer);
+    Bytes buffer;
+    put_tree(original, buffer, dice, dice.below(4));
     checked_bytes(view(original));
     for (int round = 0; round < 40; ++round) {
       std::string damaged(view(original));
@@ -105,7 +122,7 @@ TEST_CASE("a damaged description is refused, or safe to store and to fit") {
       storage.allocate(damaged, nbytes);
       REQUIRE(storage.layout().nbytes() == nbytes);
       const Fit rule = dice.one_of({Fit::kExact, Fit::kSameCount, Fit::kAtMost});
-      if (is_buffer && receive_into(view(original), damaged, storage, rule)) ++fitted;
+      if (receive_into(view(buffer), damaged, storage, rule)) ++fitted;
     }
   });
   if (runs_every_seed()) CHECK((refused > 0 && fitted > 0));

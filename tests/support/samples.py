@@ -50,6 +50,8 @@ def exactly(value):
         return kind, [(exactly(key), exactly(item)) for key, item in value.items()]
     if isinstance(value, list | tuple):
         return kind, [*map(exactly, value)]
+    if isinstance(value, complex):
+        return kind, struct.pack("dd", value.real, value.imag)
     return kind, struct.pack("d", value) if isinstance(value, float) else value
 
 
@@ -114,7 +116,8 @@ def arrays(draw, dtypes, most_bytes=1 << 20):
 def plain_values():
     text = st.text(st.characters(exclude_categories=[]))  # Lone surrogates too.
     huge = st.integers(-(2**200), 2**200) | st.sampled_from([2**63, 2**63 - 1, -(2**63) - 1])
-    return st.one_of(st.none(), st.booleans(), st.integers(), huge, st.floats(), text, st.binary())
+    numbers = st.one_of(st.booleans(), st.integers(), huge, st.floats(), st.complex_numbers())
+    return st.one_of(st.none(), numbers, text, st.binary())
 
 
 def trees(leaves):

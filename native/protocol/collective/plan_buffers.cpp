@@ -37,7 +37,7 @@ PlanBuffers::~PlanBuffers() {
 
 const Layout& PlanBuffers::layout_of(int buffer) const {
   if (buffer == Slice::kScratch) return scratch_ ? scratch_->layout() : collective_.value.layout;
-  if (reordered_) return *reordered_;
+  if (collective_.arrangement) return collective_.buffer();
   const auto index = static_cast<size_t>(buffer);
   if (const Value* given = collective_.buffers[index]) return given->layout;
   const Message* message = collective_.arrived[index].get();
@@ -53,7 +53,7 @@ ByteView PlanBuffers::description_of(int buffer) const {
 }
 
 const std::shared_ptr<Pages>* PlanBuffers::pages_of(int buffer, const Range& range) const {
-  if (buffer == Slice::kScratch || reordered_ || range.nbytes == 0) return nullptr;
+  if (buffer == Slice::kScratch || collective_.arrangement || range.nbytes == 0) return nullptr;
   const Value* value = collective_.buffers[static_cast<size_t>(buffer)];
   if (value == nullptr || value->shared.empty()) return nullptr;
   const size_t region = range.layout.index_at(range.offset);
@@ -108,7 +108,7 @@ std::string PlanBuffers::unpack(int buffer, ByteView packed, bool as_head) {
   } else {
     Fitting fitting = fit(Fit::kExact, view(description), *given);
     if (!fitting.misfit.empty()) return fitting.misfit;
-    reordered_ = std::move(fitting.reordered);
+    collective_.arrangement = std::move(fitting.arrangement);
   }
   layout_of(buffer).scatter(0, payload.data(), payload.size());
   return {};

@@ -61,7 +61,6 @@ class PlanBuffers {
   std::unique_ptr<Storage> scratch_;
   // A tree that is filled is passed on as its sender described it.
   Bytes sent_description_;
-  std::unique_ptr<Layout> reordered_;
 };
 
 void describe_bytes(Bytes& description, size_t nbytes);

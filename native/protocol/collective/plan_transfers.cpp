@@ -264,6 +264,8 @@ bool PlanRun::retire_messages() {
     } else if (transfer->message) {
       collective_.arrived[static_cast<size_t>(step.slices[0].buffer)] =
           std::move(transfer->message);
+    } else if (transfer->arrangement) {
+      collective_.arrangement = std::move(transfer->arrangement);
     }
     ++effort_;
     transfer = transfers_.erase(transfer);

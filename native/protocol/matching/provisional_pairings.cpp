@@ -15,7 +15,7 @@ bool may_share_a_message(const Address& one, const Address& other) {
 
 // A receive with a `detail` discards a misfit.
 bool fits_as_it_is(const Operation& receive) {
-  return receive.detail.empty() && !receive.reordered;
+  return receive.detail.empty() && !receive.arrangement;
 }
 
 // Whether each would do for the other's message, with no new fitting.

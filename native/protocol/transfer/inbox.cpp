@@ -276,7 +276,7 @@ Inbox::Pairing Inbox::pair(Operation& receive, Message& message) {
 bool Inbox::bind(Operation& receive, Message& message, Fitting fitting) {
   note_match(receive, message.address, view(message.description), message.nbytes);
   if (!fitting.misfit.empty()) receive.detail = fitting.misfit;
-  receive.reordered = std::move(fitting.reordered);
+  receive.arrangement = std::move(fitting.arrangement);
   receive.transfer_id = message.fetch ? message.fetch->id : 0;
   receive.matched_sequence = message.sequence;
   message.receive = &receive;

@@ -25,7 +25,7 @@ from tensorwire._bootstrap.role import JoinConfig, JoinRole
 from tensorwire._bootstrap.store_worker import StoreWorker
 from tensorwire._bootstrap.venue import Venue, check_options, named_store
 
-PROTOCOL_VERSION = 5
+PROTOCOL_VERSION = 6
 """Raise it with any change to what ranks say to each other, here or in the native core."""
 
 

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, cast
 
 from tensorwire._base import errors
 from tensorwire._core import Endpoint, Failure, Kind, Misfit, Outcome, Status
+from tensorwire._values.registry import UnbuiltError
 
 if TYPE_CHECKING:
     from tensorwire._comm.communicator import Communicator
@@ -49,6 +50,19 @@ def taken(status: Status) -> Exception:
         f"an await of this request was cancelled, and its message from rank {status.source} on tag "
         f"{status.tag} was left for the next receive. It is no longer waiting."
     )
+
+
+def explain_unbuilt(error: UnbuiltError, status: Status | None, value: object) -> None:
+    """Say where the value is: still waiting as the message of `status`, or else in the error."""
+    error.status, error.value = status, value
+    if status is None:
+        fate = "The collective has finished, and its result is this error's .value"
+    else:
+        fate = (
+            f"The message from rank {status.source} on tag {status.tag} is not lost: "
+            "ask for it again inside `with tw.as_unregistered():` to get its parts"
+        )
+    error.args = (f"{error}. {fate}.",)
 
 
 def error_of(comm: Endpoint, failure: Failure) -> Exception:

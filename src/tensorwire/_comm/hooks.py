@@ -1,15 +1,17 @@
 """All that the native module takes from Python. Its stub declares the types, as `_Hooks`."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from tensorwire._base.sentinels import ANY, DEFAULT
 from tensorwire._comm.collectives import calls as prepare
 from tensorwire._comm.completion import wait_across
-from tensorwire._comm.explain import error_of, forked, no_collectives, taken
+from tensorwire._comm.explain import error_of, explain_unbuilt, forked, no_collectives, taken
 from tensorwire._values.arrays import build, dtype_of, export
 from tensorwire._values.dtypes import numpy_dtype
 from tensorwire._values.extents import Extent
 from tensorwire._values.libraries.torch import torch_api
+from tensorwire._values.registry import UnbuiltError, flatten, unflatten
 
 if TYPE_CHECKING:
     from tensorwire._core import _AwaitingHooks, _GiftHooks, _StagingHooks
@@ -17,11 +19,15 @@ if TYPE_CHECKING:
 __all__ = [
     "ANY",
     "DEFAULT",
+    "Mapping",
+    "UnbuiltError",
     "build",
     "dtype_of",
     "error_of",
+    "explain_unbuilt",
     "export",
     "extent_of",
+    "flatten",
     "forked",
     "load_awaiting",
     "load_gifts",
@@ -31,6 +37,7 @@ __all__ = [
     "prepare",
     "taken",
     "torch_api",
+    "unflatten",
     "wait_across",
 ]
 

@@ -9,6 +9,7 @@ from tensorwire._values import libraries  # noqa: F401 (this defines them)
 from tensorwire._values.dtypes import dtype_name
 from tensorwire._values.gpus import GpuLibrary
 from tensorwire._values.library import Array, Bytes, Exported, Library
+from tensorwire._values.taking import Take
 
 if TYPE_CHECKING:
     from tensorwire._values.staging.landing import Placement
@@ -21,6 +22,8 @@ def is_array(value: object) -> bool:
 
 def export(value: object, for_writing: bool) -> Exported | None:
     """Expose an array's memory, or return None if `value` is no array."""
+    if type(value) is Take:
+        return value._export(for_writing)
     library = Library.find(value)
     return library.export(value, for_writing) if library else None
 
@@ -57,4 +60,10 @@ def from_numpy(array: Array, library: Library) -> Any:
 
 def copy_of(leaf: Any) -> Any:
     """A leaf that shares no memory with this one."""
+    if type(leaf) is Take:
+        return copy_of(leaf.gather())
+    if isinstance(leaf, bytearray | set):
+        return leaf.copy()
+    if isinstance(leaf, memoryview):
+        return leaf.tobytes()
     return from_numpy(to_numpy(leaf).copy(), Library.of(leaf)) if is_array(leaf) else leaf

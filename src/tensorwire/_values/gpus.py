@@ -12,7 +12,7 @@ import numpy as np
 
 from tensorwire import _core
 from tensorwire._values.extents import Extent
-from tensorwire._values.library import Bytes, Exported, Library
+from tensorwire._values.library import Bytes, Exported, Library, Picks
 
 IsDone = Callable[[], bool]
 
@@ -115,6 +115,9 @@ class GpuLibrary(Library):
         memory = _core.recycled_array(math.prod(shape) * itemsize)
         carrier = np.ndarray(shape, f"V{itemsize}", memory)
         return Exported(carrier, self.number, dtype, None, Mirror(gpu, array, memory))
+
+    def export_slices(self, array: Any, picks: Picks, for_writing: bool) -> Exported:
+        raise TypeError("tw.take needs an array in host memory")
 
     def empty_like(self, array: Any, shape: tuple[int, ...], stream: object) -> Any:
         gpu = self.gpu_of(array)

@@ -24,6 +24,14 @@ _libraries: list["Library"] = []  # In the order in which they are asked.
 _by_number: dict[int, "Library"] = {}
 
 
+class Picks(NamedTuple):
+    """Which slices of an array a `tw.take` stands for."""
+
+    axis: int
+    indices: NDArray[np.int64]  # Flat, and none is negative.
+    shape: NDArray[np.int64]  # Of the slices together.
+
+
 class Exported(NamedTuple):
     """An array as the native module takes it."""
 
@@ -32,6 +40,7 @@ class Exported(NamedTuple):
     dtype: str = ""  # A capsule says that itself.
     versioned: object = None  # The torch tensor whose version a receive must bump.
     mirror: "Mirror | None" = None  # For an array on a GPU, whose carrier only stands in for it.
+    picks: Picks | None = None  # If only some of the carrier is meant.
 
 
 def is_instance(value: object, module: str, name: str) -> bool:
@@ -99,6 +108,9 @@ class Library:
     def checked(self, array: Any, for_writing: bool) -> Any:
         """The array that has the data, if this one only wraps it. It may raise as `export` does."""
         return array
+
+    def export_slices(self, array: Any, picks: Picks, for_writing: bool) -> Exported:
+        return self.export(array, for_writing)._replace(picks=picks)
 
     def build(self, raw: Bytes, dtype: str, shape: tuple[int, ...]) -> Any:
         """Make an array on the host from its bytes."""

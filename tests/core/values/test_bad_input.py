@@ -97,8 +97,8 @@ class Unpicklable:
 def test_what_is_no_value(comm):
     in_itself = [1]
     in_itself.append({"again": (in_itself,)})
-    others = [Unpicklable(), {1}, 1j, bytearray(1), memoryview(b"a"), range(3), np.dtype("f4")]
-    cases = [(TypeError, type(value).__name__, value) for value in others]
+    others = [Unpicklable(), range(3), np.dtype("f4")]
+    cases = [(TypeError, type(value).__name__ + ".*tw.register", value) for value in others]
     cases += [
         (ValueError, "contains itself", in_itself),
         (TypeError, "Python objects", np.array([1, None])),
@@ -107,9 +107,9 @@ def test_what_is_no_value(comm):
         (TypeError, "cannot travel", np.zeros(1, np.dtype(ml_dtypes.bfloat16).newbyteorder())),
         (TypeError, "cannot travel", np.zeros(1, [((b"title", "a"), "i4")])),
         (TypeError, "device", OnDevice()),
-        (TypeError, "key is of type frozenset", {(1, frozenset()): 1}),
+        (TypeError, "key is of type range", {(1, frozenset({range(1)})): 1}),
         (TypeError, "key is of type numpy.int64", {np.int64(1): 1}),
-        (TypeError, "its type is set", {10**5000: {1}}),
+        (TypeError, "its type is range", {10**5000: {range(1)}}),
     ]
     refused_values(comm, cases)
 
@@ -124,11 +124,13 @@ def test_what_cannot_be_filled(comm):
         (ValueError, "broadcast", np.broadcast_to(np.zeros(3), (2, 3))),
         (ValueError, "overlap", np.lib.stride_tricks.as_strided(np.zeros(9), (4, 3), (8, 8))),
         (ValueError, "some of the fields", np.zeros(3, "i4,i4,i4")[["f0", "f2"]]),
-        (TypeError, "immutable", np.float32(1)),
         (TypeError, "Python objects", np.zeros(1, object)),
-        *[(TypeError, "only arrays", out) for out in (None, 1, b"a", bytearray(1))],
+        (TypeError, "only arrays.*frombuffer", memoryview(bytearray(1))),
+        (TypeError, "only arrays.*tw.register", range(1)),
     ]
     refused_buffers(comm, cases)
+    alone = [(TypeError, "only arrays", comm.recv_into, out) for out in (None, 1, bytearray(1))]
+    refused(comm, [*alone, (TypeError, "immutable", comm.recv_into, np.float32(1))])
 
 
 @ranks(2, torch=True, paths=["shm"])

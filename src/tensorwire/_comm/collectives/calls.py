@@ -6,7 +6,7 @@ copied aside, unless just this rank's own part is in place. Outputs may not over
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from operator import itemgetter
 from typing import Any, TypeVar
 
@@ -16,6 +16,8 @@ from tensorwire._comm.collectives.parts import Split, cut
 from tensorwire._comm.collectives.steps import checked_root, even_counts
 from tensorwire._core import Endpoint, Plan, describe
 from tensorwire._values.library import Library
+from tensorwire._values.taking import Take
+from tensorwire._values.trees import is_tree
 
 T = TypeVar("T")
 # A plan, its buffers, and what makes the result out of the values that arrive.
@@ -32,7 +34,7 @@ _nothing = _always(None)
 
 
 def _one_for_each(values: Sequence[Any] | None, size: int) -> tuple[Any, ...]:
-    if values is None or isinstance(values, dict | set | frozenset | str | bytes):
+    if values is None or isinstance(values, Mapping | Set | str | bytes | bytearray):
         raise TypeError(f"expected a list with a value for each rank, not {type(values).__name__}")
     if len(values) != size:
         raise ValueError(f"expected a value for each of {size} ranks, got {len(values)}")
@@ -57,10 +59,11 @@ def broadcast(comm: Endpoint, value: object, root: int) -> Call[Any]:
 
 def broadcast_into(comm: Endpoint, x: T, root: int) -> Call[T]:
     root = checked_root(root, comm.size)
-    if isinstance(x, dict | list | tuple):
+    if is_tree(x):
+        # One that has plain leaves arrives as a new tree too.
         plan = broadcasts.of_value(comm._placement, root, True)
-    else:
-        plan = broadcasts.of_array(comm._placement, root, describe(x, comm.rank != root))
+        return plan, (x,), lambda values: values[0] if values else x
+    plan = broadcasts.of_array(comm._placement, root, describe(x, comm.rank != root))
     return plan, (x,), _always(x)
 
 
@@ -109,8 +112,9 @@ def reduce_scatter(comm: Endpoint, x: T, op: Op, stream: object = None) -> Call[
         raise ValueError("reduce_scatter splits axis 0, which a 0-d array does not have")
     rows = even_counts(shape[0], comm.size)
     counts = [count * math.prod(shape[1:]) for count in rows]
-    library = Library.of(x)
-    out = library.empty_like(x, (rows[comm.rank], *shape[1:]), stream)
+    like = x.array if isinstance(x, Take) else x
+    library = Library.of(like)
+    out = library.empty_like(like, (rows[comm.rank], *shape[1:]), stream)
     plan, buffers, _ = reduce_scatter_into(comm, out, Split(x, counts), op)
     return plan, buffers, lambda _: library.adopt(out)
 

@@ -15,11 +15,24 @@ from typing import Any
 import cloudpickle  # type: ignore[import-untyped]
 
 from tensorwire._base import locks
+from tensorwire._values import registry
 
 _SLOW_IMPORTS = {"torch": "torch", "pytest": "pytest", "_pytest": "pytest"}
 """Libraries that take long to import and are known to be safe to fork after."""
 
 _registry_lock = locks.new_rlock()  # cloudpickle's list of by-value modules is global.
+
+
+class Registrations:
+    """Last in a pickle, it has `tw.register` repeated for what the rest uses.
+
+    A class that goes by value is made without its decorators, and without its module's code.
+    """
+
+
+def _register_all(entries: list[tuple[Any, ...]]) -> None:
+    for entry in entries:
+        registry.enter(*entry)
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -30,23 +43,35 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.modules: set[str] = set()
         self.registered: list[ModuleType] = []
         self.names: set[str] = set()
+        self.classes: set[int] = set()
 
     def reducer_override(self, item: Any) -> Any:
         if isinstance(item, CodeType):  # cloudpickle would drop the file name from tracebacks.
             return marshal.loads, (marshal.dumps(item),)
+        if isinstance(item, Registrations):
+            return _register_all, (self._registrations_used(),)
+        if isinstance(item, type):
+            self.classes.add(id(item))
         if isinstance(item, FunctionType):
             self.names |= _names_in(item.__code__)
         if isinstance(item, FunctionType | type | ModuleType):
             self._meet(item.__name__ if isinstance(item, ModuleType) else item.__module__)
         return super().reducer_override(item)
 
+    def _registrations_used(self) -> list[tuple[Any, ...]]:
+        return [
+            (one.cls, one.given, one.name, one.module)
+            for one in registry.registrations()
+            if id(one.cls) in self.classes or one.module in self.modules
+        ]
+
     def _meet(self, name: object) -> None:
         if not isinstance(name, str) or name in self.modules:
             return
         self.modules.add(name)
         module = sys.modules.get(name)
-        registry = cloudpickle.list_registry_pickle_by_value()
-        if module and module.__name__ not in registry and not _importable(name, module):
+        by_value = cloudpickle.list_registry_pickle_by_value()
+        if module and module.__name__ not in by_value and not _importable(name, module):
             cloudpickle.register_pickle_by_value(module)
             self.registered.append(module)
 

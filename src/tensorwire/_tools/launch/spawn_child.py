@@ -80,7 +80,7 @@ def _run(spec: SpawnSpec, outcome_file: int) -> int:
     pid = os.getpid()
     comm = None
     try:
-        function, args = pickle.loads(spec.call)
+        function, args, _ = pickle.loads(spec.call)
         # It is left to the exit to close, since threads and exit handlers may still use it.
         comm = init() if spec.joins else None
         result = function(*args) if comm is None else function(comm, *args)

@@ -29,7 +29,7 @@ class RankTraceback(Exception):
 
 
 def gather(
-    call: object,
+    call: tuple[object, ...],
     size: int,
     *,
     joins: bool,
@@ -38,7 +38,7 @@ def gather(
     keep_going: bool,
 ) -> list[Any]:
     try:
-        pickled, preload = pickling.pack(call)
+        pickled, preload = pickling.pack((*call, pickling.Registrations()))
     except (pickle.PicklingError, TypeError) as error:
         raise TypeError(f"cannot send fn and args to new processes: {error}") from error
     descriptors.require(size + SPARE_DESCRIPTORS, f"spawning {size} ranks")

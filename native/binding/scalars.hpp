@@ -1,0 +1,32 @@
+// The parts of a description that are neither arrays nor containers.
+#pragma once
+
+#include "binding/python.hpp"
+#include "data/bytes.hpp"
+
+namespace tw {
+
+// Whether it is None, a number, a str, bytes, a bytearray or a set.
+bool is_plain(PyObject* object);
+bool is_mapping(PyObject* object);
+
+// Writes the node of None or of a number. False for anything else.
+bool put_number(Bytes& out, PyObject* object);
+
+// Of a str, in UTF-8, or of bytes, a bytearray or a memoryview. They stay in place while `owner`
+// lives.
+ByteView bytes_in(PyObject* object, nb::object& owner);
+
+// The name and value of a registered object, as a tuple. Null for anything else.
+nb::object flatten_slowly(PyObject* object);
+inline nb::object flatten(PyObject* object) {
+  const PyTypeObject* type = Py_TYPE(object);
+  const bool is_usual = type == &PyUnicode_Type || type == &PyDict_Type || type == &PyLong_Type ||
+                        type == &PyFloat_Type || type == &PyList_Type || type == &PyTuple_Type ||
+                        type == &PyBytes_Type || type == &PyBool_Type || object == Py_None;
+  return is_usual ? nb::object() : flatten_slowly(object);
+}
+// Writes the object's own node, which its value's must follow.
+void put_name(Bytes& out, nb::handle flattened);
+
+}  // namespace tw
