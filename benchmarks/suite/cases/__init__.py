@@ -11,12 +11,14 @@ from benchmarks.suite.cases import (
     rivals,
     servers,
     special,
+    values,
 )
 from benchmarks.suite.cases.case import Case
 
 DEFAULT_SETS = {
     "messages": messages.CASES,
     "features": features.CASES,
+    "values": values.CASES,
     "collectives": collectives.CASES,
     "backend": backend.CASES,
     "resources": resources.CASES,

@@ -25,8 +25,8 @@ def filled(comm, out, value):
         request.wait()
 
 
-@ranks(2)
 @pytest.mark.parametrize("nbytes", [0, SMALL, LARGE])
+@ranks(2)
 def test_plain_leaves_of_any_size_arrive_beside_the_arrays(comm, nbytes):
     def message(step):
         text = "é" * (nbytes // 2) + str(step)

@@ -4,11 +4,11 @@ import asyncio
 import collections
 import dataclasses
 import enum
-import functools
 import pickle
 import subprocess
 import sys
 import types
+from functools import cached_property
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -60,7 +60,7 @@ def test_the_three_standard_kinds_nest(comm):
 
 @ranks(2, **shm)
 def test_dataclasses_of_every_style(comm):
-    T = TypeVar("T")
+    T, cached = TypeVar("T"), cached_property  # A class body's globals are not pickled.
 
     @tw.register
     @dataclasses.dataclass
@@ -74,16 +74,16 @@ def test_dataclasses_of_every_style(comm):
             self.scaled *= factor
             self.derived = factor + 1
 
-        @functools.cached_property
-        def cached(self):
+        @cached
+        def numbers(self):
             return range(3)
 
     sent = Converted[int](2.0, 10)
     sent.later.append(1)
-    assert sent.cached
+    assert sent.numbers
     got = swapped(comm, sent)
     assert (got.scaled, got.later, got.constant, got.derived) == (20, [1], 3, 11)
-    assert "cached" not in vars(got)
+    assert "numbers" not in vars(got)
     sent.lock = range(1)
     with pytest.raises(TypeError, match=r"value\['__dict__'\]\['lock'\]: its type is range"):
         comm.send(sent, 0)
@@ -176,8 +176,8 @@ def test_definitions_that_differ_are_named_and_lose_nothing(comm):
     assert comm.recv(0) == "next"
 
 
-@ranks(2, **shm)
 @pytest.mark.parametrize("refusal", [TypeError, ValueError, StopIteration, MemoryError])
+@ranks(2, **shm)
 def test_a_message_outlasts_an_unflatten_that_raises(comm, refusal):
     Fussy.enrol(refusal("no"))
     if comm.rank == 0:

@@ -40,10 +40,10 @@ def test_it_is_numpys_take_for_any_strides(comm):
     for_examples(300, cases(), check)
 
 
-@ranks(2)
 @pytest.mark.parametrize(
     ("shape", "axis"), [((3000, 1021), 0), ((2, 3, 500, 777), 2), ((9, 70_000), 1)]
 )
+@ranks(2)
 def test_scattered_blocks_move_into_other_scattered_blocks(comm, shape, axis):
     caches = [noise(shape, np.dtype("u2"), rank) for rank in range(2)]
     ids = [np.random.default_rng(rank).permutation(shape[axis])[::2] for rank in range(2)]
