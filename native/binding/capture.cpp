@@ -2,7 +2,6 @@
 
 #include "binding/arrays.hpp"
 #include "binding/decode.hpp"
-#include "binding/hooks.hpp"
 #include "binding/scalars.hpp"
 #include "data/storage.hpp"
 

@@ -1,7 +1,6 @@
 #include "binding/decode.hpp"
 
 #include "binding/arrays.hpp"
-#include "binding/hooks.hpp"
 
 namespace tw {
 namespace {
@@ -55,7 +54,7 @@ class Decoder {
       case NodeType::kSet: return checked(PySet_New(items(node).ptr()));
       case NodeType::kFrozenSet: return checked(PyFrozenSet_New(items(node).ptr()));
       case NodeType::kDict: return dict(node);
-      case NodeType::kObject: return object(node);
+      case NodeType::kObject: return unflatten(str(node.text), value(), refused_);
       default: return scalar(node);
     }
   }
@@ -74,15 +73,6 @@ class Decoder {
       if (PyDict_SetItem(dict.ptr(), key.ptr(), value().ptr()) != 0) throw nb::python_error();
     }
     return dict;
-  }
-
-  nb::object object(const Node& node) {
-    const nb::object name = str(node.text);
-    const nb::object parts = value();
-    const std::array arguments{name.ptr(), parts.ptr(),
-                               refused_ == IfRefused::kRaise ? Py_True : Py_False};
-    return checked(
-        PyObject_Vectorcall(hooks.unflatten.ptr(), arguments.data(), arguments.size(), nullptr));
   }
 
   Reader reader_;
@@ -123,7 +113,5 @@ nb::object decode_key(ByteView description) {
   const auto no_leaf = [](const Node&) -> nb::object { return nb::none(); };
   return Decoder(description, IfRefused::kLeaveUnregistered, no_leaf).value();
 }
-
-bool is_refusal(const nb::python_error& error) { return error.matches(hooks.unbuilt_error); }
 
 }  // namespace tw

@@ -1,13 +1,10 @@
 #pragma once
 
-#include "binding/python.hpp"
+#include "binding/objects.hpp"
 #include "data/fit.hpp"
 #include "protocol/message.hpp"
 
 namespace tw {
-
-// What becomes of an object whose class refuses it.
-enum class IfRefused : bool { kRaise, kLeaveUnregistered };
 
 // The Python value of a stored message. Large arrays share the message's memory; if this fails,
 // the message is still whole.
@@ -21,8 +18,5 @@ nb::object decode_filled(ByteView description, const Arrangement* arrangement, n
 
 // The dict key, or the tuple of them, that a description starts with.
 nb::object decode_key(ByteView description);
-
-// Whether a registered class has refused its part of a value.
-bool is_refusal(const nb::python_error& error);
 
 }  // namespace tw

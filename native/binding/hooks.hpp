@@ -26,6 +26,9 @@ struct Hooks : HookTable {
   nb::handle torch_api = take("torch_api");
   nb::handle extent_of = take("extent_of");
 
+  nb::handle by_class = take("by_class");
+  nb::handle by_name = take("by_name");
+  nb::handle leaves_unbuilt = take("leaves_unbuilt");
   nb::handle flatten = take("flatten");
   nb::handle unflatten = take("unflatten");
   nb::handle mapping_type = take("Mapping");

@@ -63,11 +63,6 @@ ByteView bytes_in(PyObject* object, nb::object& owner) {
   return {PyBytes_AS_STRING(owner.ptr()), static_cast<size_t>(PyBytes_GET_SIZE(owner.ptr()))};
 }
 
-nb::object flatten_slowly(PyObject* object) {
-  nb::object parts = checked(PyObject_CallOneArg(hooks.flatten.ptr(), object));
-  return parts.is_none() ? nb::object() : parts;
-}
-
 void put_name(Bytes& out, nb::handle flattened) {
   nb::object owner;
   put(out, NodeType::kObject);

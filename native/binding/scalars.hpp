@@ -17,16 +17,7 @@ bool put_number(Bytes& out, PyObject* object);
 // lives.
 ByteView bytes_in(PyObject* object, nb::object& owner);
 
-// The name and value of a registered object, as a tuple. Null for anything else.
-nb::object flatten_slowly(PyObject* object);
-inline nb::object flatten(PyObject* object) {
-  const PyTypeObject* type = Py_TYPE(object);
-  const bool is_usual = type == &PyUnicode_Type || type == &PyDict_Type || type == &PyLong_Type ||
-                        type == &PyFloat_Type || type == &PyList_Type || type == &PyTuple_Type ||
-                        type == &PyBytes_Type || type == &PyBool_Type || object == Py_None;
-  return is_usual ? nb::object() : flatten_slowly(object);
-}
-// Writes the object's own node, which its value's must follow.
+// Writes the node of what `flatten` returned, which its value's must follow.
 void put_name(Bytes& out, nb::handle flattened);
 
 }  // namespace tw

@@ -3,6 +3,7 @@ without an underscore are public, through `tensorwire`."""
 
 import enum
 from collections.abc import Callable, Container, Generator, Iterable, Sequence
+from contextvars import ContextVar
 from types import ModuleType
 from typing import (
     Any,
@@ -30,6 +31,7 @@ from tensorwire._values.extents import Extent
 from tensorwire._values.gpus import Mirror
 from tensorwire._values.libraries.torch import TorchApi
 from tensorwire._values.library import Exported
+from tensorwire._values.registry import Registration
 from tensorwire._values.registry import UnbuiltError as _UnbuiltError
 
 _T = TypeVar("_T")
@@ -55,6 +57,12 @@ class _Hooks(Protocol):
     def extent_of(
         self, address: int, shape: _Shape, strides: _Shape, itemsize: int, /
     ) -> Extent: ...
+    @property
+    def by_class(self) -> dict[int, Registration]: ...
+    @property
+    def by_name(self) -> dict[str, Registration]: ...
+    @property
+    def leaves_unbuilt(self) -> ContextVar[bool]: ...
     def flatten(self, value: object, /) -> tuple[str, object] | None: ...
     def unflatten(self, name: str, value: object, must_build: bool, /) -> object: ...
     @property

@@ -11,7 +11,14 @@ from tensorwire._values.arrays import build, dtype_of, export
 from tensorwire._values.dtypes import numpy_dtype
 from tensorwire._values.extents import Extent
 from tensorwire._values.libraries.torch import torch_api
-from tensorwire._values.registry import UnbuiltError, flatten, unflatten
+from tensorwire._values.registry import (
+    UnbuiltError,
+    by_class,
+    by_name,
+    flatten,
+    leaves_unbuilt,
+    unflatten,
+)
 
 if TYPE_CHECKING:
     from tensorwire._core import _AwaitingHooks, _GiftHooks, _StagingHooks
@@ -22,6 +29,8 @@ __all__ = [
     "Mapping",
     "UnbuiltError",
     "build",
+    "by_class",
+    "by_name",
     "dtype_of",
     "error_of",
     "explain_unbuilt",
@@ -29,6 +38,7 @@ __all__ = [
     "extent_of",
     "flatten",
     "forked",
+    "leaves_unbuilt",
     "load_awaiting",
     "load_gifts",
     "load_staging",

@@ -60,16 +60,19 @@ class UnbuiltError(errors.MismatchError):
 
 
 class Registration(NamedTuple):
+    """The native module reads the first three by position."""
+
     cls: type
     name: str
+    plain_fields: tuple[str, ...] | None
     flatten: Callable[[Any], object]
     unflatten: Callable[[Any], object]
     given: tuple[Any, Any]  # The two as they were passed.
     module: str | None  # Whose top level registered it.
 
 
-_by_name: dict[str, Registration] = {}
-_by_class: dict[int, Registration] = {}  # By identity, since not every class can be hashed.
+by_name: dict[str, Registration] = {}
+by_class: dict[int, Registration] = {}  # By identity, since not every class can be hashed.
 leaves_unbuilt = ContextVar("tensorwire.as_unregistered", default=False)
 
 
@@ -103,10 +106,11 @@ def register(
 
 def enter(cls: type, given: tuple[Any, Any], name: str | None, module: str | None) -> type:
     _check_class(cls)
-    flatten, unflatten = given
-    if flatten is None and unflatten is None:
-        flatten, unflatten = standard_classes.converters(cls)
-    elif not callable(flatten) or not callable(unflatten):
+    if given == (None, None):
+        converters = standard_classes.converters(cls)
+    elif all(map(callable, given)):
+        converters = standard_classes.Converters(None, *given)
+    else:
         raise TypeError(f"{cls.__qualname__} needs both flatten and unflatten, as functions")
     if name is None:
         name = cls.__qualname__
@@ -114,13 +118,13 @@ def enter(cls: type, given: tuple[Any, Any], name: str | None, module: str | Non
         raise TypeError(f"a name must be a str, not {type(name).__name__}")
     if not name:
         raise ValueError("a name must not be empty")
-    registration = Registration(cls, name, flatten, unflatten, given, module)
-    if (holder := _by_name.setdefault(name, registration).cls) is not cls:
+    registration = Registration(cls, name, *converters, given, module)
+    if (holder := by_name.setdefault(name, registration).cls) is not cls:
         raise ValueError(
             f"the name {name!r} is taken by another class, {holder.__module__}."
             f"{holder.__qualname__}: pass a different name= to tw.register"
         )
-    _by_name[name] = _by_class[id(cls)] = registration
+    by_name[name] = by_class[id(cls)] = registration
     return cls
 
 
@@ -134,7 +138,7 @@ def _check_class(cls: object) -> None:
 
 def registrations() -> list[Registration]:
     """Entering these in order gives the same registry."""
-    return sorted([*_by_name.values()], key=lambda one: _by_class.get(id(one.cls)) is one)
+    return sorted([*by_name.values()], key=lambda one: by_class.get(id(one.cls)) is one)
 
 
 @contextlib.contextmanager
@@ -153,12 +157,12 @@ def as_unregistered() -> Iterator[None]:
 def has_parts(value: object) -> bool:
     """Whether it is an object that a walk over a tree enters. An enum's member is a leaf."""
     kind = type(value)
-    return kind is Unregistered or (id(kind) in _by_class and not isinstance(value, enum.Enum))
+    return kind is Unregistered or (id(kind) in by_class and not isinstance(value, enum.Enum))
 
 
 def flatten(value: Any) -> tuple[str, Any] | None:
     """Its name and what it travels as, or None if its class is not registered."""
-    registration = _by_class.get(id(type(value)))
+    registration = by_class.get(id(type(value)))
     if registration is None:
         return (value.name, value.value) if type(value) is Unregistered else None
     try:
@@ -169,7 +173,7 @@ def flatten(value: Any) -> tuple[str, Any] | None:
 
 
 def unflatten(name: str, value: object, must_build: bool = True) -> object:
-    registration = _by_name.get(name)
+    registration = by_name.get(name)
     if registration is None or leaves_unbuilt.get():
         return Unregistered(name, value)
     try:

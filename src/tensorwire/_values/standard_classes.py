@@ -6,11 +6,15 @@ import functools
 import inspect
 import operator
 from collections.abc import Callable, Collection
-from typing import Any
-
-Converters = tuple[Callable[[Any], Any], Callable[[Any], Any]]
+from typing import Any, NamedTuple
 
 _OTHER_ATTRIBUTES = "__dict__"  # The key for a dataclass's attributes that are no fields.
+
+
+class Converters(NamedTuple):
+    plain_fields: tuple[str, ...] | None  # If the native module can get and set them by itself.
+    flatten: Callable[[Any], Any]
+    unflatten: Callable[[Any], Any]
 
 
 class DefinitionsDifferError(ValueError):
@@ -19,9 +23,9 @@ class DefinitionsDifferError(ValueError):
 
 def converters(cls: type) -> Converters:
     if issubclass(cls, enum.Flag):
-        return _flatten_flags, functools.partial(_unflatten_flags, cls)
+        return Converters(None, _flatten_flags, functools.partial(_unflatten_flags, cls))
     if issubclass(cls, enum.Enum):
-        return operator.attrgetter("_name_"), functools.partial(_member, cls)
+        return Converters(None, operator.attrgetter("_name_"), functools.partial(_member, cls))
     if dataclasses.is_dataclass(cls):
         form: _Dataclass | _NamedTuple = _Dataclass(cls)
     elif issubclass(cls, tuple) and hasattr(cls, "_fields"):
@@ -31,7 +35,7 @@ def converters(cls: type) -> Converters:
             f"{cls.__qualname__} is no dataclass, named tuple or enum: pass flatten and unflatten "
             "too, or put @tw.register above @dataclass"
         )
-    return form.flatten, form.unflatten
+    return Converters(form.names if form.is_plain else None, form.flatten, form.unflatten)
 
 
 def _member(cls: type[enum.Enum], name: object) -> Any:
@@ -64,18 +68,18 @@ def _check_fields(sent: object, ours: Collection[str]) -> None:
 
 
 class _NamedTuple:
+    is_plain = True
+
     def __init__(self, cls: Any) -> None:
-        self._cls, self._names = cls, cls._fields
+        self._cls, self.names = cls, tuple(cls._fields)
 
     def flatten(self, record: tuple[Any, ...]) -> dict[str, Any]:
-        return dict(zip(self._names, record))  # noqa: B905 (the keyword doubles the cost)
+        return dict(zip(self.names, record, strict=True))
 
     def unflatten(self, fields: Any) -> object:
+        _check_fields(fields, self.names)
         # Not its own __new__, which may take other arguments or convert them again.
-        if type(fields) is dict and tuple(fields) == self._names:
-            return tuple.__new__(self._cls, fields.values())
-        _check_fields(fields, self._names)
-        return tuple.__new__(self._cls, [fields[name] for name in self._names])
+        return tuple.__new__(self._cls, [fields[name] for name in self.names])
 
 
 class _Dataclass:
@@ -84,50 +88,35 @@ class _Dataclass:
     def __init__(self, cls: Any) -> None:
         self._cls = cls
         self._fields = dataclasses.fields(cls)
-        self._names = tuple(field.name for field in self._fields)
-        # One that is also a dict, say, has contents that only its constructor can set.
-        self._is_constructed = cls.__new__ is not object.__new__
-        defaults = (inspect.getattr_static(cls, name, None) for name in self._names)
-        self._has_dict = cls.__dictoffset__ != 0
-        self._is_just_its_dict = (
-            self._has_dict
-            and not self._is_constructed
-            and not any(map(inspect.isdatadescriptor, defaults))
+        self.names = tuple(field.name for field in self._fields)
+        in_class = (inspect.getattr_static(cls, name, None) for name in self.names)
+        has_setters = any(
+            inspect.isdatadescriptor(one) and not inspect.ismemberdescriptor(one)
+            for one in in_class
         )
+        # One that is also a dict, say, has contents that only its constructor can set.
+        self._is_ordinary = cls.__new__ is object.__new__
+        self.is_plain = self._is_ordinary and not has_setters
 
     def flatten(self, record: Any) -> dict[str, Any]:
-        if self._is_just_its_dict and tuple(attributes := record.__dict__) == self._names:
-            return attributes  # type: ignore[no-any-return]
-        fields = {name: getattr(record, name) for name in self._names}
-        if self._has_dict and (others := self._other_attributes(record)):
-            fields[_OTHER_ATTRIBUTES] = others
-        return fields
-
-    def _other_attributes(self, record: object) -> dict[str, Any]:
-        return {
+        fields = {name: getattr(record, name) for name in self.names}
+        others = {
             name: value
-            for name, value in vars(record).items()
-            if name not in self._names
+            for name, value in getattr(record, "__dict__", {}).items()
+            if name not in fields
             and not name.endswith("__")
             and not isinstance(getattr(self._cls, name, None), functools.cached_property)
         }
+        return fields | {_OTHER_ATTRIBUTES: others} if others else fields
 
     def unflatten(self, fields: Any) -> object:
-        others = None
-        if type(fields) is not dict or tuple(fields) != self._names:
-            _check_fields(fields, self._names)
-            others = fields.get(_OTHER_ATTRIBUTES)
-            fields = {name: fields[name] for name in self._names}
-        if self._is_constructed:
-            record = self._cls(**{one.name: fields[one.name] for one in self._fields if one.init})
-        else:
+        _check_fields(fields, self.names)
+        if self._is_ordinary:
             record = object.__new__(self._cls)
-        if self._is_just_its_dict:
-            record.__dict__.update(fields)
         else:
-            assign = object.__setattr__
-            for name, value in fields.items():
-                assign(record, name, value)
-        if others:
-            record.__dict__.update(others)
+            record = self._cls(**{one.name: fields[one.name] for one in self._fields if one.init})
+        for name in self.names:
+            object.__setattr__(record, name, fields[name])
+        if _OTHER_ATTRIBUTES in fields:
+            vars(record).update(fields[_OTHER_ATTRIBUTES])
         return record
