@@ -58,6 +58,12 @@ class Gpu(Protocol):
     def own_stream(self) -> Any:
         """Make current a stream that waits for no other, and return it."""
 
+    def gather(self, dense: Any, array: Any, axis: int, indices: Any) -> None:
+        """Copy slices of `array` to `dense`, on that stream. The indices are on this GPU."""
+
+    def scatter(self, array: Any, axis: int, indices: Any, dense: Any) -> None:
+        """The other way. No index is repeated."""
+
     def download(self, dense: Any, offset: int, piece: Bytes, stream: Any) -> None: ...
     def upload(self, dense: Any, offset: int, piece: Bytes, stream: Any) -> None: ...
 
@@ -68,6 +74,7 @@ class Mirror(NamedTuple):
     gpu: Gpu
     array: Any
     memory: Bytes
+    picks: Picks | None = None  # If it stands in for only these slices.
 
 
 class GpuLibrary(Library):
@@ -106,18 +113,22 @@ class GpuLibrary(Library):
         return True
 
     def export(self, array: Any, for_writing: bool) -> Exported:
+        return self._mirrored(array, None, for_writing)
+
+    def export_slices(self, array: Any, picks: Picks, for_writing: bool) -> Exported:
+        return self._mirrored(array, picks, for_writing)
+
+    def _mirrored(self, array: Any, picks: Picks | None, for_writing: bool) -> Exported:
         gpu = self.gpu_of(array)
         if for_writing and gpu.is_expanded(array):
             raise ValueError(
                 "the array is broadcast or expanded, so its elements overlap in memory"
             )
-        shape, itemsize, dtype = tuple(array.shape), array.dtype.itemsize, gpu.dtype_name(array)
+        shape = tuple(array.shape if picks is None else picks.shape.tolist())
+        itemsize, dtype = array.dtype.itemsize, gpu.dtype_name(array)
         memory = _core.recycled_array(math.prod(shape) * itemsize)
         carrier = np.ndarray(shape, f"V{itemsize}", memory)
-        return Exported(carrier, self.number, dtype, None, Mirror(gpu, array, memory))
-
-    def export_slices(self, array: Any, picks: Picks, for_writing: bool) -> Exported:
-        raise TypeError("tw.take needs an array in host memory")
+        return Exported(carrier, self.number, dtype, None, Mirror(gpu, array, memory, picks))
 
     def empty_like(self, array: Any, shape: tuple[int, ...], stream: object) -> Any:
         gpu = self.gpu_of(array)

@@ -97,6 +97,16 @@ class ndarray:
     def data(self):
         return types.SimpleNamespace(ptr=gpu.device_address(self._elements.ctypes.data))
 
+    def get(self):
+        _current().synchronize()
+        return self._elements.copy()
+
+    def __setitem__(self, slices, value):
+        *whole, indices = slices
+        assert {one._block.device for one in (self, indices, value)} == {gpu.current.device}
+        target, places, source = self._elements, indices._elements, value._elements
+        _current().put(lambda: target.__setitem__((*whole, places), source))
+
 
 def empty(shape, dtype=float):
     block = gpu.Block(math.prod(shape) * np.dtype(dtype).itemsize, _current())
@@ -107,6 +117,12 @@ def copyto(dst, src):
     assert dst._block.device == src._block.device == gpu.current.device
     ends = dst._elements, src._elements
     _current().put(lambda: np.copyto(*ends))
+
+
+def take(a, indices, axis=None, out=None):
+    assert {one._block.device for one in (a, indices, out)} == {gpu.current.device}
+    arguments = a._elements, indices._elements, axis, out._elements
+    _current().put(lambda: np.take(*arguments))
 
 
 def ascontiguousarray(a):
@@ -147,7 +163,7 @@ def modules(major):
     cuda = named(Device, Event, Stream, alloc_pinned_memory, get_current_stream)
     runtime = named(CUDARuntimeError, eventQuery, getDevice, getDeviceCount, memcpyAsync)
     return {
-        "cupy": named(ndarray, empty, copyto, ascontiguousarray),
+        "cupy": named(ndarray, empty, copyto, take, ascontiguousarray),
         "cupy.cuda": cuda | (named(ExternalStream) if major < 14 else {}),
         "cupy.cuda.runtime": runtime | CONSTANTS,
         "cupy.cuda.nccl": nccl.members(major),

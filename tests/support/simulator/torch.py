@@ -10,6 +10,7 @@ import torch
 from support.simulator import gpu
 
 _real_empty, _real_copy = torch.empty, torch.Tensor.copy_
+_real_index_select = torch.index_select
 _inner = torch._C.TensorBase  # Its methods see the host memory behind a tensor.
 _CUDA = 1  # Among torch's types of device.
 _FIRST_ID = 1001  # A stream's id is not its handle.
@@ -116,6 +117,10 @@ class CudaTensor(torch.Tensor):
         assert memory_format == torch.contiguous_format
         return _copy(_empty(self.shape, dtype=self.dtype, device=self.device), self)
 
+    def index_copy_(self, dim, index, source):
+        _enqueue(_inner.index_copy_, self, dim, index, source)
+        return self
+
     def cpu(self):
         current_stream(self.device.index).inner.synchronize()
         return _host(self).clone()
@@ -165,6 +170,22 @@ def _copy(target, source, non_blocking=False):
     return target
 
 
+def _index_select(input, dim, index, **options):
+    if not input.is_cuda:
+        return _real_index_select(input, dim, index, **options)
+    out = options["out"]
+    assert out.shape == (*input.shape[:dim], *index.shape, *input.shape[dim + 1 :])
+    _enqueue(lambda out, *given: _real_index_select(*given, out=out), out, input, dim, index)
+    return out
+
+
+def _enqueue(kernel, *arguments):
+    """On the current stream. Its tensors must be on the current device."""
+    assert {one.device.index for one in arguments if torch.is_tensor(one)} == {gpu.current.device}
+    hosts = [_host(one) if torch.is_tensor(one) else one for one in arguments]
+    current_stream().inner.put(lambda: torch.inference_mode()(kernel)(*hosts))
+
+
 def _fitting(real, stand_in):
     signature = inspect.signature(real)
 
@@ -192,6 +213,7 @@ def install():
     for name, stand_in in (stand_ins | {one.__name__: one for one in named}).items():
         setattr(cuda, name, _fitting(getattr(cuda, name), stand_in))
     cuda.Stream, torch.empty, torch.Tensor.copy_ = Stream, _empty, _copy
+    torch.index_select = _index_select
 
 
 class Arrays:

@@ -1,6 +1,7 @@
 """Staging, with every rank on the same real GPU."""
 
 import copy
+import dataclasses
 import os
 import signal
 
@@ -124,6 +125,40 @@ def test_collectives(comm):
     assert holds(comm.ibroadcast_into(late(terms[rank]), 1).wait(), terms[1])
     assert holds(comm.reduce_scatter(late(terms[rank])), total.tensor_split(2)[rank])
     assert holds(comm.all_gather(late(terms[rank]))[1 - rank], terms[1 - rank])
+
+
+@on_gpus(2)
+def test_blocks_of_a_paged_cache(comm):
+    Blocks = tw.register(dataclasses.make_dataclass("Blocks", ["request", "blocks"]))
+    stream = torch.cuda.Stream()
+    caches = [numbers(2 * 600 * 8192, seed).view(2, 600, 8192) for seed in range(2)]
+    ids = [torch.randperm(600, generator=torch.Generator().manual_seed(n))[:400] for n in range(2)]
+    expected = caches[1].index_copy(1, ids[1], caches[0].index_select(1, ids[0]))
+    for dtype in torch.float32, torch.bfloat16, torch.float8_e4m3fn, torch.complex128:
+        indices = ids[comm.rank].cuda()
+        cache = late(caches[comm.rank].to(dtype), stream)
+        mine = Blocks("r" * 1000 * (1 - comm.rank), tw.take(cache, indices, 1))
+        if comm.rank == 0:
+            comm.send(mine, 1, stream=stream)
+        else:
+            assert comm.recv_into(mine, 0, stream=stream).value.request == "r" * 1000
+            assert torch.equal(cache.cpu().view(torch.uint8), expected.to(dtype).view(torch.uint8))
+    table = late(torch.ones(8, 4))
+    comm.all_reduce(tw.take(table.T, [3, 1]))
+    assert holds(table, torch.tensor([1.0, 2, 1, 2]).expand(8, 4))
+
+
+@on_gpus(1)
+def test_slices_of_cupy_arrays(comm):
+    import cupy
+
+    values = numbers(6000).numpy().reshape(3, 20, 100)
+    source, out = cupy.asarray(values), cupy.zeros((3, 20, 200), "float32")
+    request = comm.isend(tw.take(source, cupy.asarray([7, 0, 7]), 1), 0)
+    comm.recv_into(tw.take(out[..., ::2], [19, 2, 3], 1), 0)
+    expected = np.zeros(out.shape, "float32")
+    expected[:, [19, 2, 3], ::2] = values[:, [7, 0, 7]]
+    assert request.wait() is None and np.array_equal(out.get(), expected)
 
 
 @on_gpus(2, joins=False)

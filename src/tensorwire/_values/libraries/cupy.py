@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import math
 import sys
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
@@ -11,7 +12,7 @@ import numpy as np
 
 from tensorwire._values import dtypes, streams
 from tensorwire._values.gpus import Gpu, GpuLibrary, IsDone
-from tensorwire._values.library import Array, Bytes, is_instance
+from tensorwire._values.library import Array, Bytes, Exported, Picks, is_instance
 
 _NOT_READY = 600  # cudaErrorNotReady
 
@@ -103,6 +104,12 @@ class CupyGpu(Gpu):
         self._own_stream.use()
         return self._own_stream
 
+    def gather(self, dense: Any, array: Any, axis: int, indices: Any) -> None:
+        self._cupy.take(array, indices, axis, dense)
+
+    def scatter(self, array: Any, axis: int, indices: Any, dense: Any) -> None:
+        array[(slice(None),) * axis + (indices,)] = dense
+
     def download(self, dense: Any, offset: int, piece: Bytes, stream: Any) -> None:
         runtime, source = self._cuda.runtime, self.address(dense) + offset
         kind = runtime.memcpyDeviceToHost
@@ -128,6 +135,15 @@ class Cupy(GpuLibrary):
 
     def owns(self, value: object) -> bool:
         return is_instance(value, "cupy", "ndarray")
+
+    def export_slices(self, array: Any, picks: Picks, for_writing: bool) -> Exported:
+        slices = picks.indices.size * math.prod(array.shape[picks.axis + 1 :])
+        if max(slices, array.shape[picks.axis]) >= 2**31:
+            raise ValueError(
+                "CuPy's indexing counts in 32 bits, so the axis of a tw.take, and its elements "
+                "from that axis on, must number less than 2**31: take fewer slices at a time"
+            )
+        return super().export_slices(array, picks, for_writing)
 
     def to_numpy(self, array: Any) -> Array:
         return np.asarray(array.get())

@@ -13,9 +13,10 @@ from tensorwire._base.importing import installed
 from tensorwire._values import streams
 from tensorwire._values.gpus import Gpu, GpuLibrary, IsDone
 from tensorwire._values.libraries import torch_layout
-from tensorwire._values.library import Array, Bytes, Exported, Library, is_instance
+from tensorwire._values.library import Array, Bytes, Exported, Library, Picks, is_instance
 
 _QUANTIZED = ("qint", "quint")  # A tensor of such a dtype that lacks its scale crashes torch.
+_INTEGERS = {1: "uint8", 2: "int16", 4: "int32", 8: "int64"}  # By size.
 
 
 class Torch(Library):
@@ -136,6 +137,16 @@ class TorchGpu(Gpu):
         self._torch.cuda.set_stream(self._own_stream)
         return self._own_stream
 
+    def gather(self, dense: Any, array: Any, axis: int, indices: Any) -> None:
+        with self._torch.inference_mode():
+            if not array.is_conj() and not array.is_neg():
+                dense, array = _as_integers(dense), _as_integers(array)
+            self._torch.index_select(array, axis, indices, out=dense)
+
+    def scatter(self, array: Any, axis: int, indices: Any, dense: Any) -> None:
+        with self._torch.inference_mode():
+            _as_integers(array).index_copy_(axis, indices, _as_integers(dense))
+
     def download(self, dense: Any, offset: int, piece: Bytes, stream: Any) -> None:
         part = self._bytes(dense, offset, piece.size)
         self._torch.from_numpy(piece).copy_(part, non_blocking=True)
@@ -159,9 +170,9 @@ class TorchCuda(GpuLibrary, Torch):
     def owns(self, value: Any) -> bool:
         return is_instance(value, "torch", "Tensor") and value.is_cuda
 
-    def export(self, tensor: Any, for_writing: bool) -> Exported:
-        tensor = self.checked(tensor, for_writing)
-        return super().export(tensor, for_writing)._replace(versioned=tensor)
+    def _mirrored(self, array: Any, picks: Picks | None, for_writing: bool) -> Exported:
+        tensor = self.checked(array, for_writing)
+        return super()._mirrored(tensor, picks, for_writing)._replace(versioned=tensor)
 
     def to_numpy(self, tensor: Any) -> Array:
         return self.numbered(Torch.number).to_numpy(tensor.detach().cpu())
@@ -211,6 +222,12 @@ def _dtype_name(dtype: object) -> str:
 def _torch_dtype(name: str) -> Any:
     # Not getattr: torch imports some of its submodules on access, and a peer chose this name.
     return vars(sys.modules["torch"]).get(name)
+
+
+def _as_integers(tensor: Any) -> Any:
+    """The same bits. Torch's indexing kernels lack some dtypes, such as float8."""
+    name = _INTEGERS.get(tensor.element_size())
+    return tensor if name is None else tensor.view(_torch_dtype(name))
 
 
 def _has_dtype(name: str) -> bool:

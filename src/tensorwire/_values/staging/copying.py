@@ -6,6 +6,7 @@ So no piece ever waits for a peer or for the user's stream, and the pool cannot 
 A `MemoryError` may end a generator here at any point. A new one then goes on where that one was.
 """
 
+import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,8 +16,9 @@ from typing import Any
 import numpy as np
 
 from tensorwire._base import locks, settings
+from tensorwire._values.extents import Extent
 from tensorwire._values.gpus import Gpu, IsDone, Mirror
-from tensorwire._values.library import Bytes
+from tensorwire._values.library import Bytes, Picks
 from tensorwire._values.staging.worker import Job, Wait
 from tensorwire._values.streams import is_capturing, stream_handle
 
@@ -47,10 +49,28 @@ class Leaf:
     offset: int  # In its message's payload.
     downloaded: int = 0  # The bytes whose copies have begun.
     uploaded: int = 0
+    taken: "_Taken | None" = None  # If `dense` is only some slices of `array`.
 
     def spans(self, first: int) -> Iterator[slice]:
         size, nbytes = _piece_bytes[self.gpu], self.mirror.size
         return (slice(start, min(start + size, nbytes)) for start in range(first, nbytes, size))
+
+    def exact_extents(self) -> list[Extent]:
+        """One for each slice that is taken, or else one for the array."""
+        whole = self.gpu.extent(self.array)
+        if self.taken is None:
+            return [whole]
+        axis, indices, _ = self.taken.picks
+        shape = (*whole.shape[:axis], 1, *whole.shape[axis + 1 :])
+        addresses = (whole.address + index * whole.strides[axis] for index in indices.tolist())
+        return [Extent.of(address, shape, whole.strides, whole.itemsize) for address in addresses]
+
+
+@dataclass
+class _Taken:
+    picks: Picks
+    indices: Leaf  # Their way to the GPU.
+    is_gathered: bool = False
 
 
 @dataclass
@@ -83,7 +103,16 @@ class Copier:
 
     def leaf(self, mirror: Mirror, offset: int) -> Leaf:
         gpu, array = mirror.gpu, mirror.gpu.alias(mirror.array)
-        return Leaf(gpu, array, gpu.dense(array, self.stream_on(gpu)), mirror.memory, offset)
+        stream, picks = self.stream_on(gpu), mirror.picks
+        if picks is None:
+            return Leaf(gpu, array, gpu.dense(array, stream), mirror.memory, offset)
+        # Only allocated here: a copy of the indices from unpinned memory could wait for the stream.
+        count, whole = picks.indices.size, tuple(array.shape)
+        shape = (*whole[: picks.axis], count, *whole[picks.axis + 1 :])
+        dense = gpu.empty(shape, gpu.dtype_name(array), stream)
+        indices = gpu.empty((count,), "int64", stream)
+        taken = _Taken(picks, Leaf(gpu, indices, indices, picks.indices.view(np.uint8), 0))
+        return Leaf(gpu, array, dense, mirror.memory, offset, taken=taken)
 
     def mark_earlier_work(self) -> None:
         """The last thing that the calling thread does. The staging thread does the rest."""
@@ -92,7 +121,7 @@ class Copier:
     def refresh(self, leaves: Sequence[Leaf]) -> Job:
         """Make the contiguous copies again, since an upload may have followed the caller's."""
         for leaf in leaves:
-            if leaf.dense is not leaf.array:
+            if leaf.dense is not leaf.array and leaf.taken is None:
                 self._begin_copy(leaf.gpu, None)
                 leaf.gpu.assign(leaf.dense, leaf.array, leaf.gpu.own_stream())
         yield from self.drain()
@@ -101,6 +130,7 @@ class Copier:
         self, leaves: Sequence[Leaf], on_ready: Callable[[int], object], is_off: Callable[[], bool]
     ) -> Job:
         """`on_ready` is told how much of the payload has reached the mirrors."""
+        yield from self._gather(leaves, is_off)
         for leaf in leaves:
             yield from self.after_earlier_work(is_off)
             for span in leaf.spans(leaf.downloaded):
@@ -122,6 +152,7 @@ class Copier:
         is_off: Callable[[], bool],
     ) -> Job:
         """`arrived` tells how much of the payload is in the mirrors, and whether that is all."""
+        yield from self._gather(leaves, is_off)  # A short message leaves the rest as it was.
         for leaf in leaves:
             for span in leaf.spans(leaf.uploaded):
                 nbytes = yield from self._until_arrived(leaf.offset + span.stop, arrived, is_off)
@@ -137,9 +168,32 @@ class Copier:
                 copy.is_done = leaf.gpu.mark(stream)
                 yield Wait.TURN
             if leaf.dense is not leaf.array and not is_off():
-                self._begin_copy(leaf.gpu, None)
-                leaf.gpu.assign(leaf.array, leaf.dense, leaf.gpu.own_stream())
+                self._write_back(leaf)
         yield from self.drain()
+
+    def _gather(self, leaves: Sequence[Leaf], is_off: Callable[[], bool]) -> Job:
+        """Fill the contiguous copies of the leaves that are slices, once."""
+        due = [(leaf, leaf.taken) for leaf in leaves if leaf.taken and not leaf.taken.is_gathered]
+        if not due:
+            return
+        indices = [taken.indices for _, taken in due]
+        yield from self.upload(indices, lambda: (sys.maxsize, True), is_off)
+        for leaf, taken in due:
+            if is_off():  # Its indices may then not be there.
+                return
+            self._begin_copy(leaf.gpu, None)
+            leaf.gpu.own_stream()
+            leaf.gpu.gather(leaf.dense, leaf.array, taken.picks.axis, taken.indices.dense)
+            taken.is_gathered = True
+        yield from self.drain()
+
+    def _write_back(self, leaf: Leaf) -> None:
+        self._begin_copy(leaf.gpu, None)
+        stream = leaf.gpu.own_stream()
+        if (taken := leaf.taken) is None:
+            leaf.gpu.assign(leaf.array, leaf.dense, stream)
+        else:
+            leaf.gpu.scatter(leaf.array, taken.picks.axis, taken.indices.dense, leaf.dense)
 
     def drain(self) -> Job:
         while self._under_way:

@@ -19,16 +19,22 @@ def _leaves(copier: Copier, captured: Captured) -> list[Leaf]:
     return [copier.leaf(mirror, offset) for mirror, offset in captured]
 
 
+def _overlap(leaves: list[Leaf]) -> bool:
+    """The engine cannot tell, since their mirrors are apart."""
+    if not Extent.find_overlap([leaf.gpu.extent(leaf.array) for leaf in leaves]):
+        return False
+    return bool(Extent.find_overlap([one for leaf in leaves for one in leaf.exact_extents()]))
+
+
 def begin(
     staged: Staged, sources: Captured, targets: Captured, reads_targets: bool, stream: object
 ) -> None:
     """Copy for an operation that is about to start."""
     copier = Copier(stream)
     read, written = _leaves(copier, sources), _leaves(copier, targets)
-    if read and len(written) > 1:  # Only a collective has both, and its outputs differ.
-        extents = [leaf.gpu.extent(leaf.array) for leaf in written]
-        if Extent.find_overlap(extents):  # The engine cannot tell, since their mirrors are apart.
-            raise ValueError("two outputs of the collective overlap in memory")
+    # Only a collective has both, and its outputs differ.
+    if read and len(written) > 1 and _overlap(written):
+        raise ValueError("two outputs of the collective overlap in memory")
     copier.mark_earlier_work()
     operation = _Operation(staged, copier, read + written if reads_targets else read, written)
     worker.submit(Task(operation.work, copier.wind_down, operation.end), staged)
