@@ -41,6 +41,7 @@ from tensorwire._values.streams import (
 )
 from tensorwire._values.taking import Take
 from tensorwire._values.trees import Path, leaves, map_leaves, path_text, replace_leaves
+from tensorwire._values.type_splitting import join_types, split_types
 from tensorwire.stores._wrappers import as_store
 
 # The methods themselves. A function around one would cost time on every message, and give a
@@ -118,6 +119,7 @@ __all__ = [
     "is_failure",
     "is_replaced",
     "job_id",
+    "join_types",
     "latest",
     "leaves",
     "loss_reasons",
@@ -138,6 +140,7 @@ __all__ = [
     "set_fit",
     "set_version_bumps",
     "split_endpoint",
+    "split_types",
     "start_collective",
     "stop_receiving",
     "stream_handle",

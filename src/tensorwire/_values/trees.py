@@ -19,11 +19,16 @@ def is_tree(value: object) -> bool:
     return isinstance(value, (dict, list, tuple, Mapping)) or registry.has_parts(value)
 
 
+def check_depth(depth: int) -> None:
+    """Before a walk enters a container that has `depth` others around it."""
+    if depth >= _DEEPEST:
+        raise ValueError(f"the tree contains itself, or is nested more than {_DEEPEST} deep")
+
+
 def _walk(visit: _Visit, value: Any, path: Path, depth: int, builds: bool) -> Any:
     if not is_tree(value):
         return visit(path, value)
-    if depth >= _DEEPEST:
-        raise ValueError(f"the tree contains itself, or is nested more than {_DEEPEST} deep")
+    check_depth(depth)
     depth += 1
     if opened := registry.flatten(value):
         if not registry.has_parts(value):  # An enum whose members are tuples.

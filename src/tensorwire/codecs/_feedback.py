@@ -6,7 +6,7 @@ import numpy as np
 
 from tensorwire.codecs import _messages
 from tensorwire.codecs._base import Codec
-from tensorwire.codecs._messages import Remainders, checked, encode, encode_after
+from tensorwire.codecs._messages import Remainders, checked, encode, encode_after, gathered
 from tensorwire.lowlevel import Array, is_array
 
 
@@ -34,6 +34,7 @@ class ErrorFeedback:
 
         Values that do not fit the rows get no feedback, and are left to the receiver to refuse.
         """
+        values = gathered(values)
         if not is_array(values) or (shape := tuple(values.shape))[: rows.ndim] != rows.shape:
             return encode(values, codec), {}
         numbers, row_shape = rows.reshape(-1).tolist(), shape[rows.ndim :]

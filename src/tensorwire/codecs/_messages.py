@@ -1,7 +1,8 @@
 """Applying a codec to the leaves of a value.
 
 A message is the value with None in the place of each encoded leaf, the codec's name, and the
-encoded leaves by their numbers.
+encoded leaves by their numbers. Registered objects travel as what they flatten to, so that no
+`unflatten` sees a None. Their types then follow as one more item, as do those of a payload.
 """
 
 import contextlib
@@ -11,6 +12,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+import tensorwire as tw
 from tensorwire.codecs._base import GREATEST, Codec, narrowed
 from tensorwire.codecs._cast import Cast
 from tensorwire.codecs._quantize import Quantize
@@ -19,14 +21,17 @@ from tensorwire.lowlevel import (
     Array,
     Library,
     Path,
+    Take,
     copy_tree,
     from_numpy,
     is_array,
+    join_types,
     leaves,
     new_lock,
     numpy_dtype,
     path_text,
     replace_leaves,
+    split_types,
     to_numpy,
 )
 
@@ -65,7 +70,9 @@ def encode_after(
 
 def _encode(held_back: Remainders | None, value: object, codec: Codec) -> tuple[Any, Remainders]:
     encoded, remainders = {}, {}
-    for number, (path, leaf) in enumerate(leaves(value)):
+    tree, types = split_types(value)
+    for number, (path, given) in enumerate(leaves(tree)):
+        leaf = gathered(given)
         array = _compressible(path, leaf)
         if array is None or (array.itemsize == 2 and isinstance(codec, Cast)):
             continue
@@ -75,30 +82,54 @@ def _encode(held_back: Remainders | None, value: object, codec: Codec) -> tuple[
             payload, remainders[path] = _feed_back(codec, working, earlier, array.dtype)
         else:
             payload = _encode_leaf(codec, working)
+        payload, its_types = (payload, {}) if type(codec) in _SETTINGS else split_types(payload)
         _count(codec, array.nbytes, payload)
-        encoded[number] = Library.of(leaf).number, array.dtype.name, array.shape, payload
-    return (replace_leaves(value, dict.fromkeys(encoded)), codec.name, encoded), remainders
+        entry = Library.of(leaf).number, array.dtype.name, array.shape, payload
+        encoded[number] = (*entry, its_types) if its_types else entry
+    message = replace_leaves(tree, dict.fromkeys(encoded)), codec.name, encoded
+    return (*message, types) if types else message, remainders
 
 
-def decode(message: Any, *codecs: Codec, repeatable: bool = False) -> Any:
+def gathered(leaf: Any) -> Any:
+    """The array that a `tw.take` of floats stands for. Anything else stays as it is."""
+    if type(leaf) is Take and str(getattr(leaf, "dtype", "")).split(".")[-1] in _WORKING_DTYPES:
+        return leaf.gather()
+    return leaf
+
+
+def decode(message: Any, *codecs: Codec, repeatable: bool = False, builds: bool = True) -> Any:
     """The value that was encoded, as nearly as its codec allows.
 
     The built-in codecs are always known. Pass any codec of your own that the sender may have used.
     With `repeatable` the message stays as it was, even if such a codec works in its payload.
+    Unless it `builds` them, registered objects stay `tw.Unregistered`.
     """
-    return contextvars.copy_context().run(_decode, message, codecs, repeatable)
-
-
-def _decode(message: Any, codecs: Iterable[Codec], repeatable: bool) -> Any:
     match message:
         case (rest, str(name), dict(encoded)):
-            codec = _named(name, checked(known=codecs))
+            types: dict[int, list[str]] = {}
+        case (rest, str(name), dict(encoded), dict(types)):
+            pass
         case _:
             raise ValueError("this value was not made by an Encoder")
-    decoded = {}
-    for number, (kind, dtype, shape, payload) in encoded.items():
-        if repeatable and type(codec) not in _SETTINGS:
-            payload = copy_tree(payload)
+    codec = _named(name, checked(known=codecs))
+    tree = replace_leaves(rest, contextvars.copy_context().run(_decode, encoded, codec, repeatable))
+    try:
+        return join_types(tree, types, builds=builds)
+    except tw.MismatchError as error:
+        vars(error)["value"] = join_types(tree, types, builds=False)
+        error.args = (
+            f"{error}. Nothing is lost: the decoded parts are this error's .value, and are what "
+            "the same call returns inside `with tw.as_unregistered():`.",
+        )
+        raise
+
+
+def _decode(encoded: dict[int, Any], codec: Codec, repeatable: bool) -> dict[int, Any]:
+    decoded, name = {}, codec.name
+    for number, (kind, dtype, shape, sent, *types) in encoded.items():
+        payload = copy_tree(sent) if repeatable and type(codec) not in _SETTINGS else sent
+        if types:  # In an empty context, since the codec needs them even under `as_unregistered`.
+            payload = contextvars.Context().run(join_types, payload, types[0])
         array = np.asarray(codec.decode(payload, shape))
         if array.shape != shape:
             raise ValueError(f"{name}.decode returned the shape {array.shape} instead of {shape}")
@@ -106,7 +137,7 @@ def _decode(message: Any, codecs: Iterable[Codec], repeatable: bool) -> Any:
             decoded[number] = from_numpy(
                 narrowed(array, numpy_dtype(dtype)), Library.numbered(kind)
             )
-    return replace_leaves(rest, decoded)
+    return decoded
 
 
 def describe(codec: Codec) -> Description:
@@ -200,7 +231,7 @@ def _encode_leaf(codec: Codec, array: Array) -> Any:
 
 def _count(codec: Codec, nbytes: int, payload: object) -> None:
     sizes = (
-        len(part) if isinstance(part, bytes) else getattr(part, "nbytes", 0)
+        len(part) if isinstance(part, bytes | bytearray) else getattr(part, "nbytes", 0)
         for _, part in leaves(payload)
     )
     with _counting:  # Through vars(), since a subclass may be a frozen dataclass.
