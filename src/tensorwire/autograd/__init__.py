@@ -27,6 +27,7 @@ lowlevel.require("torch", "torch", "tensorwire.autograd")
 import torch  # noqa: E402
 
 from tensorwire.autograd._gradients import FAILED, UNUSED, Incoming, Outgoing  # noqa: E402
+from tensorwire.autograd._tracking import tracked_in  # noqa: E402
 
 __all__ = ["recv", "send"]
 
@@ -56,11 +57,9 @@ def send(
     codecs = checked(codec, known_codecs)
     deadline = Deadline(timeout, comm.timeout)
     values, seconds = groups.values, deadline.seconds
-    tracked = {
-        number: leaf
-        for number, (_, leaf) in enumerate(leaves(value))
-        if isinstance(leaf, torch.Tensor) and leaf.requires_grad and torch.is_grad_enabled()
-    }
+    # The receiver's objects must be built around tensors that are in its graph already.
+    tree, types = lowlevel.split_types(value)
+    tree, tracked = tracked_in(tree)
     message_id = next(groups.message_ids)
     devices = [tensor.device for tensor in tracked.values()]
     incoming = Incoming(groups, dst, tag, message_id, codecs, seconds, devices)
@@ -72,8 +71,8 @@ def send(
     expecting = itertools.starmap(groups.gradients.irecv, [(dst, message_id)] if tracked else [])
 
     def deliver(feedback: ErrorFeedback) -> None:
-        body, remainders = (value, {}) if codec is None else feedback.encode(value, codec)
-        arguments = (message_id, [*tracked], codec is not None, body), dst, tag
+        body, remainders = (tree, {}) if codec is None else feedback.encode(tree, codec)
+        arguments = (message_id, [*tracked], codec is not None, body, types), dst, tag
         # Only a request can tell whether a send that was interrupted has completed.
         started: list[tw.Request[None]] = []
         finishing = map(lowlevel.wait_or_withdraw, started, [seconds])
@@ -131,7 +130,7 @@ def recv(
 def _unpack(groups: Groups, arrival: Arrival, codec: Codec | None, codecs: list[Codec]) -> Any:
     """This can be done again if it raises, unless it has dropped the arrival's message."""
     assert arrival.message is not None
-    message_id, numbers, encoded, value = arrival.message
+    message_id, numbers, encoded, value, types = arrival.message
     source = arrival.status.source
     outgoing = Outgoing(groups, source, arrival.status.tag, message_id, codec) if numbers else None
     attempt = functools.partial(decode, value, *codecs, repeatable=True)
@@ -144,13 +143,21 @@ def _unpack(groups: Groups, arrival: Arrival, codec: Codec | None, codecs: list[
                 begin_step(groups.gradients.isend, (FAILED, reason), source, message_id)
             arrival.message = None
         raise
-    if outgoing is None:
-        return value
-    if torch.is_grad_enabled():
+    if outgoing is not None and torch.is_grad_enabled():
         found = leaves(value)
         tensors = outgoing.record([found[number][1].detach() for number in numbers])
         value = lowlevel.replace_leaves(value, dict(zip(numbers, tensors, strict=True)))
-    outgoing.on_drop += [((UNUSED, None), source, message_id)]
+    try:
+        value = lowlevel.join_types(value, types) if types else value
+    except tw.MismatchError as error:
+        error.status = arrival.status
+        error.args = (
+            f"{error}. The value from rank {source} on tag {arrival.status.tag} is not lost: ask "
+            "for it again inside `with tw.as_unregistered():` to get its parts.",
+        )
+        raise
+    if outgoing is not None:
+        outgoing.on_drop += [((UNUSED, None), source, message_id)]
     return value
 
 

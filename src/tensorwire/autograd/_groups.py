@@ -27,7 +27,7 @@ class Arrival:
 
     def __init__(self, number: int) -> None:
         self.number = number
-        self.message: tuple[int, list[int], bool, Any] | None = None
+        self.message: tuple[int, list[int], bool, Any, Any] | None = None
 
 
 class Groups:
