@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import re
 from collections import deque
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -10,6 +11,7 @@ import tensorwire as tw
 from tensorwire import lowlevel
 from tensorwire.lowlevel import DEFAULT, Deadline, Path, Timeout, path_text
 from tensorwire.params import _protocol as protocol
+from tensorwire.params._objects import built, has_plain, without_building
 
 # The lead ends a wait for other clients, since only it knows whom to name and whether it is too
 # late to withdraw. This is how long its answer may take.
@@ -151,9 +153,13 @@ class Calls:
 
     def _receive(self, server: int, tag: int, timeout: Timeout, out: Any = None) -> Any:
         try:
-            if out is None:
+            if out is not None:
+                return self._fill(out, server, tag, timeout)
+            try:
                 return self._replies.recv(server, tag, timeout=timeout)
-            return self._fill(out, server, tag, timeout)
+            except tw.MismatchError:  # A class refuses its part, and the reply is still there.
+                (parts,) = without_building(self._replies.recv, server, tag, timeout=timeout)
+            return (_built_or_attached(parts),)
         except tw.MismatchError:
             raise
         except tw.Error as error:
@@ -167,14 +173,16 @@ class Calls:
 
     def _fill(self, out: Any, server: int, tag: int, timeout: Timeout) -> Any:
         try:
-            self._replies.recv_into((out,), server, tag, timeout=timeout)
+            status = self._replies.recv_into((out,), server, tag, timeout=timeout)
         except (TypeError, ValueError) as error:
             raise _without_envelope(error, (0,)) from None
         except tw.MismatchError as error:
-            reply = self._replies.recv(server, tag, timeout=timeout)
+            reply = without_building(self._replies.recv, server, tag, timeout=timeout)
             if len(reply) == 1:
                 raise misfit(error, error.path[1:]) from None
             return reply
+        if type(out) is dict and (keys := [key for key in out if has_plain(out[key])]):
+            return (out | {key: status.value[0][key] for key in keys},)
         return (out,)
 
     def _abandon(self, servers: Iterable[int], call_id: int, committed: bool) -> None:
@@ -212,6 +220,19 @@ class Calls:
         return tw.ClosedError("the client is closed, or the server on its own rank has failed")
 
 
+def _built_or_attached(parts: Any) -> Any:
+    """The reply is gone, and may have held the only copy of a value that was swapped out."""
+    try:
+        return built(parts)
+    except tw.MismatchError as error:
+        vars(error)["value"] = parts
+        error.args = (
+            f"{error}. The call was carried out, and the answer's parts are this error's .value. "
+            "Inside `with tw.as_unregistered():` a call returns such parts.",
+        )
+        raise
+
+
 def _path_to_value(request: protocol.Request) -> Path:
     if request[0] == protocol.PREPARE:
         return 1, *_path_to_value(request[1])
@@ -235,4 +256,6 @@ def misfit(error: tw.MismatchError, path: Path) -> tw.MismatchError:
     else:
         has, lacks = ("value", "buffer") if sent else ("buffer", "value")
         text = f"{path_text(path[:-1])} the {has} has the key {path[-1]!r}, which the {lacks} lacks"
+    if inside := re.search(r": (in the type '.*?'), ", str(error)):
+        text += f", {inside[1]}"
     return tw.MismatchError(f"out does not fit: {text.lstrip()}", None, path, sent, expected)

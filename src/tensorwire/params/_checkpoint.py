@@ -14,12 +14,14 @@ from typing import Any
 
 import numpy as np
 
+import tensorwire as tw
 from tensorwire import lowlevel
 from tensorwire.lowlevel import Array, Library, allocating, numpy_dtype, to_numpy
 from tensorwire.params import _checksum, _drafts
+from tensorwire.params._objects import unbuilt
 from tensorwire.params._protocol import owner_of
 
-_VERSION = "1"
+_FIRST, _SECOND = "1", "2"  # A file is of the first version that has all its kinds of node.
 _VERSION_KEY, _CONTENTS_KEY = "tensorwire.params.version", "tensorwire.params.contents"
 # What every supported release of safetensors reads through NumPy. The rest is stored as bytes.
 _NATIVE = {"bool", "bfloat16", "float16", "float32", "float64"}
@@ -40,7 +42,7 @@ def write(path: str | os.PathLike[str], snapshot: Mapping[str, Any]) -> None:
         "checksum": "sha256",
     }
     metadata = {
-        _VERSION_KEY: _VERSION,
+        _VERSION_KEY: writer.version,
         _CONTENTS_KEY: json.dumps(contents, allow_nan=False),
         _checksum.KEY: _checksum.BLANK,
     }
@@ -78,7 +80,7 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
                 if _checksum.KEY in metadata and not verified:
                     raise ValueError("its checksum is not where it was written")
                 version = metadata.get(_VERSION_KEY)
-                if version == _VERSION:
+                if version in (_FIRST, _SECOND):
                     return _snapshot(json.loads(metadata[_CONTENTS_KEY]), verified, file)
         except (SafetensorError, *_MALFORMED) as error:
             raise ValueError(f"{path} is damaged, or is not a safetensors file: {error}") from None
@@ -131,11 +133,14 @@ class _Writer:
 
     def __init__(self, keys: Iterable[str]) -> None:
         self.tensors: dict[str, Array] = {}
+        self.version = _FIRST
         self._keys = set(keys)
         self._taken = {"__metadata__"}
 
     def node(self, value: Any, name: str, key: str | None = None) -> Any:
         """`key` is given for a whole value, which has the first claim to its key as a name."""
+        if type(value) not in (dict, list, tuple, str, tw.Unregistered):
+            value = unbuilt(value)  # An optimizer's keys and sets may hold objects.
         if lowlevel.is_array(value):
             return {"array": self._array(value, name, key)}
         if isinstance(value, dict):
@@ -148,8 +153,21 @@ class _Writer:
             return value
         if isinstance(value, int):
             return {"int": hex(value)}
-        if isinstance(value, float | bytes):
+        if isinstance(value, float | bytes | memoryview):
             return {"float" if isinstance(value, float) else "bytes": value.hex()}
+        return self._node_of_second_version(value, name)
+
+    def _node_of_second_version(self, value: Any, name: str) -> Any:
+        self.version = _SECOND
+        if isinstance(value, tw.Unregistered):
+            return {"object": {"name": value.name, "value": self.node(value.value, name)}}
+        if isinstance(value, set | frozenset):
+            items = [self.node(item, f"{name}/{index}") for index, item in enumerate(value)]
+            return {"set" if isinstance(value, set) else "frozenset": items}
+        if isinstance(value, complex):
+            return {"complex": [value.real.hex(), value.imag.hex()]}
+        if isinstance(value, bytearray):
+            return {"bytearray": value.hex()}
         raise TypeError(f"cannot save {name}: its type is {type(value).__name__}")
 
     def _array(self, value: Any, name: str, key: str | None) -> dict[str, Any]:
@@ -175,6 +193,16 @@ def _value(node: Any, file: Any) -> Any:
             return float.fromhex(text)
         case {"bytes": text}:
             return bytes.fromhex(text)
+        case {"bytearray": text}:
+            return bytearray.fromhex(text)
+        case {"complex": [real, imaginary]}:
+            return complex(float.fromhex(real), float.fromhex(imaginary))
+        case {"set": items}:
+            return {_value(item, file) for item in items}
+        case {"frozenset": items}:
+            return frozenset(_value(item, file) for item in items)
+        case {"object": {"name": name, "value": inner}}:
+            return tw.Unregistered(name, _value(inner, file))
         case {"list": items}:
             return [_value(item, file) for item in items]
         case {"tuple": items}:

@@ -15,11 +15,13 @@ from tensorwire.lowlevel import DEFAULT, Array, Library, Path, Timeout, map_leav
 from tensorwire.params import _checkpoint
 from tensorwire.params import _protocol as protocol
 from tensorwire.params._calls import Calls, misfit
+from tensorwire.params._objects import around, built, has_plain, unbuilt, without_building
 from tensorwire.params._updates import Updates
 
 Mode: TypeAlias = Literal["overwrite", "first", "accumulate"]
 
 _RAISE: Any = object()
+_PLAIN = int, float, complex, str, bytes, bytearray, set, frozenset, np.generic
 
 
 class Client:
@@ -70,8 +72,12 @@ class Client:
         """The value of a key, or `default` if it is missing and that is given.
 
         It is newly allocated, or received into `out` as by `recv_into`. With `shared`, its arrays
-        are in memory from `tw.empty`.
+        are in memory from `tw.empty`. If `out` has plain leaves, the result is a new tree with the
+        stored ones, and with the arrays of `out`.
         """
+        if isinstance(out, _PLAIN):
+            raise TypeError(f"out must be an array or a tree, not a {type(out).__name__}")
+        key = protocol.plain(key)
         outs = None if out is None else {key: out}
         try:
             if codec is not None or shared:
@@ -79,6 +85,9 @@ class Client:
             request = protocol.request(protocol.GET, [key])
             server = protocol.owner_of(key, self._servers)
             return self._calls.ask(server, request, timeout, outs)[key]
+        except tw.MismatchError as error:
+            _narrow_parts(error, key)
+            raise
         except KeyError:
             if default is _RAISE:
                 raise
@@ -101,8 +110,10 @@ class Client:
             raise TypeError("get_many() takes a list of keys, and an out that maps keys to buffers")
         if shared and out is not None:
             raise ValueError("give either out or shared=True")
+        if out is not None:  # Iterating over a TensorDict does not give its keys.
+            out = {protocol.plain(key): buffer for key, buffer in out.items()}
         listed = out if keys is None else keys
-        wanted = dict.fromkeys(() if listed is None else listed)
+        wanted = dict.fromkeys(() if listed is None else map(protocol.plain, listed))
         if out is not None:
             if missing := wanted.keys() - out.keys():
                 raise ValueError(f"out has no buffer for {missing.pop()!r}")
@@ -116,10 +127,13 @@ class Client:
         direct = out is not None and codec is None
         found = {}
         for result in self._calls.run(parts, timeout, shares if direct else None):
-            found.update(result if codec is None else decode(result, codec))
+            found.update(result if codec is None else decode(result, codec, builds=out is None))
         if out is not None and not direct:
             self._fill(found, wanted)
-            return wanted
+            return {
+                key: built(around(buffer, found[key])) if has_plain(buffer) else buffer
+                for key, buffer in wanted.items()
+            }
         if shared:
             found = map_leaves(_in_shared_memory, found)
         return {key: found[key] for key in (sorted(found) if listed is None else wanted)}
@@ -143,7 +157,7 @@ class Client:
         the one that is there, whose dtypes and shapes it must have.
         """
         if codec is None and mode == "overwrite":
-            request = protocol.request(protocol.STORE, {key: value}, mode)
+            request = protocol.request(protocol.STORE, {protocol.plain(key): value}, "overwrite")
             return bool(self._calls.ask(protocol.owner_of(key, self._servers), request, timeout))
         return bool(self.store_many({key: value}, mode, codec=codec, timeout=timeout))
 
@@ -158,22 +172,20 @@ class Client:
         """`store` several values, such as a `state_dict()`, as one update. Returns how many."""
         if mode not in protocol.MODES:
             raise ValueError(f"mode must be one of {protocol.MODES}, not {mode!r}")
-        shares, adds = self._split(values), mode == "accumulate"
-        return sum(self._updates.send(protocol.STORE, shares, mode, codec, adds, timeout))
+        shares, option, adds = self._split(values), protocol.plain(mode), mode == "accumulate"
+        return sum(self._updates.send(protocol.STORE, shares, option, codec, adds, timeout))
 
     def swap(self, key: str, value: object, *, timeout: Timeout = DEFAULT) -> Any:
         """Store a value and return the one that it replaced, or None, in one atomic step."""
-        request = protocol.request(protocol.SWAP, {key: value})
-        return self._calls.ask(protocol.owner_of(key, self._servers), request, timeout)[key]
+        return self._exchange(protocol.SWAP, key, value, timeout)
 
     def add(self, key: str, delta: object = 1, *, timeout: Timeout = DEFAULT) -> Any:
         """Accumulate and return the sum, in one atomic step. A missing key counts as zero."""
-        request = protocol.request(protocol.ADD, {key: delta})
-        return self._calls.ask(protocol.owner_of(key, self._servers), request, timeout)[key]
+        return self._exchange(protocol.ADD, key, delta, timeout)
 
     def delete(self, key: str, *, timeout: Timeout = DEFAULT) -> None:
         """Remove a key and free its value."""
-        request = protocol.request(protocol.DELETE, key)
+        request = protocol.request(protocol.DELETE, protocol.plain(key))
         self._calls.ask(protocol.owner_of(key, self._servers), request, timeout)
 
     def pull_rows(
@@ -186,7 +198,7 @@ class Client:
         timeout: Timeout = DEFAULT,
     ) -> Any:
         """`table[rows]` of the array under a key, newly allocated or in `out`."""
-        server = protocol.owner_of(key, self._servers)
+        server, key = protocol.owner_of(key, self._servers), protocol.plain(key)
         request = protocol.PULL_ROWS, key, _row_numbers(rows), protocol.PLAIN, _asking_for(codec)
         if codec is None:
             return self._calls.ask(server, request, timeout, out)
@@ -210,7 +222,7 @@ class Client:
         if mode not in ("accumulate", "overwrite"):
             raise ValueError(f'mode must be "accumulate" or "overwrite", not {mode!r}')
         server, numbers = protocol.owner_of(key, self._servers), _row_numbers(rows)
-        option, adds = (key, numbers, mode), mode == "accumulate"
+        option, adds = (protocol.plain(key), numbers, protocol.plain(mode)), mode == "accumulate"
         self._updates.send(protocol.PUSH_ROWS, {server: values}, option, codec, adds, timeout)
 
     def push(
@@ -241,7 +253,8 @@ class Client:
         It returns the options of every parameter group, so `configure()` only reads them.
         """
         number = None if group is None else lowlevel.checked_integer("group", group, 0, 2**31)
-        plain = map_leaves(lambda _, x: x.item() if isinstance(x, np.generic) else x, options)
+        parts = unbuilt(options)
+        plain = map_leaves(lambda _, x: x.item() if isinstance(x, np.generic) else x, parts)
         return list(self._everywhere(protocol.CONFIGURE, timeout, plain, number)[0])
 
     def save(self, path: str | os.PathLike[str], *, timeout: Timeout = DEFAULT) -> None:
@@ -249,7 +262,8 @@ class Client:
 
         The file is on this rank's host. It is replaced atomically.
         """
-        _checkpoint.write(path, _checkpoint.joined(self._everywhere(protocol.SAVE, timeout)))
+        shares = without_building(self._everywhere, protocol.SAVE, timeout)
+        _checkpoint.write(path, _checkpoint.joined(shares))
 
     def load(
         self, path: str | os.PathLike[str], *, optimizer: bool = True, timeout: Timeout = DEFAULT
@@ -298,8 +312,18 @@ class Client:
             raise TypeError(f"expected a mapping of keys to values, not a {type(values).__name__}")
         shares: dict[int, dict[str, Any]] = {}
         for key, value in values.items():
-            shares.setdefault(protocol.owner_of(key, self._servers), {})[key] = value
+            shares.setdefault(protocol.owner_of(key, self._servers), {})[protocol.plain(key)] = (
+                value
+            )
         return shares if len(shares) == 1 else {self._servers[0]: {}} | shares
+
+    def _exchange(self, operation: int, key: str, value: object, timeout: Timeout) -> Any:
+        server, key = protocol.owner_of(key, self._servers), protocol.plain(key)
+        try:
+            return self._calls.ask(server, protocol.request(operation, {key: value}), timeout)[key]
+        except tw.MismatchError as error:
+            _narrow_parts(error, key)
+            raise
 
     def _everywhere(self, operation: int, timeout: Timeout, *arguments: Any) -> list[Any]:
         request = protocol.request(operation, *arguments)
@@ -329,11 +353,18 @@ def _disconnect(groups: protocol.Groups, calls: Calls, error: BaseException | No
             groups.close(error)
 
 
+def _narrow_parts(error: tw.MismatchError, key: str) -> None:
+    """A server answers by key, but a call for one key has only its value as the result."""
+    if parts := vars(error).get("value"):
+        vars(error)["value"] = parts[key]
+
+
 def _asking_for(codec: Codec | None) -> Any:
     return None if codec is None else describe(*checked(codec))
 
 
 def _row_numbers(rows: Any) -> Array:
+    rows = rows.gather() if isinstance(rows, lowlevel.Take) else rows
     numbers = to_numpy(rows) if lowlevel.is_array(rows) else np.asarray(rows)
     if numbers.size == 0:
         return numbers.astype(np.int64)

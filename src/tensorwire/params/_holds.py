@@ -6,7 +6,8 @@ from typing import Any
 
 from tensorwire.codecs import Codec
 from tensorwire.params import _protocol as protocol
-from tensorwire.params._table import Action, layout_of
+from tensorwire.params._layout import layout_of
+from tensorwire.params._table import Action
 
 _CHANGES = protocol.WRITES | {protocol.DELETE, protocol.PUSH_ROWS, protocol.PUSH}
 

@@ -1,5 +1,6 @@
 """Taking in a server's requests. One that there is no memory for holds up only its own rank."""
 
+import contextvars
 import time
 from typing import Any, cast
 
@@ -15,6 +16,8 @@ _NOTHING = 0, 0, protocol.request(protocol.WAKE)
 class Listener:
     def __init__(self, requests: tw.Communicator, reserve: Reserve) -> None:
         self._requests, self._reserve = requests, reserve
+        with tw.as_unregistered():  # No `unflatten` may hold up the server, or refuse a request.
+            self._unbuilt = contextvars.copy_context()
         # A receive for each rank, because one from ANY would not report a death.
         self._listening: dict[tw.Request[Any], int] = {}
         self._unheard = [*range(requests.size)]
@@ -61,19 +64,19 @@ class Listener:
             unheard.append(rank)
             return _NOTHING
         try:
-            message = arrived.wait()
+            message = self._unbuilt.run(arrived.wait)
         except tw.PeerLostError:
             self._stuck.pop(rank, None)
             self.refused -= {one for one in self.refused if one[0] == rank}
             return rank, 0, protocol.request(protocol.LOST)
-        except (MemoryError, TypeError, ValueError) as error:  # It cannot be built here.
+        except (MemoryError, TypeError, ValueError, RecursionError) as error:  # It cannot be made.
             if isinstance(error, MemoryError):
                 self._reserve.give_up()
             if arrived.status is None:
                 return self._starve(rank)
             if arrived.status.tag != 0:
                 return self._discard(arrived, rank, arrived.status.tag, error)
-            message = self._reserve.retry(arrived.wait)
+            message = self._reserve.retry(self._unbuilt.run, arrived.wait)
         unheard.append(rank)
         tag = arrived.status.tag  # type: ignore[union-attr]
         if self.refused and (rank, tag) in self.refused:

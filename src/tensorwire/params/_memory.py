@@ -48,8 +48,16 @@ class Reserve:
 
 
 def is_small(value: Any) -> bool:
-    sizes = (
-        len(leaf) if isinstance(leaf, str | bytes) else getattr(leaf, "nbytes", 8)
-        for _, leaf in leaves(value)
-    )
-    return sum(sizes) <= _SMALL_BYTES
+    return _nbytes(value) <= _SMALL_BYTES
+
+
+def _nbytes(value: Any) -> int:
+    total = 0
+    for _, leaf in leaves(value):
+        if isinstance(leaf, set | frozenset):
+            total += _nbytes([*leaf])
+        elif isinstance(leaf, str | bytes | bytearray):
+            total += len(leaf)
+        else:
+            total += getattr(leaf, "nbytes", 8)
+    return total

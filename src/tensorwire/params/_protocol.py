@@ -93,6 +93,11 @@ def error_of(failure: Failure, lead: int) -> Exception:
     return next((kind for kind in _ERRORS if kind.__name__ == name), tw.Error)(text)
 
 
+def plain(text: str) -> str:
+    """A key or a mode. A member of a registered `StrEnum` would travel as an object."""
+    return str.__str__(text) if type(text) is not str and isinstance(text, str) else text
+
+
 def owner_of(key: object, servers: list[int]) -> int:
     """The rank of the server that holds a key."""
     if not isinstance(key, str):

@@ -15,6 +15,7 @@ from tensorwire.params import _checkpoint
 from tensorwire.params import _protocol as protocol
 from tensorwire.params._client import Client, ColocatedClient
 from tensorwire.params._interrupts import without_interrupts
+from tensorwire.params._objects import BuiltValues
 from tensorwire.params._serving import Serving
 from tensorwire.params._shard import Shard
 
@@ -63,8 +64,9 @@ class Server:
             raise ValueError("sync=True needs an optimizer to step")
         if not isinstance(values, Mapping | None):
             raise TypeError(f"values must map keys to values, not be a {type(values).__name__}")
+        given = {} if values is None else {protocol.plain(k): v for k, v in values.items()}
         codecs = checked(known=known_codecs)
-        self._shard = _first_shard(comm, ranks, values or {}, optimizer, bool(sync))
+        self._shard = _first_shard(comm, ranks, given, optimizer, bool(sync))
         # Last, so that a constructor that fails does not use up the groups that clients wait on.
         self._groups = protocol.Groups.open(comm, ranks, name)
         listed = None if takes_all else self._clients
@@ -75,7 +77,7 @@ class Server:
     @property
     def values(self) -> Mapping[str, Any]:
         """This server's share of the values, to be read before or after `serve`."""
-        return types.MappingProxyType(self._shard.table.values)
+        return types.MappingProxyType(BuiltValues(self._shard.table.values))
 
     @property
     def steps(self) -> int:
@@ -168,5 +170,5 @@ def _first_shard(
 
         shard.training = Training(optimizer, values, shard.table, shard.owns, sync)
     rest = {k: v for k, v in values.items() if shard.owns(k) and k not in shard.table.parameters}
-    shard.table.values.update(copy_tree(rest, comm))
+    shard.table.values.update(copy_tree(rest, comm, builds=False))
     return shard

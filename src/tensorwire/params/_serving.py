@@ -98,7 +98,7 @@ class Serving:
                     f"rank {client} is not a client of the server at rank {self._rank}"
                 )
             if encoding:
-                payload = decode(payload, *self._codecs)
+                payload = decode(payload, *self._codecs, builds=False)
             codec = reply_codec and from_description(reply_codec, *self._codecs)
         except Exception as error:
             self._refuse(client, tag, error)

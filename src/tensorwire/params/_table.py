@@ -1,4 +1,4 @@
-"""The values that one server holds.
+"""The values that one server holds. Their registered objects are all `tw.Unregistered`.
 
 An update comes in two steps. Planning it checks everything and allocates what it needs, and
 changes nothing that a client could see. If the function that planning returns then fails for want
@@ -22,6 +22,14 @@ from tensorwire.lowlevel import (
     map_leaves,
     path_text,
     to_numpy,
+)
+from tensorwire.params._layout import (
+    NUMBERS,
+    array_text,
+    check_same_layout,
+    leaf_text,
+    sizes_in,
+    type_around,
 )
 
 Action: TypeAlias = Callable[[], Any]
@@ -120,9 +128,9 @@ class Table:
 
     def plan_push_rows(self, values: Any, key: str, rows: Array, mode: str) -> Action:
         table = self._rows_of(key, rows)
-        wanted = _array_text(table.dtype, rows.shape + table.shape[1:])
-        if _leaf_text(values) != wanted:
-            raise ValueError(f"these rows of {key!r} are {wanted}, but got {_leaf_text(values)}")
+        wanted = array_text(table.dtype, rows.shape + table.shape[1:])
+        if leaf_text(values) != wanted:
+            raise ValueError(f"these rows of {key!r} are {wanted}, but got {leaf_text(values)}")
         new = to_numpy(values).reshape(rows.size, *table.shape[1:])
         distinct, firsts, places = np.unique(rows.reshape(-1)[::-1], True, True)
         if mode == "overwrite":
@@ -147,7 +155,7 @@ class Table:
     def _rows_of(self, key: str, rows: Array) -> Array:
         value = self.read(key)
         if not is_array(value) or not (table := to_numpy(value)).ndim:
-            raise TypeError(f"{key!r} has no rows: it is {_leaf_text(value)}")
+            raise TypeError(f"{key!r} has no rows: it is {leaf_text(value)}")
         outside = rows[(rows < 0) | (rows >= len(table))]
         if outside.size:
             raise IndexError(f"row {outside[0]} is out of range: {key!r} has {len(table)} rows")
@@ -158,11 +166,11 @@ class Table:
         held = dict(leaves(self.values[key]))
         delta = map_leaves(lambda path, leaf: _scalar_like(held.get(path), leaf), delta)
         check_same_layout(key, self.values[key], delta)
-        deltas = dict(leaves(delta))
+        deltas, sizes = dict(leaves(delta)), sizes_in(delta)
 
         def add(path: Path, leaf: Any) -> Any:
             if not is_array(leaf):
-                return leaf + deltas[path]
+                return leaf if path in sizes else leaf + deltas[path]
             if _is_mutable(leaf):
                 writes.append((to_numpy(leaf), to_numpy(deltas[path])))
                 return leaf
@@ -172,54 +180,26 @@ class Table:
         return map_leaves(add, self.reclaim(key))
 
 
-def layout_of(value: Any) -> dict[Path, str]:
-    """What two values must have in common for one to be added to the other."""
-    return {path: _leaf_text(leaf) for path, leaf in leaves(value)}
-
-
-def check_same_layout(key: str, held: Any, given: Any) -> None:
-    ours, theirs = layout_of(held), layout_of(given)
-    if ours != theirs:
-        path = next(path for path in ours | theirs if ours.get(path) != theirs.get(path))
-        raise ValueError(
-            f"{key!r}{path_text(path)} is {ours.get(path, 'absent')} on the server, "
-            f"but {theirs.get(path, 'absent')} in the request"
-        )
-
-
-def _leaf_text(leaf: Any) -> str:
-    if is_array(leaf):
-        array = to_numpy(leaf)
-        return _array_text(array.dtype, array.shape)
-    return "a number" if type(leaf) in (int, float) else f"a {type(leaf).__name__}"
-
-
-def _array_text(dtype: np.dtype[Any], shape: tuple[int, ...]) -> str:
-    return f"{_DTYPE_TEXTS.get(dtype.str) or dtype}{list(shape)}"
-
-
-# NumPy takes microseconds to name a dtype.
-_DTYPE_TEXTS = {np.dtype(code).str: str(np.dtype(code)) for code in "?bBhHiIlLefdFD"}
-
-
 def _check_numbers(key: str, value: Any) -> None:
     for path, leaf in leaves(value):
         if is_array(leaf):
             dtype = to_numpy(leaf).dtype
             addable = dtype.kind in "biufc" or dtype.isbuiltin == 2  # The latter are ml_dtypes'.
         else:
-            addable = type(leaf) in (int, float)
+            addable = type(leaf) in NUMBERS
         if not addable:
-            raise TypeError(f"{key!r}{path_text(path)} is {_leaf_text(leaf)}, and cannot be added")
+            where = f"{key!r}{path_text(path)}{type_around(path, value)}"
+            raise TypeError(f"{where} is {leaf_text(leaf)}, and cannot be added")
 
 
 def _scalar_like(held: Any, given: Any) -> Any:
-    """Python's numbers and 0-d arrays may be added to each other, unless that cuts a fraction."""
-    if type(held) in (int, float) and is_array(given) and given.ndim == 0:
+    """Python's numbers and 0-d arrays may be added to each other, unless that cuts a part off."""
+    if type(held) in NUMBERS and is_array(given) and given.ndim == 0:
         return to_numpy(given).item()
-    if type(given) in (int, float) and is_array(held) and held.ndim == 0:
+    if type(given) in NUMBERS and is_array(held) and held.ndim == 0:
         dtype = to_numpy(held).dtype
-        if dtype.kind != "b" and (dtype.kind not in "iu" or type(given) is int):
+        narrower = {int: "b", float: "biu", complex: "biufV"}[type(given)]
+        if dtype.kind not in narrower:
             return np.asarray(given, dtype)
     return given
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+import tensorwire as tw
 from tensorwire.lowlevel import (
     Array,
     Library,
@@ -17,7 +18,9 @@ from tensorwire.lowlevel import (
     map_leaves,
     to_numpy,
 )
-from tensorwire.params._table import Action, Table, check_same_layout
+from tensorwire.params._layout import check_same_layout
+from tensorwire.params._objects import built, unbuilt, unbuilt_name
+from tensorwire.params._table import Action, Table
 
 _NOT_OPTIONS = ("params", "param_names")
 
@@ -148,7 +151,7 @@ class Training:
             "groups": [_options_of(group) for group in self._optimizer.param_groups],
             "parameters": parameters,
         }
-        copy: dict[str, Any] = map_leaves(_own_tensor, state)
+        copy: dict[str, Any] = map_leaves(_own_tensor, unbuilt(state))
         return copy
 
     def plan_restore(self, saved: Mapping[str, Any]) -> Action:
@@ -173,7 +176,9 @@ class Training:
         # The form that `load_state_dict` takes, in which any distinct numbers name the parameters.
         numbered = {id(parameter): state for parameter, state in states.items()}
         restored = [
-            group | map_leaves(_own_tensor, options) | {"params": [*map(id, group["params"])]}
+            group
+            | _usable(map_leaves(_own_tensor, options))
+            | {"params": [*map(id, group["params"])]}
             for group, options in zip(groups, saved["groups"], strict=True)
         ]
 
@@ -247,7 +252,19 @@ def _own_tensor(path: Path, leaf: Any) -> Any:
 
 
 def _own_state(parameter: torch.Tensor, state: Any) -> Any:
-    return map_leaves(lambda path, leaf: _laid_out_like(parameter, _own_tensor(path, leaf)), state)
+    own = map_leaves(lambda path, leaf: _laid_out_like(parameter, _own_tensor(path, leaf)), state)
+    return _usable(own)
+
+
+def _usable(saved: Any) -> Any:
+    """Unlike the values, what the optimizer works with must be objects of their own classes."""
+    try:
+        saved = built(saved)
+    except tw.MismatchError as error:
+        raise ValueError(f"in the file's optimizer, {error}") from None
+    if name := unbuilt_name(saved):
+        raise ValueError(f"the file's optimizer has a {name!r}, which the server must register")
+    return saved
 
 
 def _laid_out_like(parameter: torch.Tensor, leaf: Any) -> Any:
@@ -267,8 +284,9 @@ def _check_option(group: Mapping[str, Any], name: str, value: Any) -> None:
     if name not in _options_of(group):
         raise ValueError(f"the optimizer has no option {name!r}; it has {[*_options_of(group)]}")
     old, new = dict(leaves(group[name])), dict(leaves(value))
-    if not all(type(leaf) in (int, float) or is_array(leaf) for leaf in old.values()):
+    is_numeric = all(type(leaf) in (int, float) or is_array(leaf) for leaf in old.values())
+    if not is_numeric or unbuilt_name(unbuilt(group[name])):
         raise ValueError(f"only numbers can be changed, and {name} is {group[name]!r}")
     numbers = all(type(leaf) in (int, float) and 0 <= leaf < math.inf for leaf in new.values())
-    if old.keys() != new.keys() or not numbers:
+    if old.keys() != new.keys() or not numbers or unbuilt_name(value):
         raise ValueError(f"{name} must be like {group[name]!r}, finite and not negative: {value!r}")

@@ -4,6 +4,7 @@ import json
 import os
 import resource
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -50,6 +51,31 @@ def test_every_kind_of_value_and_key_comes_back(comm, tmp_path):
     assert repr(reloaded(comm, tmp_path / "file")) == repr(values)
     assert safetensors.numpy.load_file(tmp_path / "file")["a/b"] == 2
     assert [path.name for path in tmp_path.iterdir()] == ["file"]
+
+
+def version_of(path):
+    with safetensors.safe_open(path, "np") as file:
+        return file.metadata()["tensorwire.params.version"]
+
+
+def test_a_file_is_of_version_2_only_for_the_kinds_that_need_it(comm, tmp_path):
+    path, member = tmp_path / "file", tw.Unregistered("this.Kind", "A")
+    params.Server(comm, every_kind() | {"view": memoryview(b"ab")}).save(path)
+    assert version_of(path) == "1"
+    for value in [
+        set(),
+        {np.int8(1)},
+        {frozenset([(member, b"b")]): 1},
+        {member: 1},
+        {tw.Unregistered("Key", {"a": [1]}): member},
+        complex(-0.0, float("nan")),
+        bytearray(b"\0\xff"),
+        tw.Unregistered("this.Outer", tw.Unregistered("Inner", {"x": np.arange(3.0)})),
+    ]:
+        params.Server(comm, {"value": value}).save(path)
+        assert version_of(path) == "2" and repr(reloaded(comm, path)) == repr({"value": value})
+    assert safetensors.numpy.load_file(path)["value/x"].tolist() == [0, 1, 2]
+    assert "this" not in sys.modules
 
 
 @ranks(2, forker="training_forker", paths=["shm"])
@@ -101,7 +127,7 @@ def test_a_file_that_cannot_be_loaded_says_why(comm, tmp_path):
     version, contents = "tensorwire.params.version", "tensorwire.params.contents"
     for metadata, text in [
         (None, "not written by save"),
-        ({version: "2"}, "version 2 .* newer tensorwire"),
+        ({version: "3"}, "version 3 .* newer tensorwire"),
         ({version: "1", contents: json.dumps({"values": {"w": {"pickle": ""}}})}, "damaged"),
     ]:
         safetensors.numpy.save_file({"w": np.ones(1)}, path, metadata)
