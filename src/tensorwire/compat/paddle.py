@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, Self
 
+import numpy as np
+
 import tensorwire as tw
 from tensorwire import lowlevel, stores
 from tensorwire.lowlevel import DEFAULT, Fit, Op, prepare
@@ -88,6 +90,7 @@ class ProcessGroup:
         return Task(self, None)
 
     def recv(self, tensor: Any, src: int, sync_op: bool = True) -> Task:
+        _check_filled(tensor)
         if not sync_op:
             return Task(self, self._comm.irecv_into(tensor, src))
         self._comm.recv_into(tensor, src)
@@ -97,9 +100,11 @@ class ProcessGroup:
         return self._launch(prepare.barrier(self._comm), True)
 
     def broadcast(self, tensor: Any, src: int, sync_op: bool = True) -> Task:
+        _check_filled(tensor)
         return self._launch(prepare.broadcast_into(self._comm, tensor, src), sync_op)
 
     def all_reduce(self, tensor: Any, op: Any = 0, sync_op: bool = True) -> Task:
+        _check_filled(tensor)
         return self._launch(prepare.all_reduce(self._comm, tensor, _op_name(op)), sync_op)
 
     allreduce = all_reduce
@@ -147,6 +152,15 @@ class ProcessGroup:
             return Task(self, lowlevel.start_collective(self._comm, call))
         lowlevel.run_collective(self._comm, call)
         return Task(self, None)
+
+
+def _check_filled(tensor: Any) -> None:
+    """A communicator returns what it cannot write in place, which a `Task` has no way to do."""
+    if type(tensor).__name__ != "Tensor":
+        for _, leaf in lowlevel.leaves(tensor):
+            is_array = lowlevel.is_array(leaf) and not isinstance(leaf, np.generic)
+            if not is_array and not isinstance(leaf, lowlevel.Take):
+                raise TypeError(f"expected a tensor to fill, not {type(leaf).__name__}")
 
 
 def _op_name(op: Any) -> Op:

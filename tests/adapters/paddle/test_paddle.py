@@ -203,6 +203,9 @@ def test_bad_input_raises_and_loses_nothing(run):
             assert holds(out, data(0).reshape(3, 2))
         with pytest.raises(ValueError, match="2 is not a rank"):
             group.send(tensor(0), 2)
+        for call in group.recv, group.broadcast, group.all_reduce:
+            with pytest.raises(TypeError, match="a tensor to fill, not int"):
+                call([0, 0], 0)
         with pytest.raises(TypeError, match="ReduceOp"):
             group.all_reduce(tensor(0), "sum")
         with pytest.raises(ValueError, match="ReduceOp"):
