@@ -155,9 +155,9 @@ def test_an_errors_path_starts_at_the_callers_value_with_any_codec(comm, client)
             ((a, 0), client.store, a, [np.ma.zeros(2)]),
             ((b, 1), client.store_many, {a: 0, b: [0, object()]}),
             ((1,), client.push_rows, a, [0], [0, object()]),
-            ((a, 0), client.get, a, [3]),
+            ((a, 0), client.get, a, [object()]),
             ((a,), client.get, a, np.zeros(3)),
-            ((0,), client.pull_rows, a, [0], [3]),
+            ((0,), client.pull_rows, a, [0], [object()]),
             ((), client.pull_rows, a, [0], np.zeros(3)),
         ]:
             with pytest.raises((TypeError, tw.MismatchError)) as caught:
