@@ -23,7 +23,7 @@ from tensorwire._values.taking import take
 # isort: split
 # The patterns are built on the names above.
 from tensorwire import codecs, lowlevel
-from tensorwire.channel import Channel
+from tensorwire.channel import Channel, Merge, merge
 
 _core.set_hooks(_hooks)
 
@@ -36,6 +36,7 @@ __all__ = [
     "ClosedError",
     "Communicator",
     "Error",
+    "Merge",
     "MismatchError",
     "PeerLostError",
     "Request",
@@ -52,6 +53,7 @@ __all__ = [
     "join",
     "listen",
     "lowlevel",
+    "merge",
     "register",
     "spawn",
     "stores",

@@ -25,7 +25,7 @@ from tensorwire._comm.communicator import Communicator as _Communicator
 from tensorwire._comm.copying import copy_tree
 from tensorwire._comm.job import init_on
 from tensorwire._comm.observe.foreign_waits import Waiting
-from tensorwire._core import Fit
+from tensorwire._core import Fit, Notifier
 from tensorwire._core import Request as _Request
 from tensorwire._values.arrays import from_numpy, is_array, to_numpy
 from tensorwire._values.dtypes import dtype_name, numpy_dtype
@@ -66,6 +66,8 @@ fail_collectives = _Collectives._break_off
 wait_or_withdraw = _Request._wait_or_withdraw
 has_failed = _Request._failed
 abandon = _Request._abandon
+watch = _Request._watch
+unwatch = _Request._unwatch
 
 
 def duplicate(comm: _Communicator, name: str = "") -> _Communicator:
@@ -86,6 +88,7 @@ __all__ = [
     "Gpu",
     "GpuLibrary",
     "Library",
+    "Notifier",
     "Op",
     "Path",
     "Split",
@@ -145,6 +148,8 @@ __all__ = [
     "stop_receiving",
     "stream_handle",
     "to_numpy",
+    "unwatch",
     "wait_or_withdraw",
+    "watch",
     "when_dropped",
 ]

@@ -34,3 +34,18 @@ def communicator(comm: tw.Communicator, error: tw.MismatchError) -> None:
     assert_type(tw.join().regroup(2, timeout=1), tw.Communicator)
     assert_type(comm.previous_ranks, tuple[int | None, ...])
     assert_type(error.path, tuple[Any, ...])
+
+
+async def channels(comm: tw.Communicator, any_kind: tw.Channel) -> None:
+    plain = tw.Channel(comm, 1)
+    plain.send(object())
+    assert_type(plain.recv(), Any)
+    assert_type(next(any_kind), Any)
+    async with tw.Channel[int](comm, 1) as numbers:
+        await numbers.asend("1", copy=False)  # type: ignore[arg-type]
+        assert_type(await numbers.arecv(timeout=1), int)
+        assert_type([number async for number in numbers], list[int])
+        assert_type(list(tw.merge([numbers])), list[tuple[tw.Channel[int], int]])
+    coming_and_going = tw.merge(keep_open=True)
+    coming_and_going.add(plain)
+    assert_type(await anext(coming_and_going), tuple[tw.Channel, Any])

@@ -6,12 +6,14 @@ messages behind it cannot take its place.
 
 import collections
 import contextlib
+import functools
 import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import tensorwire as tw
 from tensorwire import lowlevel
+from tensorwire.channel._gate import Pending
 from tensorwire.lowlevel import Deadline, begin_step, has_failed, when_dropped
 
 _NO_DEADLINE = Deadline(None)
@@ -27,6 +29,7 @@ class Stream:
         self.group = group
         self.sent = self.received = 0
         self.ended = False
+        self._second_try: int | None = None
         self._other = 1 - group.rank
         self._sending = lowlevel.new_rlock()  # A signal handler may close the stream.
         self._outgoing: collections.deque[tw.Request[None]] = collections.deque()
@@ -40,8 +43,8 @@ class Stream:
             if request is None:
                 self._incoming[number] = begin_step(self.group.irecv, self._other, number)
 
-    def send(self, message: object) -> None:
-        _NO_DEADLINE.call_holding(self._sending, self, lambda: self._post(message, last=False))
+    def send(self, message: object, copy: bool = True) -> None:
+        _NO_DEADLINE.call_holding(self._sending, self, lambda: self._post(message, copy=copy))
 
     def send_last(self, message: object) -> bool:
         """Whether the stream has been ended, now or earlier, before its communicator closed."""
@@ -53,18 +56,24 @@ class Stream:
         request: tw.Request[Any] | None = self._incoming[self.received % len(self._incoming)]
         return request is not None and request.done()
 
-    def peek(self, deadline: Deadline) -> Any:
-        """The next message, which stays until `pop`."""
+    def peek(self, deadline: Deadline | None) -> Any:
+        """The next message, which stays until `pop`. Without a deadline it is an attempt."""
         place = self.received % len(self._incoming)
-        if self._incoming[place] is None:
-            raise tw.ClosedError("regroup() has replaced the communicator")
-        try:
-            return self._incoming[place].wait(deadline.left())
-        except MemoryError:
-            if not has_failed(self._incoming[place]):  # It has its message, and can be asked again.
-                raise
-        self._incoming[place] = begin_step(self.group.irecv, self._other, self.received)
-        return self._incoming[place].wait(deadline.left())
+        while (request := self._incoming[place]) is not None:
+            if deadline is None and not request.done():
+                raise Pending(request)
+            try:
+                return request.wait(0 if deadline is None else deadline.left())
+            except MemoryError:
+                if not has_failed(request):  # It has its message, and can be asked again.
+                    raise
+                # The shortage may be over, so each error that is raised follows a second try.
+                if self._second_try == self.received:
+                    self._second_try = None
+                    raise
+            self._incoming[place] = begin_step(self.group.irecv, self._other, self.received)
+            self._second_try = self.received
+        raise tw.ClosedError("regroup() has replaced the communicator")
 
     def pop(self) -> None:
         posted = len(self._incoming)
@@ -83,30 +92,39 @@ class Stream:
             if request.done() and not has_failed(request):
                 yield request.wait()
 
-    def close(self) -> int:
-        """Like closing the group, except that an interrupt leaves the messages on their way.
+    def has_peer_regrouped(self) -> bool:
+        """One that finishes a regroup first leaves the group, which looks like being lost."""
+        if not lowlevel.is_replaced(self.group):
+            return False
+        peer = lowlevel.member_ids(self.group)[self._other]
+        return peer in lowlevel.member_ids(lowlevel.latest(self.group))
 
-        Returns how many were still undelivered when the group's timeout ran out.
-        """
-        deadline, late = Deadline(self.group.timeout), []
-        with contextlib.suppress(tw.ClosedError):  # In a forked child.
+    def stop_receiving(self) -> list[tw.Request[None]]:
+        """The first half of closing. Returns the sends to wait for, which go on if that is cut."""
+        try:
             lowlevel.stop_receiving(self.group)
-            late = [request for request in [*self._outgoing] if _outlasts(request, deadline)]
-            self.group.abort()
+        except tw.ClosedError:  # In a forked child.
+            return []
+        return [*self._outgoing]
+
+    def abort(self, late: list[tw.Request[None]]) -> int:
+        """The second half. Returns how many of those that were late it has given up."""
+        self.group.abort()
         return sum(map(has_failed, late))
 
-    def _post(self, message: object, last: bool) -> None:
+    def _post(self, message: object, last: bool = False, copy: bool = True) -> None:
         if self.ended:
             raise tw.ClosedError("this end is closed")
         while self._outgoing and self._outgoing[0].done():
             self._outgoing.popleft()
-        request = begin_step(self.group.isend, message, self._other, self.sent)
+        isend = self.group.isend if copy else functools.partial(self.group.isend, copy=False)
+        request = begin_step(isend, message, self._other, self.sent)
         self.sent += 1
         self.ended |= last
         self._outgoing += (request,)
 
 
-def _outlasts(request: tw.Request[None], deadline: Deadline) -> bool:
+def outlasts(request: tw.Request[None], deadline: Deadline) -> bool:
     try:
         request.wait(deadline.left())
     except tw.Error as error:

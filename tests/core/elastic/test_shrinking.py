@@ -352,7 +352,7 @@ def test_a_channel_gives_what_was_sent_and_ends_only_if_it_was_closed(comm, coun
             channel.send("more")
         return
     assert [channel.recv() for _ in range(count)] == [*range(count)]
-    cut_short = pytest.raises((tw.ClosedError, tw.PeerLostError))
+    cut_short = pytest.raises(tw.ClosedError)
     with contextlib.nullcontext() if closes else cut_short:
         assert list(channel) == []
     channel.close()

@@ -19,3 +19,19 @@ def test_a_channels_array_may_change_once_it_is_sent(comm, library):
         else:
             for got, batch in zip(channel, batches, strict=True):
                 assert gpu.holds(got["x"], batch)
+
+
+@both_libraries
+@gpu_ranks(2, torch=True)
+def test_arrays_that_are_given_away_come_through_a_merge(comm, library):
+    gpu, batches = simulate(library), [numbers(MANY, seed) for seed in range(4)]
+    gpu.use(gpu.stream())
+    with tw.Channel(comm, 1 - comm.rank) as channel:
+        if comm.rank == 0:
+            for batch in batches:
+                x = gpu.empty((MANY,), "float32")
+                gpu.write(x, batch)
+                channel.send({"x": x}, copy=False)
+        else:
+            for (_, got), batch in zip(tw.merge([channel]), batches, strict=True):
+                assert gpu.holds(got["x"], batch)

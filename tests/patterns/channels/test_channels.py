@@ -198,8 +198,8 @@ def test_a_timeout_ctrl_c_or_bad_value_damages_nothing(comm):
     with tw.Channel(comm, 1 - comm.rank, 7, codec=codecs.TopK(k=1)) as channel:
         if comm.rank == 0:
             comm.side.hear(1)
-            with pytest.raises(TypeError, match="set"):
-                channel.send([np.float32([1, 50]), {1}])
+            with pytest.raises(TypeError, match="object"):
+                channel.send([np.float32([1, 50]), object()])
             channel.send([np.float32([3, 2])])
             channel.send([np.float32([3, 2])])
         else:
