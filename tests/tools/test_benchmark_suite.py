@@ -94,6 +94,7 @@ def test_cases_that_need_no_peer_give_a_table_and_samples(tmp_path):
         "scale-*",
         "strided-* behind-large* overlap-* growth-messages memory-tree striping killed-rank",
         "parameter-server",
+        "feed-cpu feed-slow",
     ],
 )
 def test_every_row_of_these_cases_is_measured(run_briefly, patterns):

@@ -5,6 +5,7 @@ from benchmarks.suite.cases import (
     collectives,
     elastic,
     features,
+    feeding,
     hosts,
     messages,
     resources,
@@ -22,6 +23,7 @@ DEFAULT_SETS = {
     "collectives": collectives.CASES,
     "backend": backend.CASES,
     "resources": resources.CASES,
+    "feeding": feeding.CASES,
 }
 SETS = DEFAULT_SETS | {
     "hosts": hosts.CASES,
