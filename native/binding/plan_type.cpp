@@ -24,8 +24,9 @@ PlanStep step_of(nb::handle items, PyObject* near) {
 }
 
 nb::object build_plan(PyObject* arguments, PyObject* keywords) {
-  static std::array<const char*, 9> names{"call", "roles",    "phases", "scratch_bytes", "dtype",
-                                          "op",   "in_place", "near",   nullptr};
+  static std::array<const char*, 11> names{"call",         "roles",    "phases",   "scratch_bytes",
+                                           "dtype",        "op",       "in_place", "near",
+                                           "phase_dtypes", "contents", nullptr};
   const char* call = nullptr;
   const char* roles = nullptr;
   PyObject* phase_list = nullptr;
@@ -34,9 +35,11 @@ nb::object build_plan(PyObject* arguments, PyObject* keywords) {
   const char* op = "";
   PyObject* own = Py_None;
   PyObject* near = nullptr;
-  if (PyArg_ParseTupleAndKeywords(arguments, keywords, "ssO|nssOO",
-                                  const_cast<char**>(names.data()), &call, &roles, &phase_list,
-                                  &scratch_bytes, &dtype, &op, &own, &near) == 0) {
+  PyObject* phase_dtypes = nullptr;
+  const char* contents = "";
+  if (PyArg_ParseTupleAndKeywords(
+          arguments, keywords, "ssO|nssOOOs", const_cast<char**>(names.data()), &call, &roles,
+          &phase_list, &scratch_bytes, &dtype, &op, &own, &near, &phase_dtypes, &contents) == 0) {
     throw nb::python_error();
   }
   const nb::handle spans(own);
@@ -48,9 +51,14 @@ nb::object build_plan(PyObject* arguments, PyObject* keywords) {
     for (const nb::handle step : nb::object(phase[1]))
       phases.back().steps.push_back(step_of(step, near));
   }
-  auto plan = std::make_shared<const Plan>(call, roles, std::move(phases),
-                                           static_cast<size_t>(scratch_bytes),
-                                           *op == '\0' ? Reducer{} : find_reducer(dtype, op));
+  if (phase_dtypes != nullptr) {
+    for (size_t index = 0; const nb::handle name : nb::handle(phase_dtypes)) {
+      phases.at(index++).reducer = find_reducer(nb::cast<const char*>(name), op);
+    }
+  }
+  auto plan = std::make_shared<const Plan>(
+      call, roles, std::move(phases), static_cast<size_t>(scratch_bytes),
+      *op == '\0' ? Reducer{} : find_reducer(dtype, op), contents);
   PlanHandle* handle = PyObject_New(PlanHandle, plan_type);
   nb::object object = checked(as_object(handle));
   std::construct_at(&handle->plan, std::move(plan));
@@ -98,7 +106,7 @@ void add_plan_type(nb::module_& module) {
       add_type(module, "Plan", sizeof(PlanHandle), 0,
                {slot(Py_tp_doc,
                      "Plan(call, roles, phases, scratch_bytes=0, dtype='', op='', in_place=None, "
-                     "near=())\n--\n\n"),
+                     "near=(), phase_dtypes=(), contents='')\n--\n\n"),
                 slot(Py_tp_new, create_plan), slot(Py_tp_dealloc, free_plan)});
 }
 

@@ -26,7 +26,8 @@ size_t slice_count(Action action) {
   }
 }
 
-void check_step(Plan& plan, const PlanStep& step, size_t repeats) {
+void check_step(Plan& plan, const Phase& phase, const PlanStep& step) {
+  const Reducer& reducer = phase.reducer;
   const Action action = step.action;
   const bool sends = step.sends();
   const bool whole = step.moves_value() || plan.has_head;
@@ -35,14 +36,13 @@ void check_step(Plan& plan, const PlanStep& step, size_t repeats) {
     check(step.peer >= 0, "a peer is negative");
     plan.highest_peer = std::max(plan.highest_peer, step.peer);
   }
-  check(!computes ||
-            (plan.reducer.itemsize > 0 && step.slices[0].nbytes % plan.reducer.itemsize == 0),
+  check(!computes || (reducer.itemsize > 0 && step.slices[0].nbytes % reducer.itemsize == 0),
         "a reduction is not of whole elements");
-  check(action != Action::kDivide || (plan.reducer.divide != nullptr && step.peer > 0),
+  check(action != Action::kDivide || (reducer.divide != nullptr && step.peer > 0),
         "a division is not possible");
   for (size_t index = 0; index < slice_count(action); ++index) {
     const Slice& slice = step.slices[index];
-    const size_t end = slice.offset + (repeats - 1) * slice.stride + slice.nbytes;
+    const size_t end = slice.offset + (phase.repeats - 1) * slice.stride + slice.nbytes;
     check(slice.nbytes == step.slices[0].nbytes, "a step's spans differ in size");
     if (slice.buffer == Slice::kScratch) {
       check(!step.moves_value() && end <= plan.scratch_bytes,
@@ -102,9 +102,10 @@ bool moves_data_both_ways(const Plan& plan, int peer) {
 }  // namespace
 
 Plan::Plan(std::string call, std::string roles, std::vector<Phase> phases, size_t scratch_bytes,
-           Reducer reducer)
+           Reducer reducer, std::string contents)
     : call(std::make_shared<const std::string>(std::move(call))),
       call_hash(hash_of(*this->call)),
+      contents(std::move(contents)),
       roles(std::move(roles)),
       phases(std::move(phases)),
       scratch_bytes(scratch_bytes),
@@ -119,8 +120,9 @@ Plan::Plan(std::string call, std::string roles, std::vector<Phase> phases, size_
   has_head =
       !this->phases.empty() && std::ranges::any_of(this->phases[0].steps, &PlanStep::moves_head);
   for (Phase& phase : this->phases) {
+    if (phase.reducer.itemsize == 0) phase.reducer = reducer;
     for (const PlanStep& step : phase.steps) {
-      check_step(*this, step, phase.repeats);
+      check_step(*this, phase, step);
       phase.stride = std::max(phase.stride, step.slices[0].stride);
     }
     check(phase.repeats != Phase::kWholePayload ||

@@ -62,6 +62,7 @@ struct Phase {
   size_t repeats;
   std::vector<PlanStep> steps;
   size_t stride = 0;  // the largest of its slices'; the plan finds it
+  Reducer reducer{};  // the plan's, unless it is given another
 };
 
 // A plan may move the head of buffer 0 in its first phase. The other phases then run only if the
@@ -69,11 +70,12 @@ struct Phase {
 struct Plan {
   // Throws std::invalid_argument.
   Plan(std::string call, std::string roles, std::vector<Phase> phases, size_t scratch_bytes,
-       Reducer reducer);
+       Reducer reducer, std::string contents = {});
 
   std::shared_ptr<const std::string> call;  // equal on all members that agree
   uint64_t call_hash;
-  std::string roles;  // a `Role` for each buffer
+  std::string contents;  // sorted lines that say what `call` only sums up, to explain a mismatch
+  std::string roles;     // a `Role` for each buffer
   std::vector<Phase> phases;
   size_t scratch_bytes;
   Reducer reducer;

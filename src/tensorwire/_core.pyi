@@ -638,10 +638,13 @@ class Plan:
         op: str = "",
         in_place: tuple[Sequence[int], Sequence[int]] | None = None,
         near: Container[int] = (),
+        phase_dtypes: Sequence[str] = (),
+        contents: str = "",
     ) -> Plan:
         """`in_place` is a span of an input and one of an output that may be the same memory.
 
-        `near` are the ranks on this host.
+        `near` are the ranks on this host. `phase_dtypes` take the place of `dtype` in the first
+        phases. `contents` are sorted lines, of which a mismatch quotes those that differ.
         """
 
 def describe(x: object, writable: bool = False) -> tuple[str, tuple[int, ...], int]:

@@ -45,6 +45,8 @@ class Recorded(NamedTuple):
     op: str = ""
     in_place: object = None
     near: frozenset = frozenset()
+    phase_dtypes: tuple = ()
+    contents: str = ""
 
     @property
     def steps(self):
@@ -183,7 +185,9 @@ class _Rank:
             raise Fault(f"rank {self.number} in {self.plan.call}: {fault}")
 
     def _steps(self):
+        dtypes = iter(self.plan.phase_dtypes)
         for repeats, body in self.plan.phases:
+            self.dtype = next(dtypes, self.plan.dtype)
             if repeats == WHOLE_PAYLOAD:
                 stride = max(span.stride for step in body for span in step[2:])
                 repeats = -(-self.arrays[0].nbytes // stride)
@@ -310,7 +314,7 @@ class _Rank:
         if action == Action.COPY:
             self.bytes_of(out)[:] = operands[0]
             return
-        result, *terms = (one.view(self.plan.dtype) for one in (self.bytes_of(out), *operands))
+        result, *terms = (one.view(self.dtype) for one in (self.bytes_of(out), *operands))
         if action == Action.DIVIDE:
             result /= divisor
         else:

@@ -53,7 +53,9 @@ void Collectives::start(Collective& collective) {
   queue.note_call(call);
   p2p_.operations.begin(collective);
   std::erase_if(queue.early, [&](const Call& theirs) {
-    if (theirs.number == collective.number) compare(group, theirs, *call);
+    if (theirs.number == collective.number) {
+      compare(group, theirs, *call, collective.plan->contents);
+    }
     return theirs.number <= collective.number;
   });
   queue.pending.insert(collective, CollectiveQueue::kHook);
@@ -340,7 +342,7 @@ int64_t Collectives::watch_stalls(int64_t now) {
     if (!queue.run) continue;
     const Collective& collective = *queue.first();
     for (const int peer : queue.run->awaited()) {
-      tell(*group, peer, FrameType::kCheck, {collective.number, 0, 0}, *collective.plan->call);
+      check_with(*group, peer, FrameType::kCheck, collective);
     }
     if (!queue.run->waits_for_readers()) continue;
     queue.area_is_stuck = true;

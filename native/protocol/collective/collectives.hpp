@@ -147,7 +147,9 @@ class Collectives {
   Failure own_failure(const Collective& collective, Outcome outcome) const;
   void fail_from(Group& group, const PlanRun::Fault& fault);
   int first_lost(const Group& group, int needed) const;
-  void compare(Group& group, const Call& theirs, ByteView ours);
+  void check_with(const Group& group, int peer, FrameType type, const Collective& collective);
+  // `contents` are those of our plan, if that is still known.
+  void compare(Group& group, const Call& theirs, ByteView ours, ByteView contents);
   void fail(Group& group, Failure failure, bool tell_others = true);
   void tell_of(const Group& group, Failure& failure);
   void tell(const Group& group, int peer, FrameType type, const CollectiveHead& about,

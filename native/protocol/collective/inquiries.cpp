@@ -24,6 +24,23 @@ const std::string* own_call(const CollectiveQueue& queue, uint64_t number) {
   return after == queue.history.begin() ? nullptr : std::prev(after)->text.get();
 }
 
+ByteView take_line(ByteView& text) {
+  const ByteView line = text.substr(0, text.find('\n'));
+  text.remove_prefix(std::min(text.size(), line.size() + 1));
+  return line;
+}
+
+// The first of `lines` that `others` lack, or nothing. Both are sorted.
+ByteView first_line_missing(ByteView lines, ByteView others) {
+  ByteView other = take_line(others);
+  while (!lines.empty()) {
+    const ByteView line = take_line(lines);
+    while (other < line && !others.empty()) other = take_line(others);
+    if (other != line) return line;
+  }
+  return {};
+}
+
 Text where_in_job(const Group& group) {
   if (group.context == 0) return {};
   Text text = text_of("in group [", group.members.front());
@@ -59,7 +76,7 @@ void Collectives::call_the_roll(Group& group, Failure failure) {
   const RollCall& roll_call = inquiry.roll_call.emplace(p2p_.peers, group);
   for (const int peer : group.members) {
     // A timeout that is shorter than a stall may yet be due to a disagreement.
-    tell(group, peer, FrameType::kRollCall, {first.number, 0, 0}, *first.plan->call);
+    check_with(group, peer, FrameType::kRollCall, first);
   }
   if (roll_call.is_complete()) end_inquiry(group);
 }
@@ -97,6 +114,8 @@ bool Collectives::inquires_into_stray(Group& group, int64_t except_tag) {
   inquiring_.add(group);
   if (stray->own_call == nullptr || p2p_.peers.is_gone(group, stray->peer)) {
     end_inquiry(group);
+  } else if (stray->number == queue.first()->number) {
+    check_with(group, stray->peer, FrameType::kCheck, *queue.first());
   } else {
     tell(group, stray->peer, FrameType::kCheck, {stray->number, 0, 0}, *stray->own_call);
   }
@@ -140,16 +159,36 @@ void Collectives::on_check(int peer, Group& group, const CollectiveHead& about, 
     std::erase_if(queue.early, [&](const Call& earlier) { return earlier.rank == peer; });
     queue.early.push_back(theirs);
   } else if (const std::string* ours = own_call(queue, theirs.number)) {
-    compare(group, theirs, *ours);
+    const Collective* running = queue.first();
+    const bool is_running = running != nullptr && running->number == theirs.number;
+    compare(group, theirs, *ours, is_running ? ByteView(running->plan->contents) : ByteView());
   }
 }
 
-void Collectives::compare(Group& group, const Call& theirs, ByteView ours) {
-  if (ByteView(theirs.text) == ours.substr(0, kLongestText)) return;
+// The call is the text's first line, and its contents are the others.
+void Collectives::check_with(const Group& group, int peer, FrameType type,
+                             const Collective& collective) {
+  const Plan& plan = *collective.plan;
+  tell(group, peer, type, {collective.number, 0, 0},
+       text_of(*plan.call, plan.contents.empty() ? "" : "\n", plan.contents));
+}
+
+void Collectives::compare(Group& group, const Call& theirs, ByteView ours, ByteView contents) {
+  ByteView their_contents = theirs.text;
+  const ByteView their_call = take_line(their_contents);
+  ByteView our_text = ours.substr(0, kLongestText);
+  if (their_call == take_line(our_text)) return;
   const int rank = p2p_.peers.rank;
-  fail(group, {theirs.number, Outcome::kMismatch, rank,
-               text_of(group.name_of(theirs.rank), " called ", theirs.text, ", but ",
-                       group.name_of(rank), " called ", ours)});
+  const Text them = group.name_of(theirs.rank);
+  const Text us = group.name_of(rank);
+  Text reason = text_of(them, " called ", their_call, ", but ", us, " called ", ours);
+  const auto add_difference = [&](const Text& who, ByteView has, ByteView other) {
+    const ByteView line = other.empty() ? ByteView() : first_line_missing(has, other);
+    if (!line.empty()) reason += text_of(". Only ", who, " has ", line);
+  };
+  add_difference(them, their_contents, contents);
+  add_difference(us, contents, their_contents);
+  fail(group, {theirs.number, Outcome::kMismatch, rank, std::move(reason)});
 }
 
 int64_t Collectives::watch_inquiries(int64_t now) {

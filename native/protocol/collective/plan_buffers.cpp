@@ -10,6 +10,25 @@ constexpr size_t kLargestPayloadInHead = size_t{32} << 10;
 constexpr size_t kLargestSpareScratch = size_t{1} << 20;
 constexpr size_t kRelayBytes = 8192;
 
+// Walks a range of a layout whose regions are each contiguous.
+class Runs {
+ public:
+  explicit Runs(const Range& range)
+      : region_(&range.layout.regions()[range.layout.index_at(range.offset)]),
+        within_(range.offset - region_->offset) {}
+
+  // Of the next run. The range must not have ended.
+  size_t nbytes() {
+    for (; within_ == region_->nbytes; ++region_) within_ = 0;
+    return region_->nbytes - within_;
+  }
+  char* take(size_t nbytes) { return region_->data + std::exchange(within_, within_ + nbytes); }
+
+ private:
+  const Region* region_;
+  size_t within_;
+};
+
 }  // namespace
 
 void describe_bytes(Bytes& description, size_t nbytes) {
@@ -125,6 +144,19 @@ void reduce_ranges(const Reducer& reducer, const Range& out, const Range& left, 
   const auto run_of = [&](const Range& one) { return one.layout.run_at(one.offset, nbytes); };
   const std::array runs{run_of(out), run_of(left), run_of(right)};
   if (std::ranges::count(runs, nullptr) == 0) return apply(runs[0], runs[1], runs[2], nbytes);
+
+  // The leaves of a tree are combined where they lie.
+  if (out.layout.contiguous() && left.layout.contiguous() && right.layout.contiguous()) {
+    Runs result(out);
+    Runs first(left);
+    Runs second(right);
+    for (size_t rest = nbytes; rest > 0;) {
+      const size_t part = std::min({rest, result.nbytes(), first.nbytes(), second.nbytes()});
+      apply(result.take(part), first.take(part), second.take(part), part);
+      rest -= part;
+    }
+    return;
+  }
 
   // Strided data passes through these.
   alignas(kCacheLine) std::array<std::array<char, kRelayBytes>, 2> relays;

@@ -61,8 +61,9 @@ void PlanRun::go_on(size_t steps) {
 
 // Does one piece of the step, and returns how much is left.
 size_t PlanRun::compute(const PlanStep& step) {
+  const Reducer& reducer = plan_.phases[phase_].reducer;
   const size_t left = step.slices[0].nbytes - computed_bytes_;
-  const size_t itemsize = std::max<size_t>(plan_.reducer.itemsize, 1);
+  const size_t itemsize = std::max<size_t>(reducer.itemsize, 1);
   const size_t nbytes = left <= kPieceBytes ? left : kPieceBytes / itemsize * itemsize;
   if (nbytes == 0) return 0;
   std::array<Layout, 2> views;
@@ -85,9 +86,9 @@ size_t PlanRun::compute(const PlanStep& step) {
     const Range from = operand(1);
     context_.copy_tuner.copy_between(out.layout, out.offset, from.layout, from.offset, nbytes);
   } else if (step.action == Action::kDivide) {
-    reduce_ranges(plan_.reducer, out, out, out, step.peer);
+    reduce_ranges(reducer, out, out, out, step.peer);
   } else {
-    reduce_ranges(plan_.reducer, out, operand(1), operand(2));
+    reduce_ranges(reducer, out, operand(1), operand(2));
   }
   effort_ += nbytes;
   computed_bytes_ += nbytes;

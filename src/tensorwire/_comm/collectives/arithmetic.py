@@ -4,6 +4,7 @@ import math
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
@@ -41,6 +42,23 @@ _TORCH_FLOATS = {
 }
 
 
+def check_op(op: object) -> None:
+    if not isinstance(op, str):
+        raise TypeError(f"op must be a string such as 'sum', not {type(op).__name__}")
+    if op not in OPS:
+        raise ValueError(f"op must be one of {', '.join(OPS)}, not {op!r}")
+
+
+@lru_cache(maxsize=256)
+def is_defined(op: str, dtype: str) -> bool:
+    """Only the core knows which kernels it has."""
+    try:
+        Plan("", "", [], 0, dtype, op)
+    except ValueError:
+        return False
+    return True
+
+
 @dataclass(frozen=True)
 class Arithmetic:
     """An op on one dtype among `size` ranks."""
@@ -50,10 +68,7 @@ class Arithmetic:
     size: int
 
     def __post_init__(self) -> None:
-        if not isinstance(self.op, str):
-            raise TypeError(f"op must be a string such as 'sum', not {type(self.op).__name__}")
-        if self.op not in OPS:
-            raise ValueError(f"op must be one of {', '.join(OPS)}, not {self.op!r}")
+        check_op(self.op)
 
     @property
     def halvings(self) -> int:

@@ -76,14 +76,18 @@ def gather(place: Placement, root: int) -> Plan:
 
 @cached_plan
 def all_gather(place: Placement) -> Plan:
+    first, second = all_gather_rounds(place, 0)
+    return plan_of(place, "all_gather()", READ + NEW * place.size, [(1, [*first, WAIT, *second])])
+
+
+def all_gather_rounds(place: Placement, own: int) -> tuple[list[Step], list[Step]]:
+    """The ranks' values follow buffer `own`. The second round passes on those of other hosts."""
     carried = dict(zip(place.near, place.carried(), strict=True))
-    from_afar = carried[place.rank][1:]
-    steps = [recv_value(peer, 1 + peer) for peer in (*place.near, *from_afar)]
-    steps += [send_value(peer, 0) for peer in (*place.neighbours, *place.carriers())]
-    steps.append(WAIT)
-    steps += [recv_value(peer, 1 + far) for peer in place.neighbours for far in carried[peer][1:]]
-    steps += [send_value(peer, 1 + far) for far in from_afar for peer in place.neighbours]
-    return plan_of(place, "all_gather()", READ + NEW * place.size, [(1, steps)])
+    from_afar, new, near = carried[place.rank][1:], own + 1, place.neighbours
+    first = [recv_value(peer, new + peer) for peer in (*place.near, *from_afar)]
+    first += [send_value(peer, own) for peer in (*near, *place.carriers())]
+    second = [recv_value(peer, new + far) for peer in near for far in carried[peer][1:]]
+    return first, second + [send_value(peer, new + far) for far in from_afar for peer in near]
 
 
 @cached_plan

@@ -47,23 +47,27 @@ _SMALLEST_PART = 2048  # Less is not worth a message of its own.
 def all_reduce(place: Placement, layout: Layout, op: str) -> Plan:
     dtype, shape, itemsize = layout
     arithmetic, count = Arithmetic(op, dtype, place.size), math.prod(shape)
-    x = Span(0, 0, count * itemsize)
-    fits_one_round = place.size <= MOST_IN_ONE_ROUND and x.nbytes * (place.size - 1) <= SMALL_BYTES
-    if not count:
-        phases = [(1, meeting(place))]
-    elif place.is_one_host and fits_one_round:
-        phases = [(1, _all_at_once(place, x, arithmetic))]
-    elif _is_small(place, x):
-        phases = [(1, _through_leaders(place, x, arithmetic))]
-    elif place.is_one_host:
-        phases = []
-        parts = consecutive(0, even_counts(count, place.size), itemsize)
-        for repeats, pieces in piecewise(parts, piece_for_each(place)):
-            steps = _reduce_own_piece(place, pieces, pieces[place.rank], arithmetic, Scratch())
-            phases.append((repeats, steps + share_rows(place, [pieces])))
-    else:
-        phases = between_hosts.all_reduce(place, x, itemsize, arithmetic)
+    phases = all_reduce_phases(place, Span(0, 0, count * itemsize), itemsize, arithmetic)
     return arithmetic.plan(place, f"all_reduce(op={op}) of {dtype}[{count}]", WRITTEN, phases)
+
+
+def all_reduce_phases(
+    place: Placement, x: Span, itemsize: int, arithmetic: Arithmetic
+) -> list[Phase]:
+    fits_one_round = place.size <= MOST_IN_ONE_ROUND and x.nbytes * (place.size - 1) <= SMALL_BYTES
+    if not x.nbytes:
+        return [(1, meeting(place))]
+    if place.is_one_host and fits_one_round:
+        return [(1, _all_at_once(place, x, arithmetic))]
+    if _is_small(place, x):
+        return [(1, _through_leaders(place, x, arithmetic))]
+    if not place.is_one_host:
+        return between_hosts.all_reduce(place, x, itemsize, arithmetic)
+    phases = []
+    for repeats, pieces in piecewise(x.cut(place.size, itemsize), piece_for_each(place)):
+        steps = _reduce_own_piece(place, pieces, pieces[place.rank], arithmetic, Scratch())
+        phases.append((repeats, steps + share_rows(place, [pieces])))
+    return phases
 
 
 @cached_plan

@@ -123,10 +123,15 @@ def plan_of(
     in_place: tuple[Span, Span] | None = None,
     dtype: str = "",
     op: str = "",
+    phase_dtypes: Sequence[str] = (),
+    contents: str = "",
 ) -> Plan:
     spans = (span for _, steps in phases for step in steps for span in step[2:])
     scratch_bytes = max((s.offset + s.nbytes for s in spans if s.buffer == SCRATCH), default=0)
-    return Plan(call, roles, phases, scratch_bytes, dtype, op, in_place, frozenset(place.near))
+    near = frozenset(place.near)
+    return Plan(
+        call, roles, phases, scratch_bytes, dtype, op, in_place, near, phase_dtypes, contents
+    )
 
 
 def checked_root(root: int, size: int) -> int:
