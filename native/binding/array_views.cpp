@@ -190,6 +190,13 @@ const TorchApi* torch_api(bool import_it) {
 
 bool is_numpy_scalar(PyObject* object) { return PyArray_IsScalar(object, Generic); }
 
+bool has_usual_array_type(PyObject* object) {
+  const nb::handle type = as_object(Py_TYPE(object));
+  return PyArray_CheckExact(object) ||
+         (loaded_torch != nullptr &&
+          (type.is(loaded_torch->tensor_type) || type.is(loaded_torch->parameter_type)));
+}
+
 bool view_quickly(PyObject* object, ArrayView& view) {
   if (PyArray_CheckExact(object)) {
     const uint8_t code = code_of(PyArray_DESCR(reinterpret_cast<PyArrayObject*>(object)));
@@ -251,18 +258,27 @@ nb::object numpy_anchor(PyObject* owner) {
 Anchor anchor_of(const ArrayView& view) {
   if (view.library != Library::kTorch || !view.versioned) return {};
   PyObject* tensor = view.versioned.ptr();
-  PyObject* storage = PyObject_Vectorcall(loaded_torch->untyped_storage.ptr(), &tensor, 1, nullptr);
-  Anchor anchor{checked(storage)};
   const std::optional<TorchLayout>& layout = loaded_torch->layout;
+  PyObject* storage =
+      layout && has_usual_array_type(tensor) ? Py_XNewRef(layout->storage_of(tensor)) : nullptr;
+  if (storage == nullptr)
+    storage = PyObject_Vectorcall(loaded_torch->untyped_storage.ptr(), &tensor, 1, nullptr);
+  Anchor anchor{checked(storage)};
   if (layout && anchor.object.type().is(loaded_torch->storage_type)) {
     anchor.resizable = layout->resizable_flag(storage);
   }
   return anchor;
 }
 
-void bump_version(PyObject* tensor) {
-  const nb::object tensors = checked(PyTuple_Pack(1, tensor));
-  checked(PyObject_CallOneArg(loaded_torch->increment_version.ptr(), tensors.ptr()));
+void bump_versions(std::span<PyObject* const> tensors) {
+  const std::optional<TorchLayout>& layout = loaded_torch->layout;
+  nb::object others;
+  for (PyObject* tensor : tensors) {
+    if (layout && has_usual_array_type(tensor) && layout->bump_version(tensor)) continue;
+    if (!others) others = new_list();
+    if (PyList_Append(others.ptr(), tensor) != 0) throw nb::python_error();
+  }
+  if (others) checked(PyObject_CallOneArg(loaded_torch->increment_version.ptr(), others.ptr()));
 }
 
 nb::object shape_of(std::span<const int64_t> shape) {

@@ -36,6 +36,9 @@ struct ArrayView {
 void load_numpy();
 
 bool is_numpy_scalar(PyObject* object);
+// Whether it is exactly a NumPy array, a tensor or a parameter. False for a tensor until torch is
+// known.
+bool has_usual_array_type(PyObject* object);
 // The common cases, without running any Python. False if this is not one of them.
 bool view_quickly(PyObject* object, ArrayView& view);
 // Any array. False if the object is none; raises for one that cannot travel.
@@ -51,8 +54,8 @@ Anchor anchor_of(const ArrayView& view);
 // has a weak reference, which this is, even with refcheck=False. Null if there is no such array.
 nb::object numpy_anchor(PyObject* owner);
 
-// Marks a tensor as changed in place, so that autograd refuses a stale saved value.
-void bump_version(PyObject* tensor);
+// Marks tensors as changed in place, so that autograd refuses a stale saved value.
+void bump_versions(std::span<PyObject* const> tensors);
 
 // An array on `memory`, or if that is null on new memory that `fill` then writes. It goes to the
 // device that `placement` chooses, or if that is null to its usual one.

@@ -34,7 +34,11 @@ class Capture {
     }
   }
 
+  nb::object opened;  // with kCombine
+
  private:
+  bool writes() const { return access_ == Access::kWrite || access_ == Access::kCombine; }
+
   void node(const Place& place) {
     count_node(place);
     ArrayView view;
@@ -42,13 +46,13 @@ class Capture {
     other_node(place);
   }
 
-  void other_node(const Place& place) {
+  [[gnu::noinline]] void other_node(const Place& place) {
     PyObject* object = place.object;
     if (const nb::object parts = flatten(object)) return registered(place, parts);
     if (PyDict_Check(object)) return dict(entered(place));
     if (PyList_Check(object)) return sequence(entered(place), object, NodeType::kList);
     if (PyTuple_Check(object)) return sequence(entered(place), object, NodeType::kTuple);
-    if (access_ == Access::kWrite ? empty_place(place) : plain(place)) return;
+    if (writes() ? empty_place(place) : plain(place)) return;
     ArrayView view;
     if (view_slowly(place, view)) return array(place, view);
     if (is_mapping(object)) return dict(entered(place));
@@ -57,6 +61,10 @@ class Capture {
   }
 
   const char* why_not(const Place& place) const {
+    if (access_ == Access::kCombine) {
+      return ", but only arrays and numbers can be combined, alone or in dicts, lists, tuples and "
+             "classes that were given to tw.register";
+    }
     if (access_ != Access::kWrite) {
       return ", but a value is an array, bytes, str, a number or None, or a dict, list, tuple or "
              "set of these. Nothing is ever pickled: tw.register lets a class travel";
@@ -73,13 +81,20 @@ class Capture {
       if (above->object == place.object)
         refuse(PyExc_ValueError, place, "the tree contains itself");
     }
-    if (access_ == Access::kWrite && !hold_.arrays_) hold_.arrays_ = new_list();
+    if (writes() && !hold_.arrays_) hold_.arrays_ = new_list();
     return place;
   }
 
   void registered(const Place& place, nb::handle parts) {
     put_name(out_, parts);
+    note_opened(place, parts);
     node({PyTuple_GET_ITEM(parts.ptr(), 1), &entered(place), nullptr, 0, place.depth + 1, false});
+  }
+
+  [[gnu::noinline]] void note_opened(const Place& place, nb::handle contents) {
+    if (access_ != Access::kCombine) return;
+    if (!opened) opened = new_dict();
+    opened[checked(PyLong_FromVoidPtr(place.object))] = contents;
   }
 
   bool plain(const Place& place) {
@@ -93,16 +108,17 @@ class Capture {
   }
 
   bool empty_place(const Place& place) {
-    if (place.parent == nullptr || !(is_plain(place.object) || is_numpy_scalar(place.object)))
-      return false;
-    put(out_, NodeType::kPlain);
+    const bool combines = access_ == Access::kCombine;
+    if (place.parent == nullptr && !combines) return false;
+    if (!is_plain(place.object) && !is_numpy_scalar(place.object)) return false;
+    put(out_, combines && place.object == Py_None ? NodeType::kNone : NodeType::kPlain);
     hold_.has_plain_ = true;
     return true;
   }
 
   bool view_slowly(const Place& place, ArrayView& view) const {
     try {
-      return view_array(place.object, access_ == Access::kWrite, view);
+      return view_array(place.object, writes(), view);
     } catch (const nb::python_error& error) {
       PyObject* type = error.type().ptr();
       if (type != PyExc_TypeError && type != PyExc_ValueError) throw;
@@ -110,7 +126,8 @@ class Capture {
     }
   }
 
-  [[noreturn]] void refuse(PyObject* type, const Place& place, const std::string& reason) const {
+  [[noreturn, gnu::noinline]] void refuse(PyObject* type, const Place& place,
+                                          const std::string& reason) const {
     constexpr size_t kStepsShown = 16;
     std::string path;
     nb::list keys = new_list();
@@ -129,8 +146,8 @@ class Capture {
       }
     }
     keys.reverse();
-    const char* action =
-        access_ == Access::kWrite ? "cannot receive into out" : "cannot send value";
+    const char* action = writes() ? "cannot receive into out" : "cannot send value";
+    if (access_ == Access::kCombine) action = "cannot combine x";
     const nb::object error = nb::handle(type)(to_str(action + path + ": " + reason));
     error.attr("path") = checked(PyList_AsTuple(keys.ptr()));
     error.attr("reason") = to_str(reason);
@@ -142,6 +159,10 @@ class Capture {
         value_.layout.regions().size() < kMaxLeaves) [[likely]] {
       return;
     }
+    too_large(place);
+  }
+
+  [[noreturn, gnu::noinline]] void too_large(const Place& place) const {
     refuse(PyExc_ValueError, place,
            place.depth > kMaxDepth
                ? "the tree is nested more than " + std::to_string(kMaxDepth) + " deep"
@@ -150,8 +171,9 @@ class Capture {
                      std::to_string(kMaxDescriptionBytes >> 20) + " MiB of keys and numbers");
   }
 
-  // `object` is a list or tuple of the items at `place`.
-  void sequence(const Place& place, PyObject* object, NodeType type) {
+  // `object` is a list or tuple of the items at `place`. This loop and a dict's have the way of a
+  // usual array inlined, since a tree may have hundreds that cost less to move than to describe.
+  [[gnu::flatten]] void sequence(const Place& place, PyObject* object, NodeType type) {
     const Py_ssize_t count = PySequence_Fast_GET_SIZE(object);
     put(out_, type);
     put_count(out_, static_cast<uint64_t>(count));
@@ -162,12 +184,13 @@ class Capture {
     }
   }
 
-  void dict(const Place& place) {
+  [[gnu::flatten]] void dict(const Place& place) {
     // A subclass such as OrderedDict may keep an order of its own.
     const nb::object plain =
         PyDict_CheckExact(place.object)
             ? nb::borrow(place.object)
             : checked(PyObject_CallOneArg(as_object(&PyDict_Type), place.object));
+    if (plain.ptr() != place.object) note_opened(place, plain);
     Py_ssize_t left = PyDict_GET_SIZE(plain.ptr());
     put(out_, NodeType::kDict);
     put_count(out_, static_cast<uint64_t>(left));
@@ -178,19 +201,30 @@ class Capture {
       const nb::object held_item = nb::borrow(item);
       Place entry{item, &place, name, 0, place.depth + 1};
       const Py_ssize_t key_offset = std::ssize(out_);
-      key(name, entry, false);
+      if (PyUnicode_CheckExact(name) && PyUnicode_IS_COMPACT_ASCII(name)) {
+        usual_key(name, entry);
+      } else {
+        key(name, entry, false);
+      }
       entry.index = key_offset;
       node(entry);
     }
     if (left != 0) changed(place);
   }
 
-  [[noreturn]] void changed(const Place& place) const {
+  [[noreturn, gnu::noinline]] void changed(const Place& place) const {
     refuse(PyExc_ValueError, place, "it changed size during the call");
   }
 
+  void usual_key(PyObject* name, const Place& entry) {
+    count_node(entry);
+    put(out_, NodeType::kKeyStr);
+    put_text(out_, {static_cast<char*>(PyUnicode_DATA(name)),
+                    static_cast<size_t>(PyUnicode_GET_LENGTH(name))});
+  }
+
   // All of a key is in the description, so that two can be compared there.
-  void key(PyObject* name, Place entry, bool is_in_object) {
+  [[gnu::noinline]] void key(PyObject* name, Place entry, bool is_in_object) {
     count_node(entry);
     ++entry.depth;
     if (const nb::object parts = flatten(name)) {
@@ -278,7 +312,6 @@ class Capture {
   }
 
   void array(const Place& place, ArrayView& view) {
-    const bool writes = access_ == Access::kWrite;
     anchor(view);  // first, since what follows may run Python
     if (view.shape.size() > kMaxDimensions ||
         (view.taken && view.taken->whole_shape.size() > kMaxDimensions)) {
@@ -294,7 +327,7 @@ class Capture {
     } else {
       add_strided(place, view, nbytes);
     }
-    if (writes && !view.writable) refuse(PyExc_ValueError, place, "the array is read-only");
+    if (writes() && !view.writable) refuse(PyExc_ValueError, place, "the array is read-only");
     put_array(out_, view.library, view.dtype, view.shape);
     if (view.on_device && nbytes > 0) [[unlikely]] {
       note_on_device(view, value_.layout.nbytes() - nbytes);
@@ -303,20 +336,20 @@ class Capture {
     }
     if (Pages::any() && nbytes >= Storage::kLargeLeafBytes) note_shared();
     keep(view.owner);
-    if (writes && view.versioned) hold_.written_.push_back(view.versioned.ptr());
-    if (writes && place.parent != nullptr) {
+    if (writes() && view.versioned) hold_.written_.push_back(view.versioned.ptr());
+    if (writes() && place.parent != nullptr) {
       if (PyList_Append(hold_.arrays_.ptr(), place.object) != 0) throw nb::python_error();
     }
   }
 
-  void note_on_device(const ArrayView& view, size_t offset) {
+  [[gnu::noinline]] void note_on_device(const ArrayView& view, size_t offset) {
     if (!hold_.on_device_) hold_.on_device_ = std::make_unique<Hold::OnDevice>();
     Hold::OnDevice& leaves = *hold_.on_device_;
-    (access_ == Access::kWrite ? leaves.targets : leaves.sources)
+    (writes() ? leaves.targets : leaves.sources)
         .append(new_tuple(nb::getattr(view.owner, "mirror"), offset));
   }
 
-  void add_strided(const Place& place, const ArrayView& view, size_t nbytes) {
+  [[gnu::noinline]] void add_strided(const Place& place, const ArrayView& view, size_t nbytes) {
     std::array<int64_t, kMaxDimensions> steps;
     const std::span<const int64_t> shape = view.taken ? view.taken->whole_shape : view.shape;
     for (size_t axis = 0; axis < shape.size(); ++axis) {
@@ -325,7 +358,7 @@ class Capture {
     const Strides strides(shape, steps, view.dtype.itemsize,
                           view.taken ? view.taken->picks : Picks{});
     if (strides.contiguous()) return value_.layout.add(view.data, nbytes);
-    if (access_ == Access::kWrite && strides.may_overlap_itself()) {
+    if (writes() && strides.may_overlap_itself()) {
       refuse(PyExc_ValueError, place,
              std::string("the array is broadcast or expanded, so its elements overlap in memory") +
                  (view.writable ? "" : ", and it is read-only"));
@@ -333,7 +366,7 @@ class Capture {
     value_.layout.add(view.data, nbytes, strides);
   }
 
-  void check_gifts(const Place& place, const ArrayView& view) {
+  [[gnu::noinline]] void check_gifts(const Place& place, const ArrayView& view) {
     Footprint footprint(view);
     if (Gift::overlaps_any(footprint) &&
         (!view.taken || std::ranges::any_of(Footprint::exactly(view), Gift::overlaps_any))) {
@@ -343,7 +376,7 @@ class Capture {
     gifts_.push_back(std::make_shared<Gift>(place.object, std::move(footprint)));
   }
 
-  void note_shared() {
+  [[gnu::noinline]] void note_shared() {
     const size_t index = value_.layout.regions().size() - 1;
     const Region& region = value_.layout.regions()[index];
     if (region.strides != nullptr) return;
@@ -376,6 +409,12 @@ void Hold::capture(PyObject* object, Access access, Value& value) {
   Capture(*this, access, value).tree(object);
 }
 
+nb::object Hold::capture_to_combine(PyObject* object, Value& value) {
+  Capture capture(*this, Access::kCombine, value);
+  capture.tree(object);
+  return std::move(capture.opened);
+}
+
 void Hold::anchor_numpy_arrays() {
   for (size_t index = leaves_.size(); index-- > 0;) {
     if (nb::object anchor = numpy_anchor(leaves_[index])) {
@@ -387,7 +426,10 @@ void Hold::anchor_numpy_arrays() {
 
 void Hold::confirm_slowly() {
   gifts_.clear();
-  while (!written_.empty()) bump_version(written_.pop_back());
+  if (written_.empty()) return;
+  const std::span<PyObject* const> tensors = written_;
+  written_.clear();  // they stay in its memory
+  bump_versions(tensors);
 }
 
 // Gifts are shared with their registry, and refer to their arrays only weakly.

@@ -9,7 +9,8 @@
 
 namespace tw {
 
-enum class Access : uint8_t { kRead, kWrite, kGiveAway };
+// kCombine is as kWrite, but None is not a plain leaf, and a plain leaf may be the whole value.
+enum class Access : uint8_t { kRead, kWrite, kCombine, kGiveAway };
 
 // The usual value, which needs no `Hold` while the GIL is held: one contiguous array of a common
 // kind. False, with `value` untouched, for any other.
@@ -31,6 +32,9 @@ class Hold {
   // Raises TypeError or ValueError, naming the path to what cannot travel. May be called again,
   // for another value of the same operation.
   void capture(PyObject* object, Access access, Value& value);
+
+  // Returns the `Opened` of `trees/refilling.py`, or null if it would be empty.
+  nb::object capture_to_combine(PyObject* object, Value& value);
 
   // For an operation that goes on while its caller does. Small blocking calls would feel the cost.
   void anchor_numpy_arrays();

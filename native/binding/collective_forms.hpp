@@ -41,6 +41,7 @@ struct Form {
   Returns returns;
   const char* doc;
   bool input_is_first_buffer = false;  // though it is the second argument
+  bool combines_trees = false;         // which `prepare_tree` plans, instead of `prepare`
 
   constexpr size_t count() const {
     size_t count = 0;
@@ -90,7 +91,11 @@ inline constexpr auto kCollectiveForms = std::to_array<Form>({
      {{kIn, kOp}},
      Returns::kFirstArgument,
      "Combine every rank's `x` in place, to the same bits on all. Return it.\n\n"
-     "`op` is sum, prod, min, max, mean (not for integers), and, or or xor."},
+     "`x` may also be a number, or a tree of arrays and numbers. The result is then that tree\n"
+     "with the same arrays and the combined numbers.\n\n"
+     "`op` is sum, prod, min, max, mean (not for arrays of integers), and, or or xor.",
+     false,
+     true},
     {"reduce",
      {{kIn, kRoot, kOp}},
      Returns::kFirstArgument,

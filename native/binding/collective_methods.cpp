@@ -4,18 +4,17 @@
 #include "binding/plan_type.hpp"
 #include "binding/request.hpp"
 #include "binding/staging.hpp"
+#include "binding/tree_recipes.hpp"
 #include "binding/waiting.hpp"
+#include "os/arithmetic_mode.hpp"
 
 namespace tw {
 namespace {
 
 using Arguments = std::span<PyObject* const>;
 
-void prepare(Endpoint& self, CollectiveCall& call, Hold& hold, const Planned& planned) {
-  if (self.group().is_star()) raise(hooks.no_collectives());
+void capture_buffers(Endpoint& self, CollectiveCall& call, Hold& hold, const Planned& planned) {
   Collective& collective = call.collective;
-  collective.group = &self.group();
-  collective.address.context = self.group().context + 1;
   const PlanHandle& handle = handle_of(planned.plan.ptr());
   collective.plan = handle.plan;
   const Plan& plan = *collective.plan;
@@ -40,7 +39,6 @@ void prepare(Endpoint& self, CollectiveCall& call, Hold& hold, const Planned& pl
     collective.buffers.push_back(value);
   }
   if (hold.has_plain()) call.arrays = nb::borrow(hold.arrays());
-  if (!self.state.collectives_bump) hold.keep_versions();
   if (given > 1) separate_buffers(collective, handle.in_place, planned.buffers);
 }
 
@@ -54,24 +52,42 @@ void note_result(CollectiveCall& call, Planned& planned, Returns returns, PyObje
   call.finish = nb::borrow(returns == Returns::kOwnRows ? planned.buffers[0] : or_none(first));
 }
 
-nb::object run(Endpoint& self, Planned& planned, Returns returns, PyObject* first,
-               PyObject* timeout, PyObject* stream) {
+auto from_plan(Endpoint& self, Planned& planned, Returns returns, PyObject* first) {
+  return [&self, &planned, returns, first](CollectiveCall& call, Hold& hold) {
+    capture_buffers(self, call, hold, planned);
+    note_result(call, planned, returns, first);
+  };
+}
+
+// `fill` gives the call its plan, its buffers and its result.
+template <class Fill>
+void prepare(Endpoint& self, CollectiveCall& call, Hold& hold, Fill fill, PyObject* stream) {
+  if (self.group().is_star()) raise(hooks.no_collectives());
+  call.collective.group = &self.group();
+  call.collective.address.context = self.group().context + 1;
+  fill(call, hold);
+  if (!self.state.collectives_bump) hold.keep_versions();
+  stage(self, call.collective, hold, stream);
+}
+
+template <class Fill>
+nb::object run(Endpoint& self, Fill fill, PyObject* timeout, PyObject* stream) {
   const int64_t timeout_ns = timeout_ns_of(timeout, self.state.timeout_ns);
   const nb::object placement = placement_of(nullptr, stream);
   Hold hold;
   CollectiveCall call;
-  prepare(self, call, hold, planned);
-  note_result(call, planned, returns, first);
-  stage(self, call.collective, hold, stream);
+  prepare(self, call, hold, fill, stream);
   run_blocking(self, call.collective, hold, timeout_ns);
   nb::object values;
   try {
     values = call.new_values(placement);
+    if (call.finish_computes) return call.result(values);
   } catch (const std::exception& error) {
     const auto* raised = dynamic_cast<const nb::python_error*>(&error);
     if (raised != nullptr && is_refusal(*raised)) {
       call.attach_result(*raised, placement);
-    } else {
+    } else if (raised == nullptr || !call.finish_computes ||
+               !raised->matches(PyExc_OverflowError)) {  // which every rank gets
       self.engine().with_protocol(
           [&](Protocol& protocol) { protocol.collectives.fail_after(call.collective); });
     }
@@ -80,15 +96,13 @@ nb::object run(Endpoint& self, Planned& planned, Returns returns, PyObject* firs
   return call.result(std::move(values));
 }
 
-nb::object start(Endpoint& self, Planned& planned, Returns returns, PyObject* first,
-                 PyObject* stream) {
+template <class Fill>
+nb::object start(Endpoint& self, Fill fill, PyObject* stream) {
   nb::object request = Request::create(self, Kind::kCollective);
   Request::State& state = Request::from(request.ptr())->state;
   state.call = std::make_unique<CollectiveCall>();
   state.placement = placement_of(nullptr, stream);
-  prepare(self, *state.call, state.hold, planned);
-  note_result(*state.call, planned, returns, first);
-  stage(self, state.call->collective, state.hold, stream);
+  prepare(self, *state.call, state.hold, fill, stream);
   return started(std::move(request));
 }
 
@@ -105,7 +119,8 @@ nb::object run_plan(Endpoint& self, const Call& call) {
   Planned planned;
   adopt(planned, plan, buffers);
   nb::object none_arrive = new_list();
-  nb::object values = run(self, planned, Returns::kValues, nullptr, timeout, stream);
+  nb::object values =
+      run(self, from_plan(self, planned, Returns::kValues, nullptr), timeout, stream);
   return values.is_none() ? none_arrive : values;
 }
 
@@ -115,7 +130,7 @@ nb::object start_plan(Endpoint& self, const Call& call) {
   Planned planned;
   adopt(planned, plan, buffers);
   planned.finish = nb::borrow(finish);
-  return start(self, planned, Returns::kNothing, nullptr, stream);
+  return start(self, from_plan(self, planned, Returns::kNothing, nullptr), stream);
 }
 
 bool met(Endpoint& self, const Planned& planned, PyObject* timeout) {
@@ -125,6 +140,14 @@ bool met(Endpoint& self, const Planned& planned, PyObject* timeout) {
   if (!self.engine().try_meeting(self.group(), plan)) return false;
   reap(self.engine());
   return true;
+}
+
+[[gnu::noinline]] nb::object combine_tree(Endpoint& self, bool blocks, PyObject* x, PyObject* op,
+                                          PyObject* timeout, PyObject* stream) {
+  const auto fill = [&](CollectiveCall& call, Hold& hold) {
+    prepare_tree(self, call, hold, x, op);
+  };
+  return blocks ? run(self, fill, timeout, stream) : start(self, fill, stream);
 }
 
 struct Method {
@@ -153,13 +176,17 @@ auto& methods = *new std::array<Method, 2 * kCollectiveForms.size()>();
   }
   const Form& form = *method.form;
   PyObject* stream = values[method.stream];
+  if (form.combines_trees && is_tree(values[0])) {
+    return combine_tree(self, method.blocks, values[0], values[1], values[method.timeout], stream);
+  }
   Planned planned;
   find_plan(self, form, Arguments(values).first(method.count), stream, planned);
   if (method.blocks && method.count == 0 && met(self, planned, values[method.timeout])) {
     return nb::none();
   }
-  return method.blocks ? run(self, planned, form.returns, values[0], values[method.timeout], stream)
-                       : start(self, planned, form.returns, values[0], stream);
+  const auto fill = from_plan(self, planned, form.returns, values[0]);
+  return method.blocks ? run(self, fill, values[method.timeout], stream)
+                       : start(self, fill, stream);
 }
 
 template <size_t kIndex>
@@ -222,7 +249,11 @@ void CollectiveCall::attach_result(const nb::python_error& error, nb::handle pla
 }
 
 nb::object CollectiveCall::result(nb::object values) const {
-  if (!returns) return finish(values);
+  if (!returns) {
+    std::optional<StandardArithmetic> on_any_thread;
+    if (finish_computes) on_any_thread.emplace();
+    return finish(values);
+  }
   if (returns == Returns::kNothing || (returns == Returns::kValues && !values)) return nb::none();
   if (!values) return finish;
   return returns == Returns::kValues ? values : nb::borrow(PyList_GET_ITEM(values.ptr(), 0));

@@ -45,6 +45,7 @@ struct Hooks : HookTable {
   nb::handle load_awaiting = take("load_awaiting");
   nb::handle load_gifts = take("load_gifts");
   nb::handle load_staging = take("load_staging");
+  nb::handle load_trees = take("load_trees");
 };
 
 struct AwaitingHooks : HookTable {
@@ -65,6 +66,13 @@ struct StagingHooks : HookTable {
   nb::handle download = take("download");
 };
 
+struct TreeHooks : HookTable {
+  nb::handle is_one_array = take("is_one_array");
+  nb::handle check_op = take("check_op");
+  nb::handle find_ties = take("find_ties");
+  nb::handle recipe_for = take("recipe_for");
+};
+
 // Filled when the package is imported.
 inline Hooks hooks;
 
@@ -79,5 +87,6 @@ const Table& loaded(nb::handle load) {
 inline const AwaitingHooks& awaiting_hooks() { return loaded<AwaitingHooks>(hooks.load_awaiting); }
 inline const GiftHooks& gift_hooks() { return loaded<GiftHooks>(hooks.load_gifts); }
 inline const StagingHooks& staging_hooks() { return loaded<StagingHooks>(hooks.load_staging); }
+inline const TreeHooks& tree_hooks() { return loaded<TreeHooks>(hooks.load_trees); }
 
 }  // namespace tw

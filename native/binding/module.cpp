@@ -5,6 +5,7 @@
 
 #include "binding/arrays.hpp"
 #include "binding/foreign_wait.hpp"
+#include "binding/outline.hpp"
 #include "binding/request.hpp"
 #include "binding/staging.hpp"
 #include "binding/status.hpp"
@@ -189,6 +190,9 @@ NB_MODULE(_core, module) {
   module.attr("ADMISSION_CONTEXT") = kAdmissionContext;
   add_tls(module);
   module.def("describe", describe, nb::arg("x").none(), nb::arg("writable") = false);
+  module.def("outline", [](const nb::bytes& description) {
+    return outline({description.c_str(), description.size()});
+  });
   module.attr("NUMPY_NUMBER") = static_cast<int>(Library::kNumpy);
   module.attr("TORCH_NUMBER") = static_cast<int>(Library::kTorch);
   module.def("shared_array", shared_array, nb::arg(), nb::arg(), nb::arg(), nb::arg().none());

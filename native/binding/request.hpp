@@ -19,6 +19,7 @@ struct CollectiveCall {
   std::optional<Returns> returns;
   // With `returns`, the argument that it speaks of. Without, a function of the new values.
   nb::object finish;
+  bool finish_computes = false;  // so it needs the same arithmetic on every rank
   nb::object arrays;  // of a tree with plain leaves that it fills, which makes that a new value
 
   // Null if there are none, and no function needs the empty list.

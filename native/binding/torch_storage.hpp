@@ -3,13 +3,14 @@
 // The GIL guards all of this.
 #pragma once
 
+#include <atomic>
 #include <optional>
 
 #include "binding/hooks.hpp"
 
 namespace tw {
 
-// A `torch_layout.Offsets`. All but the last are byte offsets.
+// A `torch_layout.Offsets`. All but `lazy_keys` are byte offsets.
 struct TorchLayout : HookTable {
   size_t tensor_impl = number("tensor_impl");        // in a tensor's Python object
   size_t tensor_storage = number("tensor_storage");  // in a TensorImpl
@@ -19,6 +20,10 @@ struct TorchLayout : HookTable {
   size_t nbytes = number("nbytes");
   size_t resizable = number("resizable");
   uint64_t lazy_keys = number("lazy_keys");
+  // These are 0 where they were not found.
+  size_t storage_object = number("storage_object");    // in a StorageImpl
+  size_t version_counter = number("version_counter");  // in a TensorImpl
+  size_t version = number("version");                  // in that counter
 
   static std::optional<TorchLayout> from(nb::handle offsets) {
     return offsets.is_none() ? std::nullopt : std::optional(TorchLayout{{offsets}});
@@ -38,6 +43,23 @@ struct TorchLayout : HookTable {
     const uintptr_t offset = reinterpret_cast<uintptr_t>(first) - start;
     return start != 0 && room > 0 && offset <= static_cast<size_t>(room) &&
            extent <= static_cast<size_t>(room) - offset;
+  }
+
+  // What `untyped_storage()` would return, borrowed. Null if that has to be made, or is not known.
+  PyObject* storage_of(PyObject* tensor) const {
+    const char* storage = field<char*>(field<char*>(tensor, tensor_impl), tensor_storage);
+    if (storage_object == 0 || storage == nullptr) return nullptr;
+    return field<PyObject*>(storage, storage_object);
+  }
+
+  // False if torch has to do it.
+  bool bump_version(PyObject* tensor) const {
+    if (version_counter == 0) return false;
+    // An inference tensor has no counter.
+    if (char* counter = field<char*>(field<char*>(tensor, tensor_impl), version_counter)) {
+      reinterpret_cast<std::atomic<uint32_t>*>(counter + version)->fetch_add(1);
+    }
+    return true;
   }
 
   bool* resizable_flag(PyObject* storage) const {

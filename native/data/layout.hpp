@@ -48,6 +48,7 @@ class Layout {
     contiguous_ = contiguous_ && region.strides == nullptr;
   }
   void add_slice(const Layout& other, size_t offset, size_t nbytes);
+  void reserve(size_t regions) { regions_.reserve(regions); }
   void clear();
 
   size_t nbytes() const { return nbytes_; }

@@ -36,6 +36,9 @@ class SmallVector {
 
   void clear() { size_ = 0; }
   void shrink_to(size_t size) { size_ = size; }
+  void reserve(size_t count) {
+    if (count > capacity_) grow(count);
+  }
   // Adds `count` uninitialised elements and returns the first.
   T* extend(size_t count) {
     if (size_ + count > capacity_) [[unlikely]] {

@@ -27,6 +27,7 @@ from typing_extensions import disjoint_base
 from tensorwire._base.sentinels import Default, Timeout, Wildcard
 from tensorwire._comm.collectives.arithmetic import Op
 from tensorwire._comm.collectives.placement import Placement
+from tensorwire._comm.collectives.trees.planning import Recipe
 from tensorwire._values.extents import Extent
 from tensorwire._values.gpus import Mirror
 from tensorwire._values.libraries.torch import TorchApi
@@ -85,6 +86,7 @@ class _Hooks(Protocol):
     def load_awaiting(self) -> _AwaitingHooks: ...
     def load_gifts(self) -> _GiftHooks: ...
     def load_staging(self) -> _StagingHooks: ...
+    def load_trees(self) -> _TreeHooks: ...
 
 @type_check_only
 class _AwaitingHooks(Protocol):
@@ -97,6 +99,15 @@ class _AwaitingHooks(Protocol):
 class _GiftHooks(Protocol):
     def weak_owner(self, array: object, /) -> Callable[[], object] | None: ...
     def has_moved(self, owner: Callable[[], object], address: int, /) -> bool: ...
+
+@type_check_only
+class _TreeHooks(Protocol):
+    def is_one_array(self, x: object, /) -> bool: ...
+    def check_op(self, op: object, /) -> None: ...
+    def find_ties(self, description: bytes, arrays: dict[int, Any], /) -> list[tuple[int, int]]: ...
+    def recipe_for(
+        self, placement: Any, description: bytes, op: str, ties: list[tuple[int, int]], /
+    ) -> Recipe: ...
 
 @type_check_only
 class _StagingHooks(Protocol):
@@ -649,6 +660,15 @@ class Plan:
 
 def describe(x: object, writable: bool = False) -> tuple[str, tuple[int, ...], int]:
     """One array's dtype, shape and item size."""
+
+_Outline: TypeAlias = tuple[str, Any, list[_Outline]]
+
+def outline(description: bytes, /) -> _Outline:
+    """Of a tree that is to be combined: its kind, a detail, and the outlines of its items.
+
+    An "array" has what `describe` gives, an "object" its name, and a "dict" each key with the bytes
+    that stand for it. A "list", which may be a tuple, a "number" and "none" have no detail.
+    """
 
 NUMPY_NUMBER: int
 TORCH_NUMBER: int

@@ -1,5 +1,7 @@
 """Each collective's arguments and what NumPy says of its result, for real and simulated ranks."""
 
+import gc
+import sys
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -174,3 +176,20 @@ def shared(array):
 
 def strided(array):
     return np.repeat(array, 2)[::2]
+
+
+def python_in(function, *arguments):
+    """The names of the Python functions that a call runs, and its result."""
+    names = []
+
+    def note(frame, event, _):
+        if event == "call":
+            names.append(frame.f_code.co_name)
+
+    gc.disable()
+    sys.setprofile(note)
+    try:
+        return names, function(*arguments)
+    finally:
+        sys.setprofile(None)
+        gc.enable()

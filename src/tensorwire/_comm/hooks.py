@@ -21,7 +21,7 @@ from tensorwire._values.registry import (
 )
 
 if TYPE_CHECKING:
-    from tensorwire._core import _AwaitingHooks, _GiftHooks, _StagingHooks
+    from tensorwire._core import _AwaitingHooks, _GiftHooks, _StagingHooks, _TreeHooks
 
 __all__ = [
     "ANY",
@@ -42,6 +42,7 @@ __all__ = [
     "load_awaiting",
     "load_gifts",
     "load_staging",
+    "load_trees",
     "no_collectives",
     "numpy_dtype",
     "prepare",
@@ -70,3 +71,9 @@ def load_staging() -> "_StagingHooks":
     from tensorwire._values import staging
 
     return staging
+
+
+def load_trees() -> "_TreeHooks":
+    from tensorwire._comm.collectives import trees
+
+    return trees

@@ -87,7 +87,7 @@ BAD_CALLS = [
     (lambda c: c.scan(np.ones(2, "c8"), "min", True), ValueError, "'min' .* complex64"),
     (lambda c: c.all_reduce(np.array(["a"])), ValueError, "not defined for dtype"),
     (lambda c: c.all_reduce(np.ones(2, ">f4")), ValueError, "not defined for dtype"),
-    (lambda c: c.all_reduce([1, 2]), TypeError, "list"),
+    (lambda c: c.reduce([1, 2]), TypeError, "list"),
     (lambda c: c.all_reduce(np.frombuffer(b"12345678")), ValueError, "read-only"),
     (lambda c: c.all_reduce(np.ones(2), timeout=-1), ValueError, "timeout"),
     (lambda c: c.broadcast(1, root=2), ValueError, "root .* 0 to 1, not 2"),

@@ -1,31 +1,12 @@
 """A repeated call runs no Python, and is never taken for a call that only looks like it."""
 
-import gc
 import itertools
 import random
-import sys
 
 import numpy as np
 import pytest
-from support.collective_cases import FORMS, Case, is_same, shared, strided
+from support.collective_cases import FORMS, Case, is_same, python_in, shared, strided
 from support.ranks import ranks
-
-
-def python_in(function, *arguments):
-    """The names of the Python functions that a call runs, and its result."""
-    names = []
-
-    def note(frame, event, _):
-        if event == "call":
-            names.append(frame.f_code.co_name)
-
-    gc.disable()
-    sys.setprofile(note)
-    try:
-        return names, function(*arguments)
-    finally:
-        sys.setprofile(None)
-        gc.enable()
 
 
 def forms_that_run_python(comm, forms):
@@ -78,9 +59,12 @@ def test_what_a_first_call_refuses_is_refused_after_a_good_one(comm):
 
     halves = [ones(2), ones(2)]
     for name, good, *bad in [
-        ("all_reduce", (ones(),), (frozen(ones()),), (halves,), (ones().astype(">f4"),)),
+        ("all_reduce", (ones(),), (frozen(ones()),), (ones().astype(">f4"),)),
+        ("all_reduce", (halves,), ([ones(2), frozen(ones(2))],), (halves, "xor")),
+        ("all_reduce", ([1], "xor"), ([1.0], "xor"), (["1"], "xor")),
         ("all_reduce", (ones(), "max"), (ones(), "xor"), (ones(), "MAX"), (ones(), None)),
-        ("all_reduce", (np.ones((), "f4"),), (np.float32(1),), (1.0,), (None,)),
+        ("all_reduce", (np.ones((), "f4"),), (None,)),
+        ("scan", (np.ones((), "f4"),), (np.float32(1),), (1.0,), (halves,)),
         ("all_reduce", (ones(),), (np.broadcast_to(ones(1), 4),)),
         ("reduce", (ones(), 1), (ones(), 1.0), (ones(), 2), (ones(), 2**64 + 1), (ones(), -1)),
         ("scan", (ones(),), (frozen(ones()),)),

@@ -10,7 +10,7 @@ from support.ranks import KIB, MIB
 
 from tensorwire._comm.collectives import broadcasts, movement, reduction, scans
 from tensorwire._comm.collectives.parts import Cut
-from tensorwire._comm.collectives.placement import Placement
+from tensorwire._comm.collectives.placement import Placement, numbered
 from tensorwire._comm.collectives.steps import (
     WAIT,
     WAIT_NEAR,
@@ -21,6 +21,7 @@ from tensorwire._comm.collectives.steps import (
     recv,
     send,
 )
+from tensorwire._comm.collectives.trees.planning import Section, plan_for
 from tensorwire._core import SCRATCH
 
 # Each host's number of ranks.
@@ -64,6 +65,33 @@ def test_results_are_right_on_any_hosts(form):
 def test_results_are_right_in_many_more_cases_and_with_full_pipelines(form):
     check_drawn(form, 2, LAYOUTS * 2, NBYTES)
     check_drawn(form, 3, [(3,), (1, 1, 1), (2, 2), (3, 1, 2)], [3 * MIB])
+
+
+@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+def test_a_tree_has_its_dtypes_combined_and_its_numbers_gathered(layout):
+    dice = random.Random(str(layout))
+    for dtypes in [], ["float16"], ["float16", "float32", "float64"], ["float32", "float64"]:
+        hosts, has_numbers = hosts_of(layout, dice), not dtypes or dice.random() < 0.7
+        size, sections, end = len(hosts), [], 0
+        for dtype in dtypes:
+            nbytes = dice.choice([8, 104, 20 * KIB, 200 * KIB])
+            sections.append(Section(dtype, np.dtype(dtype).itemsize, Span(0, end, nbytes)))
+            end += nbytes
+
+        def holding(value, sections=sections):
+            parts = [np.full(s.span.nbytes // s.itemsize, value, s.dtype) for s in sections]
+            return np.frombuffer(bytearray().join(parts), "u1")
+
+        planned = []
+        with recording():
+            for rank in range(size):
+                plan = plan_for(
+                    Placement(rank, numbered(hosts)), "", "mean", sections, has_numbers, ""
+                )
+                planned.append((plan, (holding(2 * rank), np.array([rank])), list))
+        job = Job(numbered(hosts), planned, dice.random())
+        assert all(np.array_equal(x, holding(size - 1)) for _, (x, _), _ in planned)
+        assert job.results == [[*range(size * has_numbers)]] * size
 
 
 @pytest.mark.parametrize("layout", [(3,), (9,), (1,) * 5, (3, 1, 2), (2, 2, 2)], ids=str)

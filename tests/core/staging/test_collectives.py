@@ -74,3 +74,22 @@ def test_a_member_whose_gpu_fails_hangs_nobody(comm, fault):
         simulator.faults.append(RuntimeError("an illegal memory access"))
         with pytest.raises(tw.Error, match="illegal memory access"):
             comm.all_reduce(gpu.holding(numbers(MANY)))
+
+
+@both_libraries
+@gpu_ranks(2, torch=True)
+def test_a_tree_may_have_arrays_on_the_gpu_and_on_the_host(comm, library):
+    gpu, few, many = simulate(library), numbers(FEW), numbers(40_001)
+    for _ in range(2):
+        tied, host, counts = gpu.holding(many), few.copy(), gpu.holding(few.astype("i4"))
+        either = gpu.holding(few) if comm.rank else few.copy()
+        items = [("a", tied), ("b", tied), ("host", host), ("counts", counts), ("either", either)]
+        tree = dict(items[:: 1 - 2 * comm.rank], loss=np.float32(0.5))
+        # The second reads what the first has uploaded.
+        gpu.inner().synchronize()
+        first, second = comm.iall_reduce(tree), comm.iall_reduce(tree, stream=gpu.stream())
+        assert second.wait()["loss"] == 1.0 and first.wait()["b"] is tied
+        assert gpu.holds(tied, 4 * many) and gpu.holds(counts, 4 * few.astype("i4"))
+        assert same(host, 4 * few) and (gpu.holds if comm.rank else same)(either, 4 * few)
+    with pytest.raises(ValueError, match=r"x\[1\]: it overlaps x\[0\]"):
+        comm.all_reduce([tied, gpu.view(tied, lambda x: x[1:])])

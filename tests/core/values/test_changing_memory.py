@@ -192,6 +192,7 @@ def test_the_layout_is_found_under_any_mode():
     from torch._subclasses import FakeTensorMode
 
     assert (offsets := torch_layout.find(torch)) is not None
+    assert all(offsets)
     for mode in torch.device("meta"), torch.inference_mode(), FakeTensorMode():
         with mode:
             assert torch_layout.find(torch) == offsets

@@ -10,6 +10,7 @@ import psutil
 import pytest
 from support.collective_cases import FORMS, Case, check_behind_unreceived_messages, shared, strided
 from support.ranks import KIB, MIB, NO_BUDGET, PATHS, ranks
+from support.tree_cases import TreeCase
 
 import tensorwire as tw
 
@@ -32,6 +33,10 @@ def check_everything(comm, sizes):
         for number, nbytes in enumerate(sizes):
             case = Case.draw(dice, form, comm.size, nbytes)
             case.check(comm, number % 2, dice.choice((np.array, strided, shared)))
+    for seed in range(len(sizes)):
+        case = TreeCase(seed, comm.size)
+        tree = case.tree(comm.rank)
+        case.check(tree, comm.all_reduce(tree, case.op))
 
 
 def check_job(hosts):
