@@ -10,6 +10,7 @@ from benchmarks.suite.cases.case import (
     each,
     entry,
     race,
+    variant,
 )
 from benchmarks.suite.contenders import (
     TENSORWIRE,
@@ -52,6 +53,26 @@ CASES: dict[str, Case] = {
         entry(TENSORWIRE, "collectives.all_reduce_of", dtype="float32", shared=True),
         (replace(_FLOAT32, label="np.empty"),),
         **_RANKS,
+    ),
+    "all-reduce-tree": Case(
+        "A sum of a dict of 200 float32 gradients of this size each, against one array of them all",
+        (256, KIB, 4 * KIB, 16 * KIB),
+        **variant(entry(TENSORWIRE, "collectives.all_reduce_tree"), "one array", joined=True),
+        forms=each("kind", "numpy", "torch"),
+        sized=False,  # Sizes meant for its neighbours would be gigabytes.
+        any_ranks=True,
+        ratio=2,
+    ),
+    "all-reduce-tree-mixed": Case(
+        "The same for weights and biases of many shapes, which have about this size on average",
+        (4 * KIB,),
+        **variant(
+            entry(TENSORWIRE, "collectives.all_reduce_tree", mixed=True), "one array", joined=True
+        ),
+        forms=each("kind", "numpy", "torch"),
+        sized=False,
+        any_ranks=True,
+        ratio=2,
     ),
     "memory-groups": Case(
         "Memory that a rank gains from this many open groups that have each run collectives",

@@ -1,5 +1,6 @@
 """Collectives over any number of ranks. A size is that of the largest array in the call."""
 
+import math
 import time
 from functools import partial
 from typing import Any
@@ -124,4 +125,26 @@ def all_reduce_of(trial: Trial, dtype: str, shared: bool = False) -> float:
     for x in xs:
         x[:] = term
         require(np.array_equal(library.all_reduce(x).view("u2"), total.view("u2")))
+    return seconds
+
+
+def all_reduce_tree(trial: Trial, kind: str, mixed: bool = False, joined: bool = False) -> float:
+    """One of our sums of 200 gradients of `size` bytes each, in a dict or `joined` in one array."""
+    library, count = trial.library, trial.size // 4
+    shapes: list[tuple[int, ...]] = [(count,)] * 200
+    if mixed:
+        layers = [(rows, count // 16) for rows in (8, 16, 32, 64, 40) * 20]
+        shapes = [shape for weight in layers for shape in (weight, weight[:1])]
+    if joined:
+        shapes = [(sum(map(math.prod, shapes)),)]
+    arrays = [trial.array(0, kind, math.prod(shape)).reshape(shape) for shape in shapes]
+    x = arrays[0] if joined else {f"layers.{n}.weight": array for n, array in enumerate(arrays)}
+    for array in arrays:
+        array[:] = 0
+    seconds = trial.time(partial(library.all_reduce, x))
+    for number, array in enumerate(arrays):
+        fill(array, number + library.rank)
+    library.all_reduce(x)
+    for number, array in enumerate(arrays):
+        verify([array], number * library.size + sum(range(library.size)), library.size)
     return seconds
