@@ -94,7 +94,7 @@ def learn(server, keep_actors_running):
             played, status = server.recv_from()
             actors.add(status.source)
             length = played.is_running.sum(0).mean()
-            print(f"actor {status.source} balanced for {length:.0f} steps with version {played.version}")
+            print(f"actor {status.source}, version {played.version}: {length:.0f} steps")
             if length >= GOAL:
                 return print(f"learnt in {policy.version} versions, from {len(actors)} actors")
             weights = improve(weights, played)

@@ -49,13 +49,13 @@ class Capture {
   [[gnu::noinline]] void other_node(const Place& place) {
     PyObject* object = place.object;
     if (const nb::object parts = flatten(object)) return registered(place, parts);
-    if (PyDict_Check(object)) return dict(entered(place));
-    if (PyList_Check(object)) return sequence(entered(place), object, NodeType::kList);
-    if (PyTuple_Check(object)) return sequence(entered(place), object, NodeType::kTuple);
+    if (PyDict_Check(object)) return dict(place);
+    if (PyList_Check(object)) return sequence(place, object, NodeType::kList);
+    if (PyTuple_Check(object)) return sequence(place, object, NodeType::kTuple);
     if (writes() ? empty_place(place) : plain(place)) return;
     ArrayView view;
     if (view_slowly(place, view)) return array(place, view);
-    if (is_mapping(object)) return dict(entered(place));
+    if (is_mapping(object)) return dict(place);
     refuse(PyExc_TypeError, place,
            std::string("its type is ") + Py_TYPE(object)->tp_name + why_not(place));
   }
@@ -76,19 +76,19 @@ class Capture {
            "were given to tw.register";
   }
 
-  const Place& entered(const Place& place) const {
+  void enter(const Place& place) const {
     for (const Place* above = place.parent; above != nullptr; above = above->parent) {
       if (above->object == place.object)
         refuse(PyExc_ValueError, place, "the tree contains itself");
     }
     if (writes() && !hold_.arrays_) hold_.arrays_ = new_list();
-    return place;
   }
 
   void registered(const Place& place, nb::handle parts) {
+    enter(place);
     put_name(out_, parts);
     note_opened(place, parts);
-    node({PyTuple_GET_ITEM(parts.ptr(), 1), &entered(place), nullptr, 0, place.depth + 1, false});
+    node({PyTuple_GET_ITEM(parts.ptr(), 1), &place, nullptr, 0, place.depth + 1, false});
   }
 
   [[gnu::noinline]] void note_opened(const Place& place, nb::handle contents) {
@@ -103,7 +103,7 @@ class Capture {
     if (put_number(out_, object) || text(place)) return true;
     if (!PyAnySet_Check(object)) return false;
     const NodeType type = PyFrozenSet_Check(object) ? NodeType::kFrozenSet : NodeType::kSet;
-    sequence(entered(place), checked(PySequence_Tuple(object)).ptr(), type);
+    sequence(place, checked(PySequence_Tuple(object)).ptr(), type);
     return true;
   }
 
@@ -174,6 +174,7 @@ class Capture {
   // `object` is a list or tuple of the items at `place`. This loop and a dict's have the way of a
   // usual array inlined, since a tree may have hundreds that cost less to move than to describe.
   [[gnu::flatten]] void sequence(const Place& place, PyObject* object, NodeType type) {
+    enter(place);
     const Py_ssize_t count = PySequence_Fast_GET_SIZE(object);
     put(out_, type);
     put_count(out_, static_cast<uint64_t>(count));
@@ -185,6 +186,7 @@ class Capture {
   }
 
   [[gnu::flatten]] void dict(const Place& place) {
+    enter(place);
     // A subclass such as OrderedDict may keep an order of its own.
     const nb::object plain =
         PyDict_CheckExact(place.object)

@@ -230,21 +230,21 @@ PyMethodDef define_numbered() {
 
 }  // namespace
 
-nb::object CollectiveCall::new_values(nb::handle placement, IfRefused refused) const {
+nb::object CollectiveCall::new_values(nb::handle placement, Building building) const {
   const bool is_rebuilt = arrays && collective.arrangement;
   if (returns && collective.arrived.empty() && !is_rebuilt) return {};
   auto values = new_list();
-  if (is_rebuilt) values.append(decode_filled({}, collective.arrangement.get(), arrays, refused));
+  if (is_rebuilt) values.append(decode_filled({}, collective.arrangement.get(), arrays, building));
   for (size_t index = 0; index < collective.arrived.size(); ++index) {
     if (collective.plan->roles[index] != Role::kNew) continue;
     const std::unique_ptr<Message>& message = collective.arrived[index];
-    values.append(message ? decode(*message, placement, refused) : nb::none());
+    values.append(message ? decode(*message, placement, building) : nb::none());
   }
   return values;
 }
 
 void CollectiveCall::attach_result(const nb::python_error& error, nb::handle placement) const {
-  const nb::object values = new_values(placement, IfRefused::kLeaveUnregistered);
+  const nb::object values = new_values(placement, Building::kIfPossible);
   hooks.explain_unbuilt(error.value(), nb::none(), result(values));
 }
 

@@ -42,8 +42,8 @@ nb::object build_leaf(const Node& node, const char* data, std::shared_ptr<Memory
 template <class Leaf>
 class Decoder {
  public:
-  Decoder(ByteView description, IfRefused refused, Leaf leaf)
-      : reader_(description), refused_(refused), leaf_(leaf) {}
+  Decoder(ByteView description, Building building, Leaf leaf)
+      : reader_(description), building_(building), leaf_(leaf) {}
 
   nb::object value() {
     const Node node = read_node(reader_);
@@ -54,7 +54,7 @@ class Decoder {
       case NodeType::kSet: return checked(PySet_New(items(node).ptr()));
       case NodeType::kFrozenSet: return checked(PyFrozenSet_New(items(node).ptr()));
       case NodeType::kDict: return dict(node);
-      case NodeType::kObject: return unflatten(str(node.text), value(), refused_);
+      case NodeType::kObject: return unflatten(str(node.text), value(), building_);
       default: return scalar(node);
     }
   }
@@ -76,13 +76,13 @@ class Decoder {
   }
 
   Reader reader_;
-  IfRefused refused_;
+  Building building_;
   Leaf leaf_;
 };
 
 }  // namespace
 
-nb::object decode(const Message& message, nb::handle placement, IfRefused refused) {
+nb::object decode(const Message& message, nb::handle placement, Building building) {
   const Storage& storage = message.storage;
   size_t offset = 0;
   const auto leaf = [&](const Node& node) {
@@ -91,11 +91,11 @@ nb::object decode(const Message& message, nb::handle placement, IfRefused refuse
     const char* data = node.nbytes == 0 ? "" : storage.layout().run_at(start, node.nbytes);
     return build_leaf(node, data, storage.owner_of(start, node.nbytes), placement);
   };
-  return Decoder(view(message.description), refused, leaf).value();
+  return Decoder(view(message.description), building, leaf).value();
 }
 
 nb::object decode_filled(ByteView description, const Arrangement* arrangement, nb::handle arrays,
-                         IfRefused refused) {
+                         Building building) {
   size_t leaves = 0;
   const auto leaf = [&](const Node& node) {
     const size_t number = leaves++;
@@ -106,12 +106,12 @@ nb::object decode_filled(ByteView description, const Arrangement* arrangement, n
     return build_leaf(node, arrangement->layout.regions()[number].data, nullptr, {});
   };
   if (arrangement != nullptr) description = view(arrangement->description);
-  return Decoder(description, refused, leaf).value();
+  return Decoder(description, building, leaf).value();
 }
 
 nb::object decode_key(ByteView description) {
   const auto no_leaf = [](const Node&) -> nb::object { return nb::none(); };
-  return Decoder(description, IfRefused::kLeaveUnregistered, no_leaf).value();
+  return Decoder(description, Building::kIfPossible, no_leaf).value();
 }
 
 }  // namespace tw

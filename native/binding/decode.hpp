@@ -9,12 +9,12 @@ namespace tw {
 // The Python value of a stored message. Large arrays share the message's memory; if this fails,
 // the message is still whole.
 nb::object decode(const Message& message, nb::handle placement,
-                  IfRefused refused = IfRefused::kRaise);
+                  Building building = Building::kOrRaise);
 
 // The tree of a message that has filled a buffer, with the buffer's `arrays` in it. Without an
 // arrangement, the buffer's own `description` is as good as the message's.
 nb::object decode_filled(ByteView description, const Arrangement* arrangement, nb::handle arrays,
-                         IfRefused refused = IfRefused::kRaise);
+                         Building building = Building::kOrRaise);
 
 // The dict key, or the tuple of them, that a description starts with.
 nb::object decode_key(ByteView description);

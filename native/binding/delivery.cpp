@@ -18,9 +18,10 @@ Message* spent = nullptr;
 
 bool is_unbuildable(const nb::python_error& error, const Message& message, nb::handle placement) {
   if (!is_about_the_value(error)) return false;
-  // A signal handler may have raised it, inside Python code that builds an array.
+  // A signal handler may have raised it, inside Python code that builds an array. And if a
+  // class is to blame, as for a key that it cannot hash, `tw.as_unregistered` gets past it.
   try {
-    decode(message, placement);
+    decode(message, placement, Building::kNot);
     return false;
   } catch (const nb::python_error& again) {
     if (!is_about_the_value(again)) throw;

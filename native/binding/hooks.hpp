@@ -32,6 +32,7 @@ struct Hooks : HookTable {
   nb::handle flatten = take("flatten");
   nb::handle unflatten = take("unflatten");
   nb::handle mapping_type = take("Mapping");
+  nb::handle unregistered_type = take("Unregistered");
   nb::handle unbuilt_error = take("UnbuiltError");
   nb::handle explain_unbuilt = take("explain_unbuilt");
 

@@ -97,12 +97,13 @@ nb::object flatten_slowly(PyObject* object) {
   return parts.is_none() ? nb::object() : parts;
 }
 
-nb::object unflatten(nb::handle name, nb::handle value, IfRefused refused) {
+nb::object unflatten(nb::handle name, nb::handle value, Building building) {
+  if (building == Building::kNot) return hooks.unregistered_type(name, value);
   if (const PlainRecord record{hooks.by_name, name}; record && !leaves_unbuilt()) {
     if (nb::object object = record.unflatten(value)) return object;
   }
   const std::array arguments{name.ptr(), value.ptr(),
-                             refused == IfRefused::kRaise ? Py_True : Py_False};
+                             building == Building::kOrRaise ? Py_True : Py_False};
   return checked(
       PyObject_Vectorcall(hooks.unflatten.ptr(), arguments.data(), arguments.size(), nullptr));
 }

@@ -16,11 +16,11 @@ inline nb::object flatten(PyObject* object) {
   return is_usual ? nb::object() : flatten_slowly(object);
 }
 
-// What becomes of an object whose class refuses it.
-enum class IfRefused : bool { kRaise, kLeaveUnregistered };
+// An object that is not built is an `Unregistered`.
+enum class Building : uint8_t { kOrRaise, kIfPossible, kNot };
 
-nb::object unflatten(nb::handle name, nb::handle value, IfRefused refused);
-// Whether that is what has happened.
+nb::object unflatten(nb::handle name, nb::handle value, Building building);
+// Whether a class has refused its object.
 bool is_refusal(const nb::python_error& error);
 
 }  // namespace tw

@@ -23,7 +23,7 @@ struct CollectiveCall {
   nb::object arrays;  // of a tree with plain leaves that it fills, which makes that a new value
 
   // Null if there are none, and no function needs the empty list.
-  nb::object new_values(nb::handle placement, IfRefused refused = IfRefused::kRaise) const;
+  nb::object new_values(nb::handle placement, Building building = Building::kOrRaise) const;
   // For an error that `is_refusal`.
   void attach_result(const nb::python_error& error, nb::handle placement) const;
   nb::object result(nb::object values) const;

@@ -24,7 +24,9 @@ def test_they_work_in_every_pattern(comm):
 
     from tensorwire import autograd
 
-    tw.register(TensorDict, lambda td: (dict(td), list(td.batch_size)), lambda p: TensorDict(*p))
+    tw.register(
+        TensorDict, lambda d: {tuple(d.batch_size): dict(d)}, lambda v: TensorDict(*v.values(), *v)
+    )
     tw.register(PackedSequence)
     tw.register(CausalLMOutputWithPast)
 

@@ -13,6 +13,7 @@ from tensorwire._values.extents import Extent
 from tensorwire._values.libraries.torch import torch_api
 from tensorwire._values.registry import (
     UnbuiltError,
+    Unregistered,
     by_class,
     by_name,
     flatten,
@@ -28,6 +29,7 @@ __all__ = [
     "DEFAULT",
     "Mapping",
     "UnbuiltError",
+    "Unregistered",
     "build",
     "by_class",
     "by_name",

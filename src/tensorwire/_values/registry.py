@@ -50,7 +50,9 @@ def _hashable(value: object) -> object:
         return frozenset((key, _hashable(item)) for key, item in value.items())
     if isinstance(value, list | tuple):
         return tuple(map(_hashable, value))
-    return value if isinstance(value, Hashable) else None
+    if isinstance(value, set | bytearray):
+        return len(value)
+    return value if isinstance(value, Hashable) else id(value)  # Comparing arrays would raise.
 
 
 class UnbuiltError(errors.MismatchError):

@@ -19,7 +19,6 @@ def layout_of(value: Any) -> dict[Path, str]:
     layout = {path: leaf_text(leaf) for path, leaf in leaves(value)}
     if not isinstance(value, _CONTAINERS) or not (objects := [*_objects(value, ())]):
         return layout
-    layout |= {path: f"the size {size}" for path, size in sizes_in(value).items()}
     for path, one in reversed(objects):
         layout[path] = leaf_text(one) + (f" that is {layout[path]}" if path in layout else "")
     return {path: layout[path] for path, _ in objects} | layout
@@ -34,22 +33,6 @@ def check_same_layout(key: str, held: Any, given: Any) -> None:
             f"{ours.get(path, 'absent')} on the server, "
             f"but {theirs.get(path, 'absent')} in the request"
         )
-
-
-def sizes_in(value: Any) -> dict[Path, int]:
-    """The integers that describe an object's arrays, as a TensorDict's batch size does.
-
-    They are the lists of integers among the parts of an object that is flattened to a sequence,
-    which no dataclass or named tuple is by default. Adding them would spoil the object.
-    """
-    sizes: dict[Path, int] = {}
-    for path, one in _objects(value, ()):
-        parts = one.value
-        if isinstance(parts, list | tuple) and any(is_array(leaf) for _, leaf in leaves(parts)):
-            for place, part in enumerate(parts):
-                if isinstance(part, list | tuple) and all(type(size) is int for size in part):
-                    sizes |= {(*path, place, axis): size for axis, size in enumerate(part)}
-    return sizes
 
 
 def type_around(path: Path, value: Any) -> str:

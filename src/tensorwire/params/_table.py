@@ -28,7 +28,6 @@ from tensorwire.params._layout import (
     array_text,
     check_same_layout,
     leaf_text,
-    sizes_in,
     type_around,
 )
 
@@ -166,11 +165,11 @@ class Table:
         held = dict(leaves(self.values[key]))
         delta = map_leaves(lambda path, leaf: _scalar_like(held.get(path), leaf), delta)
         check_same_layout(key, self.values[key], delta)
-        deltas, sizes = dict(leaves(delta)), sizes_in(delta)
+        deltas = dict(leaves(delta))
 
         def add(path: Path, leaf: Any) -> Any:
             if not is_array(leaf):
-                return leaf if path in sizes else leaf + deltas[path]
+                return leaf + deltas[path]
             if _is_mutable(leaf):
                 writes.append((to_numpy(leaf), to_numpy(deltas[path])))
                 return leaf

@@ -36,6 +36,7 @@ def test_tensordict(comm):
         inner = TensorDict({"reward": torch.full((4, 3), number)}, [4, 3])
         return TensorDict({"pixels": pixels, "next": inner}, [4], names=["time"])
 
+    assert (comm.all_reduce(batch(comm.rank + 1)) == batch(3)).all()
     if comm.rank == 0:
         comm.send(batch(1), 1, copy=False)
         return comm.send(batch(2), 1)

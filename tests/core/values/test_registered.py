@@ -198,6 +198,18 @@ def test_a_message_outlasts_an_unflatten_that_raises(comm, refusal):
 
 
 @ranks(2, **shm)
+def test_a_key_that_the_receivers_class_cannot_hash_is_not_lost(comm):
+    Key = dataclass_of("x", name="Key", eq=comm.rank == 1)
+    if comm.rank == 0:
+        return comm.send({Key(np.zeros(2)), Key(np.ones(2))}, 1)
+    for call in (comm.recv, lambda: comm.irecv().wait()):
+        with pytest.raises(TypeError, match=r"unhashable.*Key"):
+            call()
+    with tw.as_unregistered():
+        assert {key.value["x"][0] for key in comm.recv()} == {0, 1}
+
+
+@ranks(2, **shm)
 def test_a_flatten_that_fails_sends_nothing(comm):
     class Odd:
         pass

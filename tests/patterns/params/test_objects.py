@@ -57,10 +57,10 @@ def test_only_the_same_types_are_added(comm, client):
             client.add("sum", delta)
     assert client.add("sum", Batch(2)) == Batch(3)
     for count in 1, 2:
-        x, shape, n = client.add("shaped", Box((np.ones(3), [3], 1))).contents
-        assert (x[0], shape, n) == (count, [3], count)
-    with pytest.raises(ValueError, match="the size 3 on the server, but the size 1"):
-        client.add("shaped", Box((np.ones(3), [1], 1)))
+        x, numbers = client.add("shaped", Box({(3,): (np.ones(3), [1])})).contents[3,]
+        assert (x[0], numbers) == (count, [count])
+    with pytest.raises(ValueError, match=r"\[\(3,\)\].*but absent"):
+        client.add("shaped", Box({(1,): (np.ones(3), [1])}))
     client.store_many(
         {"real": np.array(1.0), "complex": np.array(1j), "boxed": Box(np.ones((2, 2)))}
     )
