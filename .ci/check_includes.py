@@ -15,7 +15,7 @@ LAYERS = [
     ["protocol/"],
     ["protocol/matching/"],
     ["protocol/transfer/"],
-    ["protocol/collective/"],
+    ["protocol/collective/", "protocol/publishing/"],
     ["protocol/protocol"],
     ["engine/"],
     ["binding/"],

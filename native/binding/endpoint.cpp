@@ -12,6 +12,8 @@
 namespace tw {
 namespace {
 
+PyTypeObject* endpoint_type = nullptr;
+
 Endpoint::State& state_of(PyObject* self) { return reinterpret_cast<Endpoint*>(self)->state; }
 
 PyObject* create(PyTypeObject* type, PyObject* /*arguments*/, PyObject* /*keywords*/) {
@@ -180,6 +182,8 @@ PyGetSetDef attributes[] = {
 
 }  // namespace
 
+bool Endpoint::is_one(PyObject* object) { return PyObject_TypeCheck(object, endpoint_type) != 0; }
+
 void add_endpoint_type(nb::module_& module) {
   static std::vector<PyMethodDef> methods{
       define<close>("_close($self, timeout, alone=False)"),
@@ -195,11 +199,12 @@ void add_endpoint_type(nb::module_& module) {
   }
   methods.emplace_back();
   module.def("context_from", context_from);
-  add_type(module, "Endpoint", sizeof(Endpoint), Py_TPFLAGS_BASETYPE,
-           {slot(Py_tp_doc,
-                 "Endpoint(engine, context, members, timeout, is_world, placement, /)\n--\n\n"),
-            slot(Py_tp_new, create), slot(Py_tp_init, init), slot(Py_tp_dealloc, dealloc),
-            slot(Py_tp_methods, methods.data()), slot(Py_tp_getset, attributes)});
+  endpoint_type =
+      add_type(module, "Endpoint", sizeof(Endpoint), Py_TPFLAGS_BASETYPE,
+               {slot(Py_tp_doc,
+                     "Endpoint(engine, context, members, timeout, is_world, placement, /)\n--\n\n"),
+                slot(Py_tp_new, create), slot(Py_tp_init, init), slot(Py_tp_dealloc, dealloc),
+                slot(Py_tp_methods, methods.data()), slot(Py_tp_getset, attributes)});
 }
 
 }  // namespace tw

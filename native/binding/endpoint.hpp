@@ -40,6 +40,7 @@ struct Endpoint {
   PyObject base;
   State state;
 
+  static bool is_one(PyObject* object);
   // Raises unless the engine can be used in this process.
   static Endpoint& usable(PyObject* self) {
     auto& endpoint = *reinterpret_cast<Endpoint*>(self);
@@ -66,6 +67,9 @@ PyMethodDef define(const char* signature, const char* doc = "") {
   return method_def(signature, endpoint_method<kMethod>, doc);
 }
 
+// Raises ValueError if this is a client, and its server would refuse the value.
+void check_servers_limits(const Endpoint& self, const Value& value);
+
 // The methods, by the file that has them.
 std::vector<PyMethodDef> message_methods();
 std::vector<PyMethodDef> collective_methods();
@@ -75,6 +79,7 @@ std::vector<PyMethodDef> regroup_methods();
 
 void add_endpoint_type(nb::module_& module);
 void add_inspection_types(nb::module_& module);
+void add_publishing_types(nb::module_& module);
 void add_plan_type(nb::module_& module);
 
 }  // namespace tw

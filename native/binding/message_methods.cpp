@@ -241,6 +241,12 @@ nb::object irecv_into(Endpoint& self, const Call& call) {
 
 }  // namespace
 
+void check_servers_limits(const Endpoint& self, const Value& value) {
+  if (!is_within_servers_limits(self, value, {.peer = kServerRank})) {
+    refuse_as_too_large(self.engine().star(), value);
+  }
+}
+
 std::vector<PyMethodDef> message_methods() {
   return {
       define<send>("send($self, value, dst, tag=0, *, timeout=..., copy=True, stream=None)",

@@ -186,6 +186,7 @@ NB_MODULE(_core, module) {
   add_endpoint_type(module);
   add_inspection_types(module);
   add_plan_type(module);
+  add_publishing_types(module);
   add_staging_type(module);
   module.attr("ADMISSION_CONTEXT") = kAdmissionContext;
   add_tls(module);

@@ -32,7 +32,7 @@ nb::object explain(Endpoint& endpoint, const Operation& operation, Outcome outco
       outcome, operation.kind, aim_of(operation), transfers && operation.address.peer == kAny,
       lost == kAny ? kAny : operation.group->rank_of(lost), ended ? ByteView(operation.detail) : "",
       met ? status_of(operation) : nb::none(), misfits ? misfit_of(operation) : nb::none(),
-      static_cast<double>(timeout_ns) / kSecond, others);
+      static_cast<double>(timeout_ns) / kSecond, others, operation.belongs_to_publication());
   return hooks.error_of(nb::handle(endpoint.object()), failure);
 }
 
@@ -164,6 +164,7 @@ std::string aim_of(const Operation& operation) {
   if (address.peer != kAny) {
     peer = "rank " + std::to_string(operation.group->rank_of(address.peer));
   }
+  if (operation.belongs_to_publication()) return "receive a published version from " + peer;
   return (operation.kind == Kind::kSend ? "send to " : "receive from ") + peer +
          (address.tag == kAny ? " on any tag" : " on tag " + std::to_string(address.tag));
 }
@@ -195,7 +196,8 @@ void add_failure_types(nb::module_& module) {
       .value("DEVICE_FAILED", Outcome::kDeviceFailed);
   misfit_record = {module, "Misfit", "text path sent expected discarded"};
   failure_record = {module, "Failure",
-                    "outcome kind aim from_any lost detail status misfit seconds others_pending"};
+                    "outcome kind aim from_any lost detail status misfit seconds others_pending "
+                    "is_published"};
 }
 
 }  // namespace tw

@@ -93,6 +93,28 @@ std::shared_ptr<Pages> Pages::view(const Descriptor& memory) {
   return std::make_shared<Pages>(map_segment(memory, Segment::Origin::kPeer), Use::kView);
 }
 
+std::shared_ptr<Pages> Pages::take_over(const Descriptor& memory) {
+  return lease(map_segment(memory, Segment::Origin::kPeer));
+}
+
+std::unique_ptr<Segment> Pages::create_unleased(size_t size) {
+  if (exceeds_machine(size)) throw std::bad_alloc();
+  if (const int64_t spare = Segment::spare_descriptors(); spare <= 0) {
+    Recycler::instance().free_segments(1 - spare);
+  }
+  return Recycler::instance().making_room([size] {
+    Descriptor memory;
+    try {
+      if (Segment::spare_descriptors() > 0) memory = try_creating_memory(size);
+    } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): private memory will do
+    }
+    auto segment = std::make_unique<Segment>(
+        memory ? Mapping::shared(memory) : Segment::private_memory(size), Segment::Origin::kHere);
+    segment->keep_descriptor(std::move(memory));
+    return segment;
+  });
+}
+
 // A failure may leave the hold behind, which only keeps the memory from being reused.
 std::shared_ptr<Pages> Pages::lease(std::shared_ptr<Segment> held) {
   auto pages = std::make_shared<Pages>(std::move(held), Use::kLease);

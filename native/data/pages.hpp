@@ -24,6 +24,11 @@ class Pages final : public Memory {
   // For reading a peer's pages while it holds them. This is no lease: it keeps no descriptor, and
   // `containing` does not find it.
   static std::shared_ptr<Pages> view(const Descriptor& memory);
+  // A lease whose hold the peer has added already. It keeps no descriptor, and is not recycled.
+  static std::shared_ptr<Pages> take_over(const Descriptor& memory);
+  // New memory that nobody holds, for an owner that reuses it by itself. It is private if there is
+  // no descriptor to spare. Throws only std::bad_alloc.
+  static std::unique_ptr<Segment> create_unleased(size_t size);
 
   Pages(std::shared_ptr<Segment> segment, Use use)
       : Memory(segment->data(), segment->size()), segment_(std::move(segment)), use_(use) {}

@@ -37,6 +37,7 @@ class Segment {
     return trailer().holders.load() == 0 && trailer().holders.compare_exchange_strong(none, 1);
   }
   void let_go() { --trailer().holders; }
+  bool is_held() const { return trailer().holders.load() != 0; }
 
   int fd() const { return memory_.get(); }
   void keep_descriptor(Descriptor memory);

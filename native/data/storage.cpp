@@ -53,6 +53,11 @@ void Storage::allocate_blocks(ByteView description) {
   }
 }
 
+void Storage::add(std::shared_ptr<Memory> owner, char* data, size_t nbytes) {
+  owners_.push_back(std::move(owner));
+  layout_.add(data, nbytes);
+}
+
 void Storage::release() {
   layout_.clear();
   owners_.clear();
@@ -61,7 +66,7 @@ void Storage::release() {
 }
 
 std::shared_ptr<Memory> Storage::owner_of(size_t offset, size_t nbytes) const {
-  if (nbytes < kLargeLeafBytes || owners_.empty() || offset >= layout_.nbytes()) return nullptr;
+  if (nbytes < kOwnedLeafBytes || owners_.empty() || offset >= layout_.nbytes()) return nullptr;
   const size_t index = layout_.index_at(offset);
   const Region& region = layout_.regions()[index];
   const bool whole = region.offset == offset && region.nbytes == nbytes;

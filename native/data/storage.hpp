@@ -11,12 +11,16 @@ namespace tw {
 class Storage {
  public:
   static constexpr size_t kLargeLeafBytes = size_t{32} << 10;
+  // A smaller array is copied out of any memory, so that it cannot keep much alive.
+  static constexpr size_t kOwnedLeafBytes = size_t{4} << 10;
 
   bool allocated() const { return !layout_.regions().empty(); }
   // `description` must have passed `check_description`. Throws std::bad_alloc.
   void allocate(ByteView description, size_t nbytes);
   // All in one run, which a shortage can borrow from the reserve. Throws std::bad_alloc.
   void allocate_packed(size_t nbytes);
+  // Instead of allocating: the next bytes of the payload lie in `owner`. Throws std::bad_alloc.
+  void add(std::shared_ptr<Memory> owner, char* data, size_t nbytes);
   void release();
 
   const Layout& layout() const { return layout_; }

@@ -74,7 +74,7 @@ bool Engine::progress() {
 
 bool Engine::is_busy() {
   return protocol_.operations.any_pending() || protocol_.inbox.fetcher().is_fetching() ||
-         links_.has_backlog() || links_.is_starved();
+         links_.has_backlog() || links_.is_starved() || protocol_.publishers.is_serving();
 }
 
 bool Engine::try_eager(Group& group, const Address& to, const Value& value) {

@@ -54,6 +54,7 @@ void Engine::after_fork_in_child() {
     engine->forked_ = true;
     engine->links_.close_descriptors();
     engine->nap_.close();
+    engine->protocol_.publishers.free_memory();
     if (!engine->stopped_) Recycler::instance().detach();
     engine->lock_.unlock_after_fork();
     engines.inherited.push_back(engine->weak_from_this().lock());

@@ -52,7 +52,10 @@ void Engine::keep_house(int64_t now) {
   protocol_.outbox.recall_freed_pages();
   protocol_.operations.headroom.trim();
   protocol_.collectives.posts().shown.hide_freed();
+  protocol_.publishers.tend(now);
+  Publishers::Surplus surplus = protocol_.publishers.take_surplus(now);
   lock_.unlock();
+  surplus.clear();
   Recycler::instance().trim(now);
   lock_.lock();
 }

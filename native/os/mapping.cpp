@@ -8,8 +8,8 @@
 namespace tw {
 namespace {
 
-char* map(size_t nbytes, int flags, int fd) {
-  void* data = mmap(nullptr, nbytes, PROT_READ | PROT_WRITE, flags, fd, 0);
+char* map(size_t nbytes, int flags, int fd, size_t offset = 0) {
+  void* data = mmap(nullptr, nbytes, PROT_READ | PROT_WRITE, flags, fd, static_cast<off_t>(offset));
   if (data == MAP_FAILED) {
     // Under `mlockall` a shortage is EAGAIN.
     if (errno == ENOMEM || errno == EAGAIN || fd < 0) throw std::bad_alloc();
@@ -53,6 +53,10 @@ Mapping Mapping::shared(const Descriptor& memory) {
   char* data = map(nbytes, MAP_SHARED, memory.get());
   if (nbytes >= kHugePage) madvise(data, nbytes, MADV_HUGEPAGE);
   return {data, nbytes};
+}
+
+Mapping Mapping::copy_on_write(const Descriptor& memory, size_t offset, size_t nbytes) {
+  return {map(nbytes, MAP_PRIVATE | MAP_NORESERVE, memory.get(), offset), nbytes};
 }
 
 }  // namespace tw

@@ -22,6 +22,8 @@ class Mapping {
   static Mapping untouched(size_t nbytes) noexcept;
   // The whole of what `create_shared_memory` made.
   static Mapping shared(const Descriptor& memory);
+  // A part of it, from the start of a page. What is written there stays in this mapping.
+  static Mapping copy_on_write(const Descriptor& memory, size_t offset, size_t nbytes);
 
   char* data() const { return data_.get(); }
   size_t size() const { return data_.get_deleter().size; }

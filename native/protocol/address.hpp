@@ -7,6 +7,8 @@
 namespace tw {
 
 inline constexpr int kAny = -1;
+// Published versions travel here, in every group. A message that no receive awaits is dropped.
+inline constexpr uint64_t kPublicationContext = UINT64_MAX - 5;
 
 struct Address {
   uint64_t context = 0;

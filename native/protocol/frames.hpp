@@ -38,6 +38,13 @@ enum class FrameType : uint32_t {
   kRegroup,  // it waits there; `id` is its Stance, and the rank whose loss is the cause follows
   kPassed,   // it has passed that call's barrier, so nothing changes
   kExpel,    // it has agreed to go on without this rank, and hangs up
+  // About the subscription `id`, from its subscriber.
+  kSubscribe,    // `number` is a group's context, and the hash of a name follows
+  kAsk,          // for the newest, after `number` deliveries; a byte says whether as a message
+  kUnsubscribe,  // it wants no more
+  // From its publisher. `number` is a version.
+  kNotice,   // that one exists; a Notice follows
+  kVersion,  // a byte says whether its descriptor was passed, or else it follows as a message
 };
 
 // How the payload of an offer travels.

@@ -64,6 +64,7 @@ struct Message : BorrowsFromReserve {
   bool unwanted = false;     // its group was closed while it was moving
   bool came_back = false;    // from a receive, so it may be older than others that wait
   bool is_void = false;      // withdrawn, or its sender was lost
+  bool is_traffic = true;    // or else it was made here
   bool peer_may_write = false;
   bool lags = false;               // a server's receive has parted with it, and it has yet to land
   bool keeps_its_receive = false;  // there, since a later one has had its sender's next

@@ -40,6 +40,7 @@ struct Operation {
   bool belongs_to_collective() const {
     return kind != Kind::kCollective && address.context % 2 == 1;
   }
+  bool belongs_to_publication() const { return address.context == kPublicationContext; }
   bool allocates() const { return value.description.empty(); }
   const Layout& buffer() const { return arrangement ? arrangement->layout : value.layout; }
 
@@ -53,6 +54,7 @@ struct Operation {
   bool watched = false;
   bool unwanted = false;  // a receive that is cancelled, should it lose its message
   void* owner = nullptr;  // of a detached one, for whoever takes it from the operation table
+  SureVector<Operation*>* ends_in = nullptr;  // instead, if the protocol itself owns it
   Group* group = nullptr;
   Staging* staging = nullptr;  // if it has arrays on a device, until it finishes
   Address address;

@@ -56,7 +56,10 @@ class OperationTable {
              met ? operation.matched_bytes : operation.value.layout.nbytes(), operation.started_ns,
              call_of(operation));
     }
-    if (operation.detached) {
+    if (operation.ends_in != nullptr) [[unlikely]] {
+      operation.ends_in->push_back(&operation);
+      headroom.remove();
+    } else if (operation.detached) {
       finished_.push_back(&operation);
       has_finished_.store(true, std::memory_order_relaxed);
     } else {

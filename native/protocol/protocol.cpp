@@ -29,6 +29,8 @@ void Protocol::start(Operation& operation) {
     start_in_closed_group(operation);
   } else if (operation.kind == Kind::kCollective) {
     collectives.start(static_cast<Collective&>(operation));
+  } else if (operation.belongs_to_publication() && operation.message) {
+    inbox.start_with_own_message(operation);
   } else {
     const bool accepts = operation.address.context == kAdmissionContext;
     PointToPoint::start(operation);
@@ -37,7 +39,8 @@ void Protocol::start(Operation& operation) {
 }
 
 void Protocol::start_in_closed_group(Operation& operation) {
-  if (operation.kind == Kind::kReceive && operation.group->receives()) {
+  if (operation.kind == Kind::kReceive && operation.group->receives() &&
+      !operation.belongs_to_publication()) {
     PointToPoint::start(operation);
     if (Matcher::is_posted(operation)) inbox.withdraw(operation, Outcome::kClosed);
     return;
@@ -105,6 +108,15 @@ void Protocol::on_frame(int peer, ByteView frame) {
     case FrameType::kRegroup:
     case FrameType::kPassed: return on_regroup(peer, head, reader.rest());
     case FrameType::kExpel: return on_expel(peer);
+    case FrameType::kSubscribe:
+      return publishers.on_subscribe(peer, head.id, {head.number, reader.get<uint64_t>()});
+    case FrameType::kAsk:
+      return publishers.on_ask(peer, head.id, head.number, reader.get<uint8_t>() != 0);
+    case FrameType::kUnsubscribe: return publishers.on_unsubscribe(peer, head.id);
+    case FrameType::kNotice:
+      return subscribers.on_notice(peer, head.id, head.number, reader.rest());
+    case FrameType::kVersion:
+      return subscribers.on_version(peer, head.id, head.number, reader.get<uint8_t>() != 0);
     case FrameType::kRoom: return collectives.on_room();
     case FrameType::kShow:
     case FrameType::kSeen:
@@ -185,6 +197,7 @@ void Protocol::end_link(int peer, Outcome outcome, bool peer_has_stopped) {
   outbox.lose(peer, outcome);
   inbox.lose(peer, outcome, peer_has_stopped);
   collectives.posts().lose(peer, peer_has_stopped);
+  publishers.lose(peer);
   peers[peer].link = nullptr;
 }
 
@@ -219,6 +232,8 @@ Operations Protocol::pending_in(const Group* group) const {
 }
 
 void Protocol::begin_close(Group* group) {
+  publishers.leave(group);
+  subscribers.leave(group);
   const auto shut = [](Group& one) { one.state = std::max(one.state, Group::State::kClosing); };
   if (group != nullptr) {
     shut(*group);
@@ -285,6 +300,8 @@ SureVector<Address> Protocol::end_close(Group* group) {
   for (Operation* operation : pending_in(group)) {
     const Address address = operation->address;
     const bool sends = operation->kind == Kind::kSend;
+    // No request keeps a group open for its publisher's last version.
+    if (sends && group != nullptr && operation->belongs_to_publication()) continue;
     withdraw(*operation, Outcome::kClosed);
     // A group's committed transfers go on after it has closed.
     if (sends && (group == nullptr || operation->finished())) given_up.push_back(address);
@@ -306,6 +323,7 @@ SureVector<Address> Protocol::end_close(Group* group) {
   }
   if (peers.left_all) inbox.drop_unwanted(nullptr);
   collectives.free_memory();
+  publishers.free_memory();
   return given_up;
 }
 

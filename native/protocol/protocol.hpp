@@ -3,13 +3,18 @@
 #pragma once
 
 #include "protocol/collective/collectives.hpp"
+#include "protocol/publishing/subscribers.hpp"
 
 namespace tw {
 
 class Protocol final : public LinkSink, public PointToPoint {
  public:
   Protocol(int rank, int size, size_t budget_bytes)
-      : PointToPoint(rank, size, budget_bytes), collectives(*this), arrears_(peers.slots) {}
+      : PointToPoint(rank, size, budget_bytes),
+        collectives(*this),
+        publishers(*this),
+        subscribers(*this, publishers),
+        arrears_(peers.slots) {}
 
   // `context` is even, and the same on all members. `members` are ranks in the world.
   // These three throw std::bad_alloc only before they have had any effect. No other call throws,
@@ -39,9 +44,17 @@ class Protocol final : public LinkSink, public PointToPoint {
     bool moved = inbox.advance();
     if (outbox.has_work()) moved |= outbox.advance(inbox.has_work());
     if (collectives.has_work()) moved |= collectives.advance();
-    return moved;
+    if (!has_ended_deliveries()) [[likely]] {
+      return moved;
+    }
+    publishers.advance();
+    subscribers.advance();
+    return true;
   }
-  bool has_work() { return inbox.has_work() || outbox.has_work() || collectives.has_work(); }
+  bool has_work() {
+    return inbox.has_work() || outbox.has_work() || collectives.has_work() ||
+           has_ended_deliveries();
+  }
 
   // A server or a client says which it is before anything else.
   void make_star(const Star& star);
@@ -93,6 +106,8 @@ class Protocol final : public LinkSink, public PointToPoint {
   }
 
   Collectives collectives;
+  Publishers publishers;
+  Subscribers subscribers;
 
  private:
   // Of a client whose backlog is past its limit.
@@ -102,6 +117,7 @@ class Protocol final : public LinkSink, public PointToPoint {
     uint64_t first_surplus = 0;  // of its messages over ours
   };
 
+  bool has_ended_deliveries() const { return publishers.has_work() || subscribers.has_work(); }
   Operations pending_in(const Group* group) const;
   void withdraw_waiting_calls(const Group* group);
   void start_in_closed_group(Operation& operation);

@@ -146,6 +146,8 @@ void Protocol::replace_membership(const std::shared_ptr<Group>& job) {
     replaced.push_back(group);
   }
   for (const std::shared_ptr<Group>& group : replaced) {
+    publishers.leave(group.get());
+    subscribers.leave(group.get());
     withdraw_waiting_calls(group.get());
     if (group->collectives) collectives.fail_all(*group);
     inbox.drop_unwanted_in(group->context + 1);

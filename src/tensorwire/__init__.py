@@ -24,6 +24,7 @@ from tensorwire._values.taking import take
 # The patterns are built on the names above.
 from tensorwire import codecs, lowlevel
 from tensorwire.channel import Channel, Merge, merge
+from tensorwire.publishing import Publisher, Subscriber
 
 _core.set_hooks(_hooks)
 
@@ -39,9 +40,11 @@ __all__ = [
     "Merge",
     "MismatchError",
     "PeerLostError",
+    "Publisher",
     "Request",
     "ServerCommunicator",
     "Status",
+    "Subscriber",
     "TimeoutError",
     "Unregistered",
     "aconnect",

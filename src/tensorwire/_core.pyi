@@ -167,6 +167,7 @@ class Failure(NamedTuple):
     misfit: Misfit | None
     seconds: float
     others_pending: int
+    is_published: bool  # It is a subscriber's.
 
 class Route(NamedTuple):
     context: int  # of its group; the world's is 0
@@ -498,6 +499,48 @@ class Endpoint:
         """End the regroup with this group as the job, and finish all others."""
 
 ADMISSION_CONTEXT: int
+PUBLICATION_CONTEXT: int
+
+@final
+class Publication:
+    """Keeps the newest version of a value. Dropping it ends it as a failure."""
+
+    def __new__(cls, comm: Endpoint, name: str, /) -> Self: ...
+    @property
+    def version(self) -> int: ...
+    def publish(self, value: object, timeout: Timeout, stream: object) -> int | None:
+        """None if it has ended."""
+    def end(self, failure: str | None) -> None: ...
+
+class News(NamedTuple):
+    changes: int
+    newest: int  # It may lag, but exceeds `landed` whenever the publisher's version does.
+    landed: int
+    taken: int
+    arrived_bytes: int
+    is_arriving: bool
+    is_open: bool
+    is_answered: bool
+    has_ended: bool  # without a failure
+    is_lost: bool  # The publisher's rank has gone, and nothing is arriving from it.
+    failure: str
+
+@final
+class Subscription:
+    """Fetches a publication's versions. None of its calls waits for the publisher."""
+
+    def __new__(cls, comm: Endpoint, src: SupportsIndex, name: str, /) -> Self: ...
+    @property
+    def version(self) -> int: ...
+    def news(self) -> News: ...
+    def ask(self) -> None:
+        """Fetch the newest version, unless one is on its way. MemoryError is about the last try."""
+    def change(self, changes: int) -> Request[Any]:
+        """It finishes once the news has another count of `changes`."""
+    def take(self, device: object, stream: object) -> tuple[Any, ...]:
+        """The value that has landed, or nothing."""
+    def take_into(self, out: object, stream: object) -> Status | None: ...
+    def close(self) -> None: ...
 
 def context_from(hash: int, for_star: bool, /) -> int:
     """A context for a group, which is neither the world's nor that of any collectives."""

@@ -25,7 +25,7 @@ from tensorwire._comm.communicator import Communicator as _Communicator
 from tensorwire._comm.copying import copy_tree
 from tensorwire._comm.job import init_on
 from tensorwire._comm.observe.foreign_waits import Waiting
-from tensorwire._core import Fit, Notifier
+from tensorwire._core import Fit, News, Notifier, Publication, Subscription
 from tensorwire._core import Request as _Request
 from tensorwire._values.arrays import from_numpy, is_array, to_numpy
 from tensorwire._values.dtypes import dtype_name, numpy_dtype
@@ -88,10 +88,13 @@ __all__ = [
     "Gpu",
     "GpuLibrary",
     "Library",
+    "News",
     "Notifier",
     "Op",
     "Path",
+    "Publication",
     "Split",
+    "Subscription",
     "Take",
     "Timeout",
     "Waiting",

@@ -114,9 +114,11 @@ Outcome Inbox::probe(Operation& look) {
 }
 
 void Inbox::put_back(std::unique_ptr<Message> message) {
-  Traffic& traffic = peers_[message->address.peer].traffic;
-  --traffic.messages_received;
-  traffic.bytes_received -= message->nbytes;
+  if (message->is_traffic) {
+    Traffic& traffic = peers_[message->address.peer].traffic;
+    --traffic.messages_received;
+    traffic.bytes_received -= message->nbytes;
+  }
   operations_.headroom.add();
   message->came_back = true;
   arrive(*message.release());
@@ -126,6 +128,17 @@ void Inbox::reclaim(Operation& receive, Message& message) {
   operations_.begin(receive);
   receive.outcome = Outcome::kPending;
   pair(receive, message);
+}
+
+void Inbox::start_with_own_message(Operation& receive) {
+  operations_.headroom.admit_call();
+  operations_.begin(receive);
+  operations_.headroom.add();
+  Message& message = *receive.message.release();
+  message.address = receive.address;
+  message.sequence = ++arrivals_;
+  message.is_traffic = false;
+  if (pair(receive, message) == Pairing::kReceiveFailed) drop(message);
 }
 
 // The usual case: a small message, and a buffer of just its description waiting for it.
@@ -210,7 +223,8 @@ void Inbox::arrive(Message& message) {
   while (Operation* receive = matcher_.first_receive(message.address)) {
     if (pair(*receive, message) != Pairing::kReceiveFailed) return;
   }
-  if (peers_.has_left(message.address.context, message.address.peer)) {
+  if (message.address.context == kPublicationContext ||
+      peers_.has_left(message.address.context, message.address.peer)) {
     if (message.stage == Stage::kOffered || message.stage == Stage::kStored) return drop(message);
     if (message.stage == Stage::kCommitted && !message.fetch->is_stream_coming()) {
       peers_[message.address.peer].send_control(FrameType::kDone, message.fetch->id, 0);
@@ -348,7 +362,7 @@ void Inbox::complete(Message& message) {
   final_.remove(receive);
   final_.overtake_with(receive);
   if (!arriving_.empty()) keep_earlier_ones(message, receive);
-  peers_[message.address.peer].traffic.count_received(message.nbytes);
+  if (message.is_traffic) peers_[message.address.peer].traffic.count_received(message.nbytes);
   release(message);
   if (receive.allocates()) receive.message = std::move(owned);
   operations_.finish(receive, receive.detail.empty() ? Outcome::kDone : Outcome::kMismatch);

@@ -33,6 +33,8 @@ class Inbox {
   uint64_t disown(Operation& receive, Outcome outcome = Outcome::kCancelled);
   // Starts a receive that allocates, for just this unexpected message, which has committed.
   void reclaim(Operation& receive, Message& message);
+  // Starts a receive that fills its buffer from the stored message that it has brought along.
+  void start_with_own_message(Operation& receive);
 
   void on_envelope(int peer, ByteView frame);
   void on_withdraw(int peer, uint32_t id);

@@ -42,7 +42,8 @@ void Inbox::announce(const Address& from, int64_t number) {
   put(message->description, NodeType::kInt);
   put(message->description, number);
   message->storage.allocate(view(message->description), 0);
-  put_back(std::move(message));  // which keeps it out of the traffic
+  message->is_traffic = false;
+  put_back(std::move(message));
 }
 
 size_t Inbox::discard_leftovers() {

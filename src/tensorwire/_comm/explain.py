@@ -72,7 +72,7 @@ def error_of(comm: Endpoint, failure: Failure) -> Exception:
     cannot = f"{rank} cannot {failure.aim}"
     match failure.outcome:
         case Outcome.MISMATCH if failure.misfit and failure.status:
-            return _mismatch(rank, failure.status, failure.misfit)
+            return _mismatch(rank, failure, failure.status, failure.misfit)
         case Outcome.PEER_LOST:
             alone = failure.from_any and not comm._is_star and len(comm._lost()) == comm.size - 1
             others = "every other rank is lost, and " if alone else ""
@@ -107,13 +107,13 @@ def _timed_out(failure: Failure) -> str:
     return text + ". The receive was withdrawn."
 
 
-def _mismatch(rank: str, status: Status, misfit: Misfit) -> Exception:
+def _mismatch(rank: str, failure: Failure, status: Status, misfit: Misfit) -> Exception:
     source, tag = status.source, status.tag
+    aim = f"receive the message from rank {source} on tag {tag}"
     fate = "was discarded" if misfit.discarded else f"is still waiting for recv({source}, {tag})"
-    text = (
-        f"{rank} cannot receive the message from rank {source} on tag {tag}: {misfit.text}. "
-        f"The buffer is untouched, and the message {fate}."
-    )
+    if failure.is_published:
+        aim, fate = failure.aim, "can still be received"
+    text = f"{rank} cannot {aim}: {misfit.text}. The buffer is untouched, and the message {fate}."
     return errors.MismatchError(text, status, misfit.path, misfit.sent, misfit.expected)
 
 

@@ -7,9 +7,10 @@ from collections.abc import Iterator, Sequence
 
 from tensorwire._base.settings import size_text
 from tensorwire._comm.observe.deadlock import Cycle, awaited
-from tensorwire._comm.observe.report import Envelope, Operation, Report, peers_in
+from tensorwire._comm.observe.report import Envelope, Operation, Report, group_name, peers_in
 from tensorwire._comm.observe.slowness import Slow
 from tensorwire._comm.observe.survey import Rank
+from tensorwire._core import PUBLICATION_CONTEXT
 
 _LEAST_SHOWN_SECONDS = 0.05
 
@@ -117,6 +118,9 @@ def _aim(report: Report, operation: Operation) -> str:
         return f"{text}, which needs {_ranks(needed)}" if needed else text
     if operation["kind"] == "accept":
         return "accept a client"
+    if operation["group"] == group_name(PUBLICATION_CONTEXT):
+        verb = "send {} to" if operation["kind"] == "send" else "receive {} from"
+        return f"{verb.format('a published version')} rank {operation['peer']}"
     verb = "send to" if operation["kind"] == "send" else "receive from"
     text = f"{verb} {_address(report, operation)}"
     if operation["what"]:
