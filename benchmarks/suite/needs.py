@@ -21,6 +21,18 @@ def nccl() -> str | None:
     return gpu() or (None if find_spec("cupy") else "CuPy, which is not installed")
 
 
+def distilgpt2_file() -> str | None:
+    hub = import_module("huggingface_hub")
+    found = hub.try_to_load_from_cache("distilbert/distilgpt2", "model.safetensors")
+    return found if isinstance(found, str) else None
+
+
+def distilgpt2() -> str | None:
+    if find_spec("huggingface_hub") and find_spec("safetensors") and distilgpt2_file():
+        return None
+    return "distilgpt2's weights and safetensors, which `make test` installs"
+
+
 def pygloo() -> str | None:
     probe = [PYGLOO.python, "-c", "import numpy, pygloo"]
     if os.path.isfile(PYGLOO.python) and not subprocess.run(probe, check=False).returncode:

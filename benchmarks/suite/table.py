@@ -22,7 +22,7 @@ def size_text(nbytes: int) -> str:
 def _figure_text(figure: float, unit: str) -> str:
     if unit == "share":
         return f"{figure:.2%}"
-    if unit == "traffic":
+    if unit in ("traffic", "copies"):
         return f"{figure:.2f}x"
     if unit == "bytes":
         return f"{figure / (1 << 20):.1f} MiB" if figure >= 1 << 19 else f"{figure / 1024:.0f} KiB"

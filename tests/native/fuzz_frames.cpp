@@ -18,12 +18,19 @@ class Sabotage {
           return wiring;
         }) {
     if (has_collectives_) cluster_.attach_areas(Areas::any_size(dice));
+    if (!dice.one_in(3)) return;
+    for (const int rank : {0, 1}) {
+      Protocol& protocol = cluster_[rank].protocol;
+      publications_.push_back(protocol.publishers.open(cluster_[rank].groups[0], 0));
+      subscriptions_.push_back(protocol.subscribers.open(cluster_[rank].groups[0], 1 - rank, 0));
+    }
   }
 
   // Adds what the ranks objected to, to `faults`.
   void run(std::set<std::string>& faults) {
     for (int steps = 0; steps < 300 && is_linked(0, 1); ++steps) {
       const int rank = dice_.below(2);
+      if (!publications_.empty() && dice_.one_in(4)) publish_or_ask(rank);
       switch (dice_.below(8)) {
         case 0: has_collectives_&& dice_.one_in(2) ? call() : send(rank, 1 - rank); break;
         case 1: receive(rank, 1 - rank); break;
@@ -75,6 +82,18 @@ class Sabotage {
       REQUIRE(cluster_.try_start(rank, part));
     }
   }
+  void publish_or_ask(int rank) {
+    Protocol& protocol = cluster_[rank].protocol;
+    const auto index = static_cast<size_t>(rank);
+    if (dice_.one_in(2)) return protocol.subscribers.ask(*subscriptions_[index]);
+    if (dice_.one_in(16))
+      return protocol.publishers.end(*publications_[index], Ending::kFailed, "");
+    Parcel source(Kind::kSend, *cluster_[rank].groups[0], rank, 0);
+    source.fill(1, any_size());
+    const auto snapshot = std::make_shared<Snapshot>(source.value);
+    snapshot->fill(source.value, nullptr);
+    protocol.publishers.publish(*publications_[index], snapshot, 0);
+  }
   void cancel(int rank) {
     if (cluster_[rank].parcels.empty()) return;
     cluster_[rank].protocol.withdraw(dice_.pick(cluster_[rank].parcels), Outcome::kCancelled);
@@ -83,7 +102,7 @@ class Sabotage {
   void speak_out_of_turn() {
     if (!dice_.one_in(6)) return;
     const auto type =
-        static_cast<FrameType>(4 + dice_.below(static_cast<int>(FrameType::kExpel) - 3));
+        static_cast<FrameType>(4 + dice_.below(static_cast<int>(FrameType::kVersion) - 3));
     if (type == FrameType::kPost) return post_out_of_turn();
     const CollectiveHead about{dice_.below(2U), dice_.below(4), dice_.below(10U)};
     cluster_[1].protocol.peers[0].send_control(type, 1 + dice_.below(last_id_ / 2 + 1),
@@ -121,6 +140,8 @@ class Sabotage {
   bool has_collectives_ = dice_.one_in(3);
   std::map<int, std::deque<Part>> parts_;
   Cluster cluster_;  // after the calls, since it finishes them
+  std::vector<std::shared_ptr<Publication>> publications_;
+  std::vector<std::shared_ptr<Subscription>> subscriptions_;
   uint32_t last_id_ = 0;
 };
 

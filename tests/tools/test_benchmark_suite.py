@@ -116,6 +116,15 @@ def test_a_servers_memory_is_measured(run_briefly):
     assert run_briefly("server-memory")["server-memory", ""]["tensorwire"][0] > 0
 
 
+def test_publishing_is_measured(load, tmp_path):
+    if missing := load("needs").distilgpt2():
+        pytest.skip(f"needs {missing}")
+    done = run_suite("subscribe", "publish-memory", "--rounds", "1", "--folder", tmp_path)
+    assert done.returncode == 0, done.stderr
+    _, memory = json.loads((tmp_path / "results.json").read_text())["rows"]
+    assert 0.9 < memory["samples"]["tensorwire"][0] < 1.1
+
+
 def test_tls_is_measured_against_the_ssl_module(load, run_briefly):
     if missing := load("needs").openssl():
         pytest.skip(f"needs {missing}")

@@ -8,6 +8,7 @@ from benchmarks.suite.cases import (
     feeding,
     hosts,
     messages,
+    publishing,
     resources,
     rivals,
     servers,
@@ -24,6 +25,7 @@ DEFAULT_SETS = {
     "backend": backend.CASES,
     "resources": resources.CASES,
     "feeding": feeding.CASES,
+    "publishing": publishing.CASES,
 }
 SETS = DEFAULT_SETS | {
     "hosts": hosts.CASES,

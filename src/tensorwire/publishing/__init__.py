@@ -117,8 +117,7 @@ class Subscriber(Generic[T]):
         search = Search(self._feed, timeout)
         while True:
             search.wait()
-            taken: tuple[T, ...] = begin_step(self._subscription.take, device, stream)
-            if taken:  # Or else another thread was sooner.
+            if taken := self._take(device, stream):  # Or else another thread was sooner.
                 return taken[0]
 
     def recv_into(
@@ -142,8 +141,7 @@ class Subscriber(Generic[T]):
         search = Search(self._feed, timeout)
         while True:
             await search.wait_async()
-            taken: tuple[T, ...] = begin_step(self._subscription.take, device, stream)
-            if taken:
+            if taken := self._take(device, stream):
                 return taken[0]
 
     def poll(self, *, timeout: Timeout = 0) -> bool:
@@ -190,3 +188,13 @@ class Subscriber(Generic[T]):
 
     def __repr__(self) -> str:
         return repr(self._feed)
+
+    def _take(self, device: object, stream: object) -> tuple[T, ...]:
+        try:
+            return begin_step(self._subscription.take, device, stream)
+        except tw.MismatchError as error:  # A registered class has refused its part.
+            error.args = (
+                f"{error}. The version is not lost: ask {self} for it again inside "
+                "`with tw.as_unregistered():` to get its parts.",
+            )
+            raise

@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import dataclasses
 import itertools
 import os
 import threading
@@ -291,3 +292,43 @@ def test_bad_arguments_change_nothing(comm):
             tw.Subscriber(comm, 0)
         many.pop()
         assert tw.Subscriber(comm, 0, "a").recv().all()
+
+
+@ranks(2, paths=TWO_PATHS)
+def test_registered_types_slices_and_plain_leaves(comm):
+    @tw.register
+    @dataclasses.dataclass
+    class Policy:
+        step: int
+        note: str
+        rows: np.ndarray
+
+    table, chosen = np.arange(200_000).reshape(50, -1), [7, 3, 3, 49]
+    if comm.rank == 0:
+        with tw.Publisher(comm) as weights:
+            weights.publish(Policy(5, "é" * 5000, tw.take(table, chosen)))
+            comm.barrier()
+        return
+    got = tw.Subscriber(comm, 0).recv()
+    assert (type(got), got.step) == (Policy, 5) and np.array_equal(got.rows, table[chosen])
+    out = np.zeros_like(table)
+    with tw.Subscriber(comm, 0) as weights:
+        status = weights.recv_into(Policy(0, "", tw.take(out, [0, 9, 2, 4])))
+    comm.barrier()
+    assert (status.value.step, status.value.note) == (5, "é" * 5000)
+    assert np.array_equal(out[[0, 9, 2, 4]], table[chosen]) and not out[1].any()
+
+
+@ranks(1, paths=["shm"])
+def test_a_version_that_cannot_be_built_is_not_lost(comm):
+    class Brittle:
+        pass
+
+    tw.register(Brittle, lambda _: 0, lambda zero: 1 / zero, name="Brittle")
+    with tw.Publisher(comm) as publisher, tw.Subscriber(comm, 0) as weights:
+        publisher.publish(Brittle())
+        with pytest.raises(tw.MismatchError, match=r"'Brittle'.*ZeroDivisionError.*not lost"):
+            weights.recv()
+        assert weights.poll() and weights.version == 0
+        with tw.as_unregistered():
+            assert weights.recv().value == 0
