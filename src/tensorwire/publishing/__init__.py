@@ -6,7 +6,7 @@ background. A call takes effect in its last step, which is native, or not at all
 
 import contextlib
 from collections.abc import AsyncIterator, Iterator
-from typing import Generic, Self, SupportsIndex, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Self, SupportsIndex, TypeVar
 
 import tensorwire as tw
 from tensorwire import lowlevel
@@ -14,7 +14,12 @@ from tensorwire.channel import EndOfChannel
 from tensorwire.lowlevel import DEFAULT, Timeout, begin_step
 from tensorwire.publishing._search import Feed, Search, closed_error
 
-T = TypeVar("T")
+if TYPE_CHECKING:
+    import typing_extensions
+
+    T = typing_extensions.TypeVar("T", default=Any)  # So that `Subscriber(...)` needs no type.
+else:
+    T = TypeVar("T")
 
 
 class Publisher(Generic[T]):

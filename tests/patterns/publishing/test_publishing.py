@@ -12,6 +12,7 @@ import pytest
 from support.children import wait_until
 from support.ranks import BRIEF, KIB, MIB, counter, in_thread, ranks, until_pending
 from support.staging import MANY, gpu_ranks, numbers, simulate
+from support.status import status, until_blocked
 from support.versions import TWO_PATHS, both_sizes, number_of, version
 
 import tensorwire as tw
@@ -154,8 +155,8 @@ def test_a_misfit_touches_nothing_and_is_not_lost_or_left_stale(comm, nbytes):
         assert info.value.path == ("tiny",) and number_of(wrong) == weights.version
 
     misfit()
-    status = weights.recv_into(dict(reversed(out.items())))
-    assert (status.source, status.nbytes) == (0, sum(leaf.nbytes for leaf in out.values()))
+    filled = weights.recv_into(dict(reversed(out.items())))
+    assert (filled.source, filled.nbytes) == (0, sum(leaf.nbytes for leaf in out.values()))
     assert number_of(out) == weights.version == 1
     comm.sendrecv(None, 0, 0)
     with pytest.raises(tw.MismatchError):
@@ -313,9 +314,9 @@ def test_registered_types_slices_and_plain_leaves(comm):
     assert (type(got), got.step) == (Policy, 5) and np.array_equal(got.rows, table[chosen])
     out = np.zeros_like(table)
     with tw.Subscriber(comm, 0) as weights:
-        status = weights.recv_into(Policy(0, "", tw.take(out, [0, 9, 2, 4])))
+        filled = weights.recv_into(Policy(0, "", tw.take(out, [0, 9, 2, 4])))
     comm.barrier()
-    assert (status.value.step, status.value.note) == (5, "é" * 5000)
+    assert (filled.value.step, filled.value.note) == (5, "é" * 5000)
     assert np.array_equal(out[[0, 9, 2, 4]], table[chosen]) and not out[1].any()
 
 
@@ -332,3 +333,13 @@ def test_a_version_that_cannot_be_built_is_not_lost(comm):
         assert weights.poll() and weights.version == 0
         with tw.as_unregistered():
             assert weights.recv().value == 0
+
+
+@ranks(2, paths=["shm"])
+def test_status_says_what_a_subscriber_waits_for(comm):
+    if comm.rank == 1:
+        assert [*tw.Subscriber(comm, 0)] == []
+        return
+    with tw.Publisher(comm):
+        until_blocked(comm.side.pids[1])
+        assert "to receive a published version from rank 0" in status("--job", os.getpid())

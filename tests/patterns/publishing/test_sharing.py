@@ -80,7 +80,7 @@ def test_a_forked_child_keeps_what_was_received_and_nothing_else(comm):
             try:
                 os.read(wait, 1)
                 assert number_of(got) == 1 and versions_kept() == {pages_of(got["last"])}
-                for call in (weights.recv, lambda: publisher.publish(0)):  # noqa: F821
+                for call in (weights.recv, lambda: publisher.publish(0)):
                     with pytest.raises(tw.ClosedError, match="parent process"):
                         call()
                 publisher.close()
