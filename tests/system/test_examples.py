@@ -60,6 +60,15 @@ def test_elastic_training_reaches_95_percent_although_every_first_rank_is_killed
     assert len(first) == len(final) == 3 and first.isdisjoint(final)
 
 
+def test_the_actor_learner_balances_the_pole_while_actors_come_and_go():
+    command = [sys.executable, EXAMPLES / "actor_learner.py"]
+    output = subprocess.check_output(command, env=clean_environment(), text=True, timeout=120)
+    lengths = numbers(r": (\d+) steps", output)
+    assert lengths[0] < 50 and lengths[-1] >= 195
+    # Three run at once, so the rest have replaced others.
+    assert numbers(r"from (\d+) actors", output)[0] > 3
+
+
 def test_federated_averaging_learns_from_every_site():
     output = run(3, "federated_averaging.py", "--rounds 3")
     accuracies = numbers(r"1397 examples, test accuracy (\S+)%", output)

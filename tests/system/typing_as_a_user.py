@@ -49,6 +49,8 @@ async def channels(comm: tw.Communicator, any_kind: tw.Channel) -> None:
     coming_and_going = tw.merge(keep_open=True)
     coming_and_going.add(plain)
     assert_type(await anext(coming_and_going), tuple[tw.Channel, Any])
+
+
 def publishing(comm: tw.Communicator) -> None:
     untyped = tw.Subscriber(comm, 0)
     assert_type(untyped.recv(), Any)
