@@ -243,10 +243,10 @@ def test_a_stopped_subscriber_does_not_hold_up_the_exit(side):
 @ranks(3, paths=TWO_PATHS, killed=(2,))
 def test_a_regroup_closes_both_ends(comm):
     if comm.rank == 2:
-        return comm.barrier()
+        return comm.side.meet()
     weights = tw.Publisher(comm) if comm.rank == 0 else subscribed(comm)
     waiting = in_thread(weights.recv) if comm.rank == 1 else None
-    comm.barrier()
+    comm.side.meet()
     if comm.rank == 0:
         comm.side.kill(2)
     wait_until(lambda: comm.lost)
