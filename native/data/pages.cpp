@@ -109,7 +109,8 @@ std::unique_ptr<Segment> Pages::create_unleased(size_t size) {
     } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): private memory will do
     }
     auto segment = std::make_unique<Segment>(
-        memory ? Mapping::shared(memory) : Segment::private_memory(size), Segment::Origin::kHere);
+        memory ? Mapping::shared_aligned(memory) : Segment::private_memory(size),
+        Segment::Origin::kHere);
     segment->keep_descriptor(std::move(memory));
     return segment;
   });

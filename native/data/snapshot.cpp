@@ -3,6 +3,7 @@
 
 #include "data/description.hpp"
 #include "data/recycler.hpp"
+#include "os/huge_pages.hpp"
 
 namespace tw {
 namespace {
@@ -93,13 +94,16 @@ void Snapshot::fill(const Value& source, std::unique_ptr<Segment> spare) {
   segment_ = is_new ? Pages::create_unleased(segment_bytes()) : std::move(spare);
   char* data = segment_ ? segment_->data() : small_.extend(nbytes_);
   for (const Leaf& leaf : leaves_) value_.layout.add(data + leaf.place, leaf.nbytes);
-  write_index(data);
   const int fd = is_new ? segment_->fd() : -1;
+  const size_t huge_bytes =
+      fd >= 0 ? give_huge_pages(data, std::min(segment_->size(), nbytes_ + kHugePage - 1)) : 0;
+  write_index(data);
   size_t offset = 0;
   for (const Leaf& leaf : leaves_) {
     const size_t from = std::exchange(offset, offset + leaf.nbytes);
     if (leaf.is_repeat) continue;
-    const bool suits_write = fd >= 0 && leaf.nbytes >= kSmallestWrite;
+    const bool suits_write =
+        fd >= 0 && leaf.nbytes >= kSmallestWrite && leaf.place + leaf.nbytes > huge_bytes;
     const char* run = suits_write ? source.layout.run_at(from, leaf.nbytes) : nullptr;
     if (run == nullptr || !write_to_new_pages(fd, leaf.place, run, leaf.nbytes)) {
       copy_between(value_.layout, from, source.layout, from, leaf.nbytes);

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <tuple>
 
 #include "os/mapping.hpp"
 
@@ -33,6 +34,17 @@ size_t bytes_in_whole_pages(const char* data, size_t nbytes) {
 }
 
 }  // namespace
+
+size_t give_huge_pages(char* data, size_t nbytes) {
+  size_t given = 0;
+  for (; given + kHugePage <= nbytes && are_allowed(); given += kHugePage) {
+    // Shared memory gets none at a fault, on most systems, and a range with no page is not
+    // collapsed.
+    std::ignore = char{*static_cast<volatile char*>(data + given)};
+    if (madvise(data + given, kHugePage, kCollapse) != 0) break;
+  }
+  return given;
+}
 
 HugePages::Buffer* HugePages::find(const char* data, size_t nbytes) {
   auto* buffer = std::ranges::find_if(

@@ -8,6 +8,11 @@
 
 namespace tw {
 
+// Gives new shared memory huge pages, which cost a third as much to fill and next to nothing to map
+// or free. It needs no lock. `data` is from `Mapping::shared_aligned`. Returns how many bytes got
+// them.
+size_t give_huge_pages(char* data, size_t nbytes);
+
 class HugePages {
  public:
   // The buffer is about to be overwritten. True if some of it should be moved first.

@@ -8,14 +8,20 @@
 namespace tw {
 namespace {
 
-char* map(size_t nbytes, int flags, int fd, size_t offset = 0) {
-  void* data = mmap(nullptr, nbytes, PROT_READ | PROT_WRITE, flags, fd, static_cast<off_t>(offset));
+char* map(size_t nbytes, int flags, int fd, size_t offset = 0, char* place = nullptr) {
+  void* data = mmap(place, nbytes, PROT_READ | PROT_WRITE, flags, fd, static_cast<off_t>(offset));
   if (data == MAP_FAILED) {
     // Under `mlockall` a shortage is EAGAIN.
     if (errno == ENOMEM || errno == EAGAIN || fd < 0) throw std::bad_alloc();
     throw_errno("mmap");
   }
   return static_cast<char*>(data);
+}
+
+size_t size_of(const Descriptor& memory) {
+  struct stat status{};
+  if (fstat(memory.get(), &status) != 0) throw_errno("fstat");
+  return static_cast<size_t>(status.st_size);
 }
 
 }  // namespace
@@ -27,17 +33,23 @@ Descriptor create_shared_memory(const char* label, size_t nbytes) {
   return memory;
 }
 
-Mapping Mapping::anonymous(size_t nbytes) {
-  constexpr int kFlags = MAP_PRIVATE | MAP_ANONYMOUS;
-  if (nbytes < kHugePage) return {map(nbytes, kFlags, -1), nbytes};
+Mapping Mapping::aligned(size_t nbytes, int flags, int fd, size_t offset) {
+  if (nbytes < kHugePage) return {map(nbytes, flags, fd, offset), nbytes};
   const auto page = static_cast<size_t>(getpagesize());
   nbytes = (nbytes + page - 1) / page * page;
-  char* loose = map(nbytes + kHugePage, kFlags, -1);
-  const size_t lead = -reinterpret_cast<uintptr_t>(loose) % kHugePage;
+  char* loose =
+      map(nbytes + kHugePage, MAP_PRIVATE | MAP_ANONYMOUS | (fd < 0 ? 0 : MAP_NORESERVE), -1);
+  const size_t lead = (offset - reinterpret_cast<uintptr_t>(loose)) % kHugePage;
   if (lead > 0) munmap(loose, lead);
   munmap(loose + lead + nbytes, kHugePage - lead);
-  madvise(loose + lead, nbytes, MADV_HUGEPAGE);
-  return {loose + lead, nbytes};
+  Mapping mapping(loose + lead, nbytes);
+  if (fd >= 0) map(nbytes, flags | MAP_FIXED, fd, offset, mapping.data());
+  madvise(mapping.data(), nbytes, MADV_HUGEPAGE);
+  return mapping;
+}
+
+Mapping Mapping::anonymous(size_t nbytes) {
+  return aligned(nbytes, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 }
 
 Mapping Mapping::untouched(size_t nbytes) noexcept {
@@ -47,16 +59,18 @@ Mapping Mapping::untouched(size_t nbytes) noexcept {
 }
 
 Mapping Mapping::shared(const Descriptor& memory) {
-  struct stat status{};
-  if (fstat(memory.get(), &status) != 0) throw_errno("fstat");
-  const auto nbytes = static_cast<size_t>(status.st_size);
+  const size_t nbytes = size_of(memory);
   char* data = map(nbytes, MAP_SHARED, memory.get());
   if (nbytes >= kHugePage) madvise(data, nbytes, MADV_HUGEPAGE);
   return {data, nbytes};
 }
 
+Mapping Mapping::shared_aligned(const Descriptor& memory) {
+  return aligned(size_of(memory), MAP_SHARED, memory.get(), 0);
+}
+
 Mapping Mapping::copy_on_write(const Descriptor& memory, size_t offset, size_t nbytes) {
-  return {map(nbytes, MAP_PRIVATE | MAP_NORESERVE, memory.get(), offset), nbytes};
+  return aligned(nbytes, MAP_PRIVATE | MAP_NORESERVE, memory.get(), offset);
 }
 
 }  // namespace tw

@@ -22,6 +22,7 @@ class Mapping {
   static Mapping untouched(size_t nbytes) noexcept;
   // The whole of what `create_shared_memory` made.
   static Mapping shared(const Descriptor& memory);
+  static Mapping shared_aligned(const Descriptor& memory);
   // A part of it, from the start of a page. What is written there stays in this mapping.
   static Mapping copy_on_write(const Descriptor& memory, size_t offset, size_t nbytes);
 
@@ -29,6 +30,9 @@ class Mapping {
   size_t size() const { return data_.get_deleter().size; }
 
  private:
+  // So that huge pages can be mapped whole.
+  static Mapping aligned(size_t nbytes, int flags, int fd, size_t offset);
+
   struct Unmap {
     size_t size;
     void operator()(char* data) const { munmap(data, size); }
