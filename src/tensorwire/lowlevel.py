@@ -33,6 +33,7 @@ from tensorwire._values.extents import Extent
 from tensorwire._values.gpus import Gpu, GpuLibrary
 from tensorwire._values.libraries.torch import plain_tensor
 from tensorwire._values.library import Array, Library
+from tensorwire._values.registry import without_building
 from tensorwire._values.streams import (
     is_capturing,
     relax_capture_for_good,
@@ -155,4 +156,5 @@ __all__ = [
     "wait_or_withdraw",
     "watch",
     "when_dropped",
+    "without_building",
 ]

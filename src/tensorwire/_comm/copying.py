@@ -1,11 +1,10 @@
 """Copying a value within this process."""
 
-import contextvars
 from typing import Any
 
 from tensorwire._comm.communicator import Communicator
 from tensorwire._values.arrays import copy_of
-from tensorwire._values.registry import leaves_unbuilt
+from tensorwire._values.registry import without_building
 from tensorwire._values.trees import map_leaves
 
 
@@ -20,9 +19,7 @@ def copy_tree(
     `Unregistered`, which suits a copy that is only to be sent.
     """
     if not builds:
-        context = contextvars.copy_context()  # An interrupt cannot leave this one in force.
-        context.run(leaves_unbuilt.set, True)
-        return context.run(copy_tree, value, comm, out)
+        return without_building(copy_tree, value, comm, out)
     if comm is None:
         if out is not None:
             raise TypeError("copying into out needs a communicator")

@@ -4,7 +4,7 @@ import contextlib
 import enum
 import sys
 from collections.abc import Callable, Hashable, Iterator
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar, overload
 
@@ -154,6 +154,13 @@ def as_unregistered() -> Iterator[None]:
         yield
     finally:
         leaves_unbuilt.reset(token)
+
+
+def without_building(call: Callable[..., _T], /, *arguments: Any, **keywords: Any) -> _T:
+    """Call it as inside `as_unregistered()`, which even an interrupt cannot leave in force."""
+    context = copy_context()
+    context.run(leaves_unbuilt.set, True)
+    return context.run(call, *arguments, **keywords)
 
 
 def has_parts(value: object) -> bool:

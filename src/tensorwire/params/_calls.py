@@ -9,9 +9,9 @@ from typing import Any
 
 import tensorwire as tw
 from tensorwire import lowlevel
-from tensorwire.lowlevel import DEFAULT, Deadline, Path, Timeout, path_text
+from tensorwire.lowlevel import DEFAULT, Deadline, Path, Timeout, path_text, without_building
 from tensorwire.params import _protocol as protocol
-from tensorwire.params._objects import built, has_plain, without_building
+from tensorwire.params._objects import built, has_plain
 
 # The lead ends a wait for other clients, since only it knows whom to name and whether it is too
 # late to withdraw. This is how long its answer may take.

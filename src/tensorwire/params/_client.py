@@ -15,7 +15,7 @@ from tensorwire.lowlevel import DEFAULT, Array, Library, Path, Timeout, map_leav
 from tensorwire.params import _checkpoint
 from tensorwire.params import _protocol as protocol
 from tensorwire.params._calls import Calls, misfit
-from tensorwire.params._objects import around, built, has_plain, unbuilt, without_building
+from tensorwire.params._objects import around, built, has_plain, unbuilt
 from tensorwire.params._updates import Updates
 
 Mode: TypeAlias = Literal["overwrite", "first", "accumulate"]
@@ -262,7 +262,7 @@ class Client:
 
         The file is on this rank's host. It is replaced atomically.
         """
-        shares = without_building(self._everywhere, protocol.SAVE, timeout)
+        shares = lowlevel.without_building(self._everywhere, protocol.SAVE, timeout)
         _checkpoint.write(path, _checkpoint.joined(shares))
 
     def load(
@@ -312,9 +312,8 @@ class Client:
             raise TypeError(f"expected a mapping of keys to values, not a {type(values).__name__}")
         shares: dict[int, dict[str, Any]] = {}
         for key, value in values.items():
-            shares.setdefault(protocol.owner_of(key, self._servers), {})[protocol.plain(key)] = (
-                value
-            )
+            share = shares.setdefault(protocol.owner_of(key, self._servers), {})
+            share[protocol.plain(key)] = value
         return shares if len(shares) == 1 else {self._servers[0]: {}} | shares
 
     def _exchange(self, operation: int, key: str, value: object, timeout: Timeout) -> Any:

@@ -1,11 +1,10 @@
 """Taking in a server's requests. One that there is no memory for holds up only its own rank."""
 
-import contextvars
 import time
 from typing import Any, cast
 
 import tensorwire as tw
-from tensorwire.lowlevel import Deadline, abandon
+from tensorwire.lowlevel import Deadline, abandon, without_building
 from tensorwire.params import _protocol as protocol
 from tensorwire.params._memory import RETRY_SECONDS, Reserve
 
@@ -16,8 +15,6 @@ _NOTHING = 0, 0, protocol.request(protocol.WAKE)
 class Listener:
     def __init__(self, requests: tw.Communicator, reserve: Reserve) -> None:
         self._requests, self._reserve = requests, reserve
-        with tw.as_unregistered():  # No `unflatten` may hold up the server, or refuse a request.
-            self._unbuilt = contextvars.copy_context()
         # A receive for each rank, because one from ANY would not report a death.
         self._listening: dict[tw.Request[Any], int] = {}
         self._unheard = [*range(requests.size)]
@@ -64,7 +61,8 @@ class Listener:
             unheard.append(rank)
             return _NOTHING
         try:
-            message = self._unbuilt.run(arrived.wait)
+            # No `unflatten` may hold up the server, or refuse a request.
+            message = without_building(arrived.wait)
         except tw.PeerLostError:
             self._stuck.pop(rank, None)
             self.refused -= {one for one in self.refused if one[0] == rank}
@@ -76,7 +74,7 @@ class Listener:
                 return self._starve(rank)
             if arrived.status.tag != 0:
                 return self._discard(arrived, rank, arrived.status.tag, error)
-            message = self._reserve.retry(self._unbuilt.run, arrived.wait)
+            message = self._reserve.retry(without_building, arrived.wait)
         unheard.append(rank)
         tag = arrived.status.tag  # type: ignore[union-attr]
         if self.refused and (rank, tag) in self.refused:

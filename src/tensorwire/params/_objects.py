@@ -1,15 +1,12 @@
 """Registered objects. Servers and files keep them as `tw.Unregistered`, so they need no classes."""
 
-import contextvars
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
 import tensorwire as tw
 from tensorwire.lowlevel import Take, is_array, join_types, leaves, map_leaves, split_types
-
-T = TypeVar("T")
 
 
 def unbuilt(value: Any) -> Any:
@@ -31,16 +28,6 @@ def unbuilt_name(value: Any) -> str | None:
             if (name := unbuilt_name(item)) is not None:
                 return name
     return None
-
-
-def without_building(call: Callable[..., T], *arguments: Any, **keywords: Any) -> T:
-    """Call it inside `tw.as_unregistered()`, which even an interrupt cannot leave in force."""
-
-    def run() -> T:
-        with tw.as_unregistered():
-            return call(*arguments, **keywords)
-
-    return contextvars.copy_context().run(run)
 
 
 def has_plain(out: Any) -> bool:
