@@ -95,6 +95,63 @@ def test_dataclasses_of_every_style(comm):
 
 
 @ranks(2, **shm)
+def test_what_an_object_holds_besides_its_fields(comm):
+    for base in dict, collections.OrderedDict:
+        sent = dataclass_of("x", "y", name=base.__name__, bases=(base,))(np.ones(4, "u1"), 1)
+        sent.update(z=3, x=sent.x, y=2)
+        comm.send(sent, 1 - comm.rank)
+        got, status = comm.recv_from()
+        assert [*got] == ["z", "x", "y"] and (got["z"], got["y"], got.y) == (3, 2, 1)
+        assert got["x"] is got.x and status.nbytes == 4
+    sent = dataclass_of("x", name="Listed", bases=(list,))(1)
+    sent += [2, 3]
+    assert [*swapped(comm, sent)] == [2, 3]
+    assert str(swapped(comm, dataclass_of("x", name="Fault", bases=(KeyError,))(5))) == "5"
+    slotted = type("Slotted", (), {"__slots__": ("note__", "unset")})
+    for kind in (
+        dataclass_of("x", name="Slots", bases=(slotted,), slots=True),
+        dataclass_of("x", name="Mixed", bases=(slotted,)),
+        tw.register(type("Row", (collections.namedtuple("Row", "x"),), {})),
+    ):
+        sent = kind(1)
+        sent.note__ = 2
+        got = swapped(comm, sent)
+        assert (got.x, got.note__) == (1, 2) and not hasattr(got, "unset")
+    for base in set, collections.deque, int:
+        with pytest.raises(TypeError, match=f"also a {base.__name__}.*flatten"):
+            dataclass_of("x", bases=(base,))
+
+
+@ranks(2, **shm)
+def test_a_dataclass_is_not_constructed_again(comm):
+    methods = {"__new__": lambda cls, _: object.__new__(cls)}
+    methods["__post_init__"] = lambda self: self.x.append(0)
+    for kind in (
+        dataclass_of("x", namespace=methods),
+        dataclass_of(
+            "x", name="Dict", bases=(dict,), namespace={**methods, "__new__": dict.__new__}
+        ),
+    ):
+        assert swapped(comm, kind([])).x == [0]
+
+
+@ranks(1, **shm)
+def test_a_member_that_an_enum_made_up_is_not_sent(comm):
+    @tw.register
+    class Code(enum.IntEnum):
+        OK = 0
+
+        @classmethod
+        def _missing_(cls, value):
+            member = int.__new__(cls, value)
+            member._name_, member._value_ = "UNKNOWN", value
+            return member
+
+    with pytest.raises(TypeError, match="no member of its enum"):
+        comm.send(Code(5), 0)
+
+
+@ranks(2, **shm)
 def test_enums_of_every_style(comm):
     Level = tw.register(enum.IntEnum("Level", {"LOW": 1, "ALIAS": 1, "HIGH": 2}))
     Word = tw.register(enum.StrEnum("Word", "YES NO"))
