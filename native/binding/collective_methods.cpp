@@ -244,6 +244,7 @@ nb::object CollectiveCall::new_values(nb::handle placement, Building building) c
 }
 
 void CollectiveCall::attach_result(const nb::python_error& error, nb::handle placement) const {
+  if (finish_computes) return;  // it makes the objects itself, and has attached them
   const nb::object values = new_values(placement, Building::kIfPossible);
   hooks.explain_unbuilt(error.value(), nb::none(), result(values));
 }

@@ -159,7 +159,7 @@ class Calls:
                 return self._replies.recv(server, tag, timeout=timeout)
             except tw.MismatchError:  # A class refuses its part, and the reply is still there.
                 (parts,) = without_building(self._replies.recv, server, tag, timeout=timeout)
-            return (_built_or_attached(parts),)
+            return (built_or_attached(parts),)
         except tw.MismatchError:
             raise
         except tw.Error as error:
@@ -182,7 +182,8 @@ class Calls:
                 raise misfit(error, error.path[1:]) from None
             return reply
         if type(out) is dict and (keys := [key for key in out if has_plain(out[key])]):
-            return (out | {key: status.value[0][key] for key in keys},)
+            (parts,) = without_building(getattr, status, "value")
+            return (out | built_or_attached({key: parts[key] for key in keys}),)
         return (out,)
 
     def _abandon(self, servers: Iterable[int], call_id: int, committed: bool) -> None:
@@ -220,7 +221,7 @@ class Calls:
         return tw.ClosedError("the client is closed, or the server on its own rank has failed")
 
 
-def _built_or_attached(parts: Any) -> Any:
+def built_or_attached(parts: Any) -> Any:
     """The reply is gone, and may have held the only copy of a value that was swapped out."""
     try:
         return built(parts)

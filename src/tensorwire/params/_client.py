@@ -14,8 +14,8 @@ from tensorwire.codecs import Codec, checked, decode, describe
 from tensorwire.lowlevel import DEFAULT, Array, Library, Path, Timeout, map_leaves, to_numpy
 from tensorwire.params import _checkpoint
 from tensorwire.params import _protocol as protocol
-from tensorwire.params._calls import Calls, misfit
-from tensorwire.params._objects import around, built, has_plain, unbuilt
+from tensorwire.params._calls import Calls, built_or_attached, misfit
+from tensorwire.params._objects import around, has_plain, unbuilt
 from tensorwire.params._updates import Updates
 
 Mode: TypeAlias = Literal["overwrite", "first", "accumulate"]
@@ -130,10 +130,9 @@ class Client:
             found.update(result if codec is None else decode(result, codec, builds=out is None))
         if out is not None and not direct:
             self._fill(found, wanted)
-            return {
-                key: built(around(buffer, found[key])) if has_plain(buffer) else buffer
-                for key, buffer in wanted.items()
-            }
+            mixed = {key: around(one, found[key]) for key, one in wanted.items() if has_plain(one)}
+            made: dict[str, Any] = built_or_attached(mixed)
+            return wanted | made
         if shared:
             found = map_leaves(_in_shared_memory, found)
         return {key: found[key] for key in (sorted(found) if listed is None else wanted)}

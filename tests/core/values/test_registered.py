@@ -309,6 +309,18 @@ def test_a_collective_whose_result_is_refused_keeps_it_and_goes_on(comm):
 
 
 @ranks(2, **shm)
+def test_a_reduced_tree_that_is_refused_keeps_its_totals(comm):
+    Fussy.enrol(KeyError("no"))
+    Batch = dataclass_of("x")
+    for call in (comm.all_reduce, lambda tree: comm.iall_reduce(tree).wait()):
+        with pytest.raises(tw.MismatchError, match=r"'Fussy'.*KeyError.*\.value") as raised:
+            call([Batch(Fussy(1)), 2])
+        assert raised.value.value == [Batch(tw.Unregistered("Fussy", 2)), 4]
+        assert str(raised.value).count("has finished") == 1
+    assert comm.all_reduce(1) == 2
+
+
+@ranks(2, **shm)
 def test_arrays_inside_are_given_away_not_copied(comm):
     Batch = dataclass_of("x")
     if comm.rank == 0:

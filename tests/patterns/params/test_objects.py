@@ -167,3 +167,14 @@ def test_objects_in_an_optimizer(comm):
     server_with(tw.Unregistered("Unknown", 1))[0].save(path)
     with pytest.raises(ValueError, match="'Unknown', which the server must register"):
         server.load(path)
+
+
+@clients(1)
+def test_a_filled_object_that_is_refused_keeps_its_plain_leaves(comm, client):
+    tw.register(Box, lambda box: box.contents, lambda _: 1 / 0)
+    client.store("box", Box([np.ones(2), 7]))
+    for codec in None, codecs.Cast():
+        with pytest.raises(tw.MismatchError, match=r"'Box'.*\.value") as raised:
+            client.get("box", Box([out := np.zeros(2), 0]), codec=codec)
+        array, number = raised.value.value.value
+        assert array is out and out.all() and number == 7

@@ -15,7 +15,9 @@ import numpy as np
 from tensorwire._comm.collectives.arithmetic import is_defined
 from tensorwire._comm.collectives.trees.outline import Item, refusal
 from tensorwire._comm.collectives.trees.refilling import Frame, Opened, route_to
+from tensorwire._comm.explain import explain_unbuilt
 from tensorwire._values.dtypes import dtype_name
+from tensorwire._values.registry import UnbuiltError
 from tensorwire._values.trees import Path
 
 
@@ -92,7 +94,13 @@ class Numbers:
                 totals.append(total_of(terms))
         except OverflowError as error:
             raise refusal(OverflowError, self._paths[len(totals)], str(error)) from None
-        return totals[0] if frame is None else frame.filled(totals)
+        if frame is None:
+            return totals[0]
+        try:
+            return frame.filled(totals)
+        except UnbuiltError as error:
+            explain_unbuilt(error, None, frame.filled(totals, must_build=False))
+            raise
 
     def _of_python(self, terms: Sequence[Any]) -> Any:
         total = reduce(self._combine, terms)

@@ -18,6 +18,8 @@ Opened: TypeAlias = dict[int, Any]
 
 These have the very arrays that are combined, which opening the container again might not give.
 """
+_Rebuild: TypeAlias = Callable[[list[Any]], Any] | str
+"""What makes a container's like out of other items, or the name of its registered class."""
 
 
 def route_to(numbers: Sequence[tuple[int, ...]]) -> Route:
@@ -60,17 +62,21 @@ class Frame:
             else:
                 items[place] = Frame(items[place], onward, opened, numbers)
 
-    def filled(self, numbers: Sequence[Any]) -> Any:
+    def filled(self, numbers: Sequence[Any], must_build: bool = True) -> Any:
+        """Unless it `must_build` them, objects that their classes refuse are `Unregistered`."""
         items = self._items.copy()
         for place, onward in self._route.items():
-            items[place] = (
-                numbers[onward] if isinstance(onward, int) else items[place].filled(numbers)
-            )
+            if isinstance(onward, int):
+                items[place] = numbers[onward]
+            else:
+                items[place] = items[place].filled(numbers, must_build)
+        if isinstance(self._rebuild, str):
+            return registry.unflatten(self._rebuild, items[0], must_build)
         return self._rebuild(items)
 
 
-def _take_apart(container: Any, opened: Opened) -> tuple[list[Any], Callable[[list[Any]], Any]]:
-    """Its items, in the order of its description, and what makes its like out of others."""
+def _take_apart(container: Any, opened: Opened) -> tuple[list[Any], _Rebuild]:
+    """Its items, in the order of its description."""
     kind = type(container)
     if kind is dict:
         return [*container.values()], partial(_dict, [*container])
@@ -79,7 +85,7 @@ def _take_apart(container: Any, opened: Opened) -> tuple[list[Any], Callable[[li
     plain = opened.get(id(container))
     if isinstance(plain, tuple):
         name, value = plain
-        return [value], partial(_object, kind, name)
+        return [value], partial(_unregistered, name) if kind is registry.Unregistered else name
     if plain is not None:
         if isinstance(container, defaultdict) or kind is OrderedDict:
             # A copy keeps the default, and the attributes that torch gives a `state_dict()`.
@@ -88,9 +94,8 @@ def _take_apart(container: Any, opened: Opened) -> tuple[list[Any], Callable[[li
     return [*container], partial(_sequence, kind)
 
 
-def _object(kind: type, name: str, items: list[Any]) -> object:
-    build = registry.Unregistered if kind is registry.Unregistered else registry.unflatten
-    return build(name, items[0])
+def _unregistered(name: str, items: list[Any]) -> object:
+    return registry.Unregistered(name, items[0])
 
 
 def _dict(keys: list[Any], items: list[Any]) -> dict[Any, Any]:
