@@ -9,6 +9,8 @@ A handler that raises at a backward jump can skip the `with` or `try` directly a
 a loop that runs under a lock gets a function of its own.
 """
 
+import inspect
+import traceback
 from collections.abc import Callable, Generator, Iterator
 from itertools import starmap
 from typing import TypeVar, TypeVarTuple
@@ -54,3 +56,14 @@ def _wait_for_drop(
             [*_] = if_no_memory
         except harmless:  # The communicator has closed, or this is a forked child.
             pass
+
+
+def is_from_signal_handler(error: BaseException) -> bool:
+    """A handler is a function that was given the very frame that it was called from."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        names, rest, _, values = inspect.getargvalues(frame)
+        more = values.get(rest or "")
+        arguments = [*map(values.get, names), *(more if type(more) is tuple else ())]
+        if frame.f_back is not None and any(one is frame.f_back for one in arguments):
+            return True
+    return False

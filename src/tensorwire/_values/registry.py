@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar, overload
 import numpy as np
 
 from tensorwire._base import errors
+from tensorwire._base.interrupts import is_from_signal_handler
 from tensorwire._values import standard_classes
 
 _T = TypeVar("_T")
@@ -190,6 +191,8 @@ def unflatten(name: str, value: object, must_build: bool = True) -> object:
     except MemoryError:
         raise
     except Exception as error:
+        if is_from_signal_handler(error):
+            raise
         if not must_build:
             return Unregistered(name, value)
         is_explained = isinstance(error, standard_classes.DefinitionsDifferError)

@@ -5,6 +5,7 @@ import collections
 import dataclasses
 import enum
 import pickle
+import signal
 import subprocess
 import sys
 import types
@@ -252,6 +253,22 @@ def test_a_message_outlasts_an_unflatten_that_raises(comm, refusal):
         request.wait()
     Fussy.refusal = None
     assert [request.wait().data, asyncio.run(awaited()).data] == [0, 1]
+
+
+@ranks(1, **shm)
+def test_a_signal_handlers_error_is_not_blamed_on_unflatten(comm):
+    def ring(*_):
+        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+        raise TimeoutError("rang")
+
+    signal.signal(signal.SIGUSR1, ring)
+    tw.register(
+        Fussy, lambda one: one.data, lambda data: signal.raise_signal(signal.SIGUSR1) or data
+    )
+    comm.send(Fussy(1), 0)
+    with pytest.raises(TimeoutError, match="rang"):
+        comm.recv(0)
+    assert comm.recv(0) == 1
 
 
 @ranks(2, **shm)
