@@ -419,6 +419,9 @@ def main():
         return comm.all_gather(Local(half))
 
     assert tw.spawn(rank, 2, timeout=60) == [[Local(0.5)] * 2] * 2
+    # A function from another module.
+    gather = eval("lambda comm: comm.all_gather(__import__('fractions').Fraction(1))", {})
+    assert tw.spawn(gather, 1, timeout=60) == [[1]]
 
 main()
 """

@@ -62,7 +62,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return [
             (one.cls, one.given, one.name, one.module)
             for one in registry.registrations()
-            if id(one.cls) in self.classes or one.module in self.modules
+            if id(one.cls) in self.classes or one.module in (*self.modules, "__main__")
         ]
 
     def _meet(self, name: object) -> None:
