@@ -193,6 +193,7 @@ class Capture {
             ? nb::borrow(place.object)
             : checked(PyObject_CallOneArg(as_object(&PyDict_Type), place.object));
     if (plain.ptr() != place.object) note_opened(place, plain);
+    if (writes() && !PyDict_Check(place.object)) check_holds_its_arrays(place, plain);
     Py_ssize_t left = PyDict_GET_SIZE(plain.ptr());
     put(out_, NodeType::kDict);
     put_count(out_, static_cast<uint64_t>(left));
@@ -212,6 +213,26 @@ class Capture {
       node(entry);
     }
     if (left != 0) changed(place);
+  }
+
+  // A lazy mapping makes an array at each lookup, and writing to that would change nothing.
+  [[gnu::noinline]] void check_holds_its_arrays(const Place& place, nb::handle plain) const {
+    const nb::object entries = checked(PyDict_Items(plain.ptr()));
+    for (const nb::handle entry : nb::borrow<nb::list>(entries)) {
+      const nb::object key = entry[0];
+      const nb::object first = entry[1];
+      const nb::object second = checked(PyObject_GetItem(place.object, key.ptr()));
+      if (first.is(second) || address_of(first).equal(address_of(second))) continue;
+      refuse(PyExc_ValueError, place,
+             "this mapping makes a new array whenever " + repr_of(key.ptr()) +
+                 " is looked up, so it cannot be changed in place; pass dict() of it");
+    }
+  }
+
+  // None if it is no tensor or NumPy array.
+  static nb::object address_of(nb::handle object) {
+    if (nb::hasattr(object, "data_ptr")) return object.attr("data_ptr")();
+    return nb::hasattr(object, "ctypes") ? object.attr("ctypes").attr("data") : nb::none();
   }
 
   [[noreturn, gnu::noinline]] void changed(const Place& place) const {

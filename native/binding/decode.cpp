@@ -100,7 +100,7 @@ nb::object decode_filled(ByteView description, const Arrangement* arrangement, n
   const auto leaf = [&](const Node& node) {
     const size_t number = leaves++;
     const size_t place = arrangement != nullptr ? arrangement->places[number] : number;
-    if (place != Arrangement::kNotInBuffer) {
+    if (arrangement == nullptr || place != Arrangement::kNotInBuffer) {
       return checked(PySequence_GetItem(arrays.ptr(), static_cast<Py_ssize_t>(place)));
     }
     return build_leaf(node, arrangement->layout.regions()[number].data, nullptr, {});

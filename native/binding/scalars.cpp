@@ -18,6 +18,7 @@ bool is_mapping(PyObject* object) {
 }
 
 bool put_number(Bytes& out, PyObject* object) {
+  if (PyUnicode_Check(object) || PyBytes_Check(object)) return false;  // sooner than below
   if (object == Py_None) {
     put(out, NodeType::kNone);
   } else if (PyBool_Check(object)) {
@@ -31,8 +32,6 @@ bool put_number(Bytes& out, PyObject* object) {
     } else {
       put_text(out, PyUnicode_AsUTF8(checked(PyNumber_ToBase(object, 16)).ptr()));
     }
-  } else if (PyUnicode_Check(object) || PyBytes_Check(object)) {
-    return false;  // sooner than the checks below would say
   } else if (PyFloat_Check(object)) {
     put(out, NodeType::kFloat);
     put(out, PyFloat_AS_DOUBLE(object));

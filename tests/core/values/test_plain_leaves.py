@@ -1,5 +1,6 @@
 """A buffer's tree may have plain leaves and registered objects, which `status.value` then gives."""
 
+import collections
 import dataclasses
 import enum
 import gc
@@ -153,3 +154,17 @@ def test_broadcast_into_returns_the_roots_plain_leaves(comm, nbytes):
                     assert type(got) is type(x) and (got is x) == (rank == 1)
     arrays = State(np.full(1, comm.rank), np.zeros(1), np.zeros(0))
     assert comm.broadcast_into(arrays, 2) is arrays and arrays.name == 2
+
+
+@ranks(1, paths=["shm"])
+def test_a_mapping_that_makes_its_arrays_is_not_written_to(comm):
+    def lazy(make):
+        methods = {"__getitem__": lambda self, key: make(self.data[key])}
+        return type("Lazy", (collections.UserDict,), methods)(a=np.zeros(2))
+
+    comm.send(lazy(lambda array: array + 1), 0)
+    for call in (comm.recv_into, comm.all_reduce):
+        with pytest.raises(ValueError, match="makes a new array whenever 'a'"):
+            call(lazy(np.copy))
+    comm.recv_into(out := lazy(np.ndarray.view))
+    assert out["a"].all()
