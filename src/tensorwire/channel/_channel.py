@@ -53,7 +53,7 @@ class Channel(Generic[T]):
             raise ValueError(f"a channel joins two ranks, but {peer} is this rank")
         tag = lowlevel.checked_integer("tag", tag, 0, 2**63 - 1)
         depth = lowlevel.checked_integer("depth", depth, 1, 2**63 - 1)
-        self._end = End(comm.rank, peer, tag, depth, checked(codec))
+        self._end = End(comm, peer, tag, depth, checked(codec))
         self._peer, self._finished = peer, False
         name, posted = f"tensorwire.channel {tag}", min(depth + 1, _MOST_POSTED)
         self._stream = self._end.stream = open_stream(comm, peer, name, posted)
@@ -161,6 +161,11 @@ class Channel(Generic[T]):
         try:
             self._end.report_untaken()
         except (tw.PeerLostError, tw.MismatchError):
+            if not self._end.has_lost_peer and not self._end.has_clashed:
+                # The receiver waits in a regroup. It may take the values only after that.
+                if self._stream.is_flushed():
+                    return deadline
+                raise
             self._stream.abort([])  # Nobody is there to take what is left.
             self._finished = True
             raise

@@ -7,13 +7,14 @@ much the stream has sent and received, and a call takes effect in its last step 
 
 import contextlib
 import contextvars
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import tensorwire as tw
 from tensorwire import lowlevel
 from tensorwire.channel._gate import Gate, Pending
-from tensorwire.channel._stream import Stream
+from tensorwire.channel._stream import Stream, cause_of_regroup
 from tensorwire.codecs import Codec, ErrorFeedback, decode, describe
 from tensorwire.lowlevel import Deadline, is_replaced
 
@@ -31,16 +32,18 @@ class End:
 
     stream: Stream  # Opened last, since a channel whose making raises does not count.
 
-    def __init__(self, rank: int, peer: int, tag: int, depth: int, codecs: list[Codec]) -> None:
-        self.name = f"<channel between ranks {rank} and {peer}, tag {tag}>"
+    def __init__(
+        self, comm: tw.Communicator, peer: int, tag: int, depth: int, codecs: list[Codec]
+    ) -> None:
+        self.name = f"<channel between ranks {comm.rank} and {peer}, tag {tag}>"
         self.gate = Gate(self.name)
         self.role: str | None = None
-        self.has_left = self.has_clashed = False
-        self._rank, self._peer, self._depth, self._codecs = rank, peer, depth, codecs
+        self.has_left = self.has_clashed = self.has_lost_peer = False
+        self._comm = weakref.ref(comm)
+        self._rank, self._peer, self._depth, self._codecs = comm.rank, peer, depth, codecs
         # A codec of the user's may keep what it returns, so that cannot be given away.
         self._must_copy = any(describe(codec)[1] is None for codec in codecs)
         self._feedback = ErrorFeedback()
-        self._told_of_loss = False
 
     def give(self, value: object, copy: bool, deadline: Deadline | None) -> None:
         self._act_as("send")
@@ -140,7 +143,14 @@ class End:
         return kind, body
 
     def _departure(self) -> Exception:
-        """When the peer's next message will never come."""
+        """When the peer's next message will never come, or not before this rank regroups too."""
+        if self.stream.is_peer_regrouping():
+            lost = cause_of_regroup(self._comm(), self._peer)
+            who = "another rank" if lost == self._peer else f"rank {lost}"
+            text = (
+                f"{self.name} is held up: {who} was lost, and rank {self._peer} waits in regroup()"
+            )
+            return tw.PeerLostError(text, lost)
         for kind, body in _without_building(list, self.stream.arrived()):
             if kind == _FAILED:
                 return self._lost(f"failed with {body}, and gave up on values that had not arrived")
@@ -162,7 +172,7 @@ class End:
         self.stream.pop()
 
     def _read_what_came(self, deadline: Deadline | None) -> None:
-        while self._untaken and not self._told_of_loss and self.stream.has_message():
+        while self._untaken and not self.has_lost_peer and self.stream.has_message():
             self._read_receiver(deadline)
 
     def _timed_out(self, deadline: Deadline) -> Exception:
@@ -185,7 +195,7 @@ class End:
         return tw.ClosedError(f"{self.name} is closed")
 
     def _lost(self, how: str) -> Exception:
-        self._told_of_loss = True
+        self.has_lost_peer = True
         return tw.PeerLostError(f"{self.name} is broken: rank {self._peer} {how}", self._peer)
 
     def _same_role(self) -> Exception:

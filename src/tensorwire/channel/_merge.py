@@ -131,7 +131,7 @@ class Merge(Generic[T]):
                 raise self._timed_out(deadline)
             if is_last_look := deadline.has_passed():
                 for channel in self.channels:  # What is on its link has arrived, too.
-                    channel._end.stream.has_message()
+                    channel._end.stream.has_news()
             else:
                 self._sleep(deadline.left())
 

@@ -17,6 +17,8 @@ from tensorwire.channel._gate import Pending
 from tensorwire.lowlevel import Deadline, begin_step, has_failed, when_dropped
 
 _NO_DEADLINE = Deadline(None)
+_A_MOMENT = 1e-6  # A probe raises what a receive would only if it is told to wait.
+_LAST_TAG = 2**63 - 1
 
 
 class Stream:
@@ -52,9 +54,17 @@ class Stream:
             _NO_DEADLINE.call_holding(self._sending, self, lambda: self._post(message, last=True))
         return self.ended
 
-    def has_message(self) -> bool:
+    def has_news(self) -> bool:
+        """Whether the next receive has ended. Any thread may ask."""
         request: tw.Request[Any] | None = self._incoming[self.received % len(self._incoming)]
         return request is not None and request.done()
+
+    def has_message(self) -> bool:
+        """Whether `peek` would return or raise at once."""
+        return self.has_news() and (not self._post_again() or self.has_news())
+
+    def is_flushed(self) -> bool:
+        return all(request.done() for request in [*self._outgoing])
 
     def peek(self, deadline: Deadline | None) -> Any:
         """The next message, which stays until `pop`. Without a deadline it is an attempt."""
@@ -64,6 +74,10 @@ class Stream:
                 raise Pending(request)
             try:
                 return request.wait(0 if deadline is None else deadline.left())
+            except tw.PeerLostError:
+                if self._post_again():
+                    continue
+                raise
             except MemoryError:
                 if not has_failed(request):  # It has its message, and can be asked again.
                     raise
@@ -99,6 +113,10 @@ class Stream:
         peer = lowlevel.member_ids(self.group)[self._other]
         return peer in lowlevel.member_ids(lowlevel.latest(self.group))
 
+    def is_peer_regrouping(self) -> bool:
+        """Given that the next receive has failed for want of it."""
+        return not self.group.closed and self._other not in self.group.lost
+
     def stop_receiving(self) -> list[tw.Request[None]]:
         """The first half of closing. Returns the sends to wait for, which go on if that is cut."""
         try:
@@ -111,6 +129,18 @@ class Stream:
         """The second half. Returns how many of those that were late it has given up."""
         self.group.abort()
         return sum(map(has_failed, late))
+
+    def _post_again(self) -> bool:
+        """Receives fail while the peer waits in a regroup, which may leave the job as it was."""
+        place = self.received % len(self._incoming)
+        if not has_failed(self._incoming[place]):
+            return False
+        try:
+            self.group.probe(self._other, self.received, timeout=_A_MOMENT)
+        except tw.Error:
+            return False
+        self._incoming[place] = begin_step(self.group.irecv, self._other, self.received)
+        return True
 
     def _post(self, message: object, last: bool = False, copy: bool = True) -> None:
         if self.ended:
@@ -130,6 +160,18 @@ def outlasts(request: tw.Request[None], deadline: Deadline) -> bool:
     except tw.Error as error:
         return isinstance(error, tw.TimeoutError)
     return False
+
+
+def cause_of_regroup(comm: tw.Communicator | None, peer: int) -> int:
+    """The rank that a receive from `peer` would name as lost."""
+    if comm is not None:
+        try:
+            comm.probe(peer, _LAST_TAG, timeout=_A_MOMENT)
+        except tw.PeerLostError as error:
+            return error.rank
+        except tw.ClosedError:
+            pass
+    return peer
 
 
 class _Opening:

@@ -8,6 +8,7 @@ import pytest
 from support.ranks import LARGE, is_pattern, pattern, ranks
 
 import tensorwire as tw
+from tensorwire import codecs
 
 WAYS = {
     "blocking": (lambda channel, value: channel.send(value), tw.Channel.recv),
@@ -65,6 +66,24 @@ def test_objects_are_built_by_the_receiver_alone_and_stay_if_that_fails(comm, wa
                 batch = recv(channel).batch
                 assert type(batch) is Batch and batch.tags == {seed}
                 assert is_pattern(batch.x, LARGE, seed)
+
+
+@pytest.mark.parametrize("way", WAYS)
+@ranks(2, paths=["shm"])
+def test_a_codec_reaches_the_arrays_inside_objects(comm, way):
+    (send, recv), calls = WAYS[way], []
+    Batch, Wrapped = registered(lambda: calls.append(None) or len(calls) > 1)
+    with tw.Channel(comm, 1 - comm.rank, codec=codecs.TopK(k=1)) as channel:
+        if comm.rank == 0:
+            for _ in range(2):
+                send(channel, Wrapped(Batch(np.float32([5, 3, 1]), {7})))
+            assert not calls
+            return
+        with pytest.raises(tw.MismatchError, match=r"'Wrapped'.*refused.*Nothing is lost"):
+            recv(channel)
+        for expected in [5, 0, 0], [0, 6, 0]:  # The second shows the error feedback.
+            batch = recv(channel).batch
+            assert (type(batch), batch.x.tolist(), batch.tags) == (Batch, expected, {7})
 
 
 @ranks(2, paths=["shm"])
