@@ -8,6 +8,7 @@ starts another. With `--join ADDRESS`, this is one more actor for a learner that
 """
 
 import argparse
+import contextlib
 import itertools
 import os
 import signal
@@ -78,7 +79,9 @@ def act(address, turns):
     random = np.random.default_rng()
     with tw.connect(address) as learner, tw.Subscriber(learner, 0) as policy:
         for weights in itertools.islice(policy, turns):
-            learner.send(play(weights, policy.version, random), 0)
+            played = play(weights, policy.version, random)
+            with contextlib.suppress(tw.PeerLostError):  # The subscriber tells how it has ended.
+                learner.send(played, 0)
         if turns and learner.rank % 2:
             os.kill(os.getpid(), signal.SIGKILL)
 

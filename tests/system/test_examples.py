@@ -1,6 +1,7 @@
 """The examples of servers and of the patterns, as a user runs them."""
 
 import re
+import runpy
 import signal
 import subprocess
 import sys
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.children import clean_environment, free_port
+from support.children import clean_environment, free_port, wait_until
 
 import tensorwire as tw
 
@@ -67,6 +68,25 @@ def test_the_actor_learner_balances_the_pole_while_actors_come_and_go():
     assert lengths[0] < 50 and lengths[-1] >= 195
     # Three run at once, so the rest have replaced others.
     assert numbers(r"from (\d+) actors", output)[0] > 3
+
+
+def test_an_actor_that_is_playing_when_the_learner_finishes_ends_quietly(monkeypatch):
+    example = runpy.run_path(str(EXAMPLES / "actor_learner.py"))["act"].__globals__
+
+    def play(*_):
+        policy.close()
+        server.close()
+        wait_until(lambda: learner.lost)
+
+    with (
+        tw.listen("tcp://127.0.0.1:0") as server,
+        tw.connect(server.address) as learner,
+        tw.Publisher(server) as policy,
+    ):
+        policy.publish(np.zeros(4))
+        monkeypatch.setattr(tw, "connect", lambda _: learner)
+        example["play"] = play
+        example["act"](server.address, None)
 
 
 def test_federated_averaging_learns_from_every_site():
