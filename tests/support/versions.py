@@ -1,14 +1,29 @@
 """Values for a publisher, whose every leaf says which version it is of."""
 
+import functools
 import os
 
 import numpy as np
 import pytest
+from support.children import DEADLINE
 from support.ranks import KIB, MIB
+
+from tensorwire.publishing import _search
 
 # Sent as a small message, and mapped or offered.
 both_sizes = pytest.mark.parametrize("nbytes", [KIB, 2 * MIB])
 TWO_PATHS = ("shm", "tcp")
+
+
+def patient(body):
+    """For a rank whose `poll` or short timeout must not take a slow publisher for a stopped one."""
+
+    @functools.wraps(body)
+    def patiently(comm, **parameters):
+        _search._PATIENCE_SECONDS = DEADLINE
+        body(comm, **parameters)
+
+    return patiently
 
 
 def version(number, nbytes=2 * MIB):

@@ -13,13 +13,14 @@ from support.children import wait_until
 from support.ranks import BRIEF, KIB, MIB, counter, in_thread, ranks, until_pending
 from support.staging import MANY, gpu_ranks, numbers, simulate
 from support.status import status, until_blocked
-from support.versions import TWO_PATHS, both_sizes, number_of, version
+from support.versions import TWO_PATHS, both_sizes, number_of, patient, version
 
 import tensorwire as tw
 
 
 @both_sizes
 @ranks(3, paths=("shm", "tcp", "tls"))
+@patient
 def test_each_subscriber_gets_the_newest_once(comm, nbytes):
     if comm.rank == 0:
         comm.barrier()
@@ -48,6 +49,7 @@ def test_each_subscriber_gets_the_newest_once(comm, nbytes):
 
 
 @ranks(2, paths=TWO_PATHS)
+@patient
 def test_poll_knows_of_a_version_that_a_message_has_followed(comm):
     weights = tw.Publisher(comm) if comm.rank == 0 else tw.Subscriber(comm, 0)
     for number in range(1, 300):
@@ -167,6 +169,7 @@ def test_a_misfit_touches_nothing_and_is_not_lost_or_left_stale(comm, nbytes):
 
 
 @ranks(2, paths=TWO_PATHS)
+@patient
 def test_subscribers_are_served_while_the_publisher_holds_the_gil(comm):
     gate = comm.side.folder / "gate"
     if comm.rank == 0:
@@ -205,6 +208,7 @@ def test_nobody_sees_parts_of_two_versions(comm):
 
 
 @ranks(2, paths=TWO_PATHS)
+@patient
 def test_nothing_moves_to_a_rank_that_does_not_ask(comm):
     weights = tw.Publisher(comm) if comm.rank == 0 else tw.Subscriber(comm, 0)
     comm.side.meet()
@@ -250,6 +254,7 @@ def test_threads_share_a_publisher_and_a_subscriber(comm):
 
 
 @ranks(1, paths=["shm"])
+@patient
 def test_under_asyncio(comm):
     async def main():
         threads = threading.active_count()
@@ -336,10 +341,16 @@ def test_a_version_that_cannot_be_built_is_not_lost(comm):
 
 
 @ranks(2, paths=["shm"])
+@patient
 def test_status_says_what_a_subscriber_waits_for(comm):
     if comm.rank == 1:
-        assert [*tw.Subscriber(comm, 0)] == []
+        comm.recv(0)
+        weights = tw.Subscriber(comm, 0)
+        assert not weights.poll()  # With its answer here, nothing ends the wait below.
+        comm.send(None, 0)
+        assert [*weights] == []
         return
     with tw.Publisher(comm):
+        comm.sendrecv(None, 1, 1)
         until_blocked(comm.side.pids[1])
         assert "to receive a published version from rank 0" in status("--job", os.getpid())
