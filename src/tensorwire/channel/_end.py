@@ -6,9 +6,7 @@ much the stream has sent and received, and a call takes effect in its last step 
 """
 
 import contextlib
-import contextvars
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import tensorwire as tw
@@ -16,7 +14,7 @@ from tensorwire import lowlevel
 from tensorwire.channel._gate import Gate, Pending
 from tensorwire.channel._stream import Stream, cause_of_regroup
 from tensorwire.codecs import Codec, ErrorFeedback, decode, describe
-from tensorwire.lowlevel import Deadline, is_replaced
+from tensorwire.lowlevel import Deadline, is_replaced, without_building
 
 _VALUE, _ENCODED, _RECEIVING, _TAKEN, _CLOSED, _FAILED = range(6)
 
@@ -151,7 +149,7 @@ class End:
                 f"{self.name} is held up: {who} was lost, and rank {self._peer} waits in regroup()"
             )
             return tw.PeerLostError(text, lost)
-        for kind, body in _without_building(list, self.stream.arrived()):
+        for kind, body in without_building(lambda: [*self.stream.arrived()]):
             if kind == _FAILED:
                 return self._lost(f"failed with {body}, and gave up on values that had not arrived")
             if kind == _CLOSED:
@@ -164,7 +162,7 @@ class End:
         if self.stream.received:
             kind, _ = self._peek(deadline)
         else:  # The peer's first message is a value if it sends too.
-            kind, _ = _without_building(self._peek, deadline)
+            kind, _ = without_building(self._peek, deadline)
         if kind in (_VALUE, _ENCODED):
             raise self._same_role()
         if kind == _CLOSED:
@@ -204,13 +202,3 @@ class End:
             f"both ends of {self.name} are used to {self.role}; "
             "give each direction a tag of its own"
         )
-
-
-def _without_building(function: Callable[[Any], Any], argument: object) -> Any:
-    """For a look at messages that nobody will get, which must run no `unflatten`."""
-
-    def run() -> Any:
-        with tw.as_unregistered():
-            return function(argument)
-
-    return contextvars.copy_context().run(run)  # An interrupt cannot leave that one in force.
