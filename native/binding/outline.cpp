@@ -7,9 +7,7 @@ namespace tw {
 namespace {
 
 nb::object read_key(Reader& reader) {
-  const ByteView start = reader.rest();
-  read_subtree(reader, [](size_t /*nbytes*/) {});
-  const ByteView key = start.substr(0, start.size() - reader.rest().size());
+  const ByteView key = read_subtree(reader, [](size_t /*nbytes*/) {});
   return new_tuple(decode_key(key), to_bytes(key));
 }
 

@@ -4,6 +4,7 @@
 
 #include "binding/decode.hpp"
 #include "binding/request.hpp"
+#include "binding/scalars.hpp"
 #include "binding/staging.hpp"
 #include "binding/status.hpp"
 #include "binding/waiting.hpp"
@@ -39,15 +40,10 @@ nb::object new_handle(PyTypeObject* type, PyObject* comm) {
   return object;
 }
 
-// The same on every rank. This is FNV-1a.
-uint64_t hash_of(PyObject* name) {
+uint64_t hash_of_name(PyObject* name) {
   if (!PyUnicode_Check(name)) raise(PyExc_TypeError, "name must be a str, not " + repr_of(name));
-  const nb::object bytes = checked(PyUnicode_AsEncodedString(name, "utf-8", "surrogatepass"));
-  uint64_t hash = 0xcbf29ce484222325;
-  for (const char byte : ByteView(PyBytes_AS_STRING(bytes.ptr()), nb::len(bytes))) {
-    hash = (hash ^ static_cast<uint8_t>(byte)) * 0x100000001b3;
-  }
-  return hash;
+  nb::object owner;
+  return hash_of(bytes_in(name, owner));
 }
 
 template <class Shared, nb::object (*kMethod)(Handle<Shared>&, const Call&)>
@@ -83,7 +79,7 @@ PyObject* open_publication(PyTypeObject* type, PyObject* arguments, PyObject* /*
   PyObject* name = nullptr;
   if (PyArg_ParseTuple(arguments, "OO", &comm, &name) == 0) return nullptr;
   return guarded([&] {
-    const uint64_t hash = hash_of(name);
+    const uint64_t hash = hash_of_name(name);
     nb::object object = new_handle<Publication>(type, comm);
     Publishing& self = Publishing::of(object.ptr());
     self.shared = self.engine().with_protocol([&](Protocol& protocol) {
@@ -166,7 +162,7 @@ PyObject* open_subscription(PyTypeObject* type, PyObject* arguments, PyObject* /
   PyObject* name = nullptr;
   if (PyArg_ParseTuple(arguments, "OOO", &comm, &src, &name) == 0) return nullptr;
   return guarded([&] {
-    const uint64_t hash = hash_of(name);
+    const uint64_t hash = hash_of_name(name);
     nb::object object = new_handle<Subscription>(type, comm);
     Subscribing& self = Subscribing::of(object.ptr());
     const int publisher = source_of(src, self.endpoint().group());

@@ -59,6 +59,13 @@ inline void put_text(Bytes& out, ByteView text) {
   out.append(text.data(), text.size());
 }
 
+// FNV-1a, which unlike std::hash is the same in every build.
+inline uint64_t hash_of(ByteView text) {
+  uint64_t hash = 0xcbf29ce484222325;
+  for (const char letter : text) hash = (hash ^ static_cast<uint8_t>(letter)) * 0x100000001b3;
+  return hash;
+}
+
 class Reader {
  public:
   explicit Reader(ByteView input) : rest_(input) {}

@@ -107,9 +107,11 @@ Node read_node(Reader& reader) {
   return node;
 }
 
-void read_subtree(Reader& reader, const std::function<void(size_t)>& on_leaf) {
+ByteView read_subtree(Reader& reader, const std::function<void(size_t)>& on_leaf) {
+  const ByteView before = reader.rest();
   Tally tally;
   read_subtree(reader, on_leaf, 0, tally);
+  return before.substr(0, before.size() - reader.rest().size());
 }
 
 void check_description(ByteView description, size_t nbytes) {

@@ -81,8 +81,8 @@ inline void put_array(Bytes& out, Library library, const Dtype& dtype,
 // Reads one node, without its children. Throws Malformed.
 Node read_node(Reader& reader);
 
-// Reads past one node and all that is under it, reporting the size of each leaf.
-void read_subtree(Reader& reader, const std::function<void(size_t)>& on_leaf);
+// Reads past one node and all that is under it, reporting the size of each leaf. Returns its bytes.
+ByteView read_subtree(Reader& reader, const std::function<void(size_t)>& on_leaf);
 
 // Throws Malformed unless this is one tree, within the limits, whose leaves add up to `nbytes`.
 void check_description(ByteView description, size_t nbytes);

@@ -73,9 +73,7 @@ struct Position {
 
   // Reads past one subtree and returns its bytes.
   ByteView skip() {
-    const ByteView before = reader.rest();
-    read_subtree(reader, [this](size_t) { ++leaf; });
-    return before.substr(0, before.size() - reader.rest().size());
+    return read_subtree(reader, [this](size_t) { ++leaf; });
   }
 };
 

@@ -9,10 +9,8 @@ void check(bool condition, const char* fault) {
   if (!condition) throw std::invalid_argument(std::string("bad plan: ") + fault);
 }
 
-// FNV-1a, which unlike std::hash is the same in every build.
-uint64_t hash_of(const std::string& text) {
-  uint64_t hash = 0xcbf29ce484222325;
-  for (const char letter : text) hash = (hash ^ static_cast<uint8_t>(letter)) * 0x100000001b3;
+uint64_t folded_hash_of(ByteView text) {
+  const uint64_t hash = hash_of(text);
   return hash ^ hash >> 32;
 }
 
@@ -104,7 +102,7 @@ bool moves_data_both_ways(const Plan& plan, int peer) {
 Plan::Plan(std::string call, std::string roles, std::vector<Phase> phases, size_t scratch_bytes,
            Reducer reducer, std::string contents)
     : call(std::make_shared<const std::string>(std::move(call))),
-      call_hash(hash_of(*this->call)),
+      call_hash(folded_hash_of(*this->call)),
       contents(std::move(contents)),
       roles(std::move(roles)),
       phases(std::move(phases)),

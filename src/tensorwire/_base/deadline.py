@@ -52,13 +52,14 @@ class Deadline:
     def call_holding(self, lock: Lock, shared: object, function: Callable[[], _Result]) -> _Result:
         """Like `holding`, but the function's last step goes on in the caller."""
         release = starmap(lock.release, ((),))
-        self._acquire(lock, shared)
+        self.acquire(lock, shared)
         try:
             return function()
         finally:
             [_] = release
 
-    def _acquire(self, lock: Lock, shared: object) -> None:
+    def acquire(self, lock: Lock, shared: object) -> None:
+        """Its last step goes on in the caller, which must release the lock."""
         left = self.left()
         seconds = -1.0 if left is None else min(left, threading.TIMEOUT_MAX)
         if not begin_step(lock.acquire, True, seconds):
@@ -76,4 +77,4 @@ class _Holding:
         self.__exit__ = lock.__exit__
 
     def __enter__(self) -> None:
-        self._deadline._acquire(self._lock, self._shared)
+        self._deadline.acquire(self._lock, self._shared)

@@ -4,22 +4,16 @@ from typing import Any
 
 from tensorwire._comm.communicator import Communicator
 from tensorwire._values.arrays import copy_of
-from tensorwire._values.registry import without_building
 from tensorwire._values.trees import map_leaves
 
 
-def copy_tree(
-    value: object, comm: Communicator | None = None, out: Any = None, *, builds: bool = True
-) -> Any:
+def copy_tree(value: object, comm: Communicator | None = None, out: Any = None) -> Any:
     """A value that shares no array's memory with this one.
 
     With `comm`, the copy is a message to oneself. So it is checked as by `send`, and arrives in
     recycled memory, or in `out` as by `recv_into`. Without, nothing is checked: that is for a value
-    that has travelled already. Unless it `builds` them, registered objects are copied as
-    `Unregistered`, which suits a copy that is only to be sent.
+    that has travelled already.
     """
-    if not builds:
-        return without_building(copy_tree, value, comm, out)
     if comm is None:
         if out is not None:
             raise TypeError("copying into out needs a communicator")

@@ -1,6 +1,6 @@
 """Whether two arrays share a byte, from their addresses and strides alone."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +26,12 @@ class Extent(NamedTuple):
         start = address + sum(reach for reach in reaches if reach < 0)
         end = start + sum(map(abs, reaches)) + itemsize
         return cls(start, end, address, shape, strides, itemsize)
+
+    def slices(self, axis: int, indices: Iterable[int]) -> list["Extent"]:
+        """One for each of these places along the axis."""
+        shape = (*self.shape[:axis], 1, *self.shape[axis + 1 :])
+        addresses = (self.address + index * self.strides[axis] for index in indices)
+        return [Extent.of(address, shape, self.strides, self.itemsize) for address in addresses]
 
     def width_modulo(self, period: int) -> int:
         """Each of its bytes is less than this after `start`, modulo `period`."""

@@ -7,5 +7,6 @@ Blocking calls, awaited ones and `_merge` all run that one protocol, through a `
 from tensorwire.channel._channel import Channel
 from tensorwire.channel._end import EndOfChannel
 from tensorwire.channel._merge import Merge, merge
+from tensorwire.channel._receiver import Receiver
 
-__all__ = ["Channel", "EndOfChannel", "Merge", "merge"]
+__all__ = ["Channel", "EndOfChannel", "Merge", "Receiver", "merge"]

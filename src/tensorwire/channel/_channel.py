@@ -1,13 +1,13 @@
 """A channel's calls, blocking and awaited."""
 
 import warnings
-from collections.abc import AsyncIterator, Iterator
-from typing import TYPE_CHECKING, Any, Generic, Self, SupportsIndex
+from typing import TYPE_CHECKING, Any, Self, SupportsIndex
 
 import tensorwire as tw
 from tensorwire import lowlevel
 from tensorwire.channel import _awaiting
-from tensorwire.channel._end import End, EndOfChannel
+from tensorwire.channel._end import End
+from tensorwire.channel._receiver import Receiver
 from tensorwire.channel._stream import open_stream, outlasts
 from tensorwire.codecs import Codec, checked
 from tensorwire.lowlevel import DEFAULT, Deadline, Timeout
@@ -25,7 +25,7 @@ _MOST_POSTED = 64
 _CLOSE_SECONDS_AFTER_FAILURE = 1.0
 
 
-class Channel(Generic[T]):
+class Channel(Receiver[T]):
     """One end of a one-way stream of values between this rank and `peer`.
 
     Both ranks make one with the same `tag`, and the nth of one pairs with the nth of the other. One
@@ -93,24 +93,6 @@ class Channel(Generic[T]):
         end, deadline = self._end, Deadline(timeout, self._stream.group.timeout)
         value: T = await _awaiting.call(end.gate, end.take, deadline)
         return value
-
-    def __iter__(self) -> Iterator[T]:
-        return self
-
-    def __next__(self) -> T:
-        try:
-            return self.recv()
-        except EndOfChannel:
-            raise StopIteration from None
-
-    def __aiter__(self) -> AsyncIterator[T]:
-        return self
-
-    async def __anext__(self) -> T:
-        try:
-            return await self.arecv()
-        except EndOfChannel:
-            raise StopAsyncIteration from None
 
     def close(self, *, timeout: Timeout = DEFAULT) -> None:
         """End the receiver's loop, or tell the sender to stop. Closing again does nothing.

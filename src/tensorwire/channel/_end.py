@@ -52,7 +52,7 @@ class End:
             kind, (value, remainders) = _ENCODED, self._feedback.encode(value, self._codecs[0])
         try:
             if copy or self._must_copy:
-                value = lowlevel.copy_tree(value, self.stream.group, builds=False)
+                value = without_building(lowlevel.copy_tree, value, self.stream.group)
                 self.stream.send((kind, value))
             else:
                 self._give_away(kind, value)

@@ -8,7 +8,6 @@ attempts it again from the start. So a cancel can only ever land where nothing h
 import functools
 import itertools
 import operator
-import threading
 from collections.abc import Callable
 from itertools import repeat, starmap
 from typing import Any, TypeVar
@@ -60,7 +59,7 @@ class Gate:
         if not begin_step(self._lock.acquire, False):
             if deadline is None:
                 raise Pending(None)
-            self._wait_for_lock(deadline)
+            deadline.acquire(self._lock, self._name)
         try:
             return function(deadline)
         finally:
@@ -93,12 +92,3 @@ class Gate:
         if self.changes != seen or (cause is None and not self._lock.locked()):
             post()
         return watching
-
-    def _wait_for_lock(self, deadline: Deadline) -> None:
-        left = deadline.left()
-        seconds = -1.0 if left is None else min(left, threading.TIMEOUT_MAX)
-        if not begin_step(self._lock.acquire, True, seconds):
-            raise tw.TimeoutError(
-                f"timed out after {deadline.seconds:g} s, while another thread was using "
-                f"{self._name}"
-            )

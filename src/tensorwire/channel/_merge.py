@@ -8,14 +8,14 @@ the attempt that takes a value is the last step of the call that returns it.
 import collections
 import itertools
 import select
-from collections.abc import AsyncIterator, Iterable, Iterator
-from typing import Generic
+from collections.abc import Iterable
 
 import tensorwire as tw
 from tensorwire.channel import _awaiting
 from tensorwire.channel._channel import Channel, T
 from tensorwire.channel._end import EndOfChannel
 from tensorwire.channel._gate import EVERY_TOKEN, Gate, Pending, tokens
+from tensorwire.channel._receiver import Receiver
 from tensorwire.lowlevel import DEFAULT, Deadline, Notifier, Timeout, begin_step, is_replaced
 
 # A signal may be delivered to another thread, which leaves this one asleep.
@@ -23,7 +23,7 @@ _SIGNAL_SECONDS = 0.05
 _MOST_NAMED = 8
 
 
-class Merge(Generic[T]):
+class Merge(Receiver[tuple[Channel[T], T]]):
     """What `tw.merge` returns. Threads and tasks may share it."""
 
     __module__ = "tensorwire"
@@ -92,24 +92,6 @@ class Merge(Generic[T]):
     async def arecv(self, *, timeout: Timeout = DEFAULT) -> tuple[Channel[T], T]:
         """`recv` for asyncio. If it is cancelled, it has taken nothing."""
         return await _awaiting.call(self._gate, self._take, Deadline(timeout, self._timeout))
-
-    def __iter__(self) -> Iterator[tuple[Channel[T], T]]:
-        return self
-
-    def __next__(self) -> tuple[Channel[T], T]:
-        try:
-            return self.recv()
-        except EndOfChannel:
-            raise StopIteration from None
-
-    def __aiter__(self) -> AsyncIterator[tuple[Channel[T], T]]:
-        return self
-
-    async def __anext__(self) -> tuple[Channel[T], T]:
-        try:
-            return await self.arecv()
-        except EndOfChannel:
-            raise StopAsyncIteration from None
 
     def __repr__(self) -> str:
         return f"<merge of {len(self._members)} channels>"

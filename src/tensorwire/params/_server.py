@@ -10,7 +10,7 @@ import numpy as np
 
 import tensorwire as tw
 from tensorwire.codecs import Codec, checked
-from tensorwire.lowlevel import Deadline, copy_tree, new_lock
+from tensorwire.lowlevel import Deadline, copy_tree, new_lock, without_building
 from tensorwire.params import _checkpoint
 from tensorwire.params import _protocol as protocol
 from tensorwire.params._client import Client, ColocatedClient
@@ -170,5 +170,5 @@ def _first_shard(
 
         shard.training = Training(optimizer, values, shard.table, shard.owns, sync)
     rest = {k: v for k, v in values.items() if shard.owns(k) and k not in shard.table.parameters}
-    shard.table.values.update(copy_tree(rest, comm, builds=False))
+    shard.table.values.update(without_building(copy_tree, rest, comm))
     return shard

@@ -5,12 +5,11 @@ background. A call takes effect in its last step, which is native, or not at all
 """
 
 import contextlib
-from collections.abc import AsyncIterator, Iterator
 from typing import TYPE_CHECKING, Any, Generic, Self, SupportsIndex, TypeVar
 
 import tensorwire as tw
 from tensorwire import lowlevel
-from tensorwire.channel import EndOfChannel
+from tensorwire.channel import Receiver
 from tensorwire.lowlevel import DEFAULT, Timeout, begin_step
 from tensorwire.publishing._search import Feed, Search, closed_error
 
@@ -87,7 +86,7 @@ class Publisher(Generic[T]):
             self._has_closed = True
 
 
-class Subscriber(Generic[T]):
+class Subscriber(Receiver[T]):
     """Receives the newest version that rank `src` has published under `name`.
 
     It may be made at any time, also before its publisher. Versions that come and go between two
@@ -155,24 +154,6 @@ class Subscriber(Generic[T]):
         Like `comm.probe`, it raises what `recv` would at the end only if it is told to wait.
         """
         return Search(self._feed, timeout).poll()
-
-    def __iter__(self) -> Iterator[T]:
-        return self
-
-    def __next__(self) -> T:
-        try:
-            return self.recv()
-        except EndOfChannel:
-            raise StopIteration from None
-
-    def __aiter__(self) -> AsyncIterator[T]:
-        return self
-
-    async def __anext__(self) -> T:
-        try:
-            return await self.arecv()
-        except EndOfChannel:
-            raise StopAsyncIteration from None
 
     def close(self) -> None:
         """Stop subscribing. What was received stays valid, and closing again does nothing."""

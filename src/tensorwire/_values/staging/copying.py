@@ -60,10 +60,7 @@ class Leaf:
         whole = self.gpu.extent(self.array)
         if self.taken is None:
             return [whole]
-        axis, indices, _ = self.taken.picks
-        shape = (*whole.shape[:axis], 1, *whole.shape[axis + 1 :])
-        addresses = (whole.address + index * whole.strides[axis] for index in indices.tolist())
-        return [Extent.of(address, shape, whole.strides, whole.itemsize) for address in addresses]
+        return whole.slices(self.taken.picks.axis, self.taken.picks.indices.tolist())
 
 
 @dataclass

@@ -40,12 +40,7 @@ def overlapping(later: Item, first: Item) -> ValueError:
 def _pieces(array: Any) -> list[Extent]:
     if type(array) is not Take:
         return [_extent(array)]
-    whole, axis = _extent(array.array), array.axis
-    shape = (*whole.shape[:axis], 1, *whole.shape[axis + 1 :])
-    starts = (
-        whole.address + index * whole.strides[axis] for index in array.indices.ravel().tolist()
-    )
-    return [Extent.of(start, shape, whole.strides, whole.itemsize) for start in starts]
+    return _extent(array.array).slices(array.axis, array.indices.ravel().tolist())
 
 
 def _extent(array: Any) -> Extent:
