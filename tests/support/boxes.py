@@ -1,11 +1,18 @@
-"""A registered class that shows what its `unflatten` is given."""
+"""Registered classes for tests."""
 
+import dataclasses
 from typing import ClassVar
 
 import tensorwire as tw
 
 
+def dataclass_of(*fields, name="Batch", **options):
+    return tw.register(dataclasses.make_dataclass(name, fields, **options))
+
+
 class Box:
+    """It shows what its `unflatten` is given."""
+
     built: ClassVar[list] = []
     refusal = None
 

@@ -14,6 +14,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 import pytest
+from support.boxes import Box, dataclass_of
 from support.ranks import LARGE, counter, is_pattern, pattern, ranks
 
 import tensorwire as tw
@@ -23,29 +24,6 @@ shm = {"paths": ["shm"]}
 
 def swapped(comm, value):
     return comm.sendrecv(value, 1 - comm.rank, 1 - comm.rank)
-
-
-def dataclass_of(*fields, name="Batch", **options):
-    return tw.register(dataclasses.make_dataclass(name, fields, **options))
-
-
-class Fussy:
-    """Its `unflatten` raises for as long as `refusal` is set."""
-
-    refusal = None
-
-    def __init__(self, data):
-        self.data = data
-
-    @classmethod
-    def enrol(cls, refusal):
-        def unflatten(data):
-            if cls.refusal is not None:
-                raise cls.refusal
-            return cls(data)
-
-        cls.refusal = refusal
-        tw.register(cls, lambda fussy: fussy.data, unflatten)
 
 
 @ranks(2)
@@ -237,22 +215,22 @@ def test_definitions_that_differ_are_named_and_lose_nothing(comm):
 @pytest.mark.parametrize("refusal", [TypeError, ValueError, StopIteration, MemoryError])
 @ranks(2, **shm)
 def test_a_message_outlasts_an_unflatten_that_raises(comm, refusal):
-    Fussy.enrol(refusal("no"))
+    Box.enrol(refusal("no"))
     if comm.rank == 0:
-        return [comm.send(Fussy(number), 1) for number in range(2)] and None
+        return [comm.send(Box(number), 1) for number in range(2)] and None
 
     async def awaited():
         return await comm.irecv(0)
 
-    error, text = (MemoryError, "no") if refusal is MemoryError else (tw.MismatchError, "'Fussy'")
+    error, text = (MemoryError, "no") if refusal is MemoryError else (tw.MismatchError, "'Box'")
     for call in (comm.recv, comm.recv_from, lambda: comm.irecv().wait()):
         with pytest.raises(error, match=text):
             call()
     request = comm.irecv(0)
     with pytest.raises(error, match=text):
         request.wait()
-    Fussy.refusal = None
-    assert [request.wait().data, asyncio.run(awaited()).data] == [0, 1]
+    Box.refusal = None
+    assert [request.wait().contents, asyncio.run(awaited()).contents] == [0, 1]
 
 
 @ranks(1, **shm)
@@ -263,9 +241,9 @@ def test_a_signal_handlers_error_is_not_blamed_on_unflatten(comm):
 
     signal.signal(signal.SIGUSR1, ring)
     tw.register(
-        Fussy, lambda one: one.data, lambda data: signal.raise_signal(signal.SIGUSR1) or data
+        Box, lambda one: one.contents, lambda data: signal.raise_signal(signal.SIGUSR1) or data
     )
-    comm.send(Fussy(1), 0)
+    comm.send(Box(1), 0)
     with pytest.raises(TimeoutError, match="rang"):
         comm.recv(0)
     assert comm.recv(0) == 1
@@ -313,26 +291,26 @@ def test_collectives(comm):
 
 @ranks(3, **shm)
 def test_a_collective_whose_result_is_refused_keeps_it_and_goes_on(comm):
-    Fussy.enrol(KeyError("no") if comm.rank == 1 else None)
+    Box.enrol(KeyError("no") if comm.rank == 1 else None)
     if comm.rank != 1:
         for _ in range(2):
-            assert [one.data for one in comm.all_gather(Fussy(comm.rank))] == [0, 1, 2]
+            assert [one.contents for one in comm.all_gather(Box(comm.rank))] == [0, 1, 2]
     else:
         for call in (comm.all_gather, lambda value: comm.iall_gather(value).wait()):
-            with pytest.raises(tw.MismatchError, match=r"'Fussy'.*KeyError.*\.value") as raised:
-                call(Fussy(1))
-            assert raised.value.value == [tw.Unregistered("Fussy", rank) for rank in range(3)]
+            with pytest.raises(tw.MismatchError, match=r"'Box'.*KeyError.*\.value") as raised:
+                call(Box(1))
+            assert raised.value.value == [tw.Unregistered("Box", rank) for rank in range(3)]
     assert comm.all_gather(comm.rank) == [0, 1, 2]
 
 
 @ranks(2, **shm)
 def test_a_reduced_tree_that_is_refused_keeps_its_totals(comm):
-    Fussy.enrol(KeyError("no"))
+    Box.enrol(KeyError("no"))
     Batch = dataclass_of("x")
     for call in (comm.all_reduce, lambda tree: comm.iall_reduce(tree).wait()):
-        with pytest.raises(tw.MismatchError, match=r"'Fussy'.*KeyError.*\.value") as raised:
-            call([Batch(Fussy(1)), 2])
-        assert raised.value.value == [Batch(tw.Unregistered("Fussy", 2)), 4]
+        with pytest.raises(tw.MismatchError, match=r"'Box'.*KeyError.*\.value") as raised:
+            call([Batch(Box(1)), 2])
+        assert raised.value.value == [Batch(tw.Unregistered("Box", 2)), 4]
         assert str(raised.value).count("has finished") == 1
     assert comm.all_reduce(1) == 2
 
@@ -388,8 +366,8 @@ def test_what_cannot_be_registered(comm):
     for error, text, arguments, options in [
         (ValueError, "'Batch' is taken by another class", [other], {}),
         (TypeError, "takes a class", [Batch(1)], {}),
-        (TypeError, "no dataclass", [Fussy], {}),
-        (TypeError, "both flatten and unflatten", [Fussy, vars], {}),
+        (TypeError, "no dataclass", [Box], {}),
+        (TypeError, "both flatten and unflatten", [Box, vars], {}),
         (TypeError, "must be a str", [other], {"name": 1}),
         (ValueError, "empty", [other], {"name": ""}),
         *[(ValueError, "value already", [kind, id, id], {}) for kind in (dict, np.ndarray)],

@@ -1,21 +1,16 @@
 """Registered objects, plain leaves and the other kinds of value on a parameter server."""
 
-import dataclasses
 import enum
 import os
 
 import numpy as np
 import pytest
-from support.boxes import Box
+from support.boxes import Box, dataclass_of
 from support.ranks import in_thread, ranks
 from support.services import clients, key_on
 
 import tensorwire as tw
 from tensorwire import codecs, params
-
-
-def dataclass_of(*fields, name="Batch", **options):
-    return tw.register(dataclasses.make_dataclass(name, fields, **options))
 
 
 def with_other_classes():
