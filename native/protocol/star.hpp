@@ -1,5 +1,5 @@
-// A server and its clients, and what a client may make the server hold. docs/servers.md states
-// these limits.
+// A server and its clients, and what a client may make the server hold. docs/guides/servers.md
+// states these limits.
 #pragma once
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-"""What a pattern or an adapter needs beyond the public API. See docs/lowlevel.md.
+"""What a pattern or an adapter needs beyond the public API. See docs/reference/lowlevel.md.
 
 Ours use nothing else, so whatever they do, yours can too.
 """

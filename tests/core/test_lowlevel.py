@@ -1,4 +1,4 @@
-"""docs/lowlevel.md is what we support of that module."""
+"""docs/reference/lowlevel.md is what we support of that module."""
 
 import re
 from pathlib import Path
@@ -10,7 +10,7 @@ from support.ranks import ranks
 from tensorwire import lowlevel
 from tensorwire._base import lifetime
 
-PAGE = (Path(__file__).parents[2] / "docs/lowlevel.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/reference/lowlevel.md").read_text()
 
 
 def test_the_page_describes_every_name_and_no_other():

@@ -1,4 +1,4 @@
-// What publishers and subscribers agree on. See "Publishing" in docs/architecture.md.
+// What publishers and subscribers agree on. See "Publishing" in docs/maintainers/architecture.md.
 #pragma once
 
 #include "protocol/transfer/point_to_point.hpp"

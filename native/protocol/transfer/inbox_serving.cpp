@@ -1,6 +1,6 @@
 // The part of the inbox that keeps one client from holding up a server. Its receives take the
 // clients in turn, and part with a message that is slow to arrive. See "Servers" in
-// docs/architecture.md.
+// docs/maintainers/architecture.md.
 #include "data/description.hpp"
 #include "os/clock.hpp"
 #include "protocol/transfer/inbox.hpp"

@@ -1,4 +1,4 @@
-"""Settings from the environment. Each is read when it is used. docs/settings.md explains them."""
+"""Settings from the environment, each read when it is used. See docs/reference/settings.md."""
 
 import math
 import os

@@ -1,4 +1,4 @@
-"""Which secret a join asks for. docs/security.md states the rule.
+"""Which secret a join asks for. docs/guides/security.md states the rule.
 
 Our launchers make a secret for each job, which alone would keep two jobs from ever forming a group.
 So beside it they leave a note by which it can be told from a secret that the user chose.

@@ -1,4 +1,4 @@
-"""The file that `save` writes. docs/parameter-server.md specifies it.
+"""The file that `save` writes. docs/guides/parameter-server.md specifies it.
 
 Files outlive the code that wrote them: a change that older readers would misread needs a new
 version, and every older version must still be read.

@@ -53,7 +53,7 @@ def in_each(members, method):
 
 
 def recover(_, size):
-    """The loop of docs/ray.md."""
+    """The loop of docs/guides/ray.md."""
     for _ in range(600):
         comm = communicator().regroup()
         if comm.size == size:

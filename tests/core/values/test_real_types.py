@@ -1,4 +1,4 @@
-"""The types of other libraries, registered as docs/values.md says."""
+"""The types of other libraries, registered as docs/guides/values.md says."""
 
 import re
 from pathlib import Path

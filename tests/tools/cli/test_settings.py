@@ -7,7 +7,7 @@ import pytest
 
 from tensorwire._base import settings
 
-PAGE = (Path(__file__).parents[3] / "docs/settings.md").read_text()
+PAGE = (Path(__file__).parents[3] / "docs/reference/settings.md").read_text()
 
 
 def test_the_manual_lists_every_setting_with_its_default():
