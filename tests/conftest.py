@@ -11,6 +11,7 @@ pytest_plugins = [
     "support.command",
     "support.hosts",
     "support.interop",
+    "support.manual",
     "support.process_groups",
     "support.redis_server",
 ]
