@@ -20,8 +20,8 @@ def test_the_page_describes_every_name_and_no_other():
     assert {name for name in vars(lowlevel) if not name.startswith("_")} == set(described)
 
 
-def test_its_example_runs(tensorwire):
-    (example,) = re.findall(r"```python\n(.*?)```", PAGE, re.S)
+def test_the_adapter_of_the_page_exchanges(snippets, tensorwire):
+    [example] = snippets
     (tensorwire.folder / "app.py").write_text(example + 'print("exchanged")\n')
     job = tensorwire("run", "-n", 2, "app.py")
     assert (job.returncode, job.stdout.count("exchanged")) == (0, 2), job.stderr

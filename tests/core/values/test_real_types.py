@@ -1,6 +1,5 @@
 """The types of other libraries, registered as docs/guides/values.md says."""
 
-import re
 from pathlib import Path
 
 import pytest
@@ -9,27 +8,22 @@ from support.ranks import counter, ranks
 
 import tensorwire as tw
 
-MANUAL = Path(__file__).parents[3] / "docs" / "values.md"
 CONFIG = try_to_load_from_cache("distilbert/distilgpt2", "config.json")
 
 real = {"torch": True, "paths": ["shm"], "env": {"HF_HUB_OFFLINE": "1"}}
 
 
-def as_the_manual_says(name):
-    """Runs its lines about that class, and returns the class."""
-    section = MANUAL.read_text().split("### Other libraries' types")[1]
-    blocks = re.search(r"```python\n(.*?)```", section, re.DOTALL)[1].split("\n\n")
-    [block] = [block for block in blocks if f"import {name}" in block]
-    names = {"tw": tw}
-    exec(block, names)
-    return names[name]
+def as_the_manual_says(snippets, *classes):
+    """Runs its lines, and returns these classes of those that they import."""
+    exec(*snippets, names := {"tw": tw})
+    return [names[name] for name in classes]
 
 
 @ranks(2, **real)
-def test_tensordict(comm):
+def test_tensordict(comm, snippets):
     import torch
 
-    TensorDict = as_the_manual_says("TensorDict")
+    [TensorDict] = as_the_manual_says(snippets, "TensorDict")
 
     def batch(number):
         pixels = tw.empty((4, 3, 2**16), torch.float32).fill_(number)
@@ -48,10 +42,10 @@ def test_tensordict(comm):
 
 
 @ranks(2, **real)
-def test_packed_sequence(comm):
+def test_packed_sequence(comm, snippets):
     import torch
 
-    as_the_manual_says("PackedSequence")
+    as_the_manual_says(snippets)
     torch.manual_seed(0)
     network, sequences = torch.nn.GRU(2, 3), [torch.randn(n, 2) for n in (2, 5, 3)]
     for packed in (
@@ -65,12 +59,12 @@ def test_packed_sequence(comm):
 @pytest.mark.slow
 @pytest.mark.skipif(not CONFIG, reason="needs `hf download distilbert/distilgpt2`")
 @ranks(2, **real)
-def test_an_encoding_goes_to_a_model_and_its_output_comes_back(comm):
+def test_an_encoding_goes_to_a_model_and_its_output_comes_back(comm, snippets):
     import torch
     from transformers import AutoTokenizer, GPT2LMHeadModel
 
-    encoding, output = map(
-        as_the_manual_says, ["BatchEncoding", "CausalLMOutputWithCrossAttentions"]
+    encoding, output = as_the_manual_says(
+        snippets, "BatchEncoding", "CausalLMOutputWithCrossAttentions"
     )
     folder = Path(CONFIG).parent
     if comm.rank == 1:
