@@ -123,12 +123,20 @@ def set_hooks(hooks: _Hooks, /) -> None: ...
 
 @final
 class Status:
+    """Describes a message. It comes from `recv_from`, `recv_into`, `probe` or a request."""
+
     source: Final[int]
+    """The rank that sent it."""
     tag: Final[int]
+    """The tag that it was sent with."""
     nbytes: Final[int]
+    """The size of its arrays, strings and bytes."""
     shape: Final[tuple[int, ...] | None]
+    """The shape of a single array, and otherwise `None`."""
     dtype: Final[Any]
+    """The dtype of a single array, and otherwise `None`."""
     value: Final[Any]
+    """After filling a tree, the message's tree with the arrays of `out` in it; else `None`."""
 
 class Kind(enum.Enum):
     SEND = 0
@@ -209,12 +217,28 @@ def unpack_events(packed: bytes, calls: list[str], /) -> list[Event]: ...
 
 @final
 class Request(Generic[_T_co]):
+    """An operation that runs by itself, from a method such as `isend` or `iall_reduce`.
+
+    Call `wait()`, or `await` it under asyncio, where a cancel withdraws it if it still can. It has
+    no deadline of its own, and goes on if it is dropped.
+    """
+
     def __class_getitem__(cls, item: Any, /) -> Any: ...
     @property
-    def status(self) -> Status | None: ...
-    def done(self) -> bool: ...
-    def wait(self, timeout: Timeout = ...) -> _T_co: ...
-    def cancel(self) -> bool: ...
+    def status(self) -> Status | None:
+        """The message's `Status` once the request is done, and otherwise `None`."""
+    def done(self) -> bool:
+        """Whether it has finished, failed or been cancelled."""
+    def wait(self, timeout: Timeout = ...) -> _T_co:
+        """Return or raise what the blocking call would. It can be repeated.
+
+        A timeout raises `tw.TimeoutError` and only stops the waiting: the request goes on.
+        """
+    def cancel(self) -> bool:
+        """Withdraw it, and return whether this call did so. `wait` then raises `tw.ClosedError`.
+
+        A transfer that has committed cannot be withdrawn, and goes on.
+        """
     def __await__(self) -> Generator[Any, None, _T_co]: ...
     def send(self, value: None, /) -> Any:
         """With `throw` and `close`, for asyncio, which runs a request as a coroutine."""
@@ -230,14 +254,26 @@ class Request(Generic[_T_co]):
     def _watch(self, notifier: Notifier, token: int) -> None: ...
     def _unwatch(self, token: int) -> None: ...
 
-def wait_all(requests: Iterable[Request[_T]], timeout: Timeout = ...) -> list[_T]: ...
-def wait_any(requests: Iterable[Request[_T]], timeout: Timeout = ...) -> Request[_T]: ...
+def wait_all(requests: Iterable[Request[_T]], timeout: Timeout = ...) -> list[_T]:
+    """Return the results of all the requests, in their order.
+
+    It raises the first failure, or `tw.TimeoutError`, and leaves the rest running.
+    """
+
+def wait_any(requests: Iterable[Request[_T]], timeout: Timeout = ...) -> Request[_T]:
+    """Return the first request to finish or fail. Its `wait()` gives the result.
+
+    The others go on, as all do after `tw.TimeoutError`.
+    """
 
 @disjoint_base
 class Endpoint:
     rank: Final[int]
+    """This process's number in the communicator, from 0 to `size - 1`."""
     size: Final[int]
+    """The number of ranks, lost ones included."""
     timeout: float | None
+    """Seconds that a call without `timeout=` may wait, or `None` for no limit. It can be set."""
     _placement: Final[Placement]
     _is_star: Final[bool]
     _is_world: Final[bool]
@@ -260,7 +296,14 @@ class Endpoint:
         timeout: Timeout = ...,
         copy: bool = True,
         stream: object = None,
-    ) -> None: ...
+    ) -> None:
+        """Send a value to rank `dst`, and return once it may be changed again.
+
+        The value is an array, a plain value, a registered object or a tree of them; anything else
+        is a `TypeError`. `tag` is from 0 to `2**63 - 1`. With `copy=False` its arrays are given
+        away, and must not be used again; those from `tw.empty` can then change hands without a
+        copy. A send that raises `tw.TimeoutError` never arrives.
+        """
     def recv(
         self,
         src: _Pattern = ...,
@@ -269,7 +312,14 @@ class Endpoint:
         timeout: Timeout = ...,
         device: object = None,
         stream: object = None,
-    ) -> Any: ...
+    ) -> Any:
+        """Return the next message from rank `src` with this tag, newly allocated.
+
+        `src` is by default `tw.ANY`, which `tag` may be too. `device` says where its arrays land:
+        "cpu", "cuda", "cuda:1", a GPU's number, or a torch or CuPy device. It raises
+        `tw.PeerLostError` once no rank that could send the message is left. After
+        `tw.TimeoutError`, a late message goes to the next receive.
+        """
     def recv_from(
         self,
         src: _Pattern = ...,
@@ -278,7 +328,8 @@ class Endpoint:
         timeout: Timeout = ...,
         device: object = None,
         stream: object = None,
-    ) -> tuple[Any, Status]: ...
+    ) -> tuple[Any, Status]:
+        """Like `recv`, but return the value and its `Status`, which has its source and tag."""
     def recv_into(
         self,
         out: object,
@@ -287,7 +338,13 @@ class Endpoint:
         *,
         timeout: Timeout = ...,
         stream: object = None,
-    ) -> Status: ...
+    ) -> Status:
+        """Fill `out`, an array or a tree of them, with the next message, and return its `Status`.
+
+        Arrays need the same dtype and shape, except that a flat one on either side fits any shape
+        with as many elements. A message that does not fit raises `tw.MismatchError`; `out` is then
+        untouched, and the message stays. A tree's plain leaves arrive in `status.value`.
+        """
     def sendrecv(
         self,
         value: object,
@@ -299,10 +356,18 @@ class Endpoint:
         copy: bool = True,
         device: object = None,
         stream: object = None,
-    ) -> Any: ...
+    ) -> Any:
+        """Send `value` to `dst` while receiving from `src`, and return what was received.
+
+        Both use `tag`. If it raises, it may already have sent.
+        """
     def probe(
         self, src: _Pattern = ..., tag: _Pattern = 0, *, timeout: Timeout = 0
-    ) -> Status | None: ...
+    ) -> Status | None:
+        """Return the `Status` of a waiting message, which stays, or `None` if there is none.
+
+        It waits only if it is given a `timeout`.
+        """
     def isend(
         self,
         value: object,
@@ -311,7 +376,8 @@ class Endpoint:
         *,
         copy: bool = True,
         stream: object = None,
-    ) -> Request[None]: ...
+    ) -> Request[None]:
+        """Start a `send`. Leave the value's arrays unchanged until the request is done."""
     def irecv(
         self,
         src: _Pattern = ...,
@@ -319,11 +385,14 @@ class Endpoint:
         *,
         device: object = None,
         stream: object = None,
-    ) -> Request[Any]: ...
+    ) -> Request[Any]:
+        """Start a `recv`. The request's result is the value."""
     def irecv_into(
         self, out: object, src: _Pattern = ..., tag: _Pattern = 0, *, stream: object = None
-    ) -> Request[Status]: ...
-    def barrier(self, *, timeout: Timeout = ...) -> None: ...
+    ) -> Request[Status]:
+        """Start a `recv_into`. Leave `out` alone until the request is done."""
+    def barrier(self, *, timeout: Timeout = ...) -> None:
+        """Return once every member has called it."""
     @overload
     def broadcast(
         self, value: None = None, root: int = 0, *, timeout: Timeout = ..., stream: object = None
@@ -331,16 +400,25 @@ class Endpoint:
     @overload
     def broadcast(
         self, value: _T | None, root: int = 0, *, timeout: Timeout = ..., stream: object = None
-    ) -> _T: ...
+    ) -> _T:
+        """Return the root's `value` on every rank. The others' `value` is ignored.
+
+        The root gets the very object that it passed.
+        """
     def broadcast_into(
         self, x: _T, root: int = 0, *, timeout: Timeout = ..., stream: object = None
-    ) -> _T: ...
+    ) -> _T:
+        """Fill `x`, an array or a tree of them, with the root's, and return it.
+
+        Plain leaves cannot be filled, so with those it returns the root's tree with the arrays of
+        `x` in it.
+        """
     def gather(
         self, value: _T, root: int = 0, *, timeout: Timeout = ..., stream: object = None
-    ) -> list[_T] | None: ...
-    def all_gather(
-        self, value: _T, *, timeout: Timeout = ..., stream: object = None
-    ) -> list[_T]: ...
+    ) -> list[_T] | None:
+        """Return the list of every rank's `value` on the root, and `None` on the others."""
+    def all_gather(self, value: _T, *, timeout: Timeout = ..., stream: object = None) -> list[_T]:
+        """Return the list of every rank's `value`. They may differ in type and size."""
     def scatter(
         self,
         values: Sequence[Any] | None = None,
@@ -348,13 +426,21 @@ class Endpoint:
         *,
         timeout: Timeout = ...,
         stream: object = None,
-    ) -> Any: ...
+    ) -> Any:
+        """Return the root's `values[rank]`. The others' `values` is ignored."""
     def all_to_all(
         self, values: Sequence[_T], *, timeout: Timeout = ..., stream: object = None
-    ) -> list[_T]: ...
+    ) -> list[_T]:
+        """Send `values[r]` to each rank r, and return the list of what each sent to this one."""
     def all_reduce(
         self, x: _T, op: Op = "sum", *, timeout: Timeout = ..., stream: object = None
-    ) -> _T: ...
+    ) -> _T:
+        """Combine every rank's `x` in place, and return it. All ranks get the same bits.
+
+        `op` is "sum", "prod", "min", "max", "mean", "and", "or" or "xor"; one that does not suit
+        the dtype is a `ValueError`. `x` may also be a number, or a tree of arrays and numbers. Its
+        arrays change in place, and the combined numbers are in the result.
+        """
     def reduce(
         self,
         x: _T,
@@ -363,7 +449,8 @@ class Endpoint:
         *,
         timeout: Timeout = ...,
         stream: object = None,
-    ) -> _T: ...
+    ) -> _T:
+        """Combine every rank's array `x` in the root's, and return `x`. Only the root's changes."""
     def scan(
         self,
         x: _T,
@@ -372,22 +459,34 @@ class Endpoint:
         *,
         timeout: Timeout = ...,
         stream: object = None,
-    ) -> _T: ...
+    ) -> _T:
+        """Combine the arrays `x` of ranks 0 to `rank` in this rank's, and return it.
+
+        `exclusive` leaves out a rank's own, and gives rank 0 the op's identity.
+        """
     def reduce_scatter(
         self, x: _T, op: Op = "sum", *, timeout: Timeout = ..., stream: object = None
-    ) -> _T: ...
+    ) -> _T:
+        """Combine every rank's array `x`, and return this rank's part of that in a new array.
+
+        Axis 0 is split as by `np.array_split`. `x` is unchanged.
+        """
     def gather_into(
         self, out: _T, x: object, root: int = 0, *, timeout: Timeout = ..., stream: object = None
-    ) -> _T: ...
+    ) -> _T:
+        """Put rank r's `x` in part r of the root's `out`. The others' `out` is ignored."""
     def all_gather_into(
         self, out: _T, x: object, *, timeout: Timeout = ..., stream: object = None
-    ) -> _T: ...
+    ) -> _T:
+        """Put rank r's `x` in part r of every rank's `out`."""
     def scatter_into(
         self, out: _T, x: object, root: int = 0, *, timeout: Timeout = ..., stream: object = None
-    ) -> _T: ...
+    ) -> _T:
+        """Put part r of the root's `x` in rank r's `out`. The others' `x` is ignored."""
     def all_to_all_into(
         self, out: _T, x: object, *, timeout: Timeout = ..., stream: object = None
-    ) -> _T: ...
+    ) -> _T:
+        """Put part r of rank s's `x` in part s of rank r's `out`."""
     def reduce_scatter_into(
         self,
         out: _T,
@@ -396,40 +495,66 @@ class Endpoint:
         *,
         timeout: Timeout = ...,
         stream: object = None,
-    ) -> _T: ...
-    def ibarrier(self) -> Request[None]: ...
+    ) -> _T:
+        """Combine part r of every rank's `x` in rank r's `out`."""
+    def ibarrier(self) -> Request[None]:
+        """Start `barrier`, and return a request for its result."""
     def ibroadcast(
         self, value: object = None, root: int = 0, *, stream: object = None
-    ) -> Request[Any]: ...
-    def ibroadcast_into(self, x: _T, root: int = 0, *, stream: object = None) -> Request[_T]: ...
+    ) -> Request[Any]:
+        """Start `broadcast`, and return a request for its result."""
+    def ibroadcast_into(self, x: _T, root: int = 0, *, stream: object = None) -> Request[_T]:
+        """Start `broadcast_into`, and return a request for its result."""
     def igather(
         self, value: _T, root: int = 0, *, stream: object = None
-    ) -> Request[list[_T] | None]: ...
-    def iall_gather(self, value: _T, *, stream: object = None) -> Request[list[_T]]: ...
+    ) -> Request[list[_T] | None]:
+        """Start `gather`, and return a request for its result."""
+    def iall_gather(self, value: _T, *, stream: object = None) -> Request[list[_T]]:
+        """Start `all_gather`, and return a request for its result."""
     def iscatter(
         self, values: Sequence[Any] | None = None, root: int = 0, *, stream: object = None
-    ) -> Request[Any]: ...
-    def iall_to_all(self, values: Sequence[_T], *, stream: object = None) -> Request[list[_T]]: ...
-    def iall_reduce(self, x: _T, op: Op = "sum", *, stream: object = None) -> Request[_T]: ...
+    ) -> Request[Any]:
+        """Start `scatter`, and return a request for its result."""
+    def iall_to_all(self, values: Sequence[_T], *, stream: object = None) -> Request[list[_T]]:
+        """Start `all_to_all`, and return a request for its result."""
+    def iall_reduce(self, x: _T, op: Op = "sum", *, stream: object = None) -> Request[_T]:
+        """Start `all_reduce`, and return a request for its result."""
     def ireduce(
         self, x: _T, root: int = 0, op: Op = "sum", *, stream: object = None
-    ) -> Request[_T]: ...
+    ) -> Request[_T]:
+        """Start `reduce`, and return a request for its result."""
     def iscan(
         self, x: _T, op: Op = "sum", exclusive: bool = False, *, stream: object = None
-    ) -> Request[_T]: ...
-    def ireduce_scatter(self, x: _T, op: Op = "sum", *, stream: object = None) -> Request[_T]: ...
+    ) -> Request[_T]:
+        """Start `scan`, and return a request for its result."""
+    def ireduce_scatter(self, x: _T, op: Op = "sum", *, stream: object = None) -> Request[_T]:
+        """Start `reduce_scatter`, and return a request for its result."""
     def igather_into(
         self, out: _T, x: object, root: int = 0, *, stream: object = None
-    ) -> Request[_T]: ...
-    def iall_gather_into(self, out: _T, x: object, *, stream: object = None) -> Request[_T]: ...
+    ) -> Request[_T]:
+        """Start `gather_into`, and return a request for its result."""
+    def iall_gather_into(self, out: _T, x: object, *, stream: object = None) -> Request[_T]:
+        """Start `all_gather_into`, and return a request for its result."""
     def iscatter_into(
         self, out: _T, x: object, root: int = 0, *, stream: object = None
-    ) -> Request[_T]: ...
-    def iall_to_all_into(self, out: _T, x: object, *, stream: object = None) -> Request[_T]: ...
+    ) -> Request[_T]:
+        """Start `scatter_into`, and return a request for its result."""
+    def iall_to_all_into(self, out: _T, x: object, *, stream: object = None) -> Request[_T]:
+        """Start `all_to_all_into`, and return a request for its result."""
     def ireduce_scatter_into(
         self, out: _T, x: object, op: Op = "sum", *, stream: object = None
-    ) -> Request[_T]: ...
-    def regroup(self, min_size: int = 1, *, timeout: Timeout = ...) -> Self: ...
+    ) -> Request[_T]:
+        """Start `reduce_scatter_into`, and return a request for its result."""
+    def regroup(self, min_size: int = 1, *, timeout: Timeout = ...) -> Self:
+        """Drop the lost ranks, admit newcomers, and return the communicator to go on with.
+
+        Every live member calls it, in order with the collectives. If no rank is lost, no collective
+        has failed and no newcomer waits, it returns this communicator. Otherwise this one and its
+        groups are finished; in the new one the survivors keep their order, and newcomers come last.
+
+        With fewer than `min_size` ranks it raises `tw.Error` on all. A timeout or Ctrl-C ends only
+        the wait, and the next call returns the result. It is refused on a group and on a server.
+        """
     def _run(
         self,
         plan: Plan,
@@ -507,12 +632,22 @@ class Publication:
 
     def __new__(cls, comm: Endpoint, name: str, /) -> Self: ...
     @property
-    def version(self) -> int: ...
+    def version(self) -> int:
+        """What the latest `publish` returned, or 0."""
     def publish(self, value: object, timeout: Timeout, stream: object) -> int | None:
-        """None if it has ended."""
-    def end(self, failure: str | None) -> None: ...
+        """Copy a value and return its version, or `None` if the publication has ended."""
+    def end(self, failure: str | None) -> None:
+        """End it: well with `None`, or else with the words for a failure."""
 
 class News(NamedTuple):
+    """What a `Subscription` knows.
+
+    The versions that are known to be the `newest`, have `landed` and were `taken`. Whether the
+    subscription `is_open` and `is_answered`, and whether a version `is_arriving`, with its
+    `arrived_bytes`. Whether the publisher `has_ended` well or `is_lost`, and the words for its
+    `failure`. `changes` is for `Subscription.change`.
+    """
+
     changes: int
     newest: int  # It may lag, but exceeds `landed` whenever the publisher's version does.
     landed: int
@@ -531,16 +666,20 @@ class Subscription:
 
     def __new__(cls, comm: Endpoint, src: SupportsIndex, name: str, /) -> Self: ...
     @property
-    def version(self) -> int: ...
-    def news(self) -> News: ...
+    def version(self) -> int:
+        """That of the value that was taken last, or 0."""
+    def news(self) -> News:
+        """What is known now."""
     def ask(self) -> None:
         """Fetch the newest version, unless one is on its way. MemoryError is about the last try."""
     def change(self, changes: int) -> Request[Any]:
-        """It finishes once the news has another count of `changes`."""
+        """A request that finishes once the news has another count of `changes`."""
     def take(self, device: object, stream: object) -> tuple[Any, ...]:
-        """The value that has landed, or nothing."""
-    def take_into(self, out: object, stream: object) -> Status | None: ...
-    def close(self) -> None: ...
+        """A tuple of the value that has landed, or `()` if there is none."""
+    def take_into(self, out: object, stream: object) -> Status | None:
+        """Fill `out` with the value that has landed. `None` if there is none."""
+    def close(self) -> None:
+        """Stop subscribing."""
 
 def context_from(hash: int, for_star: bool, /) -> int:
     """A context for a group, which is neither the world's nor that of any collectives."""
@@ -621,9 +760,14 @@ def await_sigint() -> None:
 
 @final
 class Notifier:
-    def fileno(self) -> int: ...
-    def post(self, token: int, /) -> None: ...
-    def take(self) -> list[int]: ...
+    """Holds numbers for a thread or an event loop that sleeps on a descriptor."""
+
+    def fileno(self) -> int:
+        """A descriptor that is readable while it holds any number."""
+    def post(self, token: int, /) -> None:
+        """Add a number. Any thread may."""
+    def take(self) -> list[int]:
+        """Remove and return all the numbers."""
 
 class Stage(enum.Enum):
     NEW = 0
@@ -655,9 +799,14 @@ class Staged:
     def fail(self, reason: str, /) -> None: ...
 
 class Fit(enum.Enum):
+    """Which messages may fill a single array, for `set_fit`."""
+
     EXACT = 0
+    """The same dtype and shape, or a flat array on either side. This is the default."""
     SAME_COUNT = 1
+    """The same dtype and number of elements, or `uint8` on either side and as many bytes."""
     AT_MOST = 2
+    """Any array with no more bytes than the buffer."""
 
 class Action(enum.Enum):
     SEND = 0
@@ -724,6 +873,9 @@ def shared_array(library: int, dtype: str, itemsize: int, shape: object, /) -> A
 def recycled_array(nbytes: int, /) -> Any: ...
 def create_link_memory(ring_bytes: int, cells: int, /) -> int: ...
 def create_area(nbytes: int, /) -> int: ...
+def create_memory_file(label: str, /) -> int:
+    """As `os.memfd_create`, which a Python built for an old glibc lacks, as conda-forge's does."""
+
 def can_reach(pid: int, address: int, expected: bytes, /) -> bool:
     """Whether cross-memory attach finds `expected` at that address."""
 

@@ -48,27 +48,56 @@ from tensorwire.stores._wrappers import as_store
 # The methods themselves. A function around one would cost time on every message, and give a
 # signal handler a place to raise between the call and its caller.
 set_fit = _Communicator._set_fit
+"""Set which messages may fill a single array in this communicator's `recv_into`.
+
+With `discard_misfits`, one that does not fit is dropped as `tw.MismatchError` is raised.
+"""
 set_version_bumps = _Communicator._set_version_bumps
+"""Set whether these calls tell autograd that they overwrote a CPU tensor. By default both do."""
 loss_reasons = _Communicator._lost
+"""Why each lost rank was lost."""
 job_id = _Communicator._job_id
+"""Text that is the same on every rank of one `tw.init`, and differs for any other."""
 latest = _Communicator._latest
+"""The job's communicator since its last regroup, given any earlier one or a group."""
 is_replaced = _Communicator._is_replaced
+"""Whether a regroup has finished it, so that it is `closed` but can still receive."""
 member_ids = _Communicator._member_ids
+"""For each rank, a number that it keeps in groups and through regroups, and no other ever gets."""
 cut_off = _Communicator._cut_off
+"""End the link to another rank of a job at once, in every group. Each sees the other as lost."""
 stop_receiving = _Communicator._stop_receiving
+"""The part of `close` that does not wait."""
 close_after_failure = _Communicator._close_after_failure
+"""Close as a `with` block that raised does, waiting a second at most."""
 close_before = _Communicator._close_before
+"""Call `close(after_failure)` once, before the job closes or the process exits.
+
+It returns a function that takes this back.
+"""
 close_when_dropped = _Communicator._close_when_dropped
+"""Close a communicator from `tw.init` in the background, once `owner` is freed."""
 
 run_collective = _Collectives._perform
+"""Make a call from `prepare`, as its blocking method would."""
 start_collective = _Collectives._begin
+"""Start a call from `prepare`, as its `i` method would."""
 fail_collectives = _Collectives._break_off
+"""Fail the next collective, and every later one, on all members. Their errors quote `call`.
+
+With one member it does nothing.
+"""
 
 wait_or_withdraw = _Request._wait_or_withdraw
+"""Wait as a blocking call does: a timeout or Ctrl-C withdraws the request."""
 has_failed = _Request._failed
+"""Whether it has finished with an error, or been cancelled."""
 abandon = _Request._abandon
+"""Withdraw it, or let the next receive have its message, unless a call waits for it."""
 watch = _Request._watch
+"""Post `token` to `notifier` once the request has finished, failed or been cancelled."""
 unwatch = _Request._unwatch
+"""Take back a `watch`. The request goes on."""
 
 
 def duplicate(comm: _Communicator, name: str = "") -> _Communicator:

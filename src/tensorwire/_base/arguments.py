@@ -18,7 +18,7 @@ def checked_integer(name: str, value: Any, lowest: float = 0, highest: float = m
 
 
 def checked_rank(rank: object, size: int) -> int:
-    """In the words of `send` and `recv`, which check theirs natively."""
+    """`rank` as an `int` below `size`, or the `TypeError` or `ValueError` that `send` raises."""
     number = checked_integer("a rank", rank, -math.inf)
     if not 0 <= number < size:
         raise ValueError(

@@ -18,7 +18,7 @@ _Result = TypeVar("_Result")
 
 
 class Deadline:
-    """`timeout` from now, or `default` if that was left out."""
+    """One timeout for a call that waits several times: `timeout`, or if left out `default`."""
 
     __slots__ = ("_start", "end", "seconds")
 
@@ -36,6 +36,7 @@ class Deadline:
         return None if self.seconds is None else max(self.end + grace - time.monotonic(), 0.0)
 
     def has_passed(self) -> bool:
+        """Whether no time is left."""
         return time.monotonic() >= self.end
 
     def pause(self, longest: float) -> None:
@@ -43,9 +44,10 @@ class Deadline:
         time.sleep(min((time.monotonic() - self._start) / 8, longest))
 
     def holding(self, lock: Lock, shared: object) -> AbstractContextManager[None]:
-        """For a `with` statement. No interrupt leaves the lock held, but one may follow the block.
+        """Hold `lock` for a `with` block, or raise `tw.TimeoutError`, which names `shared`.
 
-        Handing it on to `contextlib.ExitStack` or a `contextmanager` loses that guarantee.
+        No interrupt leaves the lock held, but one may follow the block. Handing it on to
+        `contextlib.ExitStack` or a `contextmanager` loses that guarantee.
         """
         return cast("AbstractContextManager[None]", _Holding(self, lock, shared))
 
@@ -59,7 +61,10 @@ class Deadline:
             [_] = release
 
     def acquire(self, lock: Lock, shared: object) -> None:
-        """Its last step goes on in the caller, which must release the lock."""
+        """Take `lock`, for the caller to release, or raise `tw.TimeoutError`, naming `shared`.
+
+        As after `begin_step`, no signal's handler runs before the caller's next call.
+        """
         left = self.left()
         seconds = -1.0 if left is None else min(left, threading.TIMEOUT_MAX)
         if not begin_step(lock.acquire, True, seconds):

@@ -16,7 +16,7 @@ class TimeoutError(Error, builtins.TimeoutError):
 
 
 class ClosedError(Error):
-    """The communicator was closed, or the request was cancelled."""
+    """The communicator is closed, replaced or from before a fork, or the request was cancelled."""
 
 
 class PeerLostError(Error):

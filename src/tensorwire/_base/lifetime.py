@@ -59,6 +59,7 @@ def close_dependents(world: object, after_exception: bool) -> None:
 
 
 def after_closing_at_exit(callback: Callable[[], None]) -> None:
+    """Call it at exit, once every communicator has closed."""
     _last.append(callback)
 
 

@@ -19,7 +19,10 @@ _NO_ROOM = ("can't allocate lock",), ("can't allocate read lock",)
 def allocating(
     function: Callable[_Arguments, _Result], *args: _Arguments.args, **kwargs: _Arguments.kwargs
 ) -> _Result:
-    """Call what makes a lock inside, as an import, `open` and the wait for an event do."""
+    """Call what makes a lock inside, as an import, `open` and the wait for an event do.
+
+    If there is no memory for the lock, it raises `MemoryError` instead of `RuntimeError`.
+    """
     try:
         return function(*args, **kwargs)
     except RuntimeError as error:
@@ -29,8 +32,10 @@ def allocating(
 
 
 def new_lock() -> "Lock":
+    """A `threading.Lock`, or `MemoryError` where Python raises `RuntimeError`."""
     return allocating(threading.Lock)
 
 
 def new_rlock() -> "RLock":
+    """A `threading.RLock`, or `MemoryError` where Python raises `RuntimeError`."""
     return allocating(threading.RLock)

@@ -5,6 +5,8 @@ from typing import Final, TypeAlias
 
 
 class Wildcard(enum.Enum):
+    """The type of `tw.ANY`."""
+
     ANY = enum.auto()
 
     def __repr__(self) -> str:

@@ -154,6 +154,7 @@ REPLACEMENT = Setting("TENSORWIRE_REPLACEMENT", False, switch)
 STATUS = Setting("TENSORWIRE_STATUS", True, switch)
 TRACE_SINK = Setting("TENSORWIRE_TRACE_SINK", "", str)
 TORCH_LENIENT = Setting("TENSORWIRE_TORCH_LENIENT", False, switch)
+"""Its `read()` gives the setting `TENSORWIRE_TORCH_LENIENT`."""
 
 
 class RankSettings:

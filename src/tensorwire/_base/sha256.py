@@ -16,6 +16,7 @@ def digest(data: bytes) -> bytes:
 
 
 def digest_of_pieces(pieces: Iterable[bytes]) -> bytes:
+    """The SHA-256 of the pieces, joined. It raises `MemoryError` in a shortage."""
     state = _allocating(hashlib.sha256)
     for piece in pieces:
         state.update(piece)

@@ -16,7 +16,7 @@ _SHORTAGE_PAUSE_SECONDS = 0.01
 
 
 class Bell:
-    """Wakes one waiter, or the next. Only one thread may ring at a time.
+    """Wakes one waiter, or the next, and needs no memory to wait or ring.
 
     An event needs memory to wait. Before Python 3.13, a `SimpleQueue` that is woken after its
     timeout, as by a signal, then waits for ever.
@@ -27,18 +27,17 @@ class Bell:
         self._silent.acquire()
 
     def ring(self) -> None:
+        """Wake one `wait`, or the next. Only one thread may ring at a time."""
         if self._silent.locked():
             self._silent.release()
 
     def wait(self, seconds: float | None) -> bool:
+        """Return whether it rang within `seconds`. `None` means no limit."""
         return self._silent.acquire(timeout=-1 if seconds is None else max(seconds, 0))
 
 
 class Daemon(threading.Thread):
-    """Its `start` raises `MemoryError` for a thread that got a stack and no first frame.
-
-    Python's own waits for that for ever.
-    """
+    """A daemon thread that calls `function`."""
 
     def __init__(self, name: str, function: Callable[[], object]) -> None:
         locks.allocating(super().__init__, name=name, daemon=True)
@@ -48,6 +47,10 @@ class Daemon(threading.Thread):
         self._begun = Bell()
 
     def start(self) -> None:
+        """Start it, or raise `MemoryError` for a thread that got a stack and no first frame.
+
+        Python's own `start` waits for that for ever.
+        """
         super().start()
         for _ in range(_START_WAITS):
             if self._begun.wait(_START_SECONDS / _START_WAITS):

@@ -111,6 +111,7 @@ class Communicator(Collectives):
 
     @property
     def closed(self) -> bool:
+        """Whether it was closed, was replaced by `regroup`, or belongs to the parent of a fork."""
         return self._world.engine.forked or self._is_closed()
 
     def transport(self, peer: SupportsIndex) -> str:

@@ -59,7 +59,7 @@ class _Star(Communicator):
 
 
 class ServerCommunicator(_Star):
-    """Rank 0 of a star, from `tw.listen`. Its `size` grows by one with each client."""
+    """A server, from `tw.listen`. It is rank 0, and its `size` grows by one with each client."""
 
     __module__ = "tensorwire"
     __slots__ = ("_pruned_at",)

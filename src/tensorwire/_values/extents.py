@@ -22,6 +22,7 @@ class Extent(NamedTuple):
     def of(
         cls, address: int, shape: Sequence[int], strides: Sequence[int], itemsize: int
     ) -> "Extent":
+        """Where the array at this address lies. `strides` are in bytes."""
         reaches = [(n - 1) * step for n, step in zip(shape, strides, strict=True)]
         start = address + sum(reach for reach in reaches if reach < 0)
         end = start + sum(map(abs, reaches)) + itemsize

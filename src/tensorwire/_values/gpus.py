@@ -28,7 +28,7 @@ class Gpu(Protocol):
         """The stream that the user means. `None` is this thread's current one."""
 
     def mark(self, stream: Any) -> IsDone:
-        """Tells whether the work that is on `stream` now has finished."""
+        """A function that tells whether the work that is on `stream` now has finished."""
 
     def dtype_name(self, array: Any) -> str: ...
     def address(self, array: Any) -> int: ...
@@ -85,6 +85,7 @@ class GpuLibrary(Library):
     host_number: ClassVar[int | None] = None  # Arrays of that library may be received as these.
 
     def gpu_of(self, array: Any) -> Gpu:
+        """The GPU that holds this array."""
         raise NotImplementedError
 
     def current_gpu(self) -> Gpu:

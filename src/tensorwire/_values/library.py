@@ -71,16 +71,17 @@ class Library:
 
     @classmethod
     def named(cls, name: str) -> Self:
+        """The one of this name, such as "torch"."""
         return {library.name: library for library in cls.all()}[name]
 
     @staticmethod
     def numbered(number: int) -> "Library":
-        """NumPy, for a number that only the peer knows."""
+        """The one with this `number`, or NumPy's for a number that only the peer knows."""
         return _by_number.get(number) or _by_number[_core.NUMPY_NUMBER]
 
     @staticmethod
     def find(value: object) -> "Library | None":
-        """None if `value` is no array."""
+        """That of an array, or `None` if `value` is no array."""
         for library in () if id(type(value)) in _NO_ARRAYS else _libraries:
             if library.owns(value):
                 return library
@@ -88,6 +89,7 @@ class Library:
 
     @staticmethod
     def of(array: object) -> "Library":
+        """That of an array, or `TypeError`."""
         if library := Library.find(array):
             return library
         raise TypeError(f"expected an array, not {type(array).__name__}")

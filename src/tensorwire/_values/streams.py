@@ -70,7 +70,7 @@ def _exchange_mode(mode: int) -> int | None:
 
 
 def relax_capture_for_good() -> bool:
-    """Let a thread of our own query events during captures. False if that cannot be had."""
+    """Let this thread query events during captures, from now on. False if that cannot be had."""
     if not _thread.is_relaxed:
         _thread.is_relaxed = _exchange_mode(_RELAXED) is not None
     return _thread.is_relaxed
@@ -78,7 +78,7 @@ def relax_capture_for_good() -> bool:
 
 @contextlib.contextmanager
 def relaxed_capture() -> Iterator[None]:
-    """The same for a while, on a thread of the user's."""
+    """Let this thread query events during captures, within a `with` block."""
     before = _exchange_mode(_RELAXED)
     try:
         yield
@@ -88,7 +88,10 @@ def relaxed_capture() -> Iterator[None]:
 
 
 def is_capturing(handle: int) -> bool:
-    """An event that is recorded on such a stream can never be queried, in any mode."""
+    """Whether the stream with this handle is capturing a CUDA graph.
+
+    An event that is recorded on such a stream can never be queried, in any mode.
+    """
     if handle in DEFAULT_STREAMS or (driver := _driver()) is None:
         return False
     status = ctypes.c_int()

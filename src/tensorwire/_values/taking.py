@@ -11,7 +11,10 @@ from tensorwire._values.library import Exported, Library, Picks
 
 
 class Take:
-    """What `tw.take` returns. It stands for `np.take(array, indices, axis)`, but holds no data."""
+    """What `tw.take` returns. It stands for `np.take(array, indices, axis)`, but holds no data.
+
+    It has `array`, `indices` and `axis`, and the `shape` of the slices together.
+    """
 
     def __init__(self, array: Any, indices: NDArray[np.int64], axis: int) -> None:
         self.array, self.indices, self.axis = array, indices, axis
@@ -20,6 +23,7 @@ class Take:
 
     @property
     def dtype(self) -> Any:
+        """That of the array."""
         return self.array.dtype
 
     def __repr__(self) -> str:

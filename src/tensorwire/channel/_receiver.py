@@ -12,9 +12,11 @@ class Receiver(Generic[_Value]):
     """The base of a channel, a merge and a subscriber, which gives them `for` and `async for`."""
 
     def recv(self) -> _Value:
+        """The next value. After the last, it raises `EndOfChannel`."""
         raise NotImplementedError
 
     async def arecv(self) -> _Value:
+        """`recv` for asyncio."""
         raise NotImplementedError
 
     def __iter__(self) -> Iterator[_Value]:

@@ -37,28 +37,35 @@ class NCCLCommunicator:
 
     @staticmethod
     def barrier() -> None:
-        """Among all ranks of torch's default group."""
+        """Wait until every rank of torch's default group has called it."""
         dist.barrier()
 
     def store_set(self, key: str, value: str) -> None:
+        """Set a key in torch's default store."""
         self.dist_store.set(key, value)
 
     def store_get(self, key: str) -> bytes:
+        """Wait for a key in torch's default store, and return what it holds."""
         return self.dist_store.get(key)
 
     def send(self, tensor: Tensor, dst: int, stream: object = None) -> None:
+        """Send `tensor` to rank `dst`."""
         self._nccl.send(tensor, dst, stream=_or_null(stream))
 
     def recv(self, tensor: Tensor, src: int, stream: object = None) -> None:
+        """Fill `tensor` from rank `src`."""
         self._nccl.recv(tensor, src, stream=_or_null(stream))
 
     def broadcast(self, tensor: Tensor, src: int, stream: object = None) -> None:
+        """Fill `tensor` with that of rank `src`."""
         self._nccl.broadcast(tensor, src, stream=_or_null(stream))
 
     def reduce(self, tensor: Tensor, dst: int, stream: object = None, op: int = 0) -> None:
+        """Combine every rank's `tensor` in that of rank `dst`."""
         self._nccl.reduce(tensor, dst, _name_of(op), stream=_or_null(stream))
 
     def all_reduce(self, tensor: Tensor, stream: object = None, op: int = 0) -> None:
+        """Combine every rank's `tensor` in place. `op` is one of CuPy's, such as `NCCL_SUM`."""
         self._nccl.all_reduce(tensor, _name_of(op), stream=_or_null(stream))
 
     def all_reduce_opt(
@@ -70,16 +77,19 @@ class NCCLCommunicator:
     def scatter(
         self, tensor: Tensor, scatter_list: Sequence[Tensor] | None, src: int, stream: object = None
     ) -> None:
+        """Put `scatter_list[r]` of rank `src` in rank r's `tensor`."""
         self._nccl.scatter(tensor, scatter_list, src, stream=_or_null(stream))
 
     def gather(
         self, tensor: Tensor, gather_list: Sequence[Tensor] | None, dst: int, stream: object = None
     ) -> None:
+        """Put rank r's `tensor` in `gather_list[r]` of rank `dst`. The others' list is ignored."""
         self._nccl.gather(gather_list, tensor, dst, stream=_or_null(stream))
 
     def all_gather(
         self, tensor: Tensor, output_tensor_list: Sequence[Tensor], stream: object = None
     ) -> None:
+        """Put rank r's `tensor` in every rank's `output_tensor_list[r]`."""
         self._nccl.all_gather(output_tensor_list, tensor, stream=_or_null(stream))
 
     def all_to_all(
@@ -88,6 +98,7 @@ class NCCLCommunicator:
         input_tensor_list: Sequence[Tensor],
         stream: object = None,
     ) -> None:
+        """Put rank s's `input_tensor_list[r]` in rank r's `output_tensor_list[s]`."""
         self._nccl.all_to_all(output_tensor_list, input_tensor_list, stream=_or_null(stream))
 
     def close(self) -> None:

@@ -35,48 +35,54 @@ class TorchCommunicator:
         self.comm_group_size = comm_group_size
 
     def barrier(self) -> None:
+        """Wait until every rank of the group has called it."""
         dist.barrier(group=self.process_group)
 
     def send(self, tensor: Tensor, dst: int, stream: object = None) -> None:
+        """Send `tensor` to rank `dst`."""
         with self._carrying(stream, [tensor], []) as (x,):
             dist.send(x, self.to_global_rank(dst), group=self.process_group)
 
     def recv(self, tensor: Tensor, src: int, stream: object = None) -> None:
+        """Fill `tensor` from rank `src`."""
         with self._carrying(stream, [], [tensor]) as (x,):
             dist.recv(x, self.to_global_rank(src), group=self.process_group)
 
     def isend(self, tensor: Tensor, dst: int, stream: object = None) -> Any:
-        """Return an object with `wait()` and `is_completed()`."""
+        """Start a `send`, and return an object with `wait()` and `is_completed()`."""
         with self._carrying(stream, [tensor], []) as (x,):
             return dist.isend(x, self.to_global_rank(dst), group=self.process_group)
 
     def irecv(self, tensor: Tensor, src: int, stream: object = None) -> Any:
-        """Return an object with `wait()` and `is_completed()`."""
+        """Start a `recv`, and return an object with `wait()` and `is_completed()`."""
         with _on(stream, tensor):
             x = self._carrier(tensor)
             work = dist.irecv(x, self.to_global_rank(src), group=self.process_group)
             return work if x is tensor else _Upload(work, tensor, x)
 
     def broadcast(self, tensor: Tensor, src: int, stream: object = None) -> None:
+        """Fill `tensor` with that of rank `src`."""
         with self._carrying(stream, [], [tensor]) as (x,):
             dist.broadcast(x, self.to_global_rank(src), group=self.process_group)
 
     def reduce(
         self, tensor: Tensor, dst: int, stream: object = None, op: Any = dist.ReduceOp.SUM
     ) -> None:
+        """Combine every rank's `tensor` in that of rank `dst`."""
         with self._carrying(stream, [], [tensor]) as (x,):
             dist.reduce(x, self.to_global_rank(dst), op, group=self.process_group)
 
     def all_reduce(
         self, tensor: Tensor, stream: object = None, op: Any = dist.ReduceOp.SUM
     ) -> None:
+        """Combine every rank's `tensor` in place."""
         with self._carrying(stream, [], [tensor]) as (x,):
             dist.all_reduce(x, op, group=self.process_group)
 
     def gather(
         self, tensor: Tensor, gather_list: Sequence[Tensor] | None, dst: int, stream: object = None
     ) -> None:
-        """`gather_list` is ignored on the other ranks."""
+        """Put rank r's `tensor` in `gather_list[r]` of rank `dst`. The others' list is ignored."""
         root = self.to_global_rank(dst)
         targets = gather_list if gather_list and root == dist.get_rank() else []
         with self._carrying(stream, [tensor], targets) as (x, *outs):
@@ -85,6 +91,7 @@ class TorchCommunicator:
     def all_gather(
         self, tensor: Tensor, output_tensor_list: Sequence[Tensor], stream: object = None
     ) -> None:
+        """Put rank r's `tensor` in every rank's `output_tensor_list[r]`."""
         with self._carrying(stream, [tensor], output_tensor_list) as (x, *outs):
             dist.all_gather(outs, x, group=self.process_group)
 
@@ -94,6 +101,7 @@ class TorchCommunicator:
         input_tensor_list: Sequence[Tensor],
         stream: object = None,
     ) -> None:
+        """Put rank s's `input_tensor_list[r]` in rank r's `output_tensor_list[s]`."""
         inputs = len(input_tensor_list)
         with self._carrying(stream, input_tensor_list, output_tensor_list) as both:
             dist.all_to_all(both[inputs:], both[:inputs], group=self.process_group)

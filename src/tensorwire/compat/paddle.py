@@ -36,12 +36,15 @@ class Task:
         return True
 
     def synchronize(self) -> None:
+        """`wait`, with the group's timeout."""
         self.wait()
 
     def is_completed(self) -> bool:
+        """Whether the call has finished or failed."""
         return self._request is None or self._request.done()
 
     def is_sync(self) -> bool:
+        """Whether the call was a blocking one."""
         return self._request is None
 
 
@@ -70,9 +73,11 @@ class ProcessGroup:
         return cls(tw.init(rank, world_size, store, name=name, timeout=timeout))
 
     def rank(self) -> int:
+        """This process's number in the group."""
         return self._comm.rank
 
     def size(self) -> int:
+        """The number of ranks."""
         return self._comm.size
 
     def name(self) -> str:
@@ -84,12 +89,14 @@ class ProcessGroup:
         self._comm.close()
 
     def send(self, tensor: Any, dst: int, sync_op: bool = True) -> Task:
+        """Send `tensor` to rank `dst`."""
         if not sync_op:
             return Task(self, self._comm.isend(tensor, dst))
         self._comm.send(tensor, dst)
         return Task(self, None)
 
     def recv(self, tensor: Any, src: int, sync_op: bool = True) -> Task:
+        """Fill `tensor` from rank `src`. A message that does not fit raises, and stays."""
         _check_filled(tensor)
         if not sync_op:
             return Task(self, self._comm.irecv_into(tensor, src))
@@ -97,38 +104,51 @@ class ProcessGroup:
         return Task(self, None)
 
     def barrier(self, device_id: int = -1) -> Task:
+        """Wait until every rank has called it. `device_id` is ignored."""
         return self._launch(prepare.barrier(self._comm), True)
 
     def broadcast(self, tensor: Any, src: int, sync_op: bool = True) -> Task:
+        """Fill `tensor` with that of rank `src`."""
         _check_filled(tensor)
         return self._launch(prepare.broadcast_into(self._comm, tensor, src), sync_op)
 
     def all_reduce(self, tensor: Any, op: Any = 0, sync_op: bool = True) -> Task:
+        """Combine every rank's `tensor` in place. `op` is one of Paddle's `ReduceOp`."""
         _check_filled(tensor)
         return self._launch(prepare.all_reduce(self._comm, tensor, _op_name(op)), sync_op)
 
     allreduce = all_reduce
+    """Paddle's older name for `all_reduce`."""
 
     def reduce(self, tensor: Any, dst: int, op: Any = 0, sync_op: bool = True) -> Task:
+        """Combine every rank's `tensor` in that of rank `dst`."""
         return self._launch(prepare.reduce(self._comm, tensor, dst, _op_name(op)), sync_op)
 
     def all_gather(self, out_list: Any, tensor: Any, sync_op: bool | None = None) -> Task:
-        """Paddle's older form, `all_gather(tensor, out)` with one tensor as `out`, works too."""
+        """Put rank r's `tensor` in every rank's `out_list[r]`.
+
+        Paddle's older form, `all_gather(tensor, out)` with one tensor as `out`, works too.
+        """
         if sync_op is None and not isinstance(out_list, Sequence):
             out_list, tensor = tensor, out_list
         call = prepare.all_gather_into(self._comm, out_list, tensor)
         return self._launch(call, sync_op)
 
     def all_gather_into_tensor(self, out: Any, tensor: Any, sync_op: bool = True) -> Task:
+        """Put rank r's `tensor` in the rth equal part of every rank's `out`."""
         return self.all_gather(out, tensor, bool(sync_op))
 
     def scatter(self, out: Any, in_list: Any, src: int, sync_op: bool | None = None) -> Task:
-        """Paddle's older form, `scatter(tensor, out, src)` with one tensor to cut, works too."""
+        """Put `in_list[r]` of rank `src` in rank r's `out`.
+
+        Paddle's older form, `scatter(tensor, out, src)` with one tensor to cut, works too.
+        """
         if sync_op is None and in_list is not None and not isinstance(in_list, Sequence):
             out, in_list = in_list, out
         return self._launch(prepare.scatter_into(self._comm, out, in_list, src), sync_op)
 
     def scatter_tensor(self, out: Any, tensor: Any, src: int, sync_op: bool = True) -> Task:
+        """Put the rth equal part of the `tensor` of rank `src` in rank r's `out`."""
         return self.scatter(out, tensor, src, bool(sync_op))
 
     def gather(
@@ -139,6 +159,7 @@ class ProcessGroup:
         sync_op: bool = True,
         use_calc_stream: bool = False,
     ) -> Task:
+        """Put rank r's `tensor` in `out_list[r]` of rank `dst`. `use_calc_stream` is ignored."""
         return self._launch(prepare.gather_into(self._comm, out_list, tensor, dst), sync_op)
 
     def _start_coalescing(self) -> None:

@@ -24,10 +24,12 @@ else:
 class Publisher(Generic[T]):
     """Offers the newest version of a value to any number of subscribers, and waits for none.
 
-    with tw.Publisher(comm) as weights:         with tw.Subscriber(comm, 0) as weights:
-        for batch in loader:                        while True:
-            train(model, batch)                         model.load_state_dict(weights.recv())
-            weights.publish(model.state_dict())         act(model)
+        with tw.Publisher(comm) as weights:         with tw.Subscriber(comm, 0) as weights:
+            for batch in loader:                        while True:
+                train(model, batch)                         model.load_state_dict(weights.recv())
+                weights.publish(model.state_dict())         act(model)
+
+    `name` tells apart several publishers on one rank.
     """
 
     __module__ = "tensorwire"
@@ -46,6 +48,7 @@ class Publisher(Generic[T]):
 
     @property
     def closed(self) -> bool:
+        """Whether it or its communicator has been closed."""
         return self._has_closed or self._comm.closed
 
     def publish(self, value: T, *, timeout: Timeout = DEFAULT, stream: object = None) -> int:
@@ -108,6 +111,7 @@ class Subscriber(Receiver[T]):
 
     @property
     def closed(self) -> bool:
+        """Whether it or its communicator has been closed."""
         return self._feed.comm.closed or not self._subscription.news().is_open
 
     def recv(

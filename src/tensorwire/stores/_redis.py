@@ -12,7 +12,7 @@ _PATIENCE_S = 10.0
 
 
 class RedisStore(Store):
-    """Needs the `redis` extra. It connects on first use."""
+    """A store in a Redis server. It needs the `redis` extra, and connects on first use."""
 
     def __init__(
         self,

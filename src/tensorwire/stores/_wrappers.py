@@ -93,6 +93,7 @@ def served_store_under(store: Store) -> ServedStore | None:
 
 
 def as_store(store: object) -> Store:
+    """A `Store` for a torch store, or for an object with `set` and `get`. Else `TypeError`."""
     if isinstance(store, Store):
         return store
     if isinstance(store, getattr(sys.modules.get("torch.distributed"), "Store", ())):

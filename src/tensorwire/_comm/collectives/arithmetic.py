@@ -25,6 +25,7 @@ from tensorwire._core import Plan
 from tensorwire._values.dtypes import numpy_dtype
 
 Op: TypeAlias = Literal["sum", "prod", "min", "max", "mean", "and", "or", "xor"]
+"""A reduction's name: "sum", "prod", "min", "max", "mean", "and", "or" or "xor"."""
 OPS = get_args(Op)
 _SHORT_RANGE = ("float16", "complex32", "float8")
 

@@ -22,6 +22,7 @@ from tensorwire._values.trees import is_tree
 T = TypeVar("T")
 # A plan, its buffers, and what makes the result out of the values that arrive.
 Call = tuple[Plan, tuple[Any, ...], Callable[[list[Any]], T]]
+"""A collective that has been checked, for `run_collective` or `start_collective`."""
 
 _only_value = itemgetter(0)
 
@@ -48,16 +49,19 @@ def then(call: Call[Any], function: Callable[[Any], T]) -> Call[T]:
 
 
 def barrier(comm: Endpoint) -> Call[None]:
+    """Prepare `comm.barrier`."""
     return movement.barrier(comm._placement), (), _nothing
 
 
 def broadcast(comm: Endpoint, value: object, root: int) -> Call[Any]:
+    """Prepare `comm.broadcast`."""
     root = checked_root(root, comm.size)
     plan = broadcasts.of_value(comm._placement, root, False)
     return (plan, (value,), _always(value)) if comm.rank == root else (plan, (), _only_value)
 
 
 def broadcast_into(comm: Endpoint, x: T, root: int) -> Call[T]:
+    """Prepare `comm.broadcast_into`."""
     root = checked_root(root, comm.size)
     if is_tree(x):
         # One that has plain leaves arrives as a new tree too.
@@ -68,36 +72,43 @@ def broadcast_into(comm: Endpoint, x: T, root: int) -> Call[T]:
 
 
 def gather(comm: Endpoint, value: T, root: int) -> Call[list[T] | None]:
+    """Prepare `comm.gather`."""
     root = checked_root(root, comm.size)
     finish = list if comm.rank == root else _nothing
     return movement.gather(comm._placement, root), (value,), finish
 
 
 def all_gather(comm: Endpoint, value: T) -> Call[list[T]]:
+    """Prepare `comm.all_gather`."""
     return movement.all_gather(comm._placement), (value,), list
 
 
 def scatter(comm: Endpoint, values: Sequence[Any] | None, root: int) -> Call[Any]:
+    """Prepare `comm.scatter`."""
     root = checked_root(root, comm.size)
     buffers = _one_for_each(values, comm.size) if comm.rank == root else ()
     return movement.scatter(comm._placement, root), buffers, _only_value
 
 
 def all_to_all(comm: Endpoint, values: Sequence[Any]) -> Call[list[Any]]:
+    """Prepare `comm.all_to_all`."""
     return movement.all_to_all(comm._placement), _one_for_each(values, comm.size), list
 
 
 def all_reduce(comm: Endpoint, x: T, op: Op) -> Call[T]:
+    """Prepare `comm.all_reduce`, of one array and no tree."""
     return reduction.all_reduce(comm._placement, describe(x, True), op), (x,), _always(x)
 
 
 def reduce(comm: Endpoint, x: T, root: int, op: Op) -> Call[T]:
+    """Prepare `comm.reduce`."""
     root = checked_root(root, comm.size)
     layout = describe(x, comm.rank == root)
     return reduction.reduce(comm._placement, root, layout, op), (x,), _always(x)
 
 
 def scan(comm: Endpoint, x: T, op: Op, exclusive: bool) -> Call[T]:
+    """Prepare `comm.scan`."""
     layout = describe(x, True)
     plan = scans.scan(comm._placement, layout, op, bool(exclusive))
     if exclusive and comm.rank == 0:
@@ -107,6 +118,7 @@ def scan(comm: Endpoint, x: T, op: Op, exclusive: bool) -> Call[T]:
 
 
 def reduce_scatter(comm: Endpoint, x: T, op: Op, stream: object = None) -> Call[T]:
+    """Prepare `comm.reduce_scatter`."""
     _, shape, _ = describe(x)
     if not shape:
         raise ValueError("reduce_scatter splits axis 0, which a 0-d array does not have")
@@ -120,12 +132,14 @@ def reduce_scatter(comm: Endpoint, x: T, op: Op, stream: object = None) -> Call[
 
 
 def reduce_scatter_into(comm: Endpoint, out: T, x: object, op: Op) -> Call[T]:
+    """Prepare `comm.reduce_scatter_into`."""
     given, buffers = cut(x, comm.size, False)
     plan = reduction.reduce_scatter(comm._placement, describe(out, True), given, op)
     return plan, (out, *buffers), _always(out)
 
 
 def gather_into(comm: Endpoint, out: T, x: object, root: int) -> Call[T]:
+    """Prepare `comm.gather_into`."""
     root = checked_root(root, comm.size)
     parts, buffers = cut(out, comm.size, True) if comm.rank == root else (None, ())
     plan = movement.gather_into(comm._placement, root, describe(x), parts)
@@ -133,12 +147,14 @@ def gather_into(comm: Endpoint, out: T, x: object, root: int) -> Call[T]:
 
 
 def all_gather_into(comm: Endpoint, out: T, x: object) -> Call[T]:
+    """Prepare `comm.all_gather_into`."""
     parts, buffers = cut(out, comm.size, True)
     plan = movement.all_gather_into(comm._placement, describe(x), parts)
     return plan, (x, *buffers), _always(out)
 
 
 def scatter_into(comm: Endpoint, out: T, x: object, root: int) -> Call[T]:
+    """Prepare `comm.scatter_into`."""
     root = checked_root(root, comm.size)
     given, buffers = cut(x, comm.size, False) if comm.rank == root else (None, ())
     plan = movement.scatter_into(comm._placement, root, describe(out, True), given)
@@ -146,6 +162,7 @@ def scatter_into(comm: Endpoint, out: T, x: object, root: int) -> Call[T]:
 
 
 def all_to_all_into(comm: Endpoint, out: T, x: object) -> Call[T]:
+    """Prepare `comm.all_to_all_into`."""
     given, sources = cut(x, comm.size, False)
     wanted, targets = cut(out, comm.size, True)
     plan = movement.all_to_all_into(comm._placement, given, wanted)

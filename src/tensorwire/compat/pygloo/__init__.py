@@ -25,10 +25,12 @@ glooFloat16, glooFloat32, glooFloat64 = [*glooDataType_t][6:]
 
 
 def transport_tcp_available() -> bool:
+    """Always true."""
     return True
 
 
 def transport_uv_available() -> bool:
+    """Always true, since `transport.uv` is `transport.tcp` under another name."""
     return True
 
 

@@ -62,6 +62,7 @@ def recv(
 
 @_raising_runtime_errors
 def barrier(context: Context, tag: int = 0) -> None:
+    """Return once every rank has called it with this tag."""
     context._group(tag).barrier(timeout=context._seconds)
 
 
@@ -127,6 +128,7 @@ def allgather(
 
 
 allgatherv = allgather
+"""Another name for `allgather`."""
 
 
 @_raising_runtime_errors

@@ -51,6 +51,7 @@ class Context:
         self._comm, self._device = comm, device
 
     def getDevice(self) -> Device:
+        """The device that `connectFullMesh` was given."""
         if self._device is None:
             raise tw.Error("this context has no device until connectFullMesh gives it one")
         return self._device
@@ -64,6 +65,7 @@ class Context:
             return self._slot - count
 
     def closeConnections(self) -> None:
+        """Close, once the sends have reached their peers."""
         if self._comm is not None:
             self._comm.close()
 

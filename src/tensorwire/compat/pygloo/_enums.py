@@ -14,6 +14,8 @@ class _Constant(enum.IntEnum):
 
 
 class ReduceOp(_Constant):
+    """`SUM`, `PRODUCT`, `MIN`, `MAX`, `BAND`, `BOR` and `BXOR`. `UNUSED` is no reduction."""
+
     SUM = 0
     PRODUCT = 1
     MIN = 2
@@ -25,12 +27,16 @@ class ReduceOp(_Constant):
 
 
 class allreduceAlgorithm(_Constant):
+    """`SUM`, `RING` and `BCUBE`. Each is accepted, but the size chooses the algorithm."""
+
     SUM = 0
     RING = 1
     BCUBE = 2
 
 
 class glooDataType_t(_Constant):
+    """The type of a buffer's elements, such as `glooInt32` or `glooFloat32`."""
+
     glooInt8 = 0
     glooUint8 = 1
     glooInt32 = 2

@@ -21,11 +21,13 @@ class Store:
         self._lock = new_lock()
 
     def set(self, key: str, data: Iterable[str] | bytes) -> None:
+        """Store bytes, or a character for each byte. A key that is set raises `RuntimeError`."""
         value = data if isinstance(data, bytes) else "".join(data).encode("latin-1")
         if not self._add(key, value):
             raise tw.Error(f"the key {key!r} is already set")
 
     def get(self, key: str) -> list[str]:
+        """Wait up to 30 s for the key, and return a character for each of its bytes."""
         deadline = Deadline(_GET_SECONDS)
         while (value := self._backing.get(key)) is None:
             if deadline.has_passed():
@@ -48,6 +50,8 @@ class HashStore(Store):
 
 
 class FileStore(Store):
+    """One file for each key, in the directory `path`."""
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         super().__init__(stores.FileStore(path))
 
@@ -85,19 +89,22 @@ class _Redis(stores.Store):
 
 
 class RedisStore(Store):
-    """Needs the `redis` extra."""
+    """A store in a Redis server. It needs the `redis` extra."""
 
     def __init__(self, host: str, port: int) -> None:
         self._redis = _Redis(host, port)
         super().__init__(self._redis)
 
     def authorize(self, password: str) -> None:
+        """Log in to the server."""
         self._redis.log_in(password)
 
     def delKey(self, key: str) -> None:
+        """Remove the key, if it is there."""
         self._redis.store.delete(key)
 
     def delKeys(self, keys: Iterable[str]) -> None:
+        """Remove each of the keys that is there."""
         for key in _listed(keys):
             self.delKey(key)
 
@@ -123,6 +130,7 @@ class CustomStore(Store):
         self._object = store
 
     def delKeys(self, keys: Iterable[str]) -> None:
+        """Pass the keys to the object's `del_keys`."""
         self._object.del_keys(_listed(keys))
 
     def _add(self, key: str, value: bytes) -> bool:

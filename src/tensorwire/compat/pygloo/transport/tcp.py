@@ -20,6 +20,8 @@ class attr:
 
 
 class Device:
+    """Chooses the addresses that are offered to ranks on other hosts."""
+
     def __init__(self, attributes: attr) -> None:
         if not isinstance(attributes, attr):
             raise TypeError(f"expected a pygloo.transport attr, not {type(attributes).__name__}")
@@ -30,8 +32,10 @@ class Device:
             raise tw.Error(f"cannot make a device for {attributes}: {error}") from None
 
     def str(self) -> builtins.str:
+        """Text that lists those addresses."""
         return f"tensorwire, addr=[{self._addresses or 'auto'}]"
 
 
 def CreateDevice(attributes: attr) -> Device:
+    """Make a device, or raise `RuntimeError` if there is no such interface or host name."""
     return Device(attributes)
