@@ -2,7 +2,6 @@
 
 import contextlib
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -11,6 +10,7 @@ import pytest
 import ray
 import torch
 from support.children import DEADLINE, wait_until
+from support.manual import code_for
 from support.ray_actors import get, keys_in_ray, on, on_all, ship_by_value, start
 
 import tensorwire as tw
@@ -23,6 +23,8 @@ from tensorwire.ray._store import RayStore
 pytestmark = pytest.mark.interop
 
 ship_by_value(__name__)
+
+MANUALS_LOOP = code_for("test_a_killed_ray_actor_comes_back_last")[0]
 
 
 @pytest.fixture(scope="module")
@@ -53,13 +55,8 @@ def in_each(members, method):
 
 
 def recover(_, size):
-    """The loop of docs/guides/ray.md."""
-    for _ in range(600):
-        comm = communicator().regroup()
-        if comm.size == size:
-            break
-        time.sleep(0.1)
-    return comm.rank
+    exec(MANUALS_LOOP, names := {})
+    return names["regroup_until"](size).rank
 
 
 def regroup(_):
