@@ -2,6 +2,7 @@
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
+#include <sys/mman.h>
 
 #include "binding/arrays.hpp"
 #include "binding/foreign_wait.hpp"
@@ -113,6 +114,9 @@ void add_engine(nb::module_& module) {
   });
   module.def("create_area", [](size_t nbytes) {
     return create_shared_memory("tensorwire-area", area_size_for(nbytes)).release();
+  });
+  module.def("create_memory_file", [](const char* label) {
+    return Descriptor(memfd_create(label, MFD_CLOEXEC), "memfd_create").release();
   });
   module.def("can_reach", [](int pid, uintptr_t address, const nb::bytes& expected) {
     return ShmLink::can_reach(pid, address, {expected.c_str(), expected.size()});

@@ -8,6 +8,7 @@ with tensorwire.init() as comm:  # tensorwire run -n 2 app.py
 """
 
 from tensorwire import _core, stores
+from tensorwire._base import gil as _gil
 from tensorwire._base.errors import ClosedError, Error, MismatchError, PeerLostError, TimeoutError
 from tensorwire._base.sentinels import ANY
 from tensorwire._comm import hooks as _hooks
@@ -26,6 +27,7 @@ from tensorwire import codecs, lowlevel
 from tensorwire.channel import Channel, Merge, merge
 from tensorwire.publishing import Publisher, Subscriber
 
+_gil.require()
 _core.set_hooks(_hooks)
 
 __version__ = "0.1.0"

@@ -1,5 +1,6 @@
-// The few functions of OpenSSL 3 that we call. They are declared here and found at run time, so
-// that building needs no headers, and a program that does not encrypt needs no library.
+// The few functions of OpenSSL that we call, which are the same in 1.1.1, 3 and 4. They are
+// declared here and found at run time, so that building needs no headers, and a program that does
+// not encrypt needs no library.
 #pragma once
 
 #include <cstddef>

@@ -1,5 +1,5 @@
-// The pairings that may yet be undone. "Withdrawing" in docs/maintainers/architecture.md has their
-// states, and says why nothing simpler will do. Guarded by the engine's lock.
+// The pairings that may yet be undone. docs/maintainers/protocol.md has their states, and says why
+// nothing simpler will do. Guarded by the engine's lock.
 //
 // A pairing is here while its message is kAsked, or while it has a leader: a pairing that is here,
 // whose receive is older and would take this one's message if it lost its own. No buffer is written

@@ -1,6 +1,6 @@
 // The part of the inbox that settles provisional pairings, and matches anew when a pairing is
 // undone: its sender withdraws or is lost, or its receive gives up. See "Withdrawing" in
-// docs/maintainers/architecture.md.
+// docs/maintainers/protocol.md.
 #include <ranges>
 
 #include "protocol/transfer/inbox.hpp"

@@ -2,6 +2,7 @@
 
 import importlib
 import re
+import shlex
 from functools import cache
 from types import ModuleType
 
@@ -21,7 +22,7 @@ def load(package: str) -> ModuleType:
 
 
 def require(module: str, extra: str, needed_by: str) -> ModuleType:
-    """Import it. If its package is missing, the error says which extra to install."""
+    """Import it. If its package is missing, the error says how to install that extra."""
     package = module.partition(".")[0]
     try:
         return load(module)
@@ -29,8 +30,23 @@ def require(module: str, extra: str, needed_by: str) -> ModuleType:
         if error.name != package:  # It is there, but broken.
             raise
         raise ModuleNotFoundError(
-            f"{needed_by} needs {package}: pip install 'tensorwire[{extra}]'", name=package
+            f"{needed_by} needs {package}: {_how_to_install(extra)}", name=package
         ) from None
+
+
+def _how_to_install(extra: str) -> str:
+    """By the extra's own requirements, since the name tensorwire is not ours on any index."""
+    from importlib import metadata  # It is slow to import.
+
+    try:
+        declared = metadata.requires("tensorwire") or []
+    except metadata.PackageNotFoundError:
+        declared = []
+    marker = re.compile(rf"""; *extra == ["']{re.escape(extra)}["']$""")
+    wanted = [marker.sub("", one).strip() for one in declared if marker.search(one)]
+    if not wanted:
+        return f"pip install {shlex.quote(f'.[{extra}]')} in a clone of tensorwire"
+    return f"pip install {shlex.join(wanted)}"
 
 
 @cache

@@ -4,8 +4,10 @@ import ctypes
 import errno
 import importlib.metadata
 import os
+import platform
 import re
 import resource
+import sysconfig
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +15,7 @@ from typing import Literal
 
 import numpy as np
 
+import tensorwire
 from tensorwire import _core
 from tensorwire._base import settings
 from tensorwire._base.errors import Error
@@ -42,6 +45,7 @@ _SINGLE_COPY = Finding(
 
 
 def examine() -> Iterator[Finding]:
+    yield _version()
     validity = _check_settings()
     yield validity
     if validity.verdict != "broken":
@@ -57,6 +61,14 @@ def examine() -> Iterator[Finding]:
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]  # A join raises the soft one.
     yield Finding("descriptors", "note", f"up to {limit}; a rank uses 2 for each local peer")
     yield Finding("packages", "note", ", ".join(_packages()))
+
+
+def _version() -> Finding:
+    python = f"Python {platform.python_version()}"
+    if sysconfig.get_config_var("Py_GIL_DISABLED"):
+        python += " (free-threaded, with the GIL turned on)"
+    detail = f"tensorwire {tensorwire.__version__} on {python}, {platform.machine()}"
+    return Finding("version", "note", detail)
 
 
 def _check_settings() -> Finding:

@@ -56,13 +56,13 @@ def test_without_a_secret_it_raises(monkeypatch):
 
 def test_without_openssl_it_raises():
     def join():
-        tls.LIBRARY = b"libssl.so.absent"
+        tls.LIBRARIES = [b"libssl.so.absent"]
         gather(0, 2, MemoryStore())
 
     env = {"TENSORWIRE_ENCRYPT": "on", "TENSORWIRE_SECRET": "the secret"}
     with (
         contextlib.closing(Child(join, env=env)) as child,
-        pytest.raises(tw.Error, match=r"needs OpenSSL 3.*libssl\.so\.absent"),
+        pytest.raises(tw.Error, match=r"needs OpenSSL.*libssl\.so\.absent"),
     ):
         child.result()
 

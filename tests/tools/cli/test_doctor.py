@@ -10,6 +10,7 @@ import struct
 import pytest
 from support.children import Child
 
+import tensorwire as tw
 from tensorwire._bootstrap.net import tls
 from tensorwire._tools import doctor
 
@@ -54,6 +55,12 @@ def test_a_healthy_machine_and_a_misspelt_setting(tensorwire):
     assert rows["encryption"] == "yes"
     assert "ignored: TENSORWIRE_BUGDET (did you mean TENSORWIRE_BUDGET?)\n" in result.stdout
     assert "Warning" not in result.stderr
+    assert f"tensorwire {tw.__version__} on Python {platform.python_version()}" in result.stdout
+
+
+def test_the_version_needs_no_subcommand_and_no_valid_settings(tensorwire):
+    result = tensorwire("--version", env={"TENSORWIRE_PORTS": "99999"})
+    assert (result.returncode, result.stdout) == (0, f"tensorwire {tw.__version__}\n")
 
 
 @pytest.mark.parametrize(
@@ -72,12 +79,12 @@ def test_a_path_that_is_off_has_its_reason(tensorwire, options, subject, reason)
 @pytest.mark.parametrize(("setting", "verdict"), [("off", "no"), ("on", "broken")])
 def test_a_lack_of_openssl_matters_only_to_those_who_encrypt(setting, verdict):
     def check():
-        tls.LIBRARY = b"libssl.so.absent"
+        tls.LIBRARIES = [b"libssl.so.absent"]
         return doctor._check_encryption()
 
     with contextlib.closing(Child(check, env={"TENSORWIRE_ENCRYPT": setting})) as child:
         (finding,) = child.result()
-    assert finding.verdict == verdict and "needs OpenSSL 3" in finding.detail
+    assert finding.verdict == verdict and "needs OpenSSL" in finding.detail
 
 
 @pytest.mark.parametrize(

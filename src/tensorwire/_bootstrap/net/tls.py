@@ -8,7 +8,8 @@ from tensorwire import _core
 from tensorwire._base import settings, sha256
 from tensorwire._base.errors import Error
 
-LIBRARY = b"libssl.so.3"
+# The systems that our wheels reach back to, such as RHEL 8 and Ubuntu 20.04, have only the last.
+LIBRARIES = (b"libssl.so.3", b"libssl.so.4", b"libssl.so.1.1")
 RECORDS_PER_KEY = 1 << 23  # RFC 8446, section 5.5, allows 2**24.5.
 
 
@@ -17,13 +18,16 @@ def load_openssl() -> str:
     # Python may have its own OpenSSL, as under conda. The name then finds that copy.
     with contextlib.suppress(ImportError):
         importlib.import_module("_ssl")
-    try:
-        return _core.load_openssl(LIBRARY)
-    except RuntimeError as error:
-        raise Error(
-            f"encryption needs OpenSSL 3, which cannot be loaded ({error}): install it, as with "
-            "`apt install libssl3`"
-        ) from None
+    reasons = []
+    for library in LIBRARIES:
+        try:
+            return _core.load_openssl(library)
+        except RuntimeError as error:
+            reasons.append(str(error))
+    raise Error(
+        f"encryption needs OpenSSL 1.1.1, 3 or 4, which cannot be loaded ({'; '.join(reasons)}): "
+        "install it, as with `apt install libssl3`"
+    )
 
 
 def check_possible(secret: bytes) -> None:

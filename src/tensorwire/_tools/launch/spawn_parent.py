@@ -10,6 +10,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from tensorwire import _core
 from tensorwire._base import errors
 from tensorwire._base.deadline import Deadline
 from tensorwire._bootstrap.net import descriptors
@@ -46,7 +47,7 @@ def gather(
     with contextlib.ExitStack() as stack:
         files = []
         for _ in range(size + 2):
-            files.append(os.memfd_create("tensorwire-spawn"))
+            files.append(_core.create_memory_file("tensorwire-spawn"))
             stack.callback(os.close, files[-1])
         spec_file, failures_file, *outcome_files = files
         spec = SpawnSpec(
