@@ -19,8 +19,6 @@ _GRACE_SECONDS = 5.0
 class Group:
     """The caller's handle on connected actors. Dropping it leaves them connected."""
 
-    __module__ = "tensorwire.ray"
-
     def __init__(self, actors: list[Any], name: str) -> None:
         self.actors, self.name = actors, name
         self._id = uuid.uuid4().hex

@@ -34,7 +34,7 @@ def register() -> None:
 
 
 @dataclass
-class _Location(TensorTransportMetadata):  # type: ignore[misc]
+class Location(TensorTransportMetadata):  # type: ignore[misc]
     tensor_meta: list[tuple[Any, Any]]
     tensor_device: str = "cpu"
     producer: dict[str, int | str] = field(default_factory=dict)
@@ -99,11 +99,11 @@ class Transport(TensorTransportManager):  # type: ignore[misc]
     def get_communicator_metadata(self, *actors_and_backend: object) -> Any:
         return CommunicatorMetadata()
 
-    def extract_tensor_transport_metadata(self, object_id: str, tensors: list[Any]) -> _Location:
+    def extract_tensor_transport_metadata(self, object_id: str, tensors: list[Any]) -> Location:
         self._offered[object_id] = tensors
         jobs = self._serve_in_every_job()
         devices = {tensor.device.type for tensor in tensors} - {"cpu"}
-        return _Location(
+        return Location(
             [(tensor.shape, tensor.dtype) for tensor in tensors],
             min(devices, default="cpu"),
             {job.id: job.own_id(job.comm) for job in jobs},
@@ -112,7 +112,7 @@ class Transport(TensorTransportManager):  # type: ignore[misc]
     def fetch_multiple_tensors(
         self,
         object_id: str,
-        location: _Location,
+        location: Location,
         metadata: object,
         target_buffers: list[Any] | None = None,
     ) -> FetchRequest:
@@ -154,7 +154,7 @@ class Transport(TensorTransportManager):  # type: ignore[misc]
         return [*jobs.values()]
 
 
-def _route_to(location: _Location) -> tuple[Job, tw.Communicator, int]:
+def _route_to(location: Location) -> tuple[Job, tw.Communicator, int]:
     """The newest job that has the producer in it, its transfer group, and the producer's rank."""
     jobs = _jobs.joined()
     shared = [jobs[job_id] for job_id in reversed(location.producer) if job_id in jobs]
