@@ -38,7 +38,7 @@ test-slow: $(VENV)/.installed $(VENV)/.extra-test $(VENV)/.model
 test-all: test test-slow test-wheel test-cupy test-native test-sanitized test-interop
 
 # Suites with a set-up of their own.
-include $(wildcard benchmarks/rules.mk tests/*/rules.mk tests/*/*/rules.mk)
+include $(wildcard benchmarks/rules.mk docs/rules.mk release/rules.mk tests/*/rules.mk tests/*/*/rules.mk)
 
 lint: lint-quick lint-tidy
 

@@ -77,7 +77,7 @@ nav:
           - Collectives: guides/collectives.md
           - Servers: guides/servers.md
           - GPU tensors: guides/gpu.md
-      - Start a job:
+      - Run a job:
           - Joining: guides/joining.md
           - Running across hosts: guides/clusters.md
           - Elastic jobs: guides/elastic.md

@@ -14,6 +14,7 @@ pytest_plugins = [
     "support.manual",
     "support.process_groups",
     "support.redis_server",
+    "support.terminal",
 ]
 
 

@@ -25,6 +25,7 @@ PAGE_OF = {
     "examples": "examples/index.md",
     **EXAMPLES,
 }
+READMES = ("README.md", "benchmarks/README.md")
 LINK = re.compile(r"(?<=\]\()[\w./-]+(?=[#)])")
 WORKER = "assets/search-from-disk.js"
 
@@ -45,7 +46,7 @@ def on_files(files: Files, config: MkDocsConfig) -> None:
         made[page] = f'---\nhide: [toc]\n---\n# {name}\n\n````python title="{path}"\n{source}````\n'
     made[PAGE_OF["examples"]] = index
     made[PAGE_OF["LICENSE"]] = f"# Licence\n\n{(ROOT / 'LICENSE').read_text()}"
-    made[PAGE_OF["benchmarks/README.md"]] = (ROOT / "benchmarks/README.md").read_text()
+    made |= {PAGE_OF[path]: (ROOT / path).read_text() for path in READMES}
     made[WORKER] = _worker_from_memory(files)
     for uri, content in made.items():
         files.append(File.generated(config, uri, content=content))
@@ -55,7 +56,8 @@ def on_page_markdown(markdown: str, page: Page, config: MkDocsConfig, files: Fil
     config.mdx_configs["toc"]["slugify"] = _github_anchors()
     uri = page.file.src_uri
     folder = posixpath.dirname(uri)
-    written_in = "benchmarks" if uri == PAGE_OF["benchmarks/README.md"] else f"docs/{folder}"
+    source = next((path for path in READMES if PAGE_OF[path] == uri), f"docs/{uri}")
+    written_in = posixpath.dirname(source)
 
     def within_site(link: re.Match[str]) -> str:
         path = posixpath.normpath(posixpath.join(written_in, link[0]))

@@ -4,13 +4,11 @@ import json
 import re
 
 import pytest
-from manual.terminal import IMPORTS, output_of
 from support.hosts import SECRET
 from support.manual import ROOT
+from support.terminal import IMPORTS, output_of
 
 import tensorwire as tw
-
-pytest_plugins = ["manual.terminal"]
 
 
 def test_cli_version(snippets, terminal):

@@ -1,12 +1,10 @@
 """The commands of docs/guides/clusters.md, under the real launchers on two test hosts."""
 
 import pytest
-from manual.terminal import IMPORTS, output_of
 from support.hosts import SECRET
 from support.manual import code_for
+from support.terminal import IMPORTS, output_of
 from system.hosts.test_launchers import need, start_slurm
-
-pytest_plugins = ["manual.terminal"]
 
 
 @pytest.fixture

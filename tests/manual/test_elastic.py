@@ -1,10 +1,8 @@
 """The snippets of docs/guides/elastic.md."""
 
 import pytest
-from manual.terminal import IMPORTS, output_of
 from support.hosts import SECRET
-
-pytest_plugins = ["manual.terminal"]
+from support.terminal import IMPORTS, output_of
 
 # Rank 0 dies at step 2. Steps count only at full size, so the job cannot end before it is back.
 YOURS = """\

@@ -6,14 +6,12 @@ import os
 import re
 
 import pytest
-from manual.terminal import IMPORTS, output_of
 from support.children import DEADLINE, wait_until
 from support.manual import ROOT
 from support.ranks import ranks
+from support.terminal import IMPORTS, output_of
 
 import tensorwire as tw
-
-pytest_plugins = ["manual.terminal"]
 
 
 def test_joining_by_the_launcher(snippets, terminal):

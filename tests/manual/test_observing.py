@@ -4,10 +4,8 @@ import json
 import re
 
 import pytest
-from manual.terminal import IMPORTS
 from support.children import wait_until
-
-pytest_plugins = ["manual.terminal"]
+from support.terminal import IMPORTS
 
 
 def without_ids_and_times(text):

@@ -4,10 +4,8 @@ import shutil
 import stat
 
 import pytest
-from manual.terminal import IMPORTS
 from support.children import free_port
-
-pytest_plugins = ["manual.terminal"]
+from support.terminal import IMPORTS
 
 
 def test_servers_example(snippets, terminal):

@@ -1,10 +1,8 @@
 """The tutorial's files and commands give the output that it shows."""
 
 import pytest
-from manual.terminal import output_of, press_ctrl_c
 from support.children import free_port
-
-pytest_plugins = ["manual.terminal"]
+from support.terminal import output_of, press_ctrl_c
 
 
 @pytest.fixture(autouse=True)

@@ -1,36 +1,29 @@
-"""Installs that compile, in pip's own build environment. The wheel's checks cover Python 3.11."""
+"""Installs that compile, in pip's own build environment, on conda-forge's Python."""
 
-import shutil
+import os
 
 import pytest
 from support.installs import (
-    ROOT,
     SECONDS,
     UNOPTIMISED,
+    Installation,
     build_sdist,
-    install_and_use,
+    conda_prefix,
+    copy_of_the_sources,
+    make_with_conda,
     python_of,
-    run,
-    source_files,
 )
 
 pytestmark = [pytest.mark.packaging, pytest.mark.timeout(SECONDS)]
 
 
 def git_url(folder):
-    """A repository of the working tree as it stands."""
-    for name in source_files():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(ROOT / name, folder / name)
-    run("git", "init", cwd=folder)
-    run("git", "add", ".", cwd=folder)
-    author = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
-    run("git", *author, "commit", "--no-gpg-sign", "-m", "Copy the sources", cwd=folder)
-    return f"git+file://{folder}"
+    return f"git+file://{copy_of_the_sources(folder)}"
 
 
-@pytest.mark.parametrize(("version", "source"), [("3.12", build_sdist), ("3.13", git_url)])
+@pytest.mark.parametrize(("version", "source"), [("3.13", git_url), ("3.14", build_sdist)])
 def test_it_builds_installs_and_runs(tmp_path, version, source):
-    python = python_of(version)
-    options = {"CMAKE_ARGS": " ".join(UNOPTIMISED), "SKBUILD_BUILD_DIR": ""}
-    install_and_use(python, tmp_path, source(tmp_path / "source"), **options)
+    make_with_conda(conda_prefix(version) / ".made")
+    python, requirement = python_of(version, "conda-forge"), source(tmp_path / "source")
+    options = {"CMAKE_ARGS": UNOPTIMISED, "PATH": os.environ["PATH"]}
+    Installation(python, tmp_path, requirement, **options).check()

@@ -1,7 +1,4 @@
-"""A reader's terminal: it saves the manual's programs, and runs its commands as they are typed.
-
-Test files import this before they name it as a plugin, hence: PYTEST_DONT_REWRITE
-"""
+"""A reader's terminal: it saves the manual's programs, and runs its commands as they are typed."""
 
 import contextlib
 import os
