@@ -5,8 +5,9 @@ backward jump, and after calling anything that is not a Python function (or call
 Assignments, operators, subscripts, unpacking and returning have no such place. So statements with
 no call and no loop among them are one step, and `return` hands a value to the caller's assignment.
 
-A handler that raises at a backward jump can skip the `with` or `try` directly around the loop, so
-a loop that runs under a lock gets a function of its own.
+A handler that raises at a backward jump can skip the `with` or `try` around the loop, so such a
+loop gets a function of its own, as a test checks. From Python 3.14 a `with` calls
+`__enter__` as it would any function, so one that must be undone may not be native (see locks.py).
 """
 
 import inspect

@@ -1,6 +1,7 @@
 """Our background threads, which a shortage of memory must neither end nor leave half started."""
 
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -51,7 +52,7 @@ class Daemon(threading.Thread):
 
         Python's own `start` waits for that for ever.
         """
-        super().start()
+        _start(self)
         for _ in range(_START_WAITS):
             if self._begun.wait(_START_SECONDS / _START_WAITS):
                 return
@@ -73,6 +74,20 @@ class Daemon(threading.Thread):
             return self._functions.pop()
         except IndexError:
             return None
+
+
+def _start(thread: threading.Thread) -> None:
+    if sys.version_info < (3, 14):
+        return threading.Thread.start(thread)
+    # Ctrl-C can leave this lock held (see locks.py), and then no thread would ever begin again.
+    registry = vars(threading)["_active_limbo_lock"]
+    depth = registry._recursion_count()
+    try:
+        threading.Thread.start(thread)
+    except BaseException:
+        if registry._recursion_count() > depth:
+            registry.release()
+        raise
 
 
 class _NeverAwaited(threading.Event):

@@ -72,13 +72,17 @@ def _until_done(request: Request[Any]) -> Generator[Any, None, None]:
             watcher.unwatch(request, token)
 
 
+def _until_settled(request: Request[Any]) -> Generator[Any, None, None]:
+    while not request.done():
+        yield from _until_done(request)
+        request._reclaim()  # A cancel can be taken back.
+
+
 def awaiting(request: Request[T]) -> Generator[Any, None, T]:
     """`Request.__await__`."""
     try:
         request._reclaim()
-        while not request.done():
-            yield from _until_done(request)
-            request._reclaim()  # A cancel can be taken back.
+        yield from _until_settled(request)
         return request.wait()
     except GeneratorExit:
         raise

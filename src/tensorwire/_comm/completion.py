@@ -56,17 +56,20 @@ class Watcher:
 
     def run_callbacks(self) -> None:
         try:
-            tokens = self._notifier.take()
-            if self._may_have_missed:
-                tokens = [token for token, (one, _) in [*self._watched.items()] if one.done()]
-                self._may_have_missed = False
-            for token in tokens:
-                self._run(token)
+            self._run_finished()
         except BaseException:
             # An interrupt or a shortage has dropped tokens, so next time ask the requests.
             self._may_have_missed = True
             self._notifier.post(next(_tokens))
             raise
+
+    def _run_finished(self) -> None:
+        tokens = self._notifier.take()
+        if self._may_have_missed:
+            tokens = [token for token, (one, _) in [*self._watched.items()] if one.done()]
+            self._may_have_missed = False
+        for token in tokens:
+            self._run(token)
 
     def _run(self, token: int) -> None:
         if (watched := self._watched.get(token)) is not None:
@@ -74,25 +77,31 @@ class Watcher:
             self._watched.pop(token, None)
 
 
+def _wait_with(
+    watcher: Watcher, requests: Sequence[Request[Any]], for_any: bool, deadline: Deadline
+) -> bool:
+    finished: list[Request[Any]] = []
+    for request in requests:
+        watcher.watch(request, functools.partial(finished.append, request))
+    left = len(requests)
+    while True:
+        watcher.wait(deadline.left())
+        watcher.run_callbacks()
+        while finished:
+            left -= 1
+            if finished.pop()._failed() or for_any or left == 0:
+                return True
+        if deadline.has_passed():
+            return False
+
+
 def wait_across(requests: Sequence[Request[Any]], for_any: bool, seconds: float | None) -> bool:
     """`wait_all` or `wait_any` over several communicators. False if the time ran out."""
     deadline = Deadline(seconds)
     watcher = Watcher()
-    finished: list[Request[Any]] = []
     counted = foreign_wait(requests, 0, False)
     try:
-        for request in requests:
-            watcher.watch(request, functools.partial(finished.append, request))
-        left = len(requests)
-        while True:
-            watcher.wait(deadline.left())
-            watcher.run_callbacks()
-            while finished:
-                left -= 1
-                if finished.pop()._failed() or for_any or left == 0:
-                    return True
-            if deadline.has_passed():
-                return False
+        return _wait_with(watcher, requests, for_any, deadline)
     finally:
         counted.end()
         watcher.unwatch_all()

@@ -109,10 +109,14 @@ class ServerCommunicator(_Star):
         if len(self._groups_made) < getattr(self, "_pruned_at", 0) * 2 + _PRUNED_EVERY:
             return
         known = self._waited()[0].keys()
-        with self._world.grouping:
+
+        def prune() -> None:
             for key in [*self._groups_made]:
                 if not known >= set(key[0] or ()):
                     del self._groups_made[key]
+
+        with self._world.grouping:
+            prune()
         self._pruned_at = len(self._groups_made)
 
 

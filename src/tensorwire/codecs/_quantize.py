@@ -59,7 +59,8 @@ class Quantize(Codec):
         bucket, packed, ranges, nonfinite = payload
         codes, top = _unpack(packed), 2 ** len(packed) - 1
         flat = np.empty(math.prod(shape), ranges.dtype)
-        with np.errstate(all="ignore"):
+
+        def fill() -> None:
             for elements, buckets, width in _chunks(flat.size, bucket):
                 flat[elements] = codes[elements]
                 values = flat[elements].reshape(-1, width)
@@ -68,6 +69,9 @@ class Quantize(Codec):
                 values += low
                 if exponent is not None:
                     np.ldexp(np.minimum(values, high), exponent, out=values)
+
+        with np.errstate(all="ignore"):
+            fill()
         if nonfinite is not None:
             flat[nonfinite[0]] = nonfinite[1]
         return flat.reshape(shape)

@@ -121,9 +121,13 @@ class TorchCommunicator:
         with _on(stream, *read, *written):
             carriers = [self._carrier(tensor) for tensor in (*read, *written)]
             yield carriers
-            for tensor, carrier in zip(written, carriers[len(read) :], strict=True):
-                if carrier is not tensor:
-                    tensor.detach().copy_(carrier)
+            _write_back(written, carriers[len(read) :])
+
+
+def _write_back(tensors: Sequence[Tensor], carriers: Sequence[Tensor]) -> None:
+    for tensor, carrier in zip(tensors, carriers, strict=True):
+        if carrier is not tensor:
+            tensor.detach().copy_(carrier)
 
 
 def _on(stream: object, *tensors: Tensor) -> contextlib.AbstractContextManager[object]:

@@ -278,8 +278,11 @@ class Session:
 
     def _let_go(self) -> None:
         with self._letting_go:
-            while self._kept and self._kept[0][0]():
-                self._kept.popleft()
+            self._drop_finished()
+
+    def _drop_finished(self) -> None:
+        while self._kept and self._kept[0][0]():
+            self._kept.popleft()
 
     def synchronize(self, seconds: float | None) -> None:
         self.check()

@@ -201,15 +201,18 @@ class Calls:
     def _tidy(self) -> None:
         """Drop the replies to abandoned calls. Once the receipt is here, no more can come."""
         with self._listing, contextlib.suppress(tw.ClosedError):
-            for server, calls in [*self._abandoned.items()]:
-                while calls and calls[0][0].done():
-                    for tag in (calls[0][1], calls[0][1] + 1):
-                        while self._replies.probe(server, tag):
-                            if lowlevel.has_failed(self._replies.irecv(server, tag)):
-                                break
-                    calls.popleft()
-                if not calls:
-                    self._abandoned.pop(server, None)
+            self._drop_replies()
+
+    def _drop_replies(self) -> None:
+        for server, calls in [*self._abandoned.items()]:
+            while calls and calls[0][0].done():
+                for tag in (calls[0][1], calls[0][1] + 1):
+                    while self._replies.probe(server, tag):
+                        if lowlevel.has_failed(self._replies.irecv(server, tag)):
+                            break
+                calls.popleft()
+            if not calls:
+                self._abandoned.pop(server, None)
 
     def _explained(self, error: Exception, server: int, outlook: str) -> Exception:
         where = f"the parameter server at rank {server}"

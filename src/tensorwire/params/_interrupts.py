@@ -27,16 +27,19 @@ def without_interrupts(work: Callable[[], None], hurry: Callable[[], None] = lam
             held.append(error)
             hurry()
 
+    def replace() -> None:
+        for number in range(1, signal.NSIG):
+            if callable(handler := signal.getsignal(number)):
+                handlers[number] = handler
+                signal.signal(number, hold)
+
     def restore() -> None:
         for number, handler in handlers.items():
             if signal.getsignal(number) is hold:
                 signal.signal(number, handler)
 
     try:
-        for number in range(1, signal.NSIG):
-            if callable(handler := signal.getsignal(number)):
-                handlers[number] = handler
-                signal.signal(number, hold)
+        replace()
         working = True
         work()
     finally:

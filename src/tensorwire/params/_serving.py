@@ -52,24 +52,28 @@ class Serving:
         self._leads = not self._follows
         self.pausing = False
 
+    def _serve(self) -> None:
+        pending, take, handlers = self._pending, self._listener.take, self._HANDLERS
+        while (pending.clients or self._follows or self.takes_all) and not self.pausing:
+            rank, tag, message = take(pending.soonest.left() if pending.waiting else None)
+            if (newcomers := self._listener.newcomers()) and self.takes_all:
+                pending.clients.update(newcomers)
+            handler = handlers.get(message[0])
+            if handler is None:
+                self._on_request(rank, tag, message)
+            else:
+                handler(self, rank, tag, message[1], message[2])
+            del message  # Its memory may be needed for the next.
+            if self._syncing and not self._prepared.parts:
+                self._resume(self._syncs)
+            if pending.waiting:
+                self._release()
+
     def run(self) -> None:
         """Until nobody is left to serve, or `pause`."""
-        pending, take, handlers = self._pending, self._listener.take, self._HANDLERS
+        pending = self._pending
         try:
-            while (pending.clients or self._follows or self.takes_all) and not self.pausing:
-                rank, tag, message = take(pending.soonest.left() if pending.waiting else None)
-                if (newcomers := self._listener.newcomers()) and self.takes_all:
-                    pending.clients.update(newcomers)
-                handler = handlers.get(message[0])
-                if handler is None:
-                    self._on_request(rank, tag, message)
-                else:
-                    handler(self, rank, tag, message[1], message[2])
-                del message  # Its memory may be needed for the next.
-                if self._syncing and not self._prepared.parts:
-                    self._resume(self._syncs)
-                if pending.waiting:
-                    self._release()
+            self._serve()
         finally:
             self._listener.stop()
         if self._leads and not pending.clients and not self.takes_all:

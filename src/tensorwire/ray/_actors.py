@@ -26,20 +26,24 @@ class Group:
     def close(self) -> None:
         """Close the latest communicator in each actor that is alive, after its earlier tasks."""
         leaving = {_ask_to_leave(self, actor): actor for actor in self.actors}
-        unreached, is_cleared = [], False
+        unreached: list[Any] = []
         try:
-            while leaving:
-                [finished], _ = ray.wait([*leaving])
-                actor = leaving.pop(finished)
-                try:
-                    # With one member gone no regroup is to come, so stop those who wait for one.
-                    if ray.get(finished) and not is_cleared:
-                        RayStore(self._id).clear()
-                        is_cleared = True
-                except ray.exceptions.RayActorError:
-                    unreached.append(actor)
+            self._await_leaving(leaving, unreached)
         finally:
             _start_closing(self, unreached)
+
+    def _await_leaving(self, leaving: dict[Any, Any], unreached: list[Any]) -> None:
+        is_cleared = False
+        while leaving:
+            [finished], _ = ray.wait([*leaving])
+            actor = leaving.pop(finished)
+            try:
+                # With one member gone no regroup is to come, so stop those who wait for one.
+                if ray.get(finished) and not is_cleared:
+                    RayStore(self._id).clear()
+                    is_cleared = True
+            except ray.exceptions.RayActorError:
+                unreached.append(actor)
 
     def __enter__(self) -> Self:
         return self

@@ -43,15 +43,18 @@ class Job:
     def transfer_group(self) -> tw.Communicator:
         """Where the latest members ask each other for tensors, apart from the user's messages."""
         with self._lock:
-            # A loop, since a group made just as a regroup replaces its parent is of no use.
-            while self._parent is not (comm := self.comm):
-                try:
-                    self._group = lowlevel.duplicate(comm, "tensors between Ray tasks")
-                    self._parent = comm
-                except tw.ClosedError:
-                    if self.closed:
-                        raise
-            return self._group
+            return self._latest_group()
+
+    def _latest_group(self) -> tw.Communicator:
+        # A loop, since a group made just as a regroup replaces its parent is of no use.
+        while self._parent is not (comm := self.comm):
+            try:
+                self._group = lowlevel.duplicate(comm, "tensors between Ray tasks")
+                self._parent = comm
+            except tw.ClosedError:
+                if self.closed:
+                    raise
+        return self._group
 
     def close(self) -> None:
         _jobs.pop(self.id, None)

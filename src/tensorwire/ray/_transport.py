@@ -144,14 +144,16 @@ class Transport(TensorTransportManager):  # type: ignore[misc]
             if wanted == object_id:
                 request.cancel()
 
+    def _match_services_to(self, jobs: dict[str, Job]) -> list[Job]:
+        for job in jobs.values():
+            if job.id not in self._services:  # Each is kept at once, in case the next fails.
+                self._services[job.id] = FetchService(job, self._offered)
+        self._services = {job_id: self._services[job_id] for job_id in jobs}
+        return [*jobs.values()]
+
     def _serve_in_every_job(self) -> list[Job]:
         with self._lock:
-            jobs = _jobs.joined()
-            for job in jobs.values():
-                if job.id not in self._services:  # Each is kept at once, in case the next fails.
-                    self._services[job.id] = FetchService(job, self._offered)
-            self._services = {job_id: self._services[job_id] for job_id in jobs}
-        return [*jobs.values()]
+            return self._match_services_to(_jobs.joined())
 
 
 def _route_to(location: Location) -> tuple[Job, tw.Communicator, int]:

@@ -97,13 +97,18 @@ def register(device: str) -> None:
         return
     with _registering, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for call in {*CALLS.values()} if device not in _registered else ():
-            for key in device.upper(), f"Sparse{device.upper()}":
-                name = f"c10d::{call.operator}"
-                if torch._C._dispatch_has_kernel_for_dispatch_key(name, key):
-                    kernel = _kernel(call, device, torch.library.get_kernel(name, key))
-                    _library.impl(call.operator, kernel, key, with_keyset=True)
+        if device not in _registered:
+            _register_kernels(device)
         _registered.add(device)
+
+
+def _register_kernels(device: str) -> None:
+    for call in {*CALLS.values()}:
+        for key in device.upper(), f"Sparse{device.upper()}":
+            name = f"c10d::{call.operator}"
+            if torch._C._dispatch_has_kernel_for_dispatch_key(name, key):
+                kernel = _kernel(call, device, torch.library.get_kernel(name, key))
+                _library.impl(call.operator, kernel, key, with_keyset=True)
 
 
 def _kernel(call: Call, device: str, original: Any) -> Callable[..., Any]:

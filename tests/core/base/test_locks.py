@@ -1,11 +1,13 @@
-"""Python's own error for a lock that there is no memory for does not reach the caller."""
+"""Our locks under Ctrl-C, and when there is no memory for them."""
 
 import contextlib
 import ctypes
+import sys
 import threading
 
 import pytest
-from support.ranks import ranks
+from support.interrupts import every_interrupt
+from support.ranks import in_thread, ranks
 from support.services import clients, key_on
 from support.shortage import out_of_memory
 
@@ -15,6 +17,30 @@ from tensorwire._base import locks
 LOCK_BYTES = 4 * ctypes.sizeof(ctypes.c_long)  # a `sem_t`
 
 
+@pytest.mark.parametrize("make", [locks.new_lock, locks.new_rlock])
+def test_an_interrupt_at_any_place_leaves_no_lock_held(make):
+    def use(lock):
+        with lock:
+            len(())
+
+    for _ in range(100):  # Python specializes the code as it warms up.
+        for interrupt in every_interrupt():
+            lock = make()
+            with interrupt:
+                use(lock)
+            assert repr(lock.acquire.__self__).startswith("<unlocked"), interrupt
+
+
+@pytest.mark.parametrize("make", [locks.new_lock, locks.new_rlock])
+def test_a_lock_serves_a_condition_and_keeps_other_threads_out(make):
+    lock = make()
+    with lock as is_held:
+        assert is_held and not in_thread(lock.acquire, False).result()
+        assert not threading.Condition(lock).wait(0)
+    assert in_thread(lock.acquire, False).result()
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 13, 1), reason="a lock allocates nothing of its own")
 @ranks(1, paths=["shm"])
 def test_whatever_makes_a_lock_raises_memory_error(comm):
     event = threading.Event()

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import sys
+import sysconfig
 import threading
 import weakref
 
@@ -14,6 +15,11 @@ from support.children import DEADLINE
 from support.ranks import LARGE, MIB, NO_BUDGET, is_pattern, pattern, ranks
 
 import tensorwire as tw
+
+frees_on_any_thread = pytest.mark.skipif(
+    bool(sysconfig.get_config_var("Py_GIL_DISABLED")),
+    reason="free-threaded Python leaves an object for the thread that made it to free",
+)
 
 
 class Tagged(np.ndarray):
@@ -47,6 +53,7 @@ def test_a_cycle_through_a_request_is_collected_once_it_has_finished(comm):
     assert request() is None
 
 
+@frees_on_any_thread
 @ranks(2, env=NO_BUDGET)
 def test_a_finished_send_lets_go_of_its_array_while_the_program_waits_elsewhere(comm):
     for _ in range(3):
@@ -63,6 +70,7 @@ def test_a_finished_send_lets_go_of_its_array_while_the_program_waits_elsewhere(
         assert freed.wait(DEADLINE / 3) and request.done()
 
 
+@frees_on_any_thread
 @ranks(2, env=NO_BUDGET, paths=["shm"])
 def test_the_finalizer_of_a_sent_array_may_close_the_communicator(comm):
     if comm.rank == 1:

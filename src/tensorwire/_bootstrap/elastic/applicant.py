@@ -172,28 +172,31 @@ class Applicant(Station):
 
     async def _converse(self, door: PeerAddress, connection: Connection, refusal: str) -> None:
         try:
-            while not self._admission and self._is_awaited():
-                answer = await self._ask(connection)
-                if "refused" in answer:
-                    raise errors.Error(f"{refusal}: {answer['refused']}")
-                if isinstance(proven := answer.get("network"), list):
-                    if not self.address.network:
-                        own = network_address(connection)
-                        self.listen_on_network(self._acceptor, [own] if own else proven)
-                    continue
-                self._accepted[door.id] = connection
-                with contextlib.suppress(TimeoutError):  # Only a door's end makes it readable.
-                    await ready(connection.socket, READ, Deadline(entries.BEAT_S).end)
-            while self._admission:
-                self._accepted[door.id] = connection
-                connection.post(admitted=True)
-                answer, roster = await connection.receive(), self._admission.roster
-                if answer.get("job") == roster.job and isinstance(answer.get("lost"), list):
-                    self._admission.note_lost(answer["lost"])
-                await sleep(_ASKING_S_PER_MEMBER * len(roster.members))
+            await self._keep_asking(door, connection, refusal)
         finally:
             self._accepted.pop(door.id, None)
             self._changed.notify()
+
+    async def _keep_asking(self, door: PeerAddress, connection: Connection, refusal: str) -> None:
+        while not self._admission and self._is_awaited():
+            answer = await self._ask(connection)
+            if "refused" in answer:
+                raise errors.Error(f"{refusal}: {answer['refused']}")
+            if isinstance(proven := answer.get("network"), list):
+                if not self.address.network:
+                    own = network_address(connection)
+                    self.listen_on_network(self._acceptor, [own] if own else proven)
+                continue
+            self._accepted[door.id] = connection
+            with contextlib.suppress(TimeoutError):  # Only a door's end makes it readable.
+                await ready(connection.socket, READ, Deadline(entries.BEAT_S).end)
+        while self._admission:
+            self._accepted[door.id] = connection
+            connection.post(admitted=True)
+            answer, roster = await connection.receive(), self._admission.roster
+            if answer.get("job") == roster.job and isinstance(answer.get("lost"), list):
+                self._admission.note_lost(answer["lost"])
+            await sleep(_ASKING_S_PER_MEMBER * len(roster.members))
 
     async def _ask(self, connection: Connection) -> Message:
         connection.post(

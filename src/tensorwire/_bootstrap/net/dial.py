@@ -29,7 +29,7 @@ async def dial(
             errors.append((address, error))
         changed.notify()
 
-    try:
+    async def attempt_in_turn() -> None:
         while not connections and len(errors) < len(addresses):
             if len(attempts) < len(addresses):
                 attempts.append(loop.spawn(attempt(addresses[len(attempts)])))
@@ -39,6 +39,9 @@ async def dial(
             for _, error in errors:
                 if isinstance(error, DisagreementError):  # Its other addresses lead there too.
                     raise error
+
+    try:
+        await attempt_in_turn()
         if connections:
             return connections.pop(0)
     finally:

@@ -101,17 +101,20 @@ class Loop:
     def run(self, coroutine: Coroutine[Any, Any, T], deadline: float = math.inf) -> T:
         main = self.spawn(coroutine)
         try:
-            while True:
-                while self._runnable:
-                    self._step(*self._runnable.popleft())
-                    if main not in self._tasks:
-                        return cast(T, main.result)
-                if time.monotonic() >= deadline:
-                    raise DeadlineError
-                self._block(deadline)
+            return cast(T, self._run_until_done(main, deadline))
         finally:
             while self._tasks:
                 self._tasks.pop().cancel()
+
+    def _run_until_done(self, main: Task, deadline: float) -> object:
+        while True:
+            while self._runnable:
+                self._step(*self._runnable.popleft())
+                if main not in self._tasks:
+                    return main.result
+            if time.monotonic() >= deadline:
+                raise DeadlineError
+            self._block(deadline)
 
     def wake(self, wait: _Wait, happened: bool) -> None:
         if wait.task:

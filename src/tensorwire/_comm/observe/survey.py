@@ -36,12 +36,14 @@ def survey(seconds: float) -> list[Rank]:
     names, ranks = _socket_names(), []
     for first in range(0, len(names), _BATCH):
         with contextlib.ExitStack() as stack:
-            connections = [_connect(name, stack) for name in names[first : first + _BATCH]]
-            deadline = Deadline(seconds)
-            for rank, sock in filter(None, connections):
-                if _read_answer(rank, sock, deadline):
-                    ranks.append(rank)
+            ranks += _ask(names[first : first + _BATCH], stack, seconds)
     return sorted(ranks, key=lambda rank: (rank.job, rank.rank))
+
+
+def _ask(names: list[str], stack: contextlib.ExitStack, seconds: float) -> list[Rank]:
+    connections = [_connect(name, stack) for name in names]
+    deadline = Deadline(seconds)
+    return [rank for rank, sock in filter(None, connections) if _read_answer(rank, sock, deadline)]
 
 
 def _socket_names() -> list[str]:
