@@ -11,7 +11,7 @@ import shlex
 import shutil
 import subprocess
 import sys
-import tempfile
+import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).absolute().parents[1]
@@ -36,16 +36,20 @@ def only(folder: Path, pattern: str) -> Path:
 def compiled(arch: str, host: Path, target: Path, compilers: Path, work: Path) -> Path:
     headers = only(target, "include/python3*")
     abi = headers.name.removeprefix("python").replace(".", "")
-    pip = [host / "bin/python", "-m", "pip", "--quiet", "--disable-pip-version-check"]
+    # Not pip's own build environment, whose random path would defeat ccache.
+    run(host / "bin/python", "-m", "venv", work / "tools")
+    pip = [work / "tools/bin/python", "-m", "pip", "--quiet", "--disable-pip-version-check"]
+    needs = tomllib.loads((ROOT / "pyproject.toml").read_text())["build-system"]["requires"]
+    run(*pip, "install", "--no-compile", *needs)
     numpy = [f"--platform={POLICY}_{arch}", "--only-binary=:all:", "--no-compile", "numpy"]
-    run(*pip, "install", "--root-user-action=ignore", f"--target={work}/numpy", *numpy)
+    run(*pip, "install", f"--target={work}/numpy", *numpy)
     definitions = {
         "Python_INCLUDE_DIR": headers,
         "Python_NumPy_INCLUDE_DIR": work / "numpy/numpy/_core/include",
         "CMAKE_CXX_COMPILER_LAUNCHER": compilers / "bin/ccache",  # All Pythons share the core.
     }
     run(
-        *(*pip, "wheel", "--no-deps", f"--wheel-dir={work}/compiled", ROOT),
+        *(*pip, "wheel", "--no-deps", "--no-build-isolation", f"--wheel-dir={work}/compiled", ROOT),
         *(f"-Ccmake.define.{name}={value}" for name, value in definitions.items()),
         CCACHE_DIR=compilers / "cache",
         CXX=compilers / f"bin/{arch}-conda-linux-gnu-g++",
@@ -81,17 +85,19 @@ def main() -> None:
         "host": "a conda environment with the Python to build for, which runs on this machine",
         "target": "one with the same Python for --arch, of which only the headers are used",
         "compilers": "one with gcc for --arch, its sysroot and ccache",
-        "output": "the folder for the wheel",
+        "output": "a folder for the wheel, which must not exist yet",
     }.items():
-        parser.add_argument(f"--{name}", required=True, type=os.path.abspath, help=meaning)
+        parser.add_argument(
+            f"--{name}", required=True, type=lambda text: Path(text).absolute(), help=meaning
+        )
     given = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        environments = map(Path, (given.host, given.target, given.compilers))
-        wheel = compiled(given.arch, *environments, Path(folder))
-        wheel = finished(wheel, given.arch, Path(folder))
-        audit(wheel, given.arch)
-        os.makedirs(given.output, exist_ok=True)
-        print(shutil.copy(wheel, given.output))
+    work = given.output / "work"
+    work.mkdir(parents=True)
+    wheel = compiled(given.arch, given.host, given.target, given.compilers, work)
+    wheel = finished(wheel, given.arch, work)
+    audit(wheel, given.arch)
+    print(shutil.move(wheel, given.output))
+    shutil.rmtree(work)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 # Ray, Paddle, JAX and the trainers are heavy, so `make test` does without them. They go into a
 # second environment, which also sees the packages of the first.
+# Their lowest versions: make test-interop PINS=--lowest INTEROP=.venv-lowest
 INTEROP := $(VENV)/interop
 # Ray contacts public addresses when left to itself, so it runs only on test hosts.
 # Its many processes share the bytecode that the first of them writes.
@@ -30,8 +31,7 @@ SITE := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 $(INTEROP)/.ready: pyproject.toml $(VENV)/.extra-test
 	$(BIN)/python -m venv --without-pip $(INTEROP)
 	$(BIN)/python $(SITE) > "$$($(INTEROP)/bin/python $(SITE))/first.pth"
-	for extra in jax paddle ray test-trainers; do \
-	  $(BIN)/python .ci/requirements.py $$extra; done > $@.txt
+	$(BIN)/python .ci/requirements.py $(PINS) jax paddle ray test-trainers > $@.txt
 	$(INTEROP)/bin/python -m pip install --quiet --disable-pip-version-check --no-compile -r $@.txt
 	touch $@
 

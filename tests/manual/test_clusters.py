@@ -3,8 +3,9 @@
 import pytest
 from support.hosts import SECRET
 from support.manual import code_for
+from support.programs import need
+from support.slurm import start_slurm
 from support.terminal import IMPORTS, output_of
-from system.hosts.test_launchers import need, start_slurm
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from support.installs import SECONDS, UNOPTIMISED, copy_of_the_sources, require_conda, run
+from support.installs import SECONDS, UNOPTIMISED, copy_of_the_sources, need_conda, run
 from support.manual import code_for
 
 import tensorwire as tw
@@ -46,7 +46,7 @@ def test_installing_from_a_clone(snippets, tmp_path):
 @pytest.mark.packaging
 @pytest.mark.timeout(SECONDS)
 def test_installing_from_a_wheel(snippets, tmp_path):
-    require_conda()
+    need_conda()
     commands = snippets[0].replace("3.11", "{}.{}".format(*sys.version_info))
     commands = commands.replace("cp311", "cp{}{}".format(*sys.version_info))
     output = in_a_fresh_clone(tmp_path, f"{commands}tensorwire run -n 2 app.py")

@@ -10,6 +10,11 @@ from system.gpu.deadline import BoundedForker
 _WARM = ("support.ranks", "numpy.random", "hypothesis.extra.numpy")
 
 
+def _need_torch():
+    if importlib.util.find_spec("torch") is None:
+        pytest.skip("needs torch")
+
+
 @pytest.fixture(scope="session")
 def rank_forker():
     with Forker(*_WARM, "asyncio", "ml_dtypes") as forker:
@@ -18,6 +23,7 @@ def rank_forker():
 
 @pytest.fixture(scope="session")
 def torch_rank_forker():
+    _need_torch()
     with Forker(*_WARM, "torch") as forker:
         yield forker
 
@@ -25,6 +31,7 @@ def torch_rank_forker():
 @pytest.fixture(scope="session")
 def training_forker():
     """With what the first optimizer and the first `backward(gradient)` take seconds to import."""
+    _need_torch()
     lazy = "torch._dynamo", "torch.fx.experimental.symbolic_shapes", "torch.testing"
     with Forker("support.ranks", *lazy) as forker:
         yield forker

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 from support.children import clean_environment
+from support.programs import need
 
 ROOT = Path(__file__).parents[2]
 BUILD = Path(os.environ.get("BUILD", ROOT / "build"))
@@ -25,6 +26,11 @@ ENCRYPTED = {
     "TENSORWIRE_ENCRYPT": "on",
     "TENSORWIRE_SECRET": "a secret for one test",
 }
+# The tests that depend most on the interpreter.
+THREADS_AND_INTERRUPTS = [
+    *("tests/core/base", "tests/core/conformance", "tests/core/elastic", "tests/patterns/channels"),
+    *("-k", "(thread or interrupt or ctrl_c or test_loops) and not (attach or tcp)"),
+]
 PATHS = [{}, {"TENSORWIRE_TRANSPORT": "tcp"}, ENCRYPTED]
 
 
@@ -43,17 +49,12 @@ def run(*command, **options):
     return result.stdout
 
 
-def require(*programs):
-    if missing := [program for program in programs if not shutil.which(program)]:
-        pytest.skip(f"needs {' and '.join(missing)}")
-
-
-def require_conda():
-    require("make", os.environ.get("CONDA", "micromamba"))
+def need_conda():
+    need("make", os.environ.get("CONDA", "micromamba"))
 
 
 def make_with_conda(*arguments):
-    require_conda()
+    need_conda()
     run("make", *arguments, cwd=ROOT)
 
 
@@ -71,7 +72,7 @@ def conda_prefix(version, arch=ARCH):
 def python_of(version, source):
     if source == "conda-forge":
         return conda_prefix(version) / "bin/python"
-    require("pyenv")
+    need("pyenv")
     found = Path(run("pyenv", "root").strip(), "versions").glob(f"{version}.*/bin/python")
     return next(found, None) or pytest.skip(f"needs pyenv's Python {version}")
 
@@ -139,6 +140,7 @@ class Installation:
 
     def run_our_tests(self, *selection, **variables):
         """On what is installed here: the checkout's `src` is on no path."""
+        self.install("pytest", "pytest-timeout", "hypothesis")
         pytest_ = [self.programs / "python", "-m", "pytest", "-q", "-p", "no:cacheprovider"]
         path = f"{self.programs}:{os.environ['PATH']}"
         output = run(*pytest_, "-m", "not slow", *selection, cwd=ROOT, PATH=path, **variables)

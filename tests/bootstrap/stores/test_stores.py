@@ -173,7 +173,7 @@ def test_a_store_that_is_down_is_named(scheme):
 
 def test_redis_py_is_an_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "redis", None)
-    with pytest.raises(ImportError, match=r"tensorwire\[redis\]"):
+    with pytest.raises(ImportError, match=r"pip install 'redis>="):
         RedisStore("127.0.0.1")
 
 

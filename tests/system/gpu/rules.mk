@@ -31,7 +31,7 @@ test-gpu-with:
 	  exit $$tests
 
 # Compares the stand-in for CuPy with the real packages, which need no GPU for that.
-CUPY_VERSIONS := 13.6.0 14.2.0
+CUPY_VERSIONS := 13.2.0 14.2.0
 
 test-cupy: $(VENV)/.installed $(VENV)/.extra-test $(CUPY_VERSIONS:%=$(BUILD)/cupy/%/.installed)
 	CUPY_FOLDERS=$(BUILD)/cupy $(PYTEST) -m cupy tests/adapters/nccl

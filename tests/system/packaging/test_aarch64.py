@@ -14,9 +14,9 @@ from support.installs import (
     SMOKE,
     conda_prefix,
     manylinux_wheel,
-    require,
     run,
 )
+from support.programs import need
 
 pytestmark = [pytest.mark.packaging, pytest.mark.timeout(SECONDS)]
 
@@ -25,7 +25,7 @@ SYSROOT = BUILD / "conda/gcc/aarch64/aarch64-conda-linux-gnu/sysroot"
 
 @pytest.mark.parametrize("version", ["3.11", "3.12", "3.13", "3.14", "3.14t"])
 def test_the_wheel_runs_on_aarch64(tmp_path, version):
-    require("qemu-aarch64")
+    need("qemu-aarch64")
     wheel, site = manylinux_wheel(version, tmp_path, "aarch64"), tmp_path / "site"
     target = [f"--python-version={version.removesuffix('t')}", f"--abi={wheel.name.split('-')[3]}"]
     target += [f"--platform=manylinux{tag}_aarch64" for tag in ("_2_28", "_2_27", "2014")]

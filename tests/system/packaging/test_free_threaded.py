@@ -1,7 +1,13 @@
 """Free-threaded Python turns the GIL on for us, and we refuse to run where it may not."""
 
 import pytest
-from support.installs import SECONDS, Installation, manylinux_wheel, python_of
+from support.installs import (
+    SECONDS,
+    THREADS_AND_INTERRUPTS,
+    Installation,
+    manylinux_wheel,
+    python_of,
+)
 
 pytestmark = [pytest.mark.wheel, pytest.mark.timeout(SECONDS)]
 
@@ -51,6 +57,5 @@ def test_jobs_run(installed):
     assert "free-threaded" in installed.findings()["version"][1]
 
 
-def test_our_tests_with_threads_pass(installed):
-    installed.install("pytest", "pytest-timeout", "hypothesis")
-    installed.run_our_tests("tests/core/base", "tests/core/conformance", "-k", "thread")
+def test_our_tests_of_threads_and_interrupts_pass(installed):
+    installed.run_our_tests(*THREADS_AND_INTERRUPTS)

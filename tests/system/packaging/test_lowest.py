@@ -27,10 +27,10 @@ def test_jobs_run(installed):
 
 
 def test_our_tests_of_what_uses_them_pass(installed):
-    installed.install("pytest", "pytest-timeout", "hypothesis")
     installed.run_our_tests(
         "tests/bootstrap/stores/test_stores.py",
         "tests/core/values",
+        "--ignore-glob=*/test_real_*",
         "tests/patterns/params/test_files.py",
         "tests/tools/launch/test_torchrun_options.py",
     )

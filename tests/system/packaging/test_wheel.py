@@ -9,15 +9,16 @@ import pytest
 from support.installs import (
     BUILD,
     SECONDS,
+    THREADS_AND_INTERRUPTS,
     Installation,
     build_sdist,
     make_with_conda,
     manylinux_wheel,
     python_of,
-    require,
     run,
     source_files,
 )
+from support.programs import need
 
 pytestmark = pytest.mark.timeout(SECONDS)
 
@@ -45,7 +46,7 @@ def test_the_wheel_has_the_package_its_types_and_the_licence_and_no_more(wheel):
 
 @pytest.mark.wheel
 def test_the_module_keeps_its_cpp_library_to_itself_and_names_no_folder(wheel, tmp_path):
-    require("readelf", "nm")
+    need("readelf", "nm")
     with zipfile.ZipFile(wheel) as archive:
         (name,) = (name for name in archive.namelist() if name.endswith(".so"))
         module = archive.extract(name, tmp_path)
@@ -77,6 +78,19 @@ def test_the_sdist_has_every_source_file_and_nothing_built(tmp_path):
 def test_the_wheel_runs_outside_the_checkout(tmp_path, version, source):
     wheel = manylinux_wheel(version, tmp_path)
     Installation(python_of(version, source), tmp_path, wheel).check()
+
+
+@pytest.mark.parametrize(
+    ("version", "source"),
+    [
+        case("3.14", "conda-forge", "wheel"),
+        case("3.12", "conda-forge", "packaging"),
+        case("3.13", "conda-forge", "packaging"),
+    ],
+)
+def test_our_tests_of_threads_and_interrupts_pass(tmp_path, version, source):
+    wheel = manylinux_wheel(version, tmp_path)
+    Installation(python_of(version, source), tmp_path, wheel).run_our_tests(*THREADS_AND_INTERRUPTS)
 
 
 @pytest.mark.wheel
