@@ -9,6 +9,8 @@ TESTS ?=
 # Another needs an environment of its own: make test TORCH=2.9.0 VENV=.venv-2.9 TESTS=tests/adapters/torch
 TORCH ?= 2.13.0
 
+$(if $(word 2,$(CURDIR)),$(error make cannot work in a folder whose path has a space: $(CURDIR)))
+
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check

@@ -17,9 +17,13 @@ namespace {
 }
 
 [[noreturn, gnu::noinline]] void refuse_rank(PyObject* rank, const Group& group, const char* name) {
+  const char* hint = group.size() == 1 && !group.is_star()
+                         ? ". A script has one rank, unless a launcher starts more, as "
+                           "`tensorwire run -n 2 SCRIPT` does"
+                         : "";
   raise(PyExc_ValueError, std::string(name) + "=" + repr_of(rank) +
                               " is not a rank of this communicator, whose ranks are 0 to " +
-                              std::to_string(group.size() - 1));
+                              std::to_string(group.size() - 1) + hint);
 }
 
 // Negative if it is out of range.

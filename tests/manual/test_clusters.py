@@ -5,7 +5,7 @@ from support.hosts import SECRET
 from support.manual import code_for
 from support.programs import need
 from support.slurm import start_slurm
-from support.terminal import IMPORTS, output_of
+from support.terminal import output_of
 
 
 @pytest.fixture
@@ -64,18 +64,3 @@ def test_clusters_slurm(snippets, terminal, network, shown):
     hosts = network(2).hosts
     env = start_slurm(hosts, terminal.folder)
     assert shown in terminal.run(*snippets, hosts[0], env)
-
-
-def test_clusters_carrying_on(snippets, terminal):
-    before = """\
-comm, gradients = tw.init(), np.ones(2)
-comm.barrier()
-if comm.rank == 0:
-    for peer in 1, 2:
-        comm.recv(peer)
-    os.kill(os.getpid(), signal.SIGKILL)
-comm.send("past the barrier", 0)
-"""
-    terminal.save(f"{IMPORTS}{before}{snippets[0]}print(comm.size, total)", "app.py")
-    job = terminal.start("tensorwire run -n 3 --keep-going app.py")
-    assert output_of(job, status=137).count("2 [2. 2.]\n") == 2

@@ -5,6 +5,7 @@ import sys
 import pytest
 from support.installs import SECONDS, UNOPTIMISED, copy_of_the_sources, need_conda, run
 from support.manual import code_for
+from support.terminal import output_of
 
 import tensorwire as tw
 
@@ -12,6 +13,8 @@ import tensorwire as tw
 def test_the_readmes_program(snippets, terminal):
     terminal.save(*snippets)
     assert terminal.run("tensorwire run -n 2 app.py") == "(8, 512)\n"
+    alone = output_of(terminal.start("python app.py"), status=1)
+    assert "`tensorwire run -n 2 SCRIPT`" in alone.splitlines()[-1]
 
 
 def test_checking_an_installation(snippets, terminal):

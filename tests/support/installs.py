@@ -29,7 +29,8 @@ ENCRYPTED = {
 # The tests that depend most on the interpreter.
 THREADS_AND_INTERRUPTS = [
     *("tests/core/base", "tests/core/conformance", "tests/core/elastic", "tests/patterns/channels"),
-    *("-k", "(thread or interrupt or ctrl_c or test_loops) and not (attach or tcp)"),
+    "tests/tools/launch/test_lazy_annotations.py",
+    *("-k", "(thread or interrupt or ctrl_c or loops or lazy) and not (attach or tcp)"),
 ]
 PATHS = [{}, {"TENSORWIRE_TRANSPORT": "tcp"}, ENCRYPTED]
 

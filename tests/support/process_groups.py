@@ -28,12 +28,16 @@ def keep_if_gloo(place, *groups):
     place.kept += [group for group in groups if group.name() == "gloo"]
 
 
-def _in_group(place, backend, timeout, fn, *args):
-    import torch.distributed as dist
-
+def add_newer_names(dist):
     if not hasattr(dist, "all_gather_single"):  # Their names before torch 2.13.
         dist.all_gather_single = dist.all_gather_into_tensor
         dist.reduce_scatter_single = dist.reduce_scatter_tensor
+
+
+def _in_group(place, backend, timeout, fn, *args):
+    import torch.distributed as dist
+
+    add_newer_names(dist)
     if is_replaced := backend == REPLACED:
         from tensorwire.torch import _replace_gloo
 

@@ -1,5 +1,6 @@
 """Our background threads, which a shortage of memory must neither end nor leave half started."""
 
+import contextvars
 import os
 import sys
 import threading
@@ -67,7 +68,8 @@ class Daemon(threading.Thread):
     def run(self) -> None:
         if function := self._claim():
             self._begun.ring()
-            function()
+            # On free-threaded Python a thread inherits its starter's context.
+            contextvars.Context().run(function)
 
     def _claim(self) -> Callable[[], object] | None:
         try:
@@ -77,7 +79,7 @@ class Daemon(threading.Thread):
 
 
 def _start(thread: threading.Thread) -> None:
-    if sys.version_info < (3, 14):
+    if sys.version_info[:2] != (3, 14):
         return threading.Thread.start(thread)
     # Ctrl-C can leave this lock held (see locks.py), and then no thread would ever begin again.
     registry = vars(threading)["_active_limbo_lock"]

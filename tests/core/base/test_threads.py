@@ -1,6 +1,7 @@
 """Starting our background threads and waiting for them, in a shortage or a stall."""
 
 import contextlib
+import contextvars
 import ctypes
 import itertools
 import os
@@ -71,3 +72,12 @@ def wait_through_a_slow_handler():
 
 def test_a_wait_times_out_though_a_signal_was_handled_past_its_deadline():
     assert in_child(wait_through_a_slow_handler) is False
+
+
+def test_our_threads_take_no_context_from_whoever_starts_them():
+    setting, seen = contextvars.ContextVar("setting", default="unset"), []
+    setting.set("set")
+    thread = threads.Daemon("test", lambda: seen.append(setting.get()))
+    thread.start()
+    thread.join()
+    assert seen == ["unset"]

@@ -5,6 +5,7 @@ from datetime import timedelta
 
 import numpy as np
 import pytest
+from support.process_groups import add_newer_names
 from support.simulator.nccl import State
 from support.staging import MANY, gpu_ranks, numbers, same, simulate
 
@@ -23,6 +24,7 @@ def join(side, backend="tensorwire"):
 def test_the_backend_stages_cuda_tensors(side):
     gpu = simulate("torch")
     dist, rank, other = join(side), side.rank, 1 - side.rank
+    add_newer_names(dist)
     assert "cuda:tensorwire" in dist.get_backend_config()
     terms = [numbers(MANY, seed) for seed in range(2)]
     gpu.use(gpu.stream())

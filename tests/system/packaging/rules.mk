@@ -7,7 +7,7 @@ WHEEL_TESTS = CONDA=$(CONDA) BUILD=$(abspath $(BUILD)) $(PYTEST) tests/system/pa
 test-wheel: $(VENV)/.installed $(VENV)/.extra-test
 	$(WHEEL_TESTS) -m wheel
 
-# The other eight wheels, and compiling from an sdist, a git URL and a clone.
+# The other seven wheels, and compiling from an sdist, a git URL and a clone.
 test-packaging: test-wheel
 	CMAKE_BUILD_PARALLEL_LEVEL=$(CORES) $(WHEEL_TESTS) -m packaging
 

@@ -57,5 +57,10 @@ def test_jobs_run(installed):
     assert "free-threaded" in installed.findings()["version"][1]
 
 
+def test_a_job_warns_once_and_not_for_each_rank(installed):
+    job = installed.attempt("tensorwire", "run", "-n", 3, "-m", "tensorwire", "--version")
+    assert job.stdout.count("tensorwire") == 3 and job.stderr.count("RuntimeWarning") == 1
+
+
 def test_our_tests_of_threads_and_interrupts_pass(installed):
     installed.run_our_tests(*THREADS_AND_INTERRUPTS)

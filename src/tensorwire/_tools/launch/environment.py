@@ -2,6 +2,7 @@
 
 import os
 import socket
+import sysconfig
 from collections.abc import Mapping
 
 from tensorwire._base import settings
@@ -16,6 +17,8 @@ def job_environment(size: int, extra: Mapping[str, str], restarts: int = 0) -> d
     for setting in (settings.STORE, settings.INCARNATION, settings.REPLACEMENT):
         environment.pop(setting.variable, None)  # It belongs to an enclosing job.
     environment.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
+    if sysconfig.get_config_var("Py_GIL_DISABLED"):  # Or each rank would repeat Python's warning.
+        environment.setdefault("PYTHON_GIL", "1")
     if size > 1:
         environment.setdefault("OMP_NUM_THREADS", "1")
     inherited = settings.SECRET.read()

@@ -15,6 +15,7 @@ from typing import Any
 import cloudpickle  # type: ignore[import-untyped]
 
 from tensorwire._base import locks
+from tensorwire._tools.launch import lazy_annotations
 from tensorwire._values import registry
 
 _SLOW_IMPORTS = {"torch": "torch", "pytest": "pytest", "_pytest": "pytest"}
@@ -56,7 +57,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.names |= _names_in(item.__code__)
         if isinstance(item, FunctionType | type | ModuleType):
             self._meet(item.__name__ if isinstance(item, ModuleType) else item.__module__)
-        return super().reducer_override(item)
+        return lazy_annotations.reduce(item, super().reducer_override)
 
     def _registrations_used(self) -> list[tuple[Any, ...]]:
         return [

@@ -42,10 +42,10 @@ def spawn(
 
 
 def _takes_communicator(fn: Callable[..., Any], args: tuple[Any, ...]) -> bool:
-    import inspect
+    from tensorwire._tools.launch import lazy_annotations
 
     try:
-        signature = inspect.signature(fn)
+        signature = lazy_annotations.signature(fn)
     except ValueError:
         return False
     with contextlib.suppress(TypeError):
