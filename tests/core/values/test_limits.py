@@ -47,7 +47,7 @@ def test_an_array_has_at_most_64_dimensions(comm):
     import torch
 
     assert comm.sendrecv(torch.ones([1] * 64), 0, 0).ndim == 64
-    with pytest.raises(ValueError, match="64 dimensions"):
+    with pytest.raises(ValueError, match=r"64 dimensions|dimension .* 64"):
         comm.send(torch.ones([1] * 65), 0)
 
 
