@@ -408,7 +408,8 @@ def test_ctrl_c_in_backward_reaches_the_wakeup_descriptor_and_not_a_forked_child
             try:
                 signal.set_wakeup_fd(-1)
                 side.tell(2, os.getpid())
-                wait_until(lambda: False)
+                # From 3.13, a child of another thread runs its handlers only if asked, as here.
+                wait_until(lambda: signal.pthread_sigmask(signal.SIG_BLOCK, ()) is None)
             finally:
                 os._exit(7 if sys.exc_info()[0] is KeyboardInterrupt else 1)
         side.tell(2, os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
