@@ -105,13 +105,12 @@ class Installation:
 
     def __init__(self, python, folder, *requirements, **variables):
         self.folder, self.programs = folder, folder / "venv/bin"
-        run(python, "-m", "venv", "--without-pip", self.programs.parent)
+        run(python, "-m", "venv", self.programs.parent)
         self.install(*requirements, **variables)
 
     def install(self, *requirements, **variables):
-        pip = [sys.executable, "-m", "pip", "--python", self.programs / "python"]
-        variables = {"PATH": self.programs} | variables
-        run(*pip, "install", "--no-compile", *requirements, cwd=self.folder, **variables)
+        command = [self.programs / "pip", "install", *requirements]
+        run(*command, cwd=self.folder, **{"PATH": self.programs} | variables)
 
     def attempt(self, program, *arguments, **variables):
         command = [self.programs / program, *arguments]

@@ -63,4 +63,4 @@ def test_a_job_warns_once_and_not_for_each_rank(installed):
 
 
 def test_our_tests_of_threads_and_interrupts_pass(installed):
-    installed.run_our_tests(*THREADS_AND_INTERRUPTS)
+    installed.run_our_tests(*THREADS_AND_INTERRUPTS, PYTHON_GIL=1)  # Some expect no warning.
