@@ -44,7 +44,11 @@ class Listener:
             if self._resting:
                 timeout = self._rest(timeout)
             while unheard:
-                listening[self._listen_to(unheard[-1])] = unheard[-1]
+                posted = self._listen_to(unheard[-1])
+                try:
+                    listening[posted] = unheard[-1]
+                except MemoryError:  # A receive that was dropped would swallow a request.
+                    self._reserve.retry(listening.__setitem__, posted, unheard[-1])
                 unheard.pop()
             if not listening:
                 time.sleep(RETRY_SECONDS)

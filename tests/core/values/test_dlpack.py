@@ -57,6 +57,7 @@ class OldAndCopies(Producer):
         return self.array.copy().__dlpack__()
 
 
+@pytest.mark.skipif(np.lib.NumpyVersion(np.__version__) < "2.1.0", reason="needs DLPack 1.0")
 @ranks(2)
 def test_a_producer_of_copies_is_sent_but_never_filled(comm):
     peer = 1 - comm.rank

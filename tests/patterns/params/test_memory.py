@@ -131,3 +131,24 @@ def test_a_file_that_there_is_no_memory_for_is_not_loaded(comm):
         with room_for(room * MIB), pytest.raises(MemoryError):
             server.load(path)
     assert server.values == {"old": 1}
+
+
+@ranks(2, paths=["shm"])
+def test_a_server_with_no_memory_to_list_its_receive_loses_no_request(comm):
+    class FailsEveryOtherTime(dict):
+        insertions = 0
+
+        def __setitem__(self, key, value):
+            self.insertions += 1
+            if self.insertions % 2:
+                raise MemoryError
+            super().__setitem__(key, value)
+
+    if comm.rank == 0:
+        server = params.Server(comm, {"count": 0})
+        server._serving._listener._listening = listening = FailsEveryOtherTime()
+        server.serve()
+        assert listening.insertions > 10
+    else:
+        with params.Client(comm) as client:
+            assert [client.add("count") for _ in range(5)] == [1, 2, 3, 4, 5]

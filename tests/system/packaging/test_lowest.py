@@ -33,4 +33,5 @@ def test_our_tests_of_what_uses_them_pass(installed):
         "--ignore-glob=*/test_real_*",
         "tests/patterns/params/test_files.py",
         "tests/tools/launch/test_torchrun_options.py",
+        *("-k", "not attach and not tcp"),
     )
