@@ -19,7 +19,7 @@ PYTEST = HF_HUB_OFFLINE=1 $(BIN)/python -m pytest --junitxml=$(BUILD)/reports/$@
 
 SOURCES := $(shell find src native -name __pycache__ -prune -o ! -name '*.so' -print)
 CPP_FILES = $(shell find native tests benchmarks -name '*.[ch]pp' 2>/dev/null)
-CORES := $(shell nproc)
+CORES := $(shell env -u OMP_NUM_THREADS nproc)
 TIDY_FLAGS = -std=c++20 -Inative $(shell $(BIN)/python -c 'import nanobind, numpy, sysconfig; \
   print("", nanobind.include_dir(), numpy.get_include(), sysconfig.get_path("include"), sep=" -isystem ")')
 
