@@ -9,7 +9,11 @@ from support.children import wait_until
 
 
 class Footprint(NamedTuple):
-    memory: int
+    private: int
+    """Resident bytes that are neither shared nor a file's."""
+    shared: int
+    """Mapped bytes, since how many of a link's pages are resident depends on recent traffic."""
+    resident: int
     descriptors: int
     threads: int
 
@@ -20,16 +24,22 @@ class Footprint(NamedTuple):
         ctypes.CDLL(None).malloc_trim(0)
         process = psutil.Process()
         wait_until(lambda: not earlier or process.num_threads() <= earlier.threads)
-        return cls(process.memory_info().rss, process.num_fds(), process.num_threads())
+        shared = sum(one.size for one in process.memory_maps() if "/memfd:" in one.path)
+        memory = process.memory_info()
+        private = memory.rss - memory.shared
+        return cls(private, shared, memory.rss, process.num_fds(), process.num_threads())
 
     def check_flat_since(self, before, slack_bytes):
         assert self.descriptors == before.descriptors, f"from {before} to {self}"
-        assert self.memory <= before.memory + slack_bytes, f"from {before} to {self}"
+        growth = self.private + self.shared - before.private - before.shared
+        assert growth <= slack_bytes, f"from {before} to {self}"
 
     def __str__(self):
-        return (
-            f"{self.memory / 2**20:.1f} MiB, {self.descriptors} descriptors, {self.threads} threads"
+        sizes = (
+            f"{size / 2**20:.1f} MiB {name}"
+            for name, size in zip(self._fields[:3], self[:3], strict=True)
         )
+        return f"{', '.join(sizes)}, {self.descriptors} descriptors, {self.threads} threads"
 
 
 class _Mallinfo(ctypes.Structure):

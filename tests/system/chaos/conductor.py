@@ -40,7 +40,7 @@ EVENTS = (
 )
 FAULTS_IN_A_JOB = 25
 SPARE_JOBS = 20  # for what has not happened yet
-MEMORY_SLACK = 6 << 20  # The 4.5 MiB of the lasting job's link become resident bit by bit.
+MEMORY_SLACK = 6 << 20
 
 
 class Remote:

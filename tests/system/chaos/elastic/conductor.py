@@ -32,7 +32,7 @@ EVENTS = (
     "answers",
 )
 SPARE_FAULTS = 20  # for what has not happened yet
-MEMORY_SLACK = 8 << 20  # The 4.5 MiB of a link on one host become resident bit by bit.
+MEMORY_SLACK = 8 << 20
 HEAP_SLACK = 3 << 19  # The native plans and the last 256 departures level off at about 1 MB.
 
 
