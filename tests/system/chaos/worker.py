@@ -2,6 +2,8 @@
 
 import ctypes
 import faulthandler
+import functools
+import gc
 import os
 import queue
 import random
@@ -44,6 +46,14 @@ def nursery(folder, kind=None):
             (kind or Worker)(folder).serve()
         finally:
             os._exit(1)
+
+
+def empty_caches():
+    """Those of plans are bounded, but take far longer to fill than the test runs."""
+    kind = type(functools.cache(int))
+    for cache in [one for one in gc.get_objects() if type(one) is kind]:
+        if cache.__module__.startswith("tensorwire") and cache.cache_info().maxsize:
+            cache.cache_clear()
 
 
 class Worker:
@@ -125,6 +135,7 @@ class Worker:
         self._comms.pop(name).close()
 
     def footprint(self, earlier):
+        empty_caches()
         wait_until(lambda: _core.recycled_bytes() == 0)
         return Footprint.measure(earlier)
 

@@ -1,7 +1,5 @@
 """A process that is a member, the server or a client, as the conductor tells it to be."""
 
-import functools
-import gc
 import os
 import threading
 from multiprocessing.connection import Client
@@ -14,14 +12,6 @@ from system.chaos.elastic.member import Member
 from system.chaos.worker import Worker
 
 import tensorwire as tw
-
-
-def empty_caches():
-    """Those of plans are bounded, but take far longer to fill than the test runs."""
-    kind = type(functools.cache(int))
-    for cache in [one for one in gc.get_objects() if type(one) is kind]:
-        if cache.__module__.startswith("tensorwire") and cache.cache_info().maxsize:
-            cache.cache_clear()
 
 
 class ElasticWorker(Worker):
@@ -63,7 +53,6 @@ class ElasticWorker(Worker):
         return {tuple("{}:{}".format(*end) for end in (c.laddr, c.raddr)) for c in found if c.raddr}
 
     def holdings(self, earlier):
-        empty_caches()
         # A door has a file of the store open for a moment now and then, and a regroup has a thread.
         samples = [self.footprint(earlier) for _ in range(5)]
         return Footprint(*map(min, *samples)), heap_in_use()
