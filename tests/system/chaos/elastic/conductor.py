@@ -32,7 +32,10 @@ EVENTS = (
     "answers",
 )
 SPARE_FAULTS = 20  # for what has not happened yet
-MEMORY_SLACK = 8 << 20
+# Small blocks come to lie all over the heap that large messages have stretched, and keep its pages
+# resident. So the two counts of what is really in use are the sharper checks.
+MEMORY_SLACK = 16 << 20
+OBJECT_SLACK = 10_000
 HEAP_SLACK = 3 << 19  # The native plans and the last 256 departures level off at about 1 MB.
 
 
@@ -130,11 +133,13 @@ def run_elastic_chaos(folder, seed, faults):
             conductor.play_round()
         last = conductor.measure(warm)
     rows = conductor.summary(time.monotonic() - began)
-    for name, (footprint, heap) in last.items():
+    for name, (footprint, heap, objects) in last.items():
         growth = f"{(heap - warm[name][1]) / 1000:+.0f} KB from malloc"
+        growth += f", {objects - warm[name][2]:+,} objects"
         rows[name] = f"from {warm[name][0]} to {footprint}; {growth}"
     print("| What | Result |", "|---|---|", *(f"| {a} | {b} |" for a, b in rows.items()), sep="\n")
     assert not conductor.never_happened(), f"there were no {conductor.never_happened()}"
-    for name, (footprint, heap) in last.items():
+    for name, (footprint, heap, objects) in last.items():
         footprint.check_flat_since(warm[name][0], MEMORY_SLACK)
         assert heap <= warm[name][1] + HEAP_SLACK, f"{name}: {rows[name]}"
+        assert objects <= warm[name][2] + OBJECT_SLACK, f"{name}: {rows[name]}"

@@ -1,6 +1,7 @@
 """A process that is a member, the server or a client, as the conductor tells it to be."""
 
 import os
+import sys
 import threading
 from multiprocessing.connection import Client
 
@@ -55,7 +56,7 @@ class ElasticWorker(Worker):
     def holdings(self, earlier):
         # A door has a file of the store open for a moment now and then, and a regroup has a thread.
         samples = [self.footprint(earlier) for _ in range(5)]
-        return Footprint(*map(min, *samples)), heap_in_use()
+        return Footprint(*map(min, *samples)), heap_in_use(), sys.getallocatedblocks()
 
     def _begin(self, party):
         self._in_main_thread = party
