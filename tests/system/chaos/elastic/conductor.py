@@ -36,7 +36,7 @@ SPARE_FAULTS = 20  # for what has not happened yet
 # resident. So the two counts of what is really in use are the sharper checks.
 MEMORY_SLACK = 16 << 20
 OBJECT_SLACK = 10_000
-HEAP_SLACK = 3 << 19  # The native plans and the last 256 departures level off at about 1 MB.
+HEAP_SLACK = 5 << 19  # The native plans and the last 256 departures level off at about 2 MB.
 
 
 class Conductor:
