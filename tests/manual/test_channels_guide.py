@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 import re
+from functools import partial
 
 import numpy as np
 import pytest
 from support.children import DEADLINE
+from support.manual import run_fragment
 from support.pages import pages_of
 from support.ranks import ranks
 
@@ -15,17 +17,12 @@ import tensorwire as tw
 SHM = ["shm"]
 
 
-def run(snippets, **given):
-    names = {"asyncio": asyncio, "np": np, "tw": tw, **given}
-    exec(*snippets, names)
-    return names
+run = partial(run_fragment, asyncio=asyncio, np=np, tw=tw)
 
 
 def test_a_first_channel(snippets, tensorwire):
-    (tensorwire.folder / "app.py").write_text(*snippets)
-    job = tensorwire("run", "-n", 2, "app.py")
-    assert job.returncode == 0, job.stderr
-    assert re.findall(r"\((\d), 4\)", job.stdout) == ["8", "8", "3"]
+    output = tensorwire.output_of_job(*snippets, 2)
+    assert re.findall(r"\((\d), 4\)", output) == ["8", "8", "3"]
 
 
 @ranks(2, paths=SHM)

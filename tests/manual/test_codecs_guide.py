@@ -1,9 +1,11 @@
 """The snippets of docs/guides/codecs.md."""
 
 import re
+from functools import partial
 
 import numpy as np
 import pytest
+from support.manual import run_fragment
 from support.ranks import ranks
 
 import tensorwire as tw
@@ -12,17 +14,13 @@ from tensorwire import codecs, lowlevel
 SHM = ["shm"]
 
 
-def run(snippets, **given):
-    names = {"codecs": codecs, "lowlevel": lowlevel, "np": np, **given}
-    exec(*snippets, names)
-    return names
+run = partial(run_fragment, codecs=codecs, lowlevel=lowlevel, np=np)
 
 
 def test_a_first_codec(snippets, tensorwire):
-    (tensorwire.folder / "app.py").write_text(*snippets)
-    job = tensorwire("run", "-n", 2, "app.py")
-    assert job.returncode == 0 and "25%" in job.stdout, job.stderr
-    assert float(re.search(r"[\d.]+e-\d+", job.stdout)[0]) == pytest.approx(1e-5, rel=0.1)
+    output = tensorwire.output_of_job(*snippets, 2)
+    assert "25%" in output
+    assert float(re.search(r"[\d.]+e-\d+", output)[0]) == pytest.approx(1e-5, rel=0.1)
 
 
 @ranks(2, paths=SHM)

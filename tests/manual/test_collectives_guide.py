@@ -9,9 +9,8 @@ SHM = ["shm"]
 
 
 def test_first_collectives(snippets, tensorwire):
-    (tensorwire.folder / "app.py").write_text(*snippets)
-    job = tensorwire("run", "-n", 3, "app.py")
-    assert job.returncode == 0 and "[1. 1. 1. 1.] [0.0, 0.25, 0.5]" in job.stdout, job.stderr
+    output = tensorwire.output_of_job(*snippets, 3)
+    assert "[1. 1. 1. 1.] [0.0, 0.25, 0.5]" in output
 
 
 @ranks(2, paths=SHM, torch=True)

@@ -12,9 +12,8 @@ SHM = ["shm"]
 
 
 def test_a_first_parameter_server(snippets, tensorwire):
-    (tensorwire.folder / "app.py").write_text(*snippets)
-    job = tensorwire("run", "-n", 3, "app.py")
-    assert job.returncode == 0 and "[3. 3. 3. 3.]" in job.stdout, job.stderr
+    output = tensorwire.output_of_job(*snippets, 3)
+    assert "[3. 3. 3. 3.]" in output
 
 
 @ranks(3, paths=SHM, forker="training_forker")

@@ -37,6 +37,13 @@ class Command:
         out, err = process.communicate(timeout=2 * DEADLINE)
         return subprocess.CompletedProcess(process.args, process.returncode, out, err)
 
+    def output_of_job(self, program, ranks):
+        """Run this text as a job, which must succeed."""
+        (self.folder / "app.py").write_text(program)
+        job = self("run", "-n", ranks, "app.py")
+        assert job.returncode == 0, job.stderr
+        return job.stdout
+
     def script(self, code):
         """Write a program whose ranks join, and then run `code` from line 6."""
         (self.folder / "app.py").write_text(PRELUDE + textwrap.dedent(code).lstrip("\n"))

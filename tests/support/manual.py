@@ -51,6 +51,12 @@ def code_for(test):
     return found
 
 
+def run_fragment(snippets, **names):
+    """Run the one block with the names that its page takes for granted. Returns all its names."""
+    exec(*snippets, names)
+    return names
+
+
 @pytest.fixture
 def snippets(request):
     return code_for(request.node.originalname)
