@@ -115,6 +115,7 @@ def _found(
             restarts.note_membership()
             venue = _venue_of(mesh, store, name, transport)
         links = first_links.connect(mesh, chosen, timeout, elastic)
+        # A generator, since Ctrl-C in a loop of this frame could skip the clean-up below.
         pids = {*(pid for peer, pid in mesh.pids.items() if peer != mesh.rank)}
         return _open(name, Roster.of_founders(mesh.job, mesh.ids), links, venue, timeout, pids)
     except BaseException as error:
