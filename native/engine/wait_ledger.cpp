@@ -2,9 +2,14 @@
 
 namespace tw {
 
-// A wait for thousands of requests is sampled less often, and so spends as small a share on it.
+// A wait for thousands of requests is looked through less often, and so spends as small a share on
+// it, however often it or another thread's wait is opened.
 constexpr int64_t kPeriodPerItem = kMicrosecond;
 constexpr size_t kMostCheapItems = 256;
+
+static bool is_large(const WaitLedger::Entry& entry) {
+  return entry.operations.size() > kMostCheapItems;
+}
 
 WaitLedger::WaitLedger(Protocol& protocol) : protocol_(protocol), accounts_(protocol.peers.slots) {
   needed_.reserve(protocol.peers.slots.count());
@@ -24,21 +29,44 @@ void WaitLedger::charge(int64_t now) {
   // Another thread may have read its time later, and brought it first.
   const int64_t elapsed_ns = std::max<int64_t>(now - sampled_ns_, 0);
   sampled_ns_ += elapsed_ns;
-  if (std::exchange(is_blocked_, false)) total_ns_ += elapsed_ns;
-  for (const int peer : needed_) {
-    accounts_[peer].waited_ns += elapsed_ns;
-    accounts_[peer].is_needed = false;
-  }
+  if (is_blocked_) total_ns_ += elapsed_ns;
+  for (const int peer : needed_) accounts_[peer].waited_ns += elapsed_ns;
+  forget_needs();
+}
+
+void WaitLedger::forget_needs() {
+  is_blocked_ = false;
+  for (const int peer : needed_) accounts_[peer].is_needed = false;
   needed_.clear();
 }
 
 void WaitLedger::sample(int64_t now) {
   charge(now);
+  for_each_entry([&](Entry& entry) {
+    if (is_large(entry) && sampled_ns_ >= entry.next_survey_ns) survey(entry);
+  });
   size_t items = 0;
-  for_each_entry([&](const Entry& entry) { items += note_needs(entry); });
+  for_each_entry([&](const Entry& entry) {
+    items += is_large(entry) ? recall_needs(entry) : note_needs(entry);
+  });
   const int64_t period = kShortestWait + kPeriodPerItem * static_cast<int64_t>(items);
   is_cheap_ = is_blocked_ && items <= kMostCheapItems;
   next_sample_ns_ = is_blocked_ ? sampled_ns_ + period : kNever;
+}
+
+// Nothing may be noted yet, or the entry would take others' needs for its own.
+void WaitLedger::survey(Entry& entry) {
+  entry.next_survey_ns = sampled_ns_ + kPeriodPerItem * static_cast<int64_t>(note_needs(entry));
+  entry.surveyed_needs = needed_;
+  entry.was_blocked = is_blocked_;
+  forget_needs();
+}
+
+// Returns how many things a survey looks at.
+size_t WaitLedger::recall_needs(const Entry& entry) {
+  is_blocked_ |= entry.was_blocked;
+  for (const int peer : entry.surveyed_needs) note(peer);
+  return entry.operations.size();
 }
 
 // Returns how many things it looked at.

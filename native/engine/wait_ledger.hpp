@@ -21,6 +21,12 @@ class WaitLedger {
     uint64_t token = 0;  // of a wait outside the engine, which has no `Waiter`
     std::array<Hook<Entry>, 1> hooks;
     static constexpr uint64_t sequence = 0;
+
+    // With many operations: whom they needed at the last survey. It outlasts `close`, since a
+    // wait is closed and opened again between its slices.
+    SureVector<int> surveyed_needs;
+    bool was_blocked = false;
+    int64_t next_survey_ns = 0;
   };
 
   explicit WaitLedger(Protocol& protocol);
@@ -40,7 +46,7 @@ class WaitLedger {
 
   template <class Visit>
   void for_each_entry(Visit visit) const {
-    for (const Entry* entry = entries_.front(); entry != nullptr;) {
+    for (Entry* entry = entries_.front(); entry != nullptr;) {
       visit(*entry);
       entry = entry->hooks[0].next == entries_.front() ? nullptr : entry->hooks[0].next;
     }
@@ -57,8 +63,11 @@ class WaitLedger {
   };
 
   void charge(int64_t now);
+  void survey(Entry& entry);
+  size_t recall_needs(const Entry& entry);
   size_t note_needs(const Entry& entry);
   void note(int peer);
+  void forget_needs();
 
   const Protocol& protocol_;
   IntrusiveList<Entry> entries_;
