@@ -16,6 +16,7 @@ from benchmarks.suite.trial import Trial, require
 
 CALLS_BEHIND_A_BACKLOG = 1000
 QUIET_TAG = 1
+MARKER_TAG = 2
 
 
 class Stopwatch:
@@ -34,6 +35,8 @@ class Stopwatch:
 def backlog(comm: tw.Communicator, n: int) -> Iterator[None]:
     """Rank 1 has n messages waiting, and afterwards receives them."""
     sends = [comm.isend(number, 1) for number in range(n)] if comm.rank == 0 else []
+    # A barrier goes through shared memory of its own, and so would pass those still on their way.
+    comm.sendrecv(None, 1 - comm.rank, 1 - comm.rank, MARKER_TAG)
     comm.barrier()
     yield
     if comm.rank == 1:
