@@ -22,6 +22,41 @@ struct Claimed : SmallVector<Request*, 64> {
   }
 };
 
+// Counts the ends of a blocked call's own operations, so that others' do not make it search them.
+class OwnTally {
+ public:
+  OwnTally(Engine& engine, std::span<Operation* const> operations)
+      : engine_(engine), operations_(operations) {
+    engine_.with_protocol([&](Protocol&) {
+      for (Operation* operation : operations_) {
+        if (operation->tally == nullptr) operation->tally = &tally_;
+        is_complete_ = is_complete_ && operation->tally == &tally_;
+      }
+    });
+  }
+  OwnTally(const OwnTally&) = delete;
+  OwnTally& operator=(const OwnTally&) = delete;
+  ~OwnTally() {
+    if (engine_.is_forked()) return;
+    engine_.with_protocol([&](Protocol&) {
+      for (Operation* operation : operations_) {
+        if (operation->tally == &tally_) operation->tally = nullptr;
+      }
+    });
+  }
+
+  // An operation is in one tally at most. If another call has it, only the engine's counts all.
+  const Tally& covering() const {
+    return is_complete_ ? tally_ : engine_.locked_protocol().operations.tally();
+  }
+
+ private:
+  Engine& engine_;
+  std::span<Operation* const> operations_;
+  Tally tally_;
+  bool is_complete_ = true;
+};
+
 // The requests of one call.
 class Batch {
  public:
@@ -80,12 +115,12 @@ class Batch {
  private:
   bool wait_in_engine(bool any, Condition all_done) {
     Engine& engine = requests_[0]->endpoint().engine();
-    const OperationTable& operations = engine.locked_protocol().operations;
+    const Tally* tally = &engine.locked_protocol().operations.tally();
     // Search the requests only when something has happened that could end the wait.
     uint64_t seen = UINT64_MAX;
     bool found = false;
     const auto is_over = [&] {
-      const uint64_t count = any ? operations.finishes() : operations.failures();
+      const uint64_t count = any ? tally->finishes : tally->failures;
       if (std::exchange(seen, count) != count) found = earliest(!any) != nullptr;
       return found || (!any && all_done());
     };
@@ -93,6 +128,9 @@ class Batch {
     Blocked blocked(engine, timeout_ns_);
     Waiter waiter(any);
     for (Request* request : requests_) waiter.mark(request->operation());
+    const OwnTally own(engine, waiter.marked());
+    tally = &own.covering();
+    seen = UINT64_MAX;  // one may have ended before it was counted
     const bool in_time = blocked.until(is_over, waiter.marked());
     blocked.pass_on_interrupt();
     return in_time;

@@ -62,7 +62,7 @@ void WaitLedger::survey(Entry& entry) {
   forget_needs();
 }
 
-// Returns how many things a survey looks at.
+// Returns the number of operations, by which samples are spaced.
 size_t WaitLedger::recall_needs(const Entry& entry) {
   is_blocked_ |= entry.was_blocked;
   for (const int peer : entry.surveyed_needs) note(peer);

@@ -23,7 +23,7 @@ class WaitLedger {
     static constexpr uint64_t sequence = 0;
 
     // With many operations: whom they needed at the last survey. It outlasts `close`, since a
-    // wait is closed and opened again between its slices.
+    // wait is closed and opened again between its slices. So an entry serves one list only.
     SureVector<int> surveyed_needs;
     bool was_blocked = false;
     int64_t next_survey_ns = 0;

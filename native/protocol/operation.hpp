@@ -27,6 +27,17 @@ enum class Outcome : uint8_t {
 
 enum class Kind : uint8_t { kSend, kReceive, kCollective };
 
+// How many of some operations have finished, and how many of those failed.
+struct Tally {
+  void add(Outcome outcome) {
+    ++finishes;
+    if (outcome != Outcome::kDone) ++failures;
+  }
+
+  uint64_t finishes = 0;
+  uint64_t failures = 0;
+};
+
 struct Operation {
   enum HookIndex : int { kPostedHook, kPendingHook, kGroupHook, kPairedHook };
 
@@ -64,6 +75,7 @@ struct Operation {
   uint64_t sequence = 0;
   int64_t started_ns = 0;          // only when tracing
   const Waiter* waiter = nullptr;  // belongs to the binding
+  Tally* tally = nullptr;          // of a wait for many, which wants to hear of its own only
   uint32_t transfer_id = 0;
   std::unique_ptr<Arrangement> arrangement;
   std::array<Hook<Operation>, 4> hooks;

@@ -48,8 +48,9 @@ class OperationTable {
     pending_.remove(operation, Operation::kPendingHook);
     operation.group->pending.remove(operation, Operation::kGroupHook);
     if (operation.belongs_to_collective()) ready_groups.add(*operation.group);
-    operation.finish_order = ++finishes_;
-    if (outcome != Outcome::kDone) ++failures_;
+    tally_.add(outcome);
+    if (operation.tally != nullptr) operation.tally->add(outcome);
+    operation.finish_order = tally_.finishes;
     if (trace_clock != nullptr) {
       const bool met = operation.kind == Kind::kReceive && outcome == Outcome::kDone;
       record(operation.kind, outcome, met ? operation.matched : operation.address,
@@ -84,10 +85,9 @@ class OperationTable {
     }
     return all;
   }
-  uint64_t finishes() const { return finishes_; }
-  uint64_t failures() const { return failures_; }
+  const Tally& tally() const { return tally_; }
   // Grows with every finish, and whatever else may end a wait: a message waits, a rank goes.
-  uint64_t changes() const { return finishes_ + other_changes_; }
+  uint64_t changes() const { return tally_.finishes + other_changes_; }
   void note_change() { ++other_changes_; }
 
   // Detached operations that have finished. The first of these needs no lock.
@@ -126,8 +126,7 @@ class OperationTable {
   Operations finished_;
   std::atomic<bool> has_finished_ = false;
   uint64_t begun_ = 0;
-  uint64_t finishes_ = 0;
-  uint64_t failures_ = 0;
+  Tally tally_;
   uint64_t other_changes_ = 0;
 };
 

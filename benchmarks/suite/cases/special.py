@@ -61,6 +61,7 @@ CASES: dict[str, Case] = {
             ("groups", 1_000_000, "1,000 groups closed behind n waiting messages"),
             ("withdrawals", 4000, "withdrawing n matched offers"),
             ("awaits", 40_000, "cancelling n awaits that have their messages"),
+            ("waits", 100_000, "wait_any on n receives while n / 25 others finish"),
             ("collectives", 10_000, "a barrier waiting in each of n groups"),
             ("channels", 10_000, "closing n open channels"),
             ("gifts", 40_000, "giving n arrays away"),

@@ -15,6 +15,7 @@ import tensorwire as tw
 from benchmarks.suite.trial import Trial, require
 
 CALLS_BEHIND_A_BACKLOG = 1000
+REQUESTS_PER_OTHER = 25
 QUIET_TAG = 1
 MARKER_TAG = 2
 
@@ -94,6 +95,25 @@ def awaits(comm: tw.Communicator, n: int, watch: Stopwatch) -> None:
 
     asyncio.run(cancel_all())
     require(all(comm.recv() == number for number in range(2 * n)))
+
+
+def waits(comm: tw.Communicator, n: int, watch: Stopwatch) -> None:
+    """Each message that ends one of rank 0's other receives comes alone, after a pause."""
+    if comm.rank == 0:
+        quiet = [comm.irecv(1, QUIET_TAG) for _ in range(n)]
+        others = [comm.irecv(1) for _ in range(n // REQUESTS_PER_OTHER)]
+    comm.barrier()
+    with watch.running(comm):
+        if comm.rank == 0:
+            require(tw.wait_any(quiet) is quiet[0])
+        else:
+            for number in range(n // REQUESTS_PER_OTHER):
+                time.sleep(1e-4)
+                comm.send(number, 0)
+            comm.send(None, 0, QUIET_TAG)
+    if comm.rank == 0:
+        require(tw.wait_all(others) == list(range(len(others))))
+        require(all(request.cancel() for request in quiet[1:]))
 
 
 def collectives(comm: tw.Communicator, n: int, watch: Stopwatch) -> None:
