@@ -1,6 +1,7 @@
 """Taking in a server's requests. One that there is no memory for holds up only its own rank."""
 
 import time
+from collections import deque
 from typing import Any, cast
 
 import tensorwire as tw
@@ -9,6 +10,7 @@ from tensorwire.params import _protocol as protocol
 from tensorwire.params._memory import RETRY_SECONDS, Reserve
 
 _NEWCOMERS = -1  # In the place of a rank.
+_NO_RANKS = range(0)
 _NOTHING = 0, 0, protocol.request(protocol.WAKE)
 
 
@@ -17,7 +19,8 @@ class Listener:
         self._requests, self._reserve = requests, reserve
         # A receive for each rank, because one from ANY would not report a death.
         self._listening: dict[tw.Request[Any], int] = {}
-        self._unheard = [*range(requests.size)]
+        # A list would free its storage when it is emptied, and so need memory for every request.
+        self._unheard = deque(range(requests.size))
         self._known = len(self._unheard)
         if isinstance(requests, tw.ServerCommunicator):
             self._unheard.append(_NEWCOMERS)
@@ -31,10 +34,12 @@ class Listener:
 
     def newcomers(self) -> range:
         """The ranks that have connected since the last call, which are listened to from now on."""
-        ranks = range(self._known, self._requests.size)
-        if ranks:
-            self._unheard += ranks
-            self._known = ranks.stop
+        if self._known == self._requests.size:
+            return _NO_RANKS
+        ranks = self._reserve.retry(range, self._known, self._requests.size)
+        for rank in ranks:
+            self._listen_again(rank)
+        self._known = ranks.stop
         return ranks
 
     def take(self, timeout: float | None) -> tuple[int, int, protocol.Request]:
@@ -62,7 +67,7 @@ class Listener:
             return _NOTHING
         rank = listening.pop(arrived)
         if rank == _NEWCOMERS:
-            unheard.append(rank)
+            self._listen_again(rank)
             return _NOTHING
         try:
             # No `unflatten` may hold up the server, or refuse a request.
@@ -79,7 +84,7 @@ class Listener:
             if arrived.status.tag != 0:
                 return self._discard(arrived, rank, arrived.status.tag, error)
             message = self._reserve.retry(without_building, arrived.wait)
-        unheard.append(rank)
+        self._listen_again(rank)
         tag = arrived.status.tag  # type: ignore[union-attr]
         if self.refused and (rank, tag) in self.refused:
             self.refused.remove((rank, tag))
@@ -90,7 +95,13 @@ class Listener:
         """Until the next `take`. A receive that is posted would keep the group open."""
         for request in [*self._listening]:
             if request.cancel():
-                self._unheard.append(self._listening.pop(request))
+                self._listen_again(self._listening.pop(request))
+
+    def _listen_again(self, rank: int) -> None:
+        try:
+            self._unheard.append(rank)
+        except MemoryError:
+            self._reserve.retry(self._unheard.append, rank)
 
     def _listen_to(self, rank: int) -> tw.Request[Any]:
         if rank == _NEWCOMERS:
@@ -100,8 +111,8 @@ class Listener:
     def _rest(self, timeout: float | None) -> float | None:
         if left := self._rest_ends.left():
             return left if timeout is None else min(left, timeout)
-        self._unheard += self._resting
-        self._resting = []
+        while self._resting:
+            self._listen_again(self._resting.pop())
         return timeout
 
     def _discard(
@@ -110,14 +121,14 @@ class Listener:
         """A message that could not be built may wait again. A receive that nobody reads ends it."""
         abandon(arrived)
         self._reserve.retry(self._requests.irecv, rank, tag).cancel()
-        self._unheard.append(rank)
+        self._listen_again(rank)
         return rank, tag, protocol.request(protocol.REFUSED, protocol.failure_of(error))
 
     def _starve(self, rank: int) -> tuple[int, int, protocol.Request]:
         """The message stays until its sender withdraws it, which a refusal prompts."""
         if not self._resting:
-            self._rest_ends = Deadline(RETRY_SECONDS)
-        self._resting.append(rank)
+            self._rest_ends = self._reserve.retry(Deadline, RETRY_SECONDS)
+        self._reserve.retry(self._resting.append, rank)
         status = self._reserve.retry(self._requests.probe, rank, tw.ANY)
         if status is None:
             return _NOTHING

@@ -35,15 +35,17 @@ class Reserve:
 
     def retry(self, call: Callable[..., T], *arguments: Any) -> T:
         """For what it is too late to refuse. A shortage that does not pass ends the server."""
-        deadline = None
+        deadline, has_failed = None, False
         while True:
             try:
+                if has_failed and deadline is None:  # In here, since it needs memory too.
+                    deadline = Deadline(_LONGEST_SHORTAGE_SECONDS)
                 return call(*arguments)
             except Exception as error:
                 if not protocol.is_shortage(error) or (deadline and deadline.has_passed()):
                     raise
                 self.give_up()
-            deadline = deadline or Deadline(_LONGEST_SHORTAGE_SECONDS)
+            has_failed = True
             time.sleep(RETRY_SECONDS)
 
 

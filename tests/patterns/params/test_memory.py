@@ -1,6 +1,7 @@
 """Servers and clients that run out of memory."""
 
 import contextlib
+from collections import deque
 
 import numpy as np
 import psutil
@@ -149,6 +150,28 @@ def test_a_server_with_no_memory_to_list_its_receive_loses_no_request(comm):
         server._serving._listener._listening = listening = FailsEveryOtherTime()
         server.serve()
         assert listening.insertions > 10
+    else:
+        with params.Client(comm) as client:
+            assert [client.add("count") for _ in range(5)] == [1, 2, 3, 4, 5]
+
+
+@ranks(2, paths=["shm"])
+def test_a_server_with_no_memory_to_note_whom_to_hear_next_goes_on(comm):
+    class FailsEveryOtherTime(deque):
+        appends = 0
+
+        def append(self, rank):
+            self.appends += 1
+            if self.appends % 2:
+                raise MemoryError
+            super().append(rank)
+
+    if comm.rank == 0:
+        server = params.Server(comm, {"count": 0})
+        listener = server._serving._listener
+        listener._unheard = unheard = FailsEveryOtherTime(listener._unheard)
+        server.serve()
+        assert unheard.appends > 10
     else:
         with params.Client(comm) as client:
             assert [client.add("count") for _ in range(5)] == [1, 2, 3, 4, 5]

@@ -36,9 +36,18 @@ class Host(Party):
         values = {key: 0 for own in keys.values() for key in own.values()}
         values["total"] = np.zeros(TOTAL_LENGTH, np.int64)
         self._server = params.Server(comm, values, servers=servers)
+        self._error = None
 
     def run(self):
-        assert self.attempt(self._server.serve), f"the server ended with {self.failure}"
+        if not self.attempt(self._serve):
+            raise AssertionError("the server ended") from self._error
+
+    def _serve(self):
+        try:
+            self._server.serve()
+        except BaseException as error:  # `attempt` keeps only its type.
+            self._error = error
+            raise
 
 
 class Counting(Party):
