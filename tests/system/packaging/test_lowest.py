@@ -19,7 +19,9 @@ def installed(tmp_path_factory):
     assert all(">=" in one for one in declared)
     pins = [one.replace(">=", "==") for one in declared]
     folder = tmp_path_factory.mktemp("lowest")
-    return Installation(python_of("3.11", "conda-forge"), folder, wheel, *pins)
+    # Or a wheel that pip once compiled and cached would hide that a version has none.
+    published = "--only-binary=:all:"
+    return Installation(python_of("3.11", "conda-forge"), folder, published, wheel, *pins)
 
 
 def test_jobs_run(installed):
