@@ -98,7 +98,7 @@ class Listener:
                 self._listen_again(self._listening.pop(request))
 
     def _listen_again(self, rank: int) -> None:
-        try:
+        try:  # Directly first, since a call of `retry` needs memory for its arguments.
             self._unheard.append(rank)
         except MemoryError:
             self._reserve.retry(self._unheard.append, rank)

@@ -5,13 +5,14 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from tensorwire.lowlevel import Deadline, leaves
+from tensorwire.lowlevel import leaves
 from tensorwire.params import _protocol as protocol
 
 T = TypeVar("T")
 
 RETRY_SECONDS = 0.02
-_LONGEST_SHORTAGE_SECONDS = 5.0
+# 5 s of pauses. Counted, since reading a clock needs memory, and an int up to 256 does not.
+_MOST_RETRIES = 250
 _RESERVE_BYTES = 8 << 20
 _SMALL_BYTES = 4 << 10
 
@@ -35,17 +36,15 @@ class Reserve:
 
     def retry(self, call: Callable[..., T], *arguments: Any) -> T:
         """For what it is too late to refuse. A shortage that does not pass ends the server."""
-        deadline, has_failed = None, False
+        retries = 0
         while True:
             try:
-                if has_failed and deadline is None:  # In here, since it needs memory too.
-                    deadline = Deadline(_LONGEST_SHORTAGE_SECONDS)
                 return call(*arguments)
             except Exception as error:
-                if not protocol.is_shortage(error) or (deadline and deadline.has_passed()):
+                if not protocol.is_shortage(error) or retries == _MOST_RETRIES:
                     raise
                 self.give_up()
-            has_failed = True
+            retries += 1
             time.sleep(RETRY_SECONDS)
 
 

@@ -11,6 +11,7 @@ from support.ranks import KIB, MIB, PATHS, ranks
 from support.services import clients, key_on
 
 from tensorwire import params
+from tensorwire.params import _memory
 
 A, B = key_on(0, 2), key_on(1, 2)
 # Memory that is only kept for reuse would blur the limits.
@@ -175,3 +176,16 @@ def test_a_server_with_no_memory_to_note_whom_to_hear_next_goes_on(comm):
     else:
         with params.Client(comm) as client:
             assert [client.add("count") for _ in range(5)] == [1, 2, 3, 4, 5]
+
+
+def test_a_shortage_that_does_not_pass_ends_the_retries(monkeypatch):
+    monkeypatch.setattr(_memory, "RETRY_SECONDS", 0)
+    reserve, tries = _memory.Reserve(), []
+
+    def fail():
+        tries.append(reserve.mapping)
+        raise MemoryError
+
+    with pytest.raises(MemoryError):
+        reserve.retry(fail)
+    assert tries[0] is not None and tries[1:] == [None] * 250
