@@ -1,26 +1,16 @@
 #include "binding/capture.hpp"
 
 #include "binding/arrays.hpp"
-#include "binding/decode.hpp"
+#include "binding/objects.hpp"
 #include "binding/scalars.hpp"
+#include "binding/tree_walk.hpp"
 #include "data/storage.hpp"
 
 namespace tw {
 
-class Capture {
+class Capture : TreeWalk {
  public:
-  // A place in the tree, linked to its parent through the C++ stack.
-  struct Place {
-    PyObject* object;
-    const Place* parent = nullptr;
-    PyObject* key = nullptr;
-    Py_ssize_t index = 0;  // with a key, where that is in the description, once it is whole
-    size_t depth = 0;
-    bool is_step = true;  // of a path, which what an object is flattened to is not
-  };
-
-  Capture(Hold& hold, Access access, Value& value)
-      : hold_(hold), access_(access), value_(value), out_(value.description) {}
+  Capture(Hold& hold, Access access, Value& value) : TreeWalk(access, value), hold_(hold) {}
 
   void tree(PyObject* root) {
     node({root});
@@ -37,8 +27,6 @@ class Capture {
   nb::object opened;  // with kCombine
 
  private:
-  bool writes() const { return access_ == Access::kWrite || access_ == Access::kCombine; }
-
   void node(const Place& place) {
     count_node(place);
     ArrayView view;
@@ -126,51 +114,6 @@ class Capture {
     }
   }
 
-  [[noreturn, gnu::noinline]] void refuse(PyObject* type, const Place& place,
-                                          const std::string& reason) const {
-    constexpr size_t kStepsShown = 16;
-    std::string path;
-    nb::list keys = new_list();
-    for (const Place* step = &place; step->parent != nullptr; step = step->parent) {
-      if (!step->is_step) continue;
-      if (step->depth > kStepsShown) {
-        path = "...";
-      } else {
-        path.insert(0, "[" + (step->key ? repr_of(step->key) : std::to_string(step->index)) + "]");
-      }
-      // From the description, since a key of the user's own class might not survive pickling.
-      if (step->key == nullptr) {
-        keys.append(to_python(step->index));
-      } else if (step->index > 0) {
-        keys.append(decode_key(view(out_).substr(static_cast<size_t>(step->index))));
-      }
-    }
-    keys.reverse();
-    const char* action = writes() ? "cannot receive into out" : "cannot send value";
-    if (access_ == Access::kCombine) action = "cannot combine x";
-    const nb::object error = nb::handle(type)(to_str(action + path + ": " + reason));
-    error.attr("path") = checked(PyList_AsTuple(keys.ptr()));
-    error.attr("reason") = to_str(reason);
-    raise(error);
-  }
-
-  void count_node(const Place& place) {
-    if (++nodes_ <= kMaxNodes && place.depth <= kMaxDepth && out_.size() <= kMaxDescriptionBytes &&
-        value_.layout.regions().size() < kMaxLeaves) [[likely]] {
-      return;
-    }
-    too_large(place);
-  }
-
-  [[noreturn, gnu::noinline]] void too_large(const Place& place) const {
-    refuse(PyExc_ValueError, place,
-           place.depth > kMaxDepth
-               ? "the tree is nested more than " + std::to_string(kMaxDepth) + " deep"
-               : "the tree is too large: the limits are " + std::to_string(kMaxLeaves) +
-                     " arrays and strings, " + std::to_string(kMaxNodes) + " items in all, and " +
-                     std::to_string(kMaxDescriptionBytes >> 20) + " MiB of keys and numbers");
-  }
-
   // `object` is a list or tuple of the items at `place`. This loop and a dict's have the way of a
   // usual array inlined, since a tree may have hundreds that cost less to move than to describe.
   [[gnu::flatten]] void sequence(const Place& place, PyObject* object, NodeType type) {
@@ -204,11 +147,7 @@ class Capture {
       const nb::object held_item = nb::borrow(item);
       Place entry{item, &place, name, 0, place.depth + 1};
       const Py_ssize_t key_offset = std::ssize(out_);
-      if (PyUnicode_CheckExact(name) && PyUnicode_IS_COMPACT_ASCII(name)) {
-        usual_key(name, entry);
-      } else {
-        key(name, entry, false);
-      }
+      key(name, entry);
       entry.index = key_offset;
       node(entry);
     }
@@ -237,63 +176,6 @@ class Capture {
 
   [[noreturn, gnu::noinline]] void changed(const Place& place) const {
     refuse(PyExc_ValueError, place, "it changed size during the call");
-  }
-
-  void usual_key(PyObject* name, const Place& entry) {
-    count_node(entry);
-    put(out_, NodeType::kKeyStr);
-    put_text(out_, {static_cast<char*>(PyUnicode_DATA(name)),
-                    static_cast<size_t>(PyUnicode_GET_LENGTH(name))});
-  }
-
-  // All of a key is in the description, so that two can be compared there.
-  [[gnu::noinline]] void key(PyObject* name, Place entry, bool is_in_object) {
-    count_node(entry);
-    ++entry.depth;
-    if (const nb::object parts = flatten(name)) {
-      put_name(out_, parts);
-      key(PyTuple_GET_ITEM(parts.ptr(), 1), entry, true);
-    } else if (PyUnicode_Check(name) || PyBytes_Check(name)) {
-      nb::object owner;
-      put(out_, PyUnicode_Check(name) ? NodeType::kKeyStr : NodeType::kKeyBytes);
-      put_text(out_, bytes_in(name, owner));
-    } else if (PyTuple_Check(name) || (is_in_object && PyList_Check(name))) {
-      const nb::object items = checked(PySequence_Tuple(name));
-      put(out_, PyTuple_Check(name) ? NodeType::kTuple : NodeType::kList);
-      put_count(out_, nb::len(items));
-      for (const nb::handle item : nb::borrow<nb::tuple>(items))
-        key(item.ptr(), entry, is_in_object);
-    } else if (is_in_object && PyDict_Check(name)) {
-      const nb::object items = checked(PyDict_Items(name));
-      put(out_, NodeType::kDict);
-      put_count(out_, nb::len(items));
-      for (const nb::handle item : nb::borrow<nb::list>(items)) {
-        for (const nb::handle side : nb::borrow<nb::tuple>(item)) key(side.ptr(), entry, true);
-      }
-    } else if (PyFrozenSet_Check(name)) {
-      set_as_key(name, entry, is_in_object);
-    } else if (!put_number(out_, name)) {
-      --entry.depth;
-      refuse(PyExc_TypeError, entry,
-             std::string("its key is of type ") + Py_TYPE(name)->tp_name +
-                 ", but a key is bytes, str, a number or None, or a tuple or frozenset of these, "
-                 "or of a class that was given to tw.register");
-    }
-  }
-
-  // Sorted, since equal sets may have different orders.
-  void set_as_key(PyObject* set, const Place& entry, bool is_in_object) {
-    const nb::object items = checked(PySequence_Tuple(set));
-    put(out_, NodeType::kFrozenSet);
-    put_count(out_, nb::len(items));
-    const size_t start = out_.size();
-    std::multiset<std::string> sorted;
-    for (const nb::handle item : nb::borrow<nb::tuple>(items)) {
-      key(item.ptr(), entry, is_in_object);
-      sorted.emplace(view(out_).substr(start));
-      out_.shrink_to(start);
-    }
-    for (const std::string& item : sorted) out_.append(item.data(), item.size());
   }
 
   bool text(const Place& place) {
@@ -408,10 +290,6 @@ class Capture {
   }
 
   Hold& hold_;
-  Access access_;
-  Value& value_;
-  Bytes& out_;
-  size_t nodes_ = 0;
   std::vector<std::shared_ptr<Gift>> gifts_;
 };
 
