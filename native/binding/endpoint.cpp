@@ -37,7 +37,12 @@ nb::object join(Endpoint::State& state, nb::handle arguments) {
   }
   std::shared_ptr<Engine> engine = nb::cast<Engine&>(arguments[0]).shared_from_this();
   const auto context = nb::cast<uint64_t>(arguments[1]);
-  const auto members = nb::cast<std::vector<int>>(arguments[2]);
+  // nanobind's own conversions to containers are noexcept, so a shortage in one ends the process.
+  std::vector<int> members;
+  const nb::object listed = checked(PySequence_Tuple(nb::object(arguments[2]).ptr()));
+  for (const nb::handle member : nb::borrow<nb::tuple>(listed)) {
+    members.push_back(nb::cast<int>(member));
+  }
   const auto own = std::ranges::find(members, engine->rank());
   const auto is_rank = [&](int member) { return member >= 0 && member < engine->size(); };
   if (engine->is_forked() || context % 2 != 0 || own == members.end() ||

@@ -1,6 +1,6 @@
 #include "binding/staging.hpp"
 
-#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
 
 namespace tw {
 namespace {
@@ -21,7 +21,7 @@ struct Staged {
   void finish() const {
     engine->with_protocol([&](Protocol& protocol) { protocol.release(*staging); });
   }
-  void fail(const std::string& reason) const { engine->fail(*staging, reason); }
+  void fail(std::string_view reason) const { engine->fail(*staging, reason); }
 };
 
 }  // namespace

@@ -156,6 +156,15 @@ def test_many_plans_can_be_made_with_only_small_blocks_left(comm):
     assert comm._run(plans[0], ()) == []
 
 
+@ranks(1, paths=["shm"])
+def test_no_memory_for_a_groups_members_is_an_error(comm):
+    # So many, that only their native copy finds no room.
+    members, group = (0,) * (16 * MIB), tw.Communicator.__new__(tw.Communicator)
+    with pytest.raises(MemoryError), room_for(MIB):
+        _core.Endpoint.__init__(group, comm._world.engine, 2, members, None, False, None)
+    assert comm.group([0]).sendrecv("on", 0, 0) == "on"
+
+
 @ranks(2)
 def test_a_collective_that_cannot_start_can_be_called_again(comm):
     array = np.ones(MIB)
