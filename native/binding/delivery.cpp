@@ -30,6 +30,7 @@ bool is_unbuildable(const nb::python_error& error, const Message& message, nb::h
 }
 
 void Delivery::put_back() {
+  if (endpoint_.engine().is_forked()) std::ignore = message_.release();  // the parent's
   if (!message_) return;
   endpoint_.engine().with_protocol(
       [&](Protocol& protocol) { protocol.inbox.put_back(std::move(message_)); });

@@ -254,7 +254,7 @@ class Taking {
   Taking(const Taking&) = delete;
   Taking& operator=(const Taking&) = delete;
   ~Taking() {
-    if (!message_) return;
+    if (!message_ || engine_.is_forked()) return;
     engine_.with_protocol([&](Protocol& protocol) {
       if (from_.taken == version_) from_.taken = before_;
       if (from_.is_open && from_.landed == version_) from_.message = message_;

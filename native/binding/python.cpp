@@ -3,6 +3,9 @@
 #include <system_error>
 #include <vector>
 
+#include "binding/hooks.hpp"
+#include "engine/engine.hpp"
+
 namespace tw {
 
 void raise(PyObject* type, const std::string& message) {
@@ -20,6 +23,9 @@ void translate_exception() {
     throw;
   } catch (nb::python_error& error) {
     error.restore();
+  } catch (const ForkedError&) {
+    const nb::object error = nb::steal(PyObject_CallNoArgs(hooks.forked.ptr()));
+    if (error) PyErr_SetObject(error.type().ptr(), error.ptr());
   } catch (const std::bad_alloc&) {
     PyErr_NoMemory();
   } catch (const std::system_error& error) {

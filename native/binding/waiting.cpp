@@ -49,6 +49,8 @@ Blocked::Blocked(Engine& engine, int64_t timeout_ns)
 void Blocked::check_signals() {
   if (PyErr_CheckSignals() == 0) return;
   nb::python_error error;
+  // The handler forked, and this is the child: nothing here is its own to withdraw.
+  if (engine_.is_forked()) throw std::move(error);
   if (!interrupt_) interrupt_.emplace(std::move(error));
 }
 
@@ -117,6 +119,10 @@ void settle(const Operation& operation, Hold& hold) {
 }
 
 void OnStack::unwind() noexcept {
+  if (engine_.is_forked()) {
+    std::ignore = operations_.front()->message.release();  // the parent's
+    return;
+  }
   const auto none_runs = [&] { return std::ranges::none_of(operations_, is_running); };
   const auto withdraw = [&](Protocol& protocol) {
     for (Operation* operation : operations_) {

@@ -78,6 +78,7 @@ bool Engine::is_busy() {
 }
 
 bool Engine::try_eager(Group& group, const Address& to, const Value& value) {
+  refuse_if_forked();
   const std::scoped_lock lock(lock_);
   const bool sent = protocol_.try_eager(group, to, value);
   if (sent && to.peer != rank() && !protocol_.peers[to.peer].link->has_backlog()) [[likely]] {

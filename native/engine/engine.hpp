@@ -19,6 +19,11 @@
 
 namespace tw {
 
+// What a forked child's copy of an engine throws rather than run the protocol.
+struct ForkedError : std::exception {
+  const char* what() const noexcept override { return "this engine belongs to the parent process"; }
+};
+
 // One blocked call, over however many slices it is waited in.
 struct Wait {
   int64_t since = now_ns();
@@ -63,7 +68,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
   int size() const { return protocol_.peers.size; }
   // It is set before anything else is called, and needs no lock.
   const Star& star() const { return protocol_.peers.star; }
-  // In a forked child nothing else may be called.
+  // If so, whatever would run the protocol throws ForkedError. A signal's handler may fork in the
+  // middle of a call from Python, so destructors must ask.
   bool is_forked() const { return forked_; }
 
   // Runs `action(protocol)` under the lock.
@@ -74,7 +80,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   }
 
   // These three and `watch` throw std::bad_alloc only before they have had any effect. Waiting and
-  // closing never throw.
+  // closing need no memory.
   bool try_eager(Group& group, const Address& to, const Value& value);
   void start(Operation& operation);
   // Starts it and polls for a moment, without a system call where all is local.
@@ -136,7 +142,10 @@ class Engine : public std::enable_shared_from_this<Engine> {
   // Holds the lock for one call from outside.
   using Guard = std::lock_guard<Engine>;
   friend Guard;
-  void lock() { lock_.lock(); }
+  void lock() {
+    refuse_if_forked();
+    lock_.lock();
+  }
   void unlock() {
     leave();
     lock_.unlock();
@@ -169,6 +178,12 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void stop_progress_thread();
 
   // fork.cpp
+  void refuse_if_forked() const {
+    if (forked_) [[unlikely]] {
+      refuse_child();
+    }
+  }
+  [[noreturn]] static void refuse_child();
   void guard_against_fork();
   void end_fork_guard();
   static void before_fork();

@@ -18,6 +18,8 @@ Engines& engines = *new Engines;  // never destroyed: an engine may outlive stat
 
 }  // namespace
 
+void Engine::refuse_child() { throw ForkedError(); }
+
 void Engine::guard_against_fork() {
   static std::once_flag registered;
   std::call_once(registered,

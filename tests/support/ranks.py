@@ -195,8 +195,8 @@ def until_pending(comm, count):
     wait_until(lambda: comm._pending()[1] == count)
 
 
-def ctrl_c_during(call, afterwards=lambda: None):
-    """Send a real SIGINT while `call`, a lambda around one call, is blocked. It must raise."""
+def signal_during(call, afterwards=lambda: None):
+    """Send a real SIGINT while `call`, a lambda around one call, is blocked."""
     main = threading.get_ident()
 
     def is_blocked():
@@ -217,6 +217,14 @@ def ctrl_c_during(call, afterwards=lambda: None):
         afterwards()
 
     interrupter = in_thread(interrupt)
+    parent = os.getpid()
+    try:
+        return call()
+    finally:
+        if os.getpid() == parent:  # A handler may have forked.
+            interrupter.result()
+
+
+def ctrl_c_during(call, afterwards=lambda: None):
     with pytest.raises(KeyboardInterrupt):
-        call()
-    interrupter.result()
+        signal_during(call, afterwards)

@@ -1,5 +1,6 @@
 """Learning that requests have finished, without a thread or a polling loop for each."""
 
+import contextlib
 import functools
 import itertools
 import select
@@ -7,8 +8,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tensorwire._base.deadline import Deadline
+from tensorwire._base.errors import ClosedError
 from tensorwire._core import Notifier, Request, foreign_wait
 
+_FORK_CHECK_SECONDS = 1.0
 _tokens = itertools.count()
 
 
@@ -85,7 +88,10 @@ def _wait_with(
         watcher.watch(request, functools.partial(finished.append, request))
     left = len(requests)
     while True:
-        watcher.wait(deadline.left())
+        seconds = deadline.left()
+        watcher.wait(_FORK_CHECK_SECONDS if seconds is None else min(seconds, _FORK_CHECK_SECONDS))
+        # This raises in a child that a handler forked, before it takes the parent's wake-up.
+        requests[0]._failed()
         watcher.run_callbacks()
         while finished:
             left -= 1
@@ -104,4 +110,5 @@ def wait_across(requests: Sequence[Request[Any]], for_any: bool, seconds: float 
         return _wait_with(watcher, requests, for_any, deadline)
     finally:
         counted.end()
-        watcher.unwatch_all()
+        with contextlib.suppress(ClosedError):  # A forked child has no watches to end.
+            watcher.unwatch_all()

@@ -7,6 +7,7 @@ the attempt that takes a value is the last step of the call that returns it.
 
 import collections
 import itertools
+import os
 import select
 from collections.abc import Iterable
 
@@ -97,7 +98,7 @@ class Merge(Receiver[tuple[Channel[T], T]]):
         return f"<merge of {len(self._members)} channels>"
 
     def _take(self, deadline: Deadline | None) -> tuple[Channel[T], T]:
-        is_last_look = False
+        is_last_look, pid = False, os.getpid()
         while True:
             self._wake_the_notified()
             self._report_cut_short()
@@ -116,6 +117,8 @@ class Merge(Receiver[tuple[Channel[T], T]]):
                     channel._end.stream.has_news()
             else:
                 self._sleep(deadline.left())
+                if os.getpid() != pid:  # A signal's handler forked.
+                    raise tw.ClosedError("a forked child cannot go on with its parent's merge")
 
     def _wake_the_notified(self) -> None:
         try:

@@ -6,6 +6,7 @@ wrapper leaves any future that does not come from us to the original.
 """
 
 import functools
+import os
 import threading
 import weakref
 from collections.abc import Callable, Generator, Iterable, Sequence
@@ -101,12 +102,12 @@ def _block(future: Future[Any]) -> None:
     origin = _origin_of(future)
     if origin is None or future.done():
         return
-    waiting = None
+    waiting, pid = None, os.getpid()
     try:
         if threading.get_ident() in completing:
             _wait_in_a_callback(requests_of(origin.flights))
         waiting = lowlevel.Waiting(requests_of(origin.flights))
-        _pass_gate(future, origin.gate)
+        _pass_gate(future, origin.gate, pid)
     except BaseException as error:
         if not isinstance(error, MemoryError):
             # The handler may have run while the first was being made.
@@ -126,8 +127,10 @@ def _wait_in_a_callback(requests: list[tw.Request[Any]]) -> None:
             request.wait(None)
 
 
-def _pass_gate(future: Future[Any], gate: Any) -> None:
+def _pass_gate(future: Future[Any], gate: Any, pid: int) -> None:
     while not future.done():
+        if os.getpid() != pid:  # A signal's handler forked, and no thread here completes it.
+            raise tw.ClosedError("a forked child cannot wait for its parent's future")
         if gate.acquire(timeout=_SIGNAL_SECONDS):
             gate.release()
 

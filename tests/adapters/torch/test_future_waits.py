@@ -17,6 +17,7 @@ from datetime import timedelta
 
 import pytest
 from support.children import DEADLINE, wait_until
+from support.forks import CHILD_REFUSED, forked_during
 from support.ranks import NO_BUDGET, ranks
 from support.status import report_of, status, status_json, until_blocked
 
@@ -385,6 +386,19 @@ def test_another_handler_that_raises_ends_pythons_wait_and_outlasts_the_reducers
         with pytest.raises(RuntimeError, match="rank 0 was interrupted"):
             block()
         side.tell(0)
+
+
+@watched(2)
+def test_a_child_that_a_handler_forks_does_not_wait_for_its_parents_future(side):
+    if join(side):
+        return
+    if side.rank == 1:
+        side.hear(0)
+        reduced().wait()
+    else:
+        future = reduced()
+        (total,), statuses = forked_during(lambda: future.wait(), lambda: side.tell(1))
+        assert total.tolist() == [2, 2, 2] and statuses == [CHILD_REFUSED]
 
 
 @watched(2)
