@@ -43,6 +43,7 @@ class Merge(Receiver[tuple[Channel[T], T]]):
         self._timeout = Deadline(timeout, None if keep_open else 0.0).seconds
         self._follows_channels = timeout is DEFAULT and not keep_open
         self._keeps_open = keep_open
+        self._pid = os.getpid()
         self._gate, self._notifier = Gate("this merge"), Notifier()
         self._members: dict[Channel[T], int] = {}  # With the token that each last slept under.
         self._asleep: dict[int, tuple[Channel[T], object]] = {}
@@ -88,17 +89,24 @@ class Merge(Receiver[tuple[Channel[T], T]]):
 
     def recv(self, *, timeout: Timeout = DEFAULT) -> tuple[Channel[T], T]:
         """The next channel and its value. At the end it raises as a channel's `recv` does."""
+        self._refuse_if_forked()
         return self._gate.call(self._take, Deadline(timeout, self._timeout))
 
     async def arecv(self, *, timeout: Timeout = DEFAULT) -> tuple[Channel[T], T]:
         """`recv` for asyncio. If it is cancelled, it has taken nothing."""
+        self._refuse_if_forked()
         return await _awaiting.call(self._gate, self._take, Deadline(timeout, self._timeout))
 
     def __repr__(self) -> str:
         return f"<merge of {len(self._members)} channels>"
 
+    def _refuse_if_forked(self) -> None:
+        """A child shares the notifier's descriptor, and would take its parent's wake-ups."""
+        if os.getpid() != self._pid:
+            raise tw.ClosedError("a forked child cannot receive from its parent's merge")
+
     def _take(self, deadline: Deadline | None) -> tuple[Channel[T], T]:
-        is_last_look, pid = False, os.getpid()
+        is_last_look = False
         while True:
             self._wake_the_notified()
             self._report_cut_short()
@@ -117,8 +125,7 @@ class Merge(Receiver[tuple[Channel[T], T]]):
                     channel._end.stream.has_news()
             else:
                 self._sleep(deadline.left())
-                if os.getpid() != pid:  # A signal's handler forked.
-                    raise tw.ClosedError("a forked child cannot go on with its parent's merge")
+                self._refuse_if_forked()  # A signal's handler may have forked.
 
     def _wake_the_notified(self) -> None:
         try:

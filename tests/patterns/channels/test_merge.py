@@ -5,9 +5,11 @@ import contextlib
 import itertools
 import os
 import random
+import signal
 
 import pytest
-from support.children import wait_until
+from support.children import DEADLINE, wait_until
+from support.forks import CHILD_REFUSED, outcome_in_parent
 from support.interrupts import every_interrupt
 from support.ranks import (
     BRIEF,
@@ -324,3 +326,25 @@ def test_what_had_arrived_before_a_regroup_comes_before_the_error(comm, awaited)
             with pytest.raises(tw.ClosedError, match="closed or replaced"):
                 rest(merged, awaited)
         assert rest(merged, awaited) == []
+
+
+@both_ways
+@ranks(2, paths=SHM)
+def test_a_forked_child_is_refused_and_the_parent_goes_on(comm, awaited):
+    with tw.Channel(comm, 1 - comm.rank) as channel:
+        if comm.rank == 1:
+            comm.side.hear(0)
+            channel.send("only")
+            return
+        merged = tw.merge([channel], timeout=None)
+        with pytest.raises(tw.TimeoutError):
+            merged.recv(timeout=0)  # From now on its channel sleeps, and is not asked.
+
+        def in_child():
+            signal.alarm(DEADLINE // 4)  # So that one that waits does not outlive the test.
+            asyncio.run(merged.arecv()) if awaited else merged.recv()
+
+        _, statuses = outcome_in_parent(lambda fork: fork(), in_child)
+        comm.side.tell(1)
+        assert merged.recv() == (channel, "only")
+        assert statuses == [CHILD_REFUSED]
